@@ -1,0 +1,22 @@
+"""Stable 4-bit reinforcement learning for mixture-of-experts language models.
+
+The names in `__all__` are the Python interface. Every submodule is private and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
+    from nvfp4_rl.tasks.math_grading import math_reward
+
+__all__ = ["NVFP4Tensor", "math_reward", "quantize"]
+
+_HOMES = {"NVFP4Tensor": "quant.nvfp4", "quantize": "quant.nvfp4", "math_reward": "tasks.math_grading"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the commands can answer without importing torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""From YAML to one typed tree. Nothing here imports torch."""

@@ -1,0 +1,14 @@
+"""The one exception that commands show as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A recipe, file or machine that cannot work. The message names the cause."""
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """Return a sentence to append that suggests the nearest valid name, or nothing if none is near."""
+    nearest = get_close_matches(name, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

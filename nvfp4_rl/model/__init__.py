@@ -1,0 +1,1 @@
+"""The Megatron-Core model that trainer and sampler share."""

@@ -1,0 +1,1 @@
+"""From the recipe's precision settings to a format for each module."""

@@ -1,0 +1,1 @@
+"""Number formats, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The sampler, its KV cache and its weight updates."""

@@ -1,0 +1,1 @@
+"""Data and rewards. Nothing here imports Megatron."""
