@@ -1,0 +1,44 @@
+"""Downloads the chosen files of a data set from the Hugging Face hub, or finds them in its cache."""
+
+import glob
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+from nvfp4_rl.errors import UserError
+
+
+def download(name: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:
+    """Fetch the files that `choose` picks from the data set's full listing."""
+    # Any download caches the listing. Choosing from that, and not from the files at hand, keeps an offline
+    # run from taking the one cached split for the only one.
+    _snapshot(name, ["README.md"])
+    try:
+        listing = get_cached_repo_tree(name, repo_type="dataset")
+    except errors.CachedRepoTreeNotFoundError as error:
+        raise UserError(
+            f"The cache has no file list for {name}. Load it once with the hub in reach."
+        ) from error
+    files = choose([file.path for file in listing])
+    folder = _snapshot(name, files)
+    return [folder / file for file in files]
+
+
+def _snapshot(name: str, files: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(name, repo_type="dataset", allow_patterns=list(map(glob.escape, files)))
+        )
+    except errors.GatedRepoError as error:
+        raise UserError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"'{name}' is not a file or folder here, and the hub has no such data set. "
+            "If it is private, set HF_TOKEN."
+        ) from error
+    except (OSError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"'{name}' is not a file or folder here, is not fully cached, and cannot be downloaded: {cause}"
+        ) from error

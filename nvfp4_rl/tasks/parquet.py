@@ -1,0 +1,67 @@
+"""Reads Parquet in batches and folds repeated rows before they become Python objects.
+
+DAPO-Math-17k stores each row 100 times, and building its nested values is most of the cost of reading it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from nvfp4_rl.errors import UserError
+
+BATCH_ROWS = 8192
+
+
+def distinct_rows(
+    file: Any, choose: Callable[[Sequence[str]], Sequence[str]]
+) -> Iterator[tuple[str, dict[str, Any], int]]:
+    """Yield the first place, the chosen cells and the number of copies of each distinct row."""
+    firsts: dict[bytes, tuple[str, dict[str, Any]]] = {}
+    copies: Counter[bytes] = Counter()
+    rows_before = 0
+    try:
+        reader = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        columns = list(choose(_flatten(reader.schema_arrow.empty_table()).column_names))
+        for batch in reader.iter_batches(BATCH_ROWS, columns=columns):
+            table = _flatten(pa.table(batch)).select(columns)
+            keys = _keys(table.to_struct_array().combine_chunks()).to_pylist()
+            new: dict[bytes, int] = {}
+            for index, key in enumerate(keys):
+                if key not in firsts:
+                    new.setdefault(key, index)
+            new_rows = table.take(pa.array(new.values(), pa.int64())).to_pylist()
+            for (key, index), cells in zip(new.items(), new_rows, strict=True):
+                firsts[key] = f"row {rows_before + index + 1}", cells
+            copies.update(keys)
+            rows_before += len(keys)
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"the file cannot be read as Parquet: {error}") from error
+    for key, (place, cells) in firsts.items():
+        yield place, cells, copies[key]
+
+
+def _flatten(table: pa.Table) -> pa.Table:
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _keys(values: pa.Array) -> pa.Array:
+    """Encode each value, however nested, as bytes that are equal only when the values are."""
+    nothing = pa.scalar(b"", pa.large_binary())
+    if pa.types.is_struct(values.type):
+        body = pc.binary_join_element_wise(*map(_keys, values.flatten()), nothing)
+    elif pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        lists = pa.LargeListArray.from_arrays(values.offsets.cast(pa.int64()), _keys(values.values))
+        body = pc.binary_join(lists, nothing)
+    elif pa.types.is_nested(values.type):
+        body = pa.array([repr(value).encode() for value in values.to_pylist()], pa.large_binary())
+    else:
+        body = values.cast(pa.large_string()).cast(pa.large_binary())
+    # A length in front keeps ("ab", "c") apart from ("a", "bc").
+    length = pc.binary_length(body).cast(pa.large_string()).cast(pa.large_binary())
+    return pc.binary_join_element_wise(length, body, pa.scalar(b":", pa.large_binary())).fill_null(b"-")

@@ -1,0 +1,126 @@
+"""Reduces an answer such as "She makes **$1,800** in 3 days." to the value that it states, "1,800"."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
+
+_SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+
+_RESPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"[\u2212\u2013]", "-"),
+        (r"\u00d7", r" \\times "),
+        (r"\u00f7", "/"),
+        (r"\u03c0", r"\\pi "),
+        (r"\u221a(\d+|\w)", r"\\sqrt{\1}"),
+        (r"\u221a", "sqrt"),
+        (r"\u2248", r"\\approx "),
+        (r"\u3002", "."),
+        (r"\{,\}|,\\!", ","),
+        (r"(?<=\d)(?: |\\[, ])(?=\d{3}(?!\d))", ","),  # 1 000
+        (r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox) ?\{([^{}]*)\}(?=\^)", r" \1"),
+        (r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox|boxed) ?\{([^{}]*)\}", r" \1 "),
+        (r"(?<!\\)\\[][(),;:! ]|\\q?quad|~", " "),  # Delimiters and spacing.
+        (r"\\?[$\u20ac\u00a3\u00a5\u20b9`]|\^ ?\{?\\circ\}?[CF]?|\u00b0[CF]?", ""),  # Currency and degrees.
+        (r"(?<=\d)\*\*(?=\d)", "^"),
+        (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)\b", r"\\\1"),
+        (r"(?<![\\a-zA-Z])sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r" ?(?:\\?%|\bper ?cent\b)", r"\\%"),
+        (r"(?i)\bnegative (?=\d)", "-"),
+        (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 2 1/2
+        (r"(?<=\d)(?=(?:[ckm]m|[km]g|ml|mph|ft|lbs?|oz|min|hrs?|st|nd|rd|th)\b)", " "),  # 5km
+        (r" +", " "),
+    ]
+]
+
+# A run of letters that is not a command or a coefficient's variables, or a one-letter word or unit.
+_WORD = re.compile(
+    r"""
+    (?: (?<![\\\w{]) -? [^\W\d_]{2,} (?:['\u2019/-][^\W\d_]+)*
+      | (?<=\d\ ) [mgshlL] (?:/[a-z]+)? (?= [.,*]* (?: $ | \ [a-z]{2} | \^\{?[23]\}?$ ) )
+      | (?<![^ ]) [aAI] (?=\ (?:[a-z]{2}|\d))
+    ) (?:\^\{?[23]\}?)?
+    """,
+    re.VERBOSE,
+)
+_DOUBT = re.compile(
+    r"""
+    \b(?: maybe | perhaps | possibly | unsure | not\ sure | (?:could|might)\ (?:also\ )?be )\b | \?
+    | (?: \bnot | n['\u2019]t | \bbetween | \b(?:more|less|fewer|greater)\ than | ^at\ (?:least|most) )
+      (?:\ be | \ equal(?:\ to)?)? \ \**-?\d
+    | \d\ (?: to\ \d | squared | cubed | factorial | and\ a\ half | (?:and\ )?(?:plus|minus)\ \d )
+    | \b(?:root|half)\ of\ \d
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_COPULAS = {"is", "are", "was", "were", "be", "equals"}
+_PREPOSITIONS = {
+    "after",
+    "at",
+    "by",
+    "each",
+    "every",
+    "for",
+    "from",
+    "in",
+    "on",
+    "over",
+    "per",
+    "the",
+    "with",
+}
+
+
+class _Quantity(NamedTuple):
+    word_before: str
+    text: str
+
+
+# How to tell the result from the other numbers in a sentence, strongest sign first.
+_SIGNS_OF_THE_RESULT: list[Callable[[_Quantity], bool]] = [
+    lambda quantity: "=" in quantity.text,
+    lambda quantity: quantity.text.lstrip(" :").startswith("**"),
+    lambda quantity: quantity.word_before in _COPULAS,
+    lambda quantity: quantity.word_before not in _PREPOSITIONS,
+]
+
+
+def respell(text: str) -> str:
+    """Rewrite Unicode and plain-text mathematics as LaTeX, without delimiters, currency or spacing."""
+    text = _SUPERSCRIPTS.sub(lambda power: f"^{{{power[0]}}}", " ".join(text.split()))
+    text = _VULGAR_FRACTION.sub(lambda fraction: f" {fraction[0]}", text)
+    text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    for word, exponent in _SCALES.items():
+        text = re.sub(rf"(?<=\d) {word}\b", rf" \\times 10^{{{exponent}}}", text)
+    return text.strip()
+
+
+def stated_value(answer: str) -> str:
+    """Return the one value in a respelled answer, or nothing if it is doubtful or could be any of several."""
+    if _DOUBT.search(answer):
+        return ""
+    words = ["", *(word.lower() for word in _WORD.findall(answer))]
+    pieces = map(_Quantity, words, _WORD.split(answer))
+    quantities = [piece for piece in pieces if any(map(str.isdigit, piece.text))]
+    if not quantities:
+        return _trim(answer)
+    if all(quantity.word_before == "and" for quantity in quantities[1:]):
+        return ", ".join(_trim(quantity.text) for quantity in quantities)
+    for is_result in _SIGNS_OF_THE_RESULT:
+        quantities = list(filter(is_result, quantities)) or quantities
+    values = {_trim(quantity.text) for quantity in quantities}
+    return values.pop() if len(values) == 1 else ""
+
+
+def _trim(value: str) -> str:
+    """Drop the punctuation that the sentence left around a value."""
+    value = re.sub(r"^(?:[ ,:;*)]|\. |- (?=\*))+", "", value.replace("**", " ")).rstrip(" .,:;*(/")
+    if value.endswith(")") and not {"(", "["} & set(value):
+        value = value.rstrip(") ")
+    return value

@@ -1,0 +1,210 @@
+import time
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvfp4_rl import math_reward
+
+quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+
+CONVENTIONS = [
+    ("Working.\nAnswer: 34", "34"),
+    (r"Answer: \boxed{34}", "34"),
+    (r"<think>Perhaps \boxed{12}.</think>So $\boxed{34}$.", "34"),
+    ("<think>It is 30 + 4.\nAnswer: 34", "34"),
+    ("She has 9 * 2 = 18.\n#### 18", "She has <<9*2=18>>18.\n#### 18"),
+    ("**Final Answer:** $1,800.00", "1800"),
+    ("**Answer**: **18**.<|im_end|>", "18"),
+    ("### Final Answer\n\n\\[\n18\n\\]\n\nIt took 3 steps.", "18"),
+    ("answer:\r\n18\r\n\r\nThat is 9 times 2.", "18"),
+    ("<answer> 18 </answer>", "18"),
+    ("The final answer is 18. I hope that all 3 steps are clear.", "18"),
+    ("Answer: 17\nNo, I slipped.\nAnswer: 18", "18"),
+    (r"So \boxed{17}. Wait, I dropped one, so it is \boxed{18}.", "18"),
+    (r"So \boxed{17}. Wait, the answer is 18.", "18"),
+    ("\\boxed{18}\nThe answer is correct, as 9 divides it.", "18"),
+    ("\\[ \\boxed{18} \\]\n\n**Final Answer**\n\\[ \\boxed{18} \\]", "18"),
+    (r"She makes \boxed{18} dollars in 2 days.", "18"),
+    ("x " * 100_000 + "\nAnswer: 18", "18"),
+    ("18", "18"),
+]
+FREE_FORM = [
+    ("She sells 9 eggs.\nTherefore, Janet makes $18 every day at the farmers' market.", "18"),
+    ("So after 3 weeks he has 45 dollars.", "45"),
+    ("The cost of 3 shirts is \\( \\$45 \\).", "45"),
+    ("The 3 friends share **45 apples** among 5 bags.", "45"),
+    ("She earns 9 eggs * $2 = $18 per day.", "18"),
+    ("He needs at least 5 buses.", "5"),
+    ("Mr. Lee pays $70,000. Let me know if you need more help!", "70000"),
+    ("Answer: Let us work it out.\nShe has 16 eggs.\nSo she makes $18.", "18"),
+    ("**Answer:**\nFirst she has 16 eggs.\nSo she makes $18.", "18"),
+    ("Answer: 45 dollars after 3 weeks", "45"),
+    ("Answer: 18 (that is, after 2 days)", "18"),
+    ("Answer: It is a 12-hour shift.", "12"),
+]
+EQUIVALENT = [
+    ("25", "025"),
+    ("27", "27.0"),
+    ("1000", "1,000"),
+    ("1{,}000", "1000"),
+    (r"10\,000", "10000"),
+    ("\u22123", "-3"),
+    (r"-\$3", "-3"),
+    ("negative 3", "-3"),
+    ("0.5", r"\frac{1}{2}"),
+    (r"\dfrac{2}{4}", "0.5"),
+    ("1/2 or 0.5", "0.5"),
+    ("2 1/2", "2.5"),
+    ("2\u00bd", "2.5"),
+    ("0.333333", "1/3"),
+    (r"\frac{1}{3} \approx 0.33", "1/3"),
+    (r"2\sqrt{2}", r"\sqrt{8}"),
+    ("2\u221a2", r"\sqrt8"),
+    ("2*sqrt(2)", r"\sqrt{8}"),
+    ("2 pi", r"2\pi"),
+    ("2^{10}", "1024"),
+    ("2\u00b9\u2070", "1024"),
+    ("2.5 million", "2500000"),
+    ("x = 5", "5"),
+    ("5", "x=5"),
+    ("(x+1)^2", "x^2+2x+1"),
+    ("y = 1 + 2x", "y=2x+1"),
+    ("b a", "ab"),
+    (r"18 \text{ cm}^2", "18"),
+    ("18 m", "18"),
+    ("18km/h", "18"),
+    ("18", r"18\text{ inches}"),
+    (r"90^\circ", "90"),
+    (r"12.5\%", "12.5"),
+    ("25 percent", "0.25"),
+    ("0.25", r"25\%"),
+    ("3, 2", "2, 3"),
+    ("2 and 3", "2, 3"),
+    ("x = 2 or x = 3", "2, 3"),
+    (r"\left( 1, \frac{4}{2} \right]", "(1,2]"),
+    (r"\begin{pmatrix} 1 \\ 4/2 \end{pmatrix}", r"\begin{pmatrix}1\\2\end{pmatrix}"),
+    (r"\text{east}", "East"),
+    (r"\textbf{(B)}", "B"),
+]
+DIFFERENT = [
+    ("19", "18"),
+    ("-18", "18"),
+    ("180", "18"),
+    ("1.8", "18"),
+    ("1,8", "18"),
+    ("18.0000001", "18"),
+    ("0.33", "1/3"),
+    ("2^{-99}", "2^{-100}"),
+    ("12345678901234567891", "12345678901234567890"),
+    ("18x", "18"),
+    ("2h", "2"),
+    ("2ab", "2"),
+    (r"18\pi", "18"),
+    ("18 million", "18"),
+    ("18 squared", "18"),
+    ("18 and a half", "18"),
+    ("the square root of 18", "18"),
+    ("x > 18", "18"),
+    ("x >= 18", "18"),
+    (r"2500\%", r"25\%"),
+    ("(2, 1)", "(1, 2)"),
+    ("[1, 2]", "(1, 2]"),
+    ("2", "2, 3"),
+    ("seat", "east"),
+    ("", "18"),
+    ("", ""),
+]
+HEDGED_OR_ABSENT = [
+    "Answer: 17 or 18",
+    "Answer: 17, 18",
+    "Answer: 17 and 18",
+    "Answer: 17 18",
+    "Answer: 18 (or 17)",
+    "Answer: 18, maybe 17",
+    "Answer: 18. Or 17.",
+    "Answer: 18\nor 17",
+    "Answer: x = 17, x = 18",
+    "Answer: between 17 and 18",
+    "Answer: 17 to 18",
+    "Answer: not 18",
+    "Answer: at least 18",
+    "Answer: more than 18",
+    r"Answer: 18 \pm 1",
+    r"\boxed{18 \text{ or } 17}",
+    r"\boxed{17} or \boxed{18}",
+    r"$\boxed{17}$, $\boxed{18}$",
+    "\\boxed{17}\n\\boxed{18}",
+    r"It is \boxed{18} or possibly 17.",
+    r"It is 17 or \boxed{18}.",
+    r"It is not \boxed{18}.",
+    r"\boxed{17}. On second thought \boxed{18",
+    "<think>Answer: 18</think>I give up.",
+    "<think>So far there are 18.",
+    "She has 17 apples. She then has 18 and so the next",
+    "She gets 17 apples, 18 pears.",
+    "Is it 18?",
+    "15 16 17 18",
+]
+
+
+def short(value):
+    return ascii(value[-40:])
+
+
+@pytest.mark.parametrize(("response", "label"), CONVENTIONS + FREE_FORM, ids=short)
+def test_the_final_answer_is_found(response, label):
+    assert math_reward(response, label) == 1.0
+    for other_number in {"2", "3", "9", "12", "16", "17"} - {label}:
+        assert math_reward(response, other_number) == 0.0
+
+
+@pytest.mark.parametrize("form", ["Answer: {}", r"So $\boxed{{{}}}$."])
+@pytest.mark.parametrize(("value", "label"), EQUIVALENT, ids=short)
+def test_equivalent_forms_are_right(form, value, label):
+    assert math_reward(form.format(value), label) == 1.0
+
+
+@pytest.mark.parametrize("form", ["Answer: {}", r"So $\boxed{{{}}}$."])
+@pytest.mark.parametrize(("value", "label"), DIFFERENT, ids=short)
+def test_other_values_are_wrong(form, value, label):
+    assert math_reward(form.format(value), label) == 0.0
+
+
+@pytest.mark.parametrize("response", HEDGED_OR_ABSENT, ids=short)
+def test_a_hedge_earns_nothing_for_either_guess(response):
+    assert (math_reward(response, "17"), math_reward(response, "18")) == (0.0, 0.0)
+
+
+def test_several_boxes_answer_a_question_with_several_roots():
+    assert math_reward(r"$x = \boxed{3}$ and $x = \boxed{-2}$", "-2, 3") == 1.0
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["\\boxed{", "\\boxed{1}", "\\boxed{1} or ", "{", "\\[", "$$", " ", "\n", "1", "1 ", "*", "Answer:"],
+)
+def test_degenerate_repetition_is_graded_promptly(unit):
+    started = time.process_time()
+    assert math_reward(unit * 100_000, "18") == 0.0
+    assert time.process_time() - started < 2
+
+
+@quick
+@given(st.integers(-(10**30), 10**30), st.integers(-2, 2), st.sampled_from(["{}", "{:,}", "{}.00", "${:,}"]))
+def test_an_integer_matches_itself_alone(number, error, spelling):
+    assert math_reward(f"Answer: {spelling.format(number + error)}", str(number)) == (error == 0)
+
+
+@quick
+@given(st.integers(-99, 99), st.integers(1, 99), st.integers(1, 9), st.integers(0, 1))
+def test_unreduced_fractions_match_exactly(top, bottom, factor, error):
+    response = rf"\boxed{{\frac{{{top * factor + error}}}{{{bottom * factor}}}}}"
+    assert math_reward(response, str(Fraction(top, bottom))) == (error == 0)
+
+
+@quick
+@given(st.text(), st.sampled_from(["{}", "Answer: {}", r"\boxed{{{}}}"]))
+def test_arbitrary_text_is_wrong_and_raises_nothing(text, form):
+    assert math_reward(form.format(text), "8675309") == 0.0
