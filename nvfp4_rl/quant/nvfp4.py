@@ -1,0 +1,180 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 values, and an FP32 scale above those.
+
+    value = code * block_scale * amax / (6 * bound)
+
+Every operation below is one FP32 operation in the order of Transformer Engine's reference, so the
+bytes are the same. Reordering a product changes them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.quant.minifloat import (
+    E2M1_MAX,
+    FP32_MAX,
+    divide,
+    encode_scale,
+    pack_e2m1,
+    per_row,
+    round_e2m1,
+    round_e4m3,
+    unpack_e2m1,
+)
+
+BLOCK = 16
+_CACHED_VALUES = 1 << 18  # a CPU is several times faster on pieces that stay in its cache
+
+
+@dataclass(frozen=True)
+class NVFP4Tensor:
+    """A quantized `[M, K]` matrix.
+
+    Attributes:
+        codes: uint8 `[M, K/2]`, the even column in the low nibble.
+        scales: float8_e4m3fn `[M, K/16]`.
+        amax: float32 largest magnitude of each equal run of rows: `[M]` per token, `[1]` per tensor.
+        bound: the block scale that `amax` maps to. Decoding needs it.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    amax: Tensor
+    bound: int
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the `[M, K]` values, rounded once to `dtype`."""
+        amax = per_row(self.amax, len(self.codes))
+        factors = (self.scales.float() * amax[:, None]) * (1 / (E2M1_MAX * self.bound))
+        return _scale_blocks(self.codes, factors).to(dtype)
+
+
+@dataclass(frozen=True)
+class NVFP4Scheme:
+    """How block scales are chosen."""
+
+    four_over_six: Literal["mse", "mae"] | None = None
+    bound: int = 448
+    fast_error: bool = False
+    block_rows: int = 1
+
+    @property
+    def peak(self) -> float:
+        """The product of code and block scale that stands for `amax`."""
+        return E2M1_MAX * self.bound
+
+
+@torch.no_grad()
+def quantize(
+    x: Tensor,
+    scale: Literal["token", "tensor"] = "token",
+    block: Literal["1x16", "16x16"] = "1x16",
+    four_over_six: Literal["mse", "mae"] | None = None,
+    bound: int = 448,
+    fast_error: bool = False,
+) -> NVFP4Tensor:
+    """Quantize `x` to NVFP4, bit for bit as Transformer Engine's reference does.
+
+    A NaN or infinity goes into `amax`, so every value under that scale decodes as non-finite.
+
+    Args:
+        x: floating-point `[..., K]`, with `K` a multiple of 16. Leading dimensions become the `M` rows.
+        scale: one FP32 scale for each row, or one for the whole tensor.
+        block: the values that share an E4M3 scale. "16x16" needs `scale="tensor"`.
+        four_over_six: map each block's maximum to 4 or to 6, whichever has less of this error.
+        bound: the largest block scale of the 6-candidate: 448, or 256 under four-over-six.
+        fast_error: compare the two candidates before the FP32 scale is undone, not after.
+    """
+    _check_choice("scale", scale, ("token", "tensor"))
+    _check_choice("block", block, ("1x16", "16x16"))
+    _check_choice("four_over_six", four_over_six, (None, "mse", "mae"))
+    _check_choice("bound", bound, (448, 256))
+    if four_over_six is None and (bound != 448 or fast_error):
+        raise ValueError("bound=256 and fast_error=True only apply with four_over_six='mse' or 'mae'")
+    if not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, not {x.dtype}")
+    if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % BLOCK:
+        raise ValueError(f"x's width must be a positive multiple of {BLOCK}; its shape is {list(x.shape)}")
+    rows = x.reshape(-1, x.shape[-1])
+    if block == "16x16" and scale == "token":
+        raise ValueError("block='16x16' spans 16 tokens, so it needs scale='tensor'")
+    if block == "16x16" and len(rows) % BLOCK:
+        raise ValueError(f"block='16x16' needs a multiple of {BLOCK} rows; x has {len(rows)}")
+
+    amax = rows.abs().amax(1).float()
+    if scale == "tensor":
+        amax = amax.amax(0, keepdim=True) if len(rows) else amax.new_zeros(1)
+    return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, BLOCK if block == "16x16" else 1))
+
+
+def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:
+    """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows."""
+    step = len(x) if x.is_cuda else _CACHED_VALUES // x.shape[1]
+    step = max(1, step // BLOCK) * BLOCK
+    pieces = zip(x.split(step), per_row(amax, len(x)).split(step), strict=True)
+    codes, scales = zip(*(_encode_rows(rows, row_amax, scheme) for rows, row_amax in pieces), strict=True)
+    return NVFP4Tensor(torch.cat(codes), torch.cat(scales), amax, scheme.bound)
+
+
+def unscaled(q: NVFP4Tensor) -> Tensor:
+    """Return code times block scale in FP32. These products are exact in BF16 too."""
+    return _scale_blocks(q.codes, q.scales.float())
+
+
+def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme) -> tuple[Tensor, Tensor]:
+    blocks = x.float().unflatten(1, (-1, BLOCK))
+    magnitudes = blocks.abs()
+    block_max = magnitudes.amax(2)
+    if scheme.block_rows > 1:
+        block_max = block_max.unflatten(0, (-1, BLOCK)).amax(1).repeat_interleave(BLOCK, 0)
+    amax = row_amax[:, None]
+    gain = encode_scale(amax, scheme.peak)
+
+    if scheme.four_over_six is None:
+        scales = round_e4m3(block_max * (gain * (1 / E2M1_MAX))).float()
+    else:
+        target = divide(block_max, E2M1_MAX, x.device) * gain
+        six, four = round_e4m3(target).float(), round_e4m3(target * 1.5).float()
+        error_six, error_four = (_block_error(magnitudes, s, amax, gain, scheme) for s in (six, four))
+        scales = torch.where(error_four < error_six, four, six)
+    codes = pack_e2m1(blocks * _multiplier(scales, gain))
+    return codes.flatten(1), scales.to(torch.float8_e4m3fn)
+
+
+def _multiplier(scales: Tensor, gain: Tensor) -> Tensor:
+    """Return the factor from a block's values to its codes."""
+    step = scales * divide(1.0, gain, gain.device)
+    return divide(1.0, step, gain.device).clamp(max=FP32_MAX)[..., None]
+
+
+def _block_error(
+    magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor, scheme: NVFP4Scheme
+) -> Tensor:
+    decoded = round_e2m1(magnitudes * _multiplier(scales, gain)).mul_(scales[..., None])
+    if scheme.fast_error:
+        difference = decoded.sub_(magnitudes * gain[..., None])
+    else:
+        difference = divide(decoded.mul_(amax[..., None]), scheme.peak, gain.device).sub_(magnitudes)
+    terms = difference.square_() if scheme.four_over_six == "mse" else difference.abs_()
+
+    # Near-ties are decided by the order of these sums: left to right, then a tile's rows by halving.
+    error, *later_terms = terms.unbind(2)
+    for term in later_terms:
+        error = error + term
+    if scheme.block_rows == 1:
+        return error
+    error = error.unflatten(0, (-1, BLOCK))
+    while error.shape[1] > 1:
+        error = torch.add(*error.chunk(2, dim=1))
+    return error[:, 0].repeat_interleave(BLOCK, 0)
+
+
+def _scale_blocks(codes: Tensor, factors: Tensor) -> Tensor:
+    return unpack_e2m1(codes).unflatten(1, (-1, BLOCK)).mul_(factors[..., None]).flatten(1)
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
