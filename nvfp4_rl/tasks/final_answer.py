@@ -1,4 +1,4 @@
-"""Finds the place where a response commits to its answer. It never sees the label."""
+"""Finds the place where a response commits to its answer."""
 
 import re
 from typing import NamedTuple
@@ -23,7 +23,8 @@ _ANSWER_MARK = re.compile(
 )
 _MARKUP = re.compile(r"<\|\w+\|>|</s>|</answer>|```\w*")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
-_FINISHED = re.compile(r"(?:[.!*$%})\]]|\d(?: ?[a-zA-Z]+)?)\Z")
+# Closing punctuation, or a number and a few words that start no new clause.
+_FINISHED = re.compile(r"(?:[.!*$%})\]]|\d[a-z/]*(?: (?!(?:and|but|so|then|which|we)\b)[a-zA-Z/]+){0,5})\Z")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,;$]|\\[][(),;]|\\q?quad|\\text\{|\}|and|\w ?=)*")
 _OR_BEFORE = re.compile(r"([^ ]*\d[^ ]*) or (?:maybe |perhaps )?[$\\(\[ ]*\Z")
 _DOUBT_BEFORE = re.compile(r"\b(?:not|maybe|perhaps)[$\\(\[ ]*\Z|n't[$\\(\[ ]*\Z", re.IGNORECASE)

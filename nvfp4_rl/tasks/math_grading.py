@@ -1,16 +1,14 @@
 """The reward for a math problem: find the final answer, read its value, compare that with the label."""
 
 import re
-from fractions import Fraction
 
 from nvfp4_rl.tasks.equivalence import are_equal
 from nvfp4_rl.tasks.final_answer import final_answer
 from nvfp4_rl.tasks.numerals import plain_numeral
-from nvfp4_rl.tasks.stated_value import respell, stated_value
+from nvfp4_rl.tasks.stated_value import expected_value, offered_values, respell
 
 MAX_ANSWER_CHARACTERS = 1000
 
-_OR = re.compile(r",? \(?\bor\b ", re.IGNORECASE)
 _NAME = re.compile(r"[^\W\d_]{3,}[^\d\\+*/^=]*")
 _PERCENT = r"\%"
 
@@ -33,17 +31,16 @@ def _is_right(given: str, label: str) -> bool:
         return True
     if _NAME.fullmatch(label):  # As a product of letters, "east" would equal "seat".
         return False
-    expected = ", ".join(stated_value(part) for part in _OR.split(label))
-    offered = list(dict.fromkeys(stated_value(part) for part in _OR.split(given)))
-    if not expected or not all(offered):
-        return False
+    expected = expected_value(label)
+    offered = offered_values(given, expected)
     # "0.5 or 1/2" says one thing twice, and "2 or 3" is right when the label lists both.
     if len(offered) > 1 and plain_numeral(expected) is None and "," in expected:
         return _same_value(", ".join(offered), expected)
-    return len(offered) <= 2 and all(_same_value(value, expected) for value in offered)
+    return len(offered) in (1, 2) and all(_same_value(value, expected) for value in offered)
 
 
 def _same_value(value: str, expected: str) -> bool:
+    # "9 * 2 = 18" states 18, but "x = 1, x = 2" and "x >= 2" do not state 2.
     if "=" not in expected and not re.search(r"=.*[,;].*=|[<>!]=", value):
         value = value.rpartition("=")[2]
     # Of "1/3 \approx 0.33", grade the side that is written like the label.
@@ -55,5 +52,5 @@ def _same_value(value: str, expected: str) -> bool:
         value, expected = plain_numeral(value) or value, plain_numeral(expected) or expected
         return bool(value) and (value == expected or are_equal(expected, value))
     # Labels give percentages both ways, so 25% matches 25 as well as 0.25.
-    scale = Fraction(100) ** (value.endswith(_PERCENT) - expected.endswith(_PERCENT))
-    return number == expected_number or Fraction(number) == Fraction(expected_number) * scale
+    shift = 2 * (value.endswith(_PERCENT) - expected.endswith(_PERCENT))
+    return number in (expected_number, plain_numeral(f"{expected_number}e{shift}"))

@@ -18,6 +18,7 @@ from nvfp4_rl.tasks.text_tables import AmbiguousNumber
 
 logger = logging.getLogger(__name__)
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_LABEL_WORDS = 8
 _MISSING_VALUES = {"", "nan", "null", "n/a", "#n/a"}
 
@@ -114,7 +115,10 @@ def _message(item: Any, subject: str) -> Message:
     fields = {str(name).casefold(): value for name, value in item.items()} if isinstance(item, dict) else {}
     match fields:
         case {"role": str(role), "content": str(content)}:
-            return Message(role.strip().lower(), content)
+            # Chat templates pass over a message whose role they do not know.
+            if role.lower() not in _ROLES:
+                raise UserError(f"{subject} has the role {role!r:.60}, not one of {', '.join(_ROLES)}.")
+            return Message(role.lower(), content)
     raise UserError(f"{subject} has a message without text for 'role' and 'content': {item!r:.60}.")
 
 

@@ -7,6 +7,11 @@ from typing import NamedTuple
 
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_NUMBER_WORDS = re.findall(
+    r"\w+",
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty",
+)
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _RESPELLINGS = [
@@ -19,7 +24,9 @@ _RESPELLINGS = [
         (r"\u221a(\d+|\w)", r"\\sqrt{\1}"),
         (r"\u221a", "sqrt"),
         (r"\u2248", r"\\approx "),
+        (r"\u221e|\binfinity\b", r"\\infty "),
         (r"\u3002", "."),
+        (r"\\(?:text)?color\{\w+\}", ""),
         (r"\{,\}|,\\!", ","),
         (r"(?<=\d)(?: |\\[, ])(?=\d{3}(?!\d))", ","),  # 1 000
         (r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox) ?\{([^{}]*)\}(?=\^)", r" \1"),
@@ -33,6 +40,7 @@ _RESPELLINGS = [
         (r"(?i)\bnegative (?=\d)", "-"),
         (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # 2 1/2
         (r"(?<=\d)(?=(?:[ckm]m|[km]g|ml|mph|ft|lbs?|oz|min|hrs?|st|nd|rd|th)\b)", " "),  # 5km
+        (r"(?<=\d)-(?=[a-z]{3})", " "),  # 12-hour
         (r" +", " "),
     ]
 ]
@@ -40,7 +48,7 @@ _RESPELLINGS = [
 # A run of letters that is not a command or a coefficient's variables, or a one-letter word or unit.
 _WORD = re.compile(
     r"""
-    (?: (?<![\\\w{]) -? [^\W\d_]{2,} (?:['\u2019/-][^\W\d_]+)*
+    (?: (?<![\\\w{]) [^\W\d_]{2,} (?:['\u2019/-][^\W\d_]+)*
       | (?<=\d\ ) [mgshlL] (?:/[a-z]+)? (?= [.,*]* (?: $ | \ [a-z]{2} | \^\{?[23]\}?$ ) )
       | (?<![^ ]) [aAI] (?=\ (?:[a-z]{2}|\d))
     ) (?:\^\{?[23]\}?)?
@@ -52,27 +60,16 @@ _DOUBT = re.compile(
     \b(?: maybe | perhaps | possibly | unsure | not\ sure | (?:could|might)\ (?:also\ )?be )\b | \?
     | (?: \bnot | n['\u2019]t | \bbetween | \b(?:more|less|fewer|greater)\ than | ^at\ (?:least|most) )
       (?:\ be | \ equal(?:\ to)?)? \ \**-?\d
-    | \d\ (?: to\ \d | squared | cubed | factorial | and\ a\ half | (?:and\ )?(?:plus|minus)\ \d )
+    | \d\ (?: to\ \d | or\ (?:more|less|fewer|so)\b )
+    | \d\ (?: squared | cubed | factorial | and\ a\ half | (?:and\ )?(?:plus|minus)\ \d )
     | \b(?:root|half)\ of\ \d
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_COPULAS = {"is", "are", "was", "were", "be", "equals"}
-_PREPOSITIONS = {
-    "after",
-    "at",
-    "by",
-    "each",
-    "every",
-    "for",
-    "from",
-    "in",
-    "on",
-    "over",
-    "per",
-    "the",
-    "with",
-}
+_OR = re.compile(r",? \(?or ", re.IGNORECASE)
+_TRAILING_UNIT = re.compile(rf"(?: (?<=[\d}})]) | (?<=\\pi) ) (?: \  {_WORD.pattern} )+ \.? $", re.VERBOSE)
+_COPULA = re.compile("is|are|was|were|be|equals")
+_PREPOSITION = re.compile("after|at|by|each|every|for|from|in|on|over|per|the|with")
 
 
 class _Quantity(NamedTuple):
@@ -84,8 +81,8 @@ class _Quantity(NamedTuple):
 _SIGNS_OF_THE_RESULT: list[Callable[[_Quantity], bool]] = [
     lambda quantity: "=" in quantity.text,
     lambda quantity: quantity.text.lstrip(" :").startswith("**"),
-    lambda quantity: quantity.word_before in _COPULAS,
-    lambda quantity: quantity.word_before not in _PREPOSITIONS,
+    lambda quantity: bool(_COPULA.fullmatch(quantity.word_before)),
+    lambda quantity: not _PREPOSITION.fullmatch(quantity.word_before),
 ]
 
 
@@ -101,15 +98,32 @@ def respell(text: str) -> str:
     return text.strip()
 
 
-def stated_value(answer: str) -> str:
-    """Return the one value in a respelled answer, or nothing if it is doubtful or could be any of several."""
+def expected_value(label: str) -> str:
+    """Return a respelled label without its unit, and with commas between the items of a list."""
+    return _trim(_TRAILING_UNIT.sub("", re.sub(r",? (?:and|or) ", ", ", label)))
+
+
+def offered_values(answer: str, expected: str) -> list[str]:
+    """Return the distinct alternatives in a respelled answer, or none if it is doubtful or unclear.
+
+    `expected` only tells whether runs of letters are mathematics, as in "x^2 + xy", or words.
+    """
     if _DOUBT.search(answer):
-        return ""
+        return []
+    read = _trim if _WORD.search(expected) else _value_in_prose
+    values = list(dict.fromkeys(map(read, _OR.split(answer))))
+    return [] if "" in values else [value for value in values if value is not None]
+
+
+def _value_in_prose(answer: str) -> str | None:
+    """Return the result: empty if it could be any of several numbers, and None if there are only words."""
+    if (word := _trim(answer).lower()) in _NUMBER_WORDS:
+        return str(_NUMBER_WORDS.index(word))
     words = ["", *(word.lower() for word in _WORD.findall(answer))]
     pieces = map(_Quantity, words, _WORD.split(answer))
     quantities = [piece for piece in pieces if any(map(str.isdigit, piece.text))]
     if not quantities:
-        return _trim(answer)
+        return None if len(words) > 1 else _trim(answer)
     if all(quantity.word_before == "and" for quantity in quantities[1:]):
         return ", ".join(_trim(quantity.text) for quantity in quantities)
     for is_result in _SIGNS_OF_THE_RESULT:

@@ -66,7 +66,7 @@ def _field(fields: dict[str, Any], column: str) -> Any:
 
 
 def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict):
             fields |= _flatten(value, f"{prefix}{name}.")

@@ -23,7 +23,7 @@ _HEADER_SEARCH_LINES = 20
 _VISIBLE = re.compile(r"\S")
 _UNDECODABLE = re.compile("[\0\udc80-\udcff]")
 _NESTED_CELL = re.compile(r"""\[?\s*\{\s*(["'])\w+\1\s*:""")
-_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.\s]*,\d+")
 
 
 class AmbiguousNumber(str):
@@ -38,7 +38,7 @@ def text_lines(file: Any) -> Iterator[str]:
         try:
             for number, line in enumerate(text, 1):
                 if _UNDECODABLE.search(line):
-                    raise UserError(f"line {number} is not UTF-8 text. Save the file as UTF-8.")
+                    raise UserError(f"line {number} has bytes that are not UTF-8 text. Save it as UTF-8.")
                 yield line.removeprefix("\ufeff")  # Joined files have a mark at each seam.
         except UnicodeDecodeError as error:
             raise UserError(f"the file is not valid UTF-16: {error.reason}.") from error

@@ -52,11 +52,11 @@ def test_a_tower_of_powers_is_wrong_and_other_threads_still_get_their_rewards(ca
     assert "counts as wrong" in caplog.text
 
 
-def test_a_worker_that_was_killed_while_idle_costs_no_reward(pool):
+def test_an_idle_worker_ends_with_its_input_and_is_replaced(pool):
     assert pool.are_equal("2", "4/2")
     (worker,) = pool.workers
-    worker.process.kill()
-    worker.process.wait()
+    worker.requests.close()  # As when the parent is killed.
+    assert worker.process.wait(timeout=30) == 0
     assert pool.are_equal("2", "6/3")
 
 
@@ -67,7 +67,7 @@ def test_a_broken_installation_is_an_error_not_a_zero(pool, tmp_path, monkeypatc
         pool.are_equal("2", "4/2")
 
 
-@pytest.mark.parametrize("ending", ["exit", "killed while idle", "killed while busy"])
+@pytest.mark.parametrize("ending", ["exit", "killed while busy"])
 def test_an_unguarded_script_leaves_no_process_behind(tmp_path, ending):
     source = f"""
 import sys
