@@ -19,3 +19,13 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def world():
+    """One rank: on the GPU if there is one, so that the same tests cover both."""
+    from nvfp4_rl.config.recipe import Parallel
+    from nvfp4_rl.model.parallel import start_world
+
+    with start_world(Parallel(), "cuda" if torch.cuda.is_available() else "cpu") as started:
+        yield started

@@ -1,0 +1,24 @@
+"""The building blocks of the recipe's schema."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from nvfp4_rl.config.yaml_text import guess_types
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def _whole_number(value: Any) -> Any:
+    number = guess_types(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+Whole = BeforeValidator(_whole_number)
+Count = Annotated[int, Field(ge=0, strict=True), Whole]
+Positive = Annotated[int, Field(ge=1, strict=True), Whole]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Untyped = Annotated[dict[str, Any], BeforeValidator(guess_types)]

@@ -1,0 +1,65 @@
+"""Finding the files that a recipe names. The job runs in another folder, so every path becomes absolute."""
+
+import re
+from pathlib import Path
+
+from nvfp4_rl.config.recipe import GENERATED_ADDITION, key_error
+from nvfp4_rl.config.yaml_text import Document
+from nvfp4_rl.errors import UserError, did_you_mean
+
+SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
+
+_INPUTS = [
+    ("model", "path"),
+    ("model", "tokenizer"),
+    ("data", "path"),
+    ("data", "eval_path"),
+    ("pretrain", "data"),
+]
+_BUILT_IN = (GENERATED_ADDITION, "bytes")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
+
+
+def find_recipe(name: Path, folder: Path) -> Path:
+    """Look in `folder`, then among the shipped recipes, so that those work from anywhere."""
+    shipped_name = Path(*name.parts[1:]) if name.parts[:1] == ("recipes",) else name
+    candidates = [folder / name.expanduser(), SHIPPED / shipped_name]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    raise UserError(f"no such file: {candidates[0]}.{_nearest_file(name, candidates)}")
+
+
+def resolve_paths(document: Document) -> None:
+    values = document.values
+    if isinstance(values.get("output_dir"), str):
+        values["output_dir"] = str(Path(values["output_dir"]).expanduser().resolve())
+    for section, name in [*_INPUTS, ("data", "reward")]:
+        text = values[section].get(name) if isinstance(values.get(section), dict) else None
+        if not isinstance(text, str) or text in _BUILT_IN:
+            continue
+        if (section, name) in _INPUTS:
+            values[section][name] = _find_input(text, (section, name), document)
+        elif ".py:" in text:
+            file, _, attribute = text.rpartition(":")
+            values[section][name] = f"{_find_input(file, (section, name), document, hub=False)}:{attribute}"
+
+
+def _find_input(text: str, key: tuple[str, str], document: Document, hub: bool = True) -> str:
+    """Look in the working folder, then beside the file that names it. What is in neither may be on the hub."""
+    path, origin = Path(text).expanduser(), document.origins.get(key)
+    candidates = [path, *([origin.file.parent / path] if origin and origin.file else [])]
+    for candidate in candidates:
+        if text and candidate.exists():
+            return str(candidate.absolute())
+    if hub and _HUB_NAME.fullmatch(text) and path.suffix not in _FILE_SUFFIXES and not path.parent.is_dir():
+        return text
+    raise key_error(
+        key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.origins
+    )
+
+
+def _nearest_file(name: Path, candidates: list[Path]) -> str:
+    neighbours = [entry.name for candidate in candidates for entry in candidate.parent.glob("*")]
+    return did_you_mean(name.name, neighbours)

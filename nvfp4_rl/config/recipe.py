@@ -1,0 +1,219 @@
+"""The recipe as one typed tree. The docstrings here are the reference in `docs/recipes.md`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped
+from nvfp4_rl.config.precision import BF16, Precision, Selector
+from nvfp4_rl.config.yaml_text import Key, Origin, dotted
+from nvfp4_rl.errors import UserError
+
+GENERATED_ADDITION = "generated:addition"
+
+
+def _pattern_is_selector(value: Any) -> Any:
+    return {"match": value} if isinstance(value, str) else value
+
+
+class Model(Section):
+    path: str | None = None
+    """A hub name, a Hugging Face folder or a Megatron checkpoint. Without it, weights start at random."""
+    config: Untyped = {}
+    """Keys of a Hugging Face `config.json`, for a model that has none."""
+    tokenizer: str | None = None
+    """A hub name, a folder, or `bytes` for one token per byte. The default is the model's own."""
+    freeze: list[Annotated[Selector, BeforeValidator(_pattern_is_selector)]] = []
+    """Parameters that RL leaves alone: name patterns, or selectors as in `precision.overrides`."""
+
+
+class Optimizer(Section):
+    lr: Amount = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The rate after the warm-up. The cosine reaches 0 at the end of the stage."""
+    warmup_steps: Count = 0
+    """Steps over which the rate rises from 0."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """AdamW's decay rates."""
+    eps: Annotated[float, Field(gt=0)] = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: Amount = 0.1
+    """For matrices only. See also `precision.weight_decay`."""
+    clip_grad: Amount = 1.0
+    """The largest gradient norm, or 0 for no limit."""
+
+
+class Pretrain(Section):
+    steps: Count = 0
+    """Steps of next-token training before RL. The result is a Megatron checkpoint in `OUTPUT_DIR/pretrained`."""
+    data: str | None = None
+    """`generated:addition`."""
+    batch_size: Positive = 64
+    """Sequences per step, over all ranks."""
+    balance_loss: Amount = 0.01
+    """The weight of the routers' load-balancing loss."""
+    optimizer: Optimizer = Optimizer(lr=1e-3, schedule="cosine")
+    """Keys as in `optimizer`, but by default with `lr: 1e-3` and `schedule: cosine`."""
+    precision: Precision = BF16
+    """A preset's name, a file, or keys as in `precision`. The default is BF16."""
+
+
+class Data(Section):
+    path: str
+    """A hub name, a file, a folder, or `generated:addition`."""
+    eval_path: str | None = None
+    """Held-out problems. Without it, a part of `path` is held out."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The share of `path` to hold out if there is no `eval_path`."""
+    subset: str | None = None
+    """The subset of a hub data set or folder that has several."""
+    prompt_column: str | None = None
+    """Needed only if the columns are not recognized."""
+    answer_column: str | None = None
+    """Needed only if the columns are not recognized."""
+    instruction: str = ""
+    """Text to append to every prompt that is a plain string."""
+    chat_template: bool = True
+    """Whether prompts go through the tokenizer's chat template."""
+    chat_template_kwargs: Untyped = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+    max_prompt_tokens: Positive = 2048
+    """Longer prompts are counted, reported and left out."""
+    reward: str = "math"
+    """`math`, `exact`, or your own `f(response, answer)` as `package.module:f` or `file.py:f`."""
+
+
+class Algorithm(Section):
+    name: Literal["grpo"] = "grpo"
+    """GRPO compares the samples of one prompt."""
+    clip_low: Fraction = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: Amount = 0.28
+    """The probability ratio is clipped above at 1 plus this."""
+
+
+class Rollout(Section):
+    prompts: Positive = 32
+    """Prompts per step, over all ranks."""
+    samples: Positive = 8
+    """Responses per prompt."""
+    max_tokens: Positive = 8192
+    """The longest response."""
+    temperature: Annotated[float, Field(gt=0)] = 1.0
+    """Applied in sampler and trainer alike. There is no top-k or top-p: they would sample another policy."""
+    stop_tokens: list[Count] = []
+    """Token ids that end a response, beside the model's own end-of-sequence tokens."""
+    exact: bool = True
+    """Make sampler and trainer agree bit for bit. Without it the fastest kernels run."""
+    precision: Precision | None = None
+    """Another policy for the sampler: a preset's name, a file, or keys as in `precision`. Needs `exact: false`."""
+    replay_routing: bool = False
+    """Make the trainer use the experts that the sampler chose. With `exact` it does so anyway."""
+    max_staleness: Annotated[Count, Field(le=0)] = 0
+    """Updates that may pass between sampling a token and training on it."""
+    max_batch: Positive = 256
+    """Sequences that one sampler decodes at a time."""
+    cache_tokens: Positive | None = None
+    """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
+    release_memory: bool = False
+    """Free the sampler's weights and cache on the GPU while the trainer runs."""
+
+
+class Trainer(Section):
+    micro_batch_tokens: Positive = 8192
+    """Tokens packed into one forward pass. A longer sequence gets a pass of its own."""
+    recompute: bool = False
+    """Keep only each layer's input, and run the layer again in the backward."""
+
+
+class Eval(Section):
+    every: Count = 0
+    """Steps between evaluations, beside those before and after RL."""
+    prompts: Positive | None = None
+    """Use only this many of the held-out problems."""
+    samples: Positive = 1
+    """Responses per problem."""
+    temperature: Amount = 0.0
+    """0 takes the most likely token."""
+
+
+class Parallel(Section):
+    expert: Positive = 1
+    """Ranks that share each layer's experts. They are data-parallel in all else."""
+    pipeline: Positive = 1
+    """Stages that share the layers."""
+
+
+class Checkpoint(Section):
+    every: Count = 50
+    """Steps between checkpoints, beside the one at the end."""
+    keep: Positive = 2
+    """How many of the newest checkpoints stay."""
+
+
+class Slurm(Section):
+    account: str | None = None
+    """Required to submit a job."""
+    partition: str | None = None
+    """The default is the cluster's."""
+    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
+    """The time limit, as `sbatch` takes it."""
+    container: str | None = None
+    """An image for Pyxis that has this package installed."""
+    mounts: list[str] = []
+    """`HOST:CONTAINER` folders. They must cover `output_dir` and any local input."""
+
+
+class Launch(Section):
+    executor: Literal["local", "slurm"] = "local"
+    """Where NeMo-Run starts the job."""
+    nodes: Positive = 1
+    """Machines."""
+    processes: Positive = 1
+    """Processes per node, one for each GPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes the GPUs if the machine has any."""
+    slurm: Slurm = Slurm()
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.processes
+
+
+class Recipe(Section):
+    output_dir: str
+    """Where metrics and checkpoints go. Running again resumes."""
+    seed: Count = 1
+    """Decides the initial weights, the order of the data and every sample."""
+    steps: Count
+    """RL steps."""
+    model: Model
+    pretrain: Pretrain = Pretrain()
+    data: Data
+    precision: Precision = Precision()
+    algorithm: Algorithm = Algorithm()
+    optimizer: Optimizer = Optimizer()
+    rollout: Rollout = Rollout()
+    trainer: Trainer = Trainer()
+    eval: Eval = Eval()
+    parallel: Parallel = Parallel()
+    megatron: Untyped = {}
+    """Further fields of Megatron's optimizer, DDP and pipeline settings, checked against its classes."""
+    checkpoint: Checkpoint = Checkpoint()
+    launch: Launch = Launch()
+
+    _origins: dict[Key, Origin] = PrivateAttr(default_factory=dict)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.data.max_prompt_tokens + self.rollout.max_tokens
+
+    def error(self, key: str | Key, problem: str) -> UserError:
+        """Return an error that names `key` and the place that set it."""
+        return key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._origins)
+
+
+def key_error(key: Key, problem: str, origins: dict[Key, Origin]) -> UserError:
+    places = (origins[key[:size]] for size in range(len(key), -1, -1) if key[:size] in origins)
+    return UserError(": ".join(str(part) for part in (next(places, ""), dotted(key), problem) if part))

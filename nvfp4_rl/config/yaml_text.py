@@ -1,0 +1,131 @@
+"""YAML as people type it.
+
+Unquoted scalars stay text until the key's own type is known. So `1e-6` is a number where a number is wanted,
+`off` is false where a flag is, and `4:00:00` is never read in base 60.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nvfp4_rl.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 20_000  # counted with aliases expanded
+MAX_NESTING = 32
+
+Key = tuple[str | int, ...]
+
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+class Unquoted(str):
+    """A scalar that may be a number or a flag."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was written. Without a file, on the command line."""
+
+    file: Path | None = None
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "command line"
+
+
+@dataclass
+class Document:
+    values: Any = None
+    origins: dict[Key, Origin] = field(default_factory=dict)
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+
+
+def guess_types(value: Any) -> Any:
+    """Read unquoted scalars as numbers and flags where no schema gives their type."""
+    if isinstance(value, dict):
+        return {key: guess_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [guess_types(item) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if _NUMBER.fullmatch(value):
+        digits = value.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+    return _FLAGS.get(value.lower(), str(value))
+
+
+def read_file(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path}: a recipe may have at most {MAX_BYTES >> 20} MiB.")
+    return parse(content, path)
+
+
+def parse(content: bytes | str, file: Path | None = None, prefix: Key = ()) -> Document:
+    """Parse `content` as the value of the key `prefix`."""
+    try:
+        root = yaml.compose(content, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        origin = Origin(file, error.problem_mark.line + 1 if error.problem_mark else 1)
+        raise UserError(f"{origin}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = getattr(error, "reason", "nested too deeply")
+        raise UserError(f"{file or Origin()}: not valid YAML: {cause}.") from None
+    builder = _Builder(file)
+    return Document(None if root is None else builder.build(root, prefix), builder.origins)
+
+
+class _Builder:
+    def __init__(self, file: Path | None) -> None:
+        self.file, self.count = file, 0
+        self.origins: dict[Key, Origin] = {}
+
+    def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        self.count += 1
+        origin = self._origin(node)
+        if self.count > MAX_VALUES or depth > MAX_NESTING:
+            limits = f"{MAX_VALUES:,} values or {MAX_NESTING} levels"
+            raise UserError(f"{origin}: more than {limits}, counting what aliases expand to.")
+        self.origins.setdefault(key, origin)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._build_mapping(node, key, depth + 1)
+        if node.style:
+            return node.value
+        return None if node.tag.endswith(":null") else Unquoted(node.value)
+
+    def _build_mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            name, origin = name_node.value, self._origin(name_node)
+            if not isinstance(name, str):
+                raise UserError(f"{origin}: a key must be a name, not a list or a mapping.")
+            if name in own:
+                first = self.origins[(*key, name)].line
+                raise UserError(f"{origin}: {dotted((*key, name))}: repeated key; line {first} sets it too.")
+            if name != "<<":
+                self.origins[(*key, name)] = origin
+                own[name] = self.build(value_node, (*key, name), depth)
+                continue
+            for base in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
+                if not isinstance(base, yaml.MappingNode):
+                    raise UserError(f"{origin}: '<<' can only merge mappings.")
+                merged = self.build(base, key, depth) | merged
+        return merged | own
+
+    def _origin(self, node: yaml.Node) -> Origin:
+        return Origin(self.file, node.start_mark.line + 1)

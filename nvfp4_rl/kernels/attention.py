@@ -1,0 +1,206 @@
+"""Causal attention over packed sequences, with the same bits in training, prefill and decode.
+
+One kernel serves all three. A query walks its keys in tiles that begin at multiples of `PAGE`, so it meets
+the same tiles in the same order wherever it is computed. The softmax's denominator is summed by the tensor
+cores too, since the order of `tl.sum` would depend on the shape of the query tile.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+PAGE = 64  # tokens in a key tile, and in a page of the KV cache
+_BUSY_PROGRAMS = 256
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where each of `B` sequences lies. Its queries are its last tokens. Tensors are int32."""
+
+    starts: Tensor  # [B + 1]: sequence b has the queries starts[b]:starts[b + 1]
+    lengths: Tensor  # [B]: keys, those of the queries included
+    most_queries: int
+    pages: Tensor | None = None  # [B, P] pages of the cache. Without them, keys lie where their queries do
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, exact: bool) -> Tensor:
+    """Attend with queries `[T, H, D]` to keys and values `[slots, V, D]`. Differentiable if not paged."""
+    if not q.is_cuda:
+        return _padded_attention(q, k, v, sequences, scale, torch.float64 if exact else torch.float32)
+    if sequences.pages is None:
+        return _Attention.apply(q, k, v, sequences, scale)
+    # Few long sequences leave most of the card idle unless their keys are split, which changes the bits.
+    programs = len(sequences.lengths) * k.shape[1]
+    splits = 1 if exact or sequences.most_queries > 1 else min(max(_BUSY_PROGRAMS // programs, 1), 8)
+    return _launch(q, k, v, sequences, scale, 1 << (splits.bit_length() - 1))[0]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        out, log_sum = _launch(q, k, v, sequences, scale, 1)
+        ctx.save_for_backward(q, k, v, out, log_sum[0])
+        ctx.sequences, ctx.scale = sequences, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        starts, longest = ctx.sequences.starts, ctx.sequences.most_queries
+        no_dropout_state = grad.new_zeros(2, dtype=torch.uint64)
+        grads = torch.ops.aten._flash_attention_backward(
+            *(grad.contiguous(), *ctx.saved_tensors, starts, starts, longest, longest),
+            *(0.0, True, no_dropout_state, grad.new_empty(0)),
+            scale=ctx.scale,
+        )
+        return *grads, None, None
+
+
+def _padded_attention(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, wide: torch.dtype
+) -> Tensor:
+    """Pad each sequence with repeats of its own last token, so that none sees another's values."""
+    starts, lengths = sequences.starts[:-1, None].long(), sequences.lengths[:, None].long()
+    counts = sequences.starts.diff()[:, None]
+    place, key_position = torch.arange(sequences.most_queries), torch.arange(int(lengths.max()))
+    query, key = place.minimum(counts - 1), key_position.minimum(lengths - 1)
+    slots = (
+        starts + key
+        if sequences.pages is None
+        else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
+    )
+
+    def gather(x: Tensor, index: Tensor) -> Tensor:
+        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(wide)
+
+    visible = key_position <= (lengths - counts + query)[:, None, :, None]
+    out = torch.nn.functional.scaled_dot_product_attention(
+        gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
+    )
+    real = (place < counts).flatten().nonzero()[:, 0]
+    return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
+
+
+def _tile(rows: int) -> tuple[int, int, int]:
+    """Return query rows, warps and pipeline stages."""
+    return (16, 4, 3) if rows <= 16 else (128, 8, 3)
+
+
+def _launch(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, size), groups, pages = q.shape, k.shape[1], sequences.pages
+    rows = sequences.most_queries * (heads // groups)
+    tile, warps, stages = _tile(rows)
+    parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
+    log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
+    _attention_kernel[(triton.cdiv(rows, tile) * groups, len(sequences.lengths), splits)](
+        *(q, k, v, sequences.starts, sequences.lengths, pages, parts, log_sum),
+        *(scale * math.log2(math.e), tokens, 0 if pages is None else pages.stride(0)),
+        *(groups, heads // groups, size, tile, PAGE),
+        num_warps=warps,
+        num_stages=stages,
+        enable_fp_fusion=False,  # or the compiler could fuse differently for each tile shape
+    )
+    if splits == 1:
+        return parts[0], log_sum
+    out = torch.empty_like(q)
+    _merge_kernel[(tokens, heads)](parts, log_sum, out, splits, size, num_warps=1)
+    return out, log_sum
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "pages_stride"],
+    do_not_specialize_on_alignment=["starts_ptr", "lengths_ptr", "pages_ptr"],
+)
+def _attention_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_sum_ptr: tl.tensor,
+    scale: tl.tensor,
+    tokens: tl.tensor,
+    pages_stride: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A row is one query head of one token. A program's rows share a key/value head."""
+    group, sequence, split = tl.program_id(0) % GROUPS, tl.program_id(1), tl.program_id(2)
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // GROUPS * ROWS  # the longest work starts first
+    start, length = tl.load(starts_ptr + sequence), tl.load(lengths_ptr + sequence)
+    count = tl.load(starts_ptr + sequence + 1) - start
+    if first_row >= count * QUERIES:
+        return
+    row = first_row + tl.arange(0, ROWS)
+    query, head = tl.minimum(row // QUERIES, count - 1), group * QUERIES + row % QUERIES
+    position, column = length - count + query, tl.arange(0, SIZE)
+    q_index = ((start + query).to(tl.int64) * (GROUPS * QUERIES) + head)[:, None] * SIZE + column
+    q = tl.load(q_ptr + q_index)
+
+    # Tiles up to `diagonal` are visible to every row and need no mask.
+    diagonal = (length - count + first_row // QUERIES + 1) // KEYS
+    tiles = (length - count + tl.minimum((first_row + ROWS - 1) // QUERIES, count - 1)) // KEYS + 1
+    share = tl.cdiv(tiles, tl.num_programs(2))
+    begin, end = split * share, tl.minimum((split + 1) * share, tiles)
+    kv_index = (tl.arange(0, KEYS)[:, None] * GROUPS + group) * SIZE + column
+    ones = tl.full((KEYS, 16), 1.0, q.dtype)
+    highest = tl.full((ROWS,), -float("inf"), tl.float32)
+    weighted, total = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS, 16), tl.float32)
+    for masked in tl.static_range(2):
+        for tile in range(
+            tl.maximum(begin, diagonal) if masked else begin, end if masked else tl.minimum(end, diagonal)
+        ):
+            slot = (
+                start + tile * KEYS
+                if pages_ptr is None
+                else tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
+            )
+            offset = slot.to(tl.int64) * (GROUPS * SIZE)
+            if masked:
+                key = tile * KEYS + tl.arange(0, KEYS)
+                k = tl.load(k_ptr + offset + kv_index, (key < length)[:, None], 0.0)
+                v = tl.load(v_ptr + offset + kv_index, (key < length)[:, None], 0.0)
+                scores = tl.where(key <= position[:, None], tl.dot(q, tl.trans(k)), -float("inf"))
+            else:
+                k, v = tl.load(k_ptr + offset + kv_index), tl.load(v_ptr + offset + kv_index)
+                scores = tl.dot(q, tl.trans(k))
+            new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
+            weights = tl.exp2(tl.fma(scores, scale, -new_highest[:, None])).to(v.dtype)
+            decay = tl.exp2(highest - new_highest)[:, None]
+            weighted = tl.dot(weights, v, weighted * decay)
+            total = tl.dot(weights, ones, total * decay)
+            highest = new_highest
+
+    denominator = tl.maximum(tl.max(total, 1), 1e-30)  # a split may get no keys
+    inside = row < count * QUERIES
+    split_start = split * tokens * (GROUPS * QUERIES)
+    tl.store(
+        out_ptr + split_start * SIZE + q_index,
+        weighted * tl.div_rn(1.0, denominator)[:, None],
+        inside[:, None],
+    )
+    log_sum = (highest + tl.log2(denominator)) * 0.6931471805599453
+    tl.store(log_sum_ptr + split_start + head * tokens + start + query, log_sum, inside)
+
+
+@triton.jit
+def _merge_kernel(
+    parts_ptr: tl.tensor, log_sum_ptr: tl.tensor, out_ptr: tl.tensor, SPLITS: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    token, head, tokens, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0), tl.num_programs(1)
+    split, index = tl.arange(0, SPLITS), (token * heads + head) * SIZE + tl.arange(0, SIZE)
+    log_sum = tl.load(log_sum_ptr + (split * heads + head) * tokens + token)
+    weights = tl.exp(log_sum - tl.max(log_sum))
+    parts = tl.load(parts_ptr + split[:, None] * (tokens * heads * SIZE) + index)
+    tl.store(out_ptr + index, tl.sum(parts * weights[:, None], 0) / tl.sum(weights))

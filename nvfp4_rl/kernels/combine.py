@@ -1,0 +1,104 @@
+"""Each token's sum over its experts' outputs: in FP32, best expert first, with no atomics."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def combine(values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tensor) -> Tensor:
+    """Return `sum_j probs[t, j] * scaled[rows[t, j]]`, where `scaled = values * row_scale[:, None]`.
+
+    The gradient of `values` is that of `scaled`.
+    """
+    return _Combine.apply(values, row_scale, rows, probs.contiguous())
+
+
+def sum_rows(
+    values: Tensor, rows: Tensor, probs: Tensor | None = None, row_scale: Tensor | None = None
+) -> Tensor:
+    """`combine` without autograd. A missing factor is 1."""
+    (tokens, count), width = rows.shape, values.shape[1]
+    if values.is_cuda:
+        out = values.new_empty(tokens, width)
+        grid = (tokens, triton.cdiv(width, 512))
+        _sum_kernel[grid](values, row_scale, rows, probs, out, count, width, 512, num_warps=2)
+        return out
+    weights = torch.ones(rows.shape) if probs is None else probs
+    if row_scale is not None:
+        weights = weights * row_scale[rows]
+    total = torch.zeros(tokens, width)
+    for rank in range(count):
+        total += values[rows[:, rank]] * weights[:, rank, None]
+    return total.to(values.dtype)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tensor) -> Tensor:
+        ctx.save_for_backward(values, row_scale, rows, probs)
+        return sum_rows(values, rows, probs, row_scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        values, row_scale, rows, probs = ctx.saved_tensors
+        grad_values = torch.empty_like(values)
+        if grad.is_cuda:
+            grad_probs = torch.empty_like(probs)
+            width = values.shape[1]
+            _backward_kernel[(len(rows),)](
+                *(grad.contiguous(), values, rows, probs, grad_values, grad_probs),
+                *(rows.shape[1], width, triton.next_power_of_2(width)),
+            )
+        else:
+            grad_values[rows] = (grad[:, None] * probs[..., None]).to(values.dtype)
+            grad_probs = (values[rows] * grad[:, None].float()).sum(2)
+        return grad_values, None, None, grad_probs if row_scale is None else grad_probs * row_scale[rows]
+
+
+@triton.jit
+def _sum_kernel(
+    values_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    total = tl.zeros((LANES,), tl.float32)
+    for rank in tl.static_range(COUNT):
+        row = tl.load(rows_ptr + token * COUNT + rank).to(tl.int64)
+        weight = 1.0 if probs_ptr is None else tl.load(probs_ptr + token * COUNT + rank)
+        if row_scale_ptr is not None:
+            weight *= tl.load(row_scale_ptr + row)
+        total = tl.fma(
+            tl.load(values_ptr + row * WIDTH + column, column < WIDTH).to(tl.float32), weight, total
+        )
+    tl.store(out_ptr + token * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit
+def _backward_kernel(
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    grad_values_ptr: tl.tensor,
+    grad_probs_ptr: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    grad = tl.load(grad_ptr + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    for rank in tl.static_range(COUNT):
+        choice = token * COUNT + rank
+        index = tl.load(rows_ptr + choice).to(tl.int64) * WIDTH + column
+        tl.store(grad_probs_ptr + choice, tl.sum(grad * tl.load(values_ptr + index, column < WIDTH, 0.0)))
+        tl.store(grad_values_ptr + index, grad * tl.load(probs_ptr + choice), column < WIDTH)

@@ -1,0 +1,19 @@
+"""Weight gradients that go straight into Megatron's FP32 buffers, with no BF16 rounding on the way."""
+
+import torch
+from torch import Tensor
+
+
+def accumulator(weight: Tensor) -> Tensor:
+    """Return the FP32 tensor to add `weight`'s gradient to."""
+    main_grad = getattr(weight, "main_grad", None)
+    return torch.zeros_like(weight, dtype=torch.float32) if main_grad is None else main_grad
+
+
+def for_autograd(weight: Tensor, accumulated: Tensor) -> Tensor:
+    """Return what a backward function hands to autograd once `accumulated` holds the gradient."""
+    if not hasattr(weight, "main_grad"):
+        return accumulated.to(weight.dtype)
+    # Megatron's hook still expects a tensor. It reads it only for a weight that has a second use.
+    weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)

@@ -1,0 +1,78 @@
+"""GEMMs of rows sorted by expert with stacked `[E, N, K]` BF16 weights."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4_rl.kernels import linear
+
+
+def grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, exact: bool) -> Tensor:
+    """Return each expert's rows times its transposed weights."""
+    if x.is_cuda and len(x):
+        return torch.nn.functional.grouped_mm(x, weights.mT, offs=offsets[1:])
+    out = x.new_empty(len(x), weights.shape[1])
+    for expert, rows in _occupied(offsets):
+        out[rows] = linear.matmul(x[rows], weights[expert], exact)
+    return out
+
+
+def grouped_input_gradient(grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    if grad.is_cuda and len(grad):
+        return torch.nn.functional.grouped_mm(grad, weights, offs=offsets[1:])
+    out = grad.new_empty(len(grad), weights.shape[2])
+    for expert, rows in _occupied(offsets):
+        out[rows] = linear.input_gradient(grad[rows], weights[expert])
+    return out
+
+
+def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
+    """Add each expert's `grad.T @ x` to its matrix in the FP32 `total`."""
+    if not grad.is_cuda:
+        for expert, rows in _occupied(offsets):
+            linear.add_weight_gradient(total[expert], grad[rows], x[rows])
+    elif len(grad):
+        experts, outputs, inputs = total.shape
+        grid = (triton.cdiv(inputs, 128), triton.cdiv(outputs, 128), experts)
+        _weight_gradient_kernel[grid](total, grad, x, offsets, outputs, inputs, 128, 128, 64, num_warps=4)
+
+
+def _occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
+        if stop > start:
+            yield expert, slice(start, stop)
+
+
+@triton.jit
+def _weight_gradient_kernel(
+    total_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_OUT: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    expert = tl.program_id(2)
+    first, stop = tl.load(offsets_ptr + expert), tl.load(offsets_ptr + expert + 1)
+    if first == stop:
+        return
+    inputs = tl.program_id(0) * TILE_IN + tl.arange(0, TILE_IN)
+    outputs = tl.program_id(1) * TILE_OUT + tl.arange(0, TILE_OUT)
+    product = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
+    for start in range(first, stop, TILE_ROWS):
+        row = (start + tl.arange(0, TILE_ROWS))[:, None]
+        grad = tl.load(
+            grad_ptr + row.to(tl.int64) * OUTPUTS + outputs, (row < stop) & (outputs < OUTPUTS), 0.0
+        )
+        x = tl.load(x_ptr + row.to(tl.int64) * INPUTS + inputs, (row < stop) & (inputs < INPUTS), 0.0)
+        product = tl.dot(tl.trans(grad), x, product)
+    total = total_ptr + (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs
+    # Each element has one writer. The atomic only saves waiting for the old value.
+    tl.atomic_add(total, product, (outputs < OUTPUTS)[:, None] & (inputs < INPUTS), sem="relaxed")

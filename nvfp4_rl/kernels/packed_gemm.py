@@ -1,0 +1,105 @@
+"""The experts' forward GEMM on quantized weights: through Humming on Hopper, on decoded copies on a CPU."""
+
+import json
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.kernels.grouped import grouped_matmul
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
+
+_COMPUTE = json.dumps({"gemm_type": "grouped_contiguous", "use_batch_invariant": True})
+
+
+class PackedWeights(torch.nn.Module):
+    """One projection of every local expert, `[E, N, K]`, in the form that its GEMM reads.
+
+    Loading writes in place, so CUDA graphs stay valid across weight updates.
+    """
+
+    outer_scale: Tensor  # [E]: the factor that the GEMM leaves out
+
+    def __init__(self, shape: tuple[int, int, int], scheme: Scheme, device: torch.device) -> None:
+        super().__init__()
+        self.shape, self.scheme = shape, scheme
+        experts, outputs, inputs = shape
+        if device.type == "cuda":
+            self.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))
+            tensors = self._gemm_tensors(formats.empty(experts * outputs, inputs, experts, scheme, device))
+        else:
+            tensors = {"decoded": torch.empty(shape, dtype=torch.bfloat16)}
+        self.gemm_names = list(tensors)
+        for name, tensor in {**tensors, "outer_scale": torch.empty(experts, device=device)}.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def load(self, q: Quantized) -> None:
+        """Take the weights as `[E * N, K]`, with one `amax` for each expert."""
+        self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
+        for name, tensor in self._gemm_tensors(q).items():
+            self.get_buffer(name).copy_(tensor)
+
+    def forward(self, x: Tensor, offsets: Tensor, exact: bool) -> Tensor:
+        """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
+        if not x.is_cuda:
+            return grouped_matmul(x, self.get_buffer("decoded"), offsets, exact)
+        if not len(x):
+            return x.new_empty(0, self.shape[1])
+        from humming.ops import humming_gemm
+
+        return humming_gemm(
+            layer_config=self.humming.to_str(),
+            compute_config=_COMPUTE,
+            tuning_config=_schedule(len(x) // self.shape[0], *self.shape[1:]),
+            inputs=x,
+            expert_layout=offsets,
+            **{name: self.get_buffer(name) for name in self.gemm_names},
+        )
+
+    def _gemm_tensors(self, q: Quantized) -> dict[str, Tensor]:
+        if not q.codes.is_cuda:
+            return {"decoded": formats.unscaled(q).view(self.shape)}
+        from humming.transform import transform_humming_tensors
+
+        stacked = (*self.shape[:2], -1)
+        tensors = {"weight": q.codes.view(torch.int32).view(stacked)}
+        if isinstance(q, NVFP4Tensor):
+            tensors |= {"weight_scale": q.scales.view(stacked), "weight_scale_2": torch.ones_like(q.amax)}
+        else:
+            tensors["weight_scale"] = q.amax.new_ones(*self.shape[:2], 1, dtype=torch.bfloat16)
+        return transform_humming_tensors(self.humming, tensors, already_padded=True)
+
+
+@cache
+def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
+    from humming.schema import HummingWeightSchema
+    from humming.transform import prepare_layer_config
+
+    blocks = {"bs_dtype": "float8e4m3", "weight_scale_group_size": BLOCK, "weight_scale_2_type": "tensor"}
+    schema = (
+        HummingWeightSchema(b_dtype="float4e2m1", **blocks)
+        if nvfp4
+        else HummingWeightSchema(b_dtype="float8e4m3")
+    )
+    return prepare_layer_config(*shape[1:], schema, num_experts=shape[0], torch_dtype=torch.bfloat16)
+
+
+@cache
+def _schedule(rows_per_expert: int, outputs: int, inputs: int) -> str:
+    """Choose tiles. No schedule splits the inner dimension, so all of them give the same bits."""
+    rows = 8 if rows_per_expert < 4 else 16 if rows_per_expert < 12 else 32 if rows_per_expert < 32 else 128
+    columns = 128 if rows < 128 or outputs % 256 else 256
+    return json.dumps(
+        {
+            "block_shape": (rows, columns, 64),
+            "warp_shape": (rows, 32, 64),
+            "use_stream_k": False,
+            "num_stages": 4,
+            "num_ctas_per_sm": 1 if rows == 128 else 3,
+            "use_warp_spec": rows == 128,
+            "use_tma": rows == 128,
+        }
+    )

@@ -1,0 +1,226 @@
+"""One fused kernel from a row to its token scale, block scales and packed codes.
+
+It repeats `quant/nvfp4.py` operation for operation. Floating-point fusion is off, since a fused
+multiply-add would round differently.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
+
+_FP32_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
+    """Quantize `[M, K]` with one FP32 scale for each row, or for each of `runs` equal runs of rows."""
+    if not x.is_cuda or not len(x):
+        return formats.encode(x, _amax(x, len(x) if runs is None else runs), scheme)
+    rows, columns = x.shape
+    x = x.contiguous()
+    q = formats.empty(rows, columns, runs or rows, scheme, x.device)
+    if runs:
+        q.amax.copy_(_amax(x, runs))
+    blocks = triton.next_power_of_2(columns // BLOCK)
+    options = {
+        "rows_per_amax": rows // len(q.amax),
+        "AMAX_GIVEN": runs is not None,
+        "WIDTH": columns,
+        "num_warps": min(max(blocks // 64, 1), 8),
+        "enable_fp_fusion": False,
+    }
+    if isinstance(q, NVFP4Tensor) and isinstance(scheme, NVFP4Scheme):
+        if scheme.fast_error or scheme.block_rows > 1:
+            raise NotImplementedError("the fused quantizer has 1x16 blocks and strict errors only")
+        codes, scales = q.codes.view(torch.int32), q.scales.view(torch.uint8)
+        error = scheme.four_over_six or "none"
+        _nvfp4_kernel[(rows,)](
+            x, codes, scales, q.amax, BLOCKS=blocks, PEAK=scheme.peak, ERROR=error, **options
+        )
+    else:
+        _fp8_kernel[(rows,)](x, q.codes.view(torch.uint8), q.amax, LANES=blocks * BLOCK, **options)
+    return q
+
+
+def _amax(x: Tensor, runs: int) -> Tensor:
+    if not len(x):
+        return x.new_zeros(runs, dtype=torch.float32)
+    low, high = torch.aminmax(x.reshape(runs, -1), dim=1)
+    return torch.maximum(low.abs(), high.abs()).float()
+
+
+@triton.jit(do_not_specialize=["rows_per_amax"])
+def _nvfp4_kernel(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
+    rows_per_amax: tl.tensor,
+    AMAX_GIVEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, BLOCKS)
+    inside = block < WIDTH // 16
+    # Two loads of 8 leave a whole block in one thread, so nothing but the row's maximum crosses threads.
+    starts = x_ptr + row * WIDTH + block[:, None] * 16 + tl.arange(0, 8)
+    left = tl.load(starts, mask=inside[:, None], other=0.0).to(tl.float32)
+    right = tl.load(starts + 8, mask=inside[:, None], other=0.0).to(tl.float32)
+    block_max = tl.reduce(_max_or_nan(tl.abs(left), tl.abs(right)), 1, _max_or_nan)
+    amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
+    gain = _encode_scale(amax, PEAK)
+    step = tl.div_rn(1.0, gain)
+
+    if ERROR == "none":
+        scale = _round_e4m3(block_max * (gain * (1 / 6)))
+    else:
+        target = tl.div_rn(block_max, 6.0) * gain
+        six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
+        if (amax > 2.0**-60) & (amax < 2.0**60):
+            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, True)
+        else:
+            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, False)
+
+    multiplier = _multiplier(scale, step)
+    words = tl.join(_pack_e2m1(left * multiplier), _pack_e2m1(right * multiplier))
+    tl.store(codes_ptr + row * (WIDTH // 8) + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
+    tl.store(scales_ptr + row * (WIDTH // 16) + block, _e4m3_bits(scale), inside)
+
+
+@triton.jit(do_not_specialize=["rows_per_amax"])
+def _fp8_kernel(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
+    rows_per_amax: tl.tensor,
+    AMAX_GIVEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, LANES)
+    x = tl.load(x_ptr + row * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    amax = _row_amax(tl.abs(x), amax_ptr, row, rows_per_amax, AMAX_GIVEN)
+    scaled = x * _encode_scale(amax, 448.0)
+    sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
+    codes = _e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
+    tl.store(codes_ptr + row * WIDTH + column, codes, column < WIDTH)
+
+
+@triton.jit
+def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _row_amax(
+    magnitudes: tl.tensor, amax_ptr: tl.tensor, row: tl.tensor, rows_per_amax: tl.tensor, GIVEN: tl.constexpr
+) -> tl.tensor:
+    if GIVEN:
+        amax = tl.load(amax_ptr + row.to(tl.int32) // rows_per_amax)
+    else:
+        amax = tl.reduce(magnitudes, 0, _max_or_nan)
+        tl.store(amax_ptr + row, amax)
+    return amax
+
+
+@triton.jit
+def _encode_scale(amax: tl.tensor, PEAK: tl.constexpr) -> tl.tensor:
+    gain = tl.minimum(tl.div_rn(PEAK, amax), _FP32_MAX)
+    return tl.where(gain == 0, 1.0, gain)
+
+
+@triton.jit
+def _multiplier(scale: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.div_rn(1.0, scale * step), _FP32_MAX)[:, None]
+
+
+@triton.jit
+def _round(
+    magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    """Round to `BITS` mantissa bits, by adding a number so large that FP32 itself drops the rest."""
+    limited = tl.minimum(magnitude, LARGEST)
+    binade = (limited.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    large = tl.maximum(binade, NORMAL) * 2.0 ** (23 - BITS)
+    return (limited + large) - large
+
+
+@triton.jit
+def _round_e4m3(magnitude: tl.tensor) -> tl.tensor:
+    return _round(magnitude, 448.0, 2.0**-6, 3)
+
+
+@triton.jit
+def _e4m3_bits(rounded: tl.tensor) -> tl.tensor:
+    """Align the format's smallest exponent with FP32's, which leaves its bits in FP32's top bits."""
+    return ((rounded * 2.0**-120).to(tl.int32, bitcast=True) >> 20).to(tl.uint8)
+
+
+@triton.jit
+def _pack_e2m1(scaled: tl.tensor) -> tl.tensor:
+    """Return one 32-bit word of codes for each row of 8 values."""
+    index = (_round(tl.abs(scaled), 6.0, 1.0, 1) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
+    return tl.sum(tl.where(scaled < 0, index | 8, index) << (tl.arange(0, 8) * 4), 1)
+
+
+@triton.jit
+def _better_scale(
+    left: tl.tensor,
+    right: tl.tensor,
+    six: tl.tensor,
+    four: tl.tensor,
+    step: tl.tensor,
+    amax: tl.tensor,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+    MODERATE: tl.constexpr,
+) -> tl.tensor:
+    error_six, error_four = tl.zeros_like(six), tl.zeros_like(four)
+    for half in tl.static_range(2):
+        magnitudes = tl.abs(left if half == 0 else right)
+        error_six = _add_in_order(error_six, _errors(magnitudes, six, step, amax, PEAK, ERROR, MODERATE))
+        error_four = _add_in_order(error_four, _errors(magnitudes, four, step, amax, PEAK, ERROR, MODERATE))
+    return tl.where(error_four < error_six, four, six)
+
+
+@triton.jit
+def _errors(
+    magnitudes: tl.tensor,
+    scale: tl.tensor,
+    step: tl.tensor,
+    amax: tl.tensor,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+    MODERATE: tl.constexpr,
+) -> tl.tensor:
+    product = (_round(magnitudes * _multiplier(scale, step), 6.0, 1.0, 1) * scale[:, None]) * amax
+    if MODERATE:
+        # PEAK is 3 or 21 times a power of two, so no quotient lies near a rounding boundary, and one
+        # correction makes this the exactly rounded division. It needs distance from under- and overflow.
+        estimate = product * (1 / PEAK)
+        decoded = tl.fma(tl.fma(estimate, -PEAK, product), 1 / PEAK, estimate)
+    else:
+        decoded = tl.div_rn(product, PEAK)
+    difference = decoded - magnitudes
+    return difference * difference if ERROR == "mse" else tl.abs(difference)
+
+
+@triton.jit
+def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """Add each row's 8 terms to `total` from left to right."""
+    even, odd = tl.split(tl.reshape(terms, (terms.shape[0], 2, 2, 2)))
+    t04, t26 = tl.split(even)
+    t15, t37 = tl.split(odd)
+    t0, t4 = tl.split(t04)
+    t1, t5 = tl.split(t15)
+    t2, t6 = tl.split(t26)
+    t3, t7 = tl.split(t37)
+    return total + t0 + t1 + t2 + t3 + t4 + t5 + t6 + t7

@@ -1,0 +1,220 @@
+"""From the fused QKV projection to attention's operands: QK norm, rotary embedding and cache write.
+
+Axes: T tokens, V key/value heads, G query heads for each of those, D head size. As in Megatron, the
+projection is `[T, V, G + 2, D]`: a group's queries, then its key, then its value.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4_rl.kernels.norm import widened_rms_norm
+
+_BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
+
+
+@dataclass(frozen=True)
+class Rotary:
+    table: Tensor  # [positions, D]: the cosines, then the sines
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+
+
+@cache
+def rotary_table(positions: int, head_size: int, theta: float, device: torch.device) -> Tensor:
+    """The angles are FP32 products, as in transformers: pretrained weights have learned that rounding."""
+    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+    return torch.cat([angles.cos(), angles.sin()], 1).float().to(device)
+
+
+def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return queries `[T, V * G, D]`, and keys and values `[T, V, D]`."""
+    if qkv.is_cuda:
+        return _SplitHeads.apply(qkv, rotary.q_norm, rotary.k_norm, positions, rotary)
+    cos, sin = rotary.table[positions, None].chunk(2, dim=2)
+
+    def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
+        wide = heads if norm is None else widened_rms_norm(heads, norm, rotary.eps, exact)
+        first, second = wide.chunk(2, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(qkv.dtype)
+
+    return (
+        rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm),
+        rotate(qkv[:, :, -2], rotary.k_norm),
+        qkv[:, :, -1],
+    )
+
+
+def split_heads_into(
+    qkv: Tensor, positions: Tensor, rotary: Rotary, exact: bool, keys: Tensor, values: Tensor, slots: Tensor
+) -> Tensor:
+    """Return the queries, and write each token's key and value to its slot. Not differentiable."""
+    if not qkv.is_cuda:
+        queries, keys[slots], values[slots] = split_heads(qkv, positions, rotary, exact)
+        return queries
+    tokens, groups, heads, size = qkv.shape
+    queries = qkv.new_empty(tokens, groups * (heads - 2), size)
+    _forward_kernel[(tokens,)](
+        *(qkv, positions, slots, rotary.table, rotary.q_norm, rotary.k_norm, queries, keys, values),
+        *(rotary.eps, groups, heads - 2, size, triton.next_power_of_2(groups * heads)),
+    )
+    return queries
+
+
+class _SplitHeads(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        _q_norm: Tensor | None,
+        _k_norm: Tensor | None,
+        positions: Tensor,
+        rotary: Rotary,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(qkv, positions)
+        ctx.rotary = rotary
+        keys, values = (qkv.new_empty(qkv[:, :, 0].shape) for _ in range(2))
+        slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+        return split_heads_into(qkv, positions, rotary, True, keys, values, slots), keys, values
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (qkv, positions), rotary = ctx.saved_tensors, ctx.rotary
+        tokens, groups, heads, size = qkv.shape
+        programs = triton.cdiv(tokens, _BACKWARD_TOKENS)
+        grad_qkv, grad_norms = torch.empty_like(qkv), qkv.new_empty(programs, 2, size, dtype=torch.float32)
+        _backward_kernel[(programs,)](
+            *(qkv, positions, rotary.table, rotary.q_norm, rotary.k_norm),
+            *(*(grad.contiguous() for grad in grads), grad_qkv, grad_norms, tokens, rotary.eps),
+            *(groups, heads - 2, size, triton.next_power_of_2(groups * heads), _BACKWARD_TOKENS),
+            num_warps=8,
+        )
+        grad_q_norm, grad_k_norm = (None, None) if rotary.q_norm is None else grad_norms.sum(0).to(qkv.dtype)
+        return grad_qkv, grad_q_norm, grad_k_norm, None, None
+
+
+@triton.jit
+def _head_pointers(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    token: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return where each head of the fused projection begins in the three separate tensors."""
+    group, place = head // (QUERIES + 2), head % (QUERIES + 2)
+    query = q_ptr + ((token * GROUPS + group) * QUERIES + place) * SIZE
+    cached = (slot * GROUPS + group) * SIZE
+    return tl.where(place < QUERIES, query, tl.where(place == QUERIES, k_ptr + cached, v_ptr + cached))
+
+
+@triton.jit
+def _load_halves(starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    first = starts + tl.arange(0, SIZE // 2)[None, :]
+    return tl.load(first, mask, 0.0).to(tl.float32), tl.load(first + SIZE // 2, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(starts: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
+    pointers = starts + tl.arange(0, first.shape[1])[None, :]
+    tl.store(pointers, first, mask)
+    tl.store(pointers + first.shape[1], second, mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
+def _forward_kernel(
+    qkv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
+    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[:, None]
+    place, inside = head % (QUERIES + 2), head < HEADS
+    raw1, raw2 = _load_halves(qkv_ptr + (token * HEADS + head) * SIZE, inside, SIZE)
+    x1, x2 = raw1, raw2
+    if q_norm_ptr is not None:
+        weight1, weight2 = _load_halves(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE)
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
+        x1, x2 = x1 * inverse_rms * weight1, x2 * inverse_rms * weight2
+    cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
+    is_value = place > QUERIES
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, GROUPS, QUERIES, SIZE)
+    first, second = (
+        tl.where(is_value, raw1, x1 * cos - x2 * sin),
+        tl.where(is_value, raw2, x2 * cos + x1 * sin),
+    )
+    _store_halves(out, first, second, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions_ptr"])
+def _backward_kernel(
+    qkv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    grad_q_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    grad_v_ptr: tl.tensor,
+    grad_qkv_ptr: tl.tensor,
+    grad_norms_ptr: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
+    program, head = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[:, None]
+    place, inside = head % (QUERIES + 2), head < HEADS
+    total1, total2 = tl.zeros((LANES, SIZE // 2), tl.float32), tl.zeros((LANES, SIZE // 2), tl.float32)
+    for token in range(program * TOKENS, tl.minimum((program + 1) * TOKENS, tokens)):
+        grads = _head_pointers(grad_q_ptr, grad_k_ptr, grad_v_ptr, token, token, head, GROUPS, QUERIES, SIZE)
+        raw1, raw2 = _load_halves(grads, inside, SIZE)
+        cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
+        g1, g2 = raw1 * cos + raw2 * sin, raw2 * cos - raw1 * sin
+        fused = (token * HEADS + head) * SIZE
+        if q_norm_ptr is not None:
+            x1, x2 = _load_halves(qkv_ptr + fused, inside, SIZE)
+            weight1, weight2 = _load_halves(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE)
+            inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
+            x1, x2 = x1 * inverse_rms, x2 * inverse_rms
+            total1, total2 = total1 + g1 * x1, total2 + g2 * x2
+            g1, g2 = g1 * weight1, g2 * weight2
+            along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
+            g1, g2 = (g1 - x1 * along) * inverse_rms, (g2 - x2 * along) * inverse_rms
+        is_value = place > QUERIES
+        _store_halves(
+            grad_qkv_ptr + fused, tl.where(is_value, raw1, g1), tl.where(is_value, raw2, g2), inside
+        )
+    if q_norm_ptr is not None:
+        for norm in tl.static_range(2):
+            its_heads = place < QUERIES if norm == 0 else place == QUERIES
+            first = tl.sum(tl.where(its_heads, total1, 0.0), 0, keep_dims=True)
+            second = tl.sum(tl.where(its_heads, total2, 0.0), 0, keep_dims=True)
+            _store_halves(grad_norms_ptr + (program * 2 + norm) * SIZE, first, second, True)

@@ -1,0 +1,90 @@
+"""Choosing experts, and sorting rows by expert, without atomics and without waiting for the host."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Groups:
+    """`T * k` choices laid out as rows, sorted by expert and within an expert by token. All int32."""
+
+    offsets: Tensor  # [E + 1]: expert e has the rows offsets[e]:offsets[e + 1]
+    source: Tensor  # [T * k]: each row's token
+    expert: Tensor  # [T * k]: each row's expert
+    rows: Tensor  # [T, k]: each choice's row
+
+
+def top_experts(logits: Tensor, count: int) -> Tensor:
+    """Return `[T, count]` experts, best first. Ties go to the lower index, which `topk` does not promise."""
+    if not logits.is_cuda:
+        return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+    tokens, experts = logits.shape
+    chosen = logits.new_empty(tokens, count, dtype=torch.int64)
+    _top_kernel[(tokens,)](logits, chosen, experts, triton.next_power_of_2(experts), count, num_warps=1)
+    return chosen
+
+
+def group_by_expert(chosen: Tensor, experts: int) -> Groups:
+    """Sort the `[T, k]` choices among `experts`."""
+    choices, per_token = chosen.numel(), chosen.shape[1]
+    if not chosen.is_cuda or not choices:
+        sorted_experts, order = chosen.flatten().sort(stable=True)
+        bounds = torch.arange(experts + 1, device=chosen.device)
+        offsets, rows = torch.searchsorted(sorted_experts, bounds), order.argsort().view_as(chosen)
+        return Groups(offsets.int(), (order // per_token).int(), sorted_experts.int(), rows.int())
+    shapes = (experts + 1, choices, choices, chosen.shape)
+    outputs = [chosen.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    lanes, warps = (512, 4) if choices <= 2048 else (4096, 16)
+    _sort_kernel[(experts,)](chosen.contiguous(), *outputs, choices, per_token, lanes, num_warps=warps)
+    return Groups(*outputs)
+
+
+@triton.jit
+def _top_kernel(
+    logits_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    token, expert = tl.program_id(0), tl.arange(0, LANES)
+    logits = tl.load(logits_ptr + token * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
+    for rank in tl.static_range(COUNT):
+        # With NaN logits nothing equals the maximum. The choice must be a real expert all the same.
+        best = tl.min(tl.where(logits == tl.max(logits), expert, EXPERTS - 1))
+        tl.store(chosen_ptr + token * COUNT + rank, tl.minimum(best, EXPERTS - 1))
+        logits = tl.where(expert == best, -float("inf"), logits)
+
+
+@triton.jit(do_not_specialize=["choices"])
+def _sort_kernel(
+    chosen_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    choices: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Each program counts the choices of lower experts, and then places those of its own."""
+    expert, lane = tl.program_id(0), tl.arange(0, LANES)
+    lower = tl.zeros((LANES,), tl.int32)
+    for start in range(0, choices, LANES):
+        lower += (tl.load(chosen_ptr + start + lane, start + lane < choices, expert) < expert).to(tl.int32)
+    placed = tl.sum(lower)
+    if expert == 0:
+        tl.store(offsets_ptr, 0)
+    for start in range(0, choices, LANES):
+        choice = start + lane
+        mine = tl.load(chosen_ptr + choice, choice < choices, -1) == expert
+        row = placed + tl.cumsum(mine.to(tl.int32)) - 1
+        tl.store(rows_ptr + choice, row, mine)
+        tl.store(source_ptr + row, choice // PER_TOKEN, mine)
+        tl.store(expert_ptr + row, expert, mine)
+        placed += tl.sum(mine.to(tl.int32))
+    tl.store(offsets_ptr + expert + 1, placed)

@@ -1,0 +1,75 @@
+"""Loading Hugging Face checkpoints. Each rank reads only the layers and experts that it holds."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from nvfp4_rl.config.architecture import Architecture
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.mismatch import check_tensors
+from nvfp4_rl.precision.inventory import Weight, checkpoint_name, inventory
+
+
+@torch.no_grad()
+def load_huggingface(model: LanguageModel, folder: Path) -> None:
+    architecture = model.blueprint.architecture
+    with ExitStack() as files:
+        stored = _open_tensors(folder, files)
+        per_expert = any(".experts.0." in name for name in stored)
+        expected = {
+            name: shape
+            for weight in inventory(architecture).values()
+            for name, shape in stored_shapes(weight, architecture, per_expert).items()
+        }
+        if architecture.tied_embeddings:
+            stored.pop("lm_head.weight", None)  # some writers repeat the embedding under this name
+        check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
+
+        experts = model.local_experts()
+        for weight, module in model.holders():
+            parts = [stored[name] for name in stored_shapes(weight, architecture, per_expert)]
+            if weight.kind != "routed":
+                # Megatron keeps each key/value head next to its query heads.
+                groups = architecture.kv_heads if len(parts) > 1 else 1
+                module.weight.copy_(
+                    torch.cat([part[:].unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+                )
+            elif per_expert:
+                count = len(weight.modules)
+                for expert, matrix in zip(experts, module.weight, strict=True):
+                    matrix.copy_(
+                        torch.cat([part[:] for part in parts[expert * count : (expert + 1) * count]])
+                    )
+            else:
+                module.weight.copy_(parts[0][experts.start : experts.stop])
+
+
+def stored_shapes(weight: Weight, model: Architecture, per_expert: bool) -> dict[str, tuple[int, ...]]:
+    """Return the checkpoint's tensors that make up `weight`, in the order in which they are fused."""
+    if weight.kind == "routed" and per_expert:
+        experts, outputs, inputs = weight.shape
+        names = (
+            module.replace(".experts.", f".experts.{e}.") for e in range(experts) for module in weight.modules
+        )
+        return {f"{name}.weight": (outputs // len(weight.modules), inputs) for name in names}
+    if len(weight.modules) == 3:
+        heads = zip(weight.modules, (model.heads, model.kv_heads, model.kv_heads), strict=True)
+        return {f"{module}.weight": (count * model.head_size, model.hidden_size) for module, count in heads}
+    return {checkpoint_name(weight, model): weight.shape}
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    tensors = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            file = files.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete: {error}.") from None
+        tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    if not tensors:
+        raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
+    return tensors

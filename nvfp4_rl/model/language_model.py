@@ -1,0 +1,136 @@
+"""Megatron's GPT model, built from our layer spec."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor
+
+from nvfp4_rl.kernels import linear, logprobs
+from nvfp4_rl.model.batch import Batch
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.dense import RMSNorm
+from nvfp4_rl.model.experts import ExpertLinear
+from nvfp4_rl.model.layer import DecoderLayer
+from nvfp4_rl.precision.inventory import Weight
+
+EMBEDDING = "embedding.word_embeddings.weight"
+
+
+class LanguageModel(GPTModel):
+    """This rank's part of the model. Its weights are undefined until they are loaded or initialized."""
+
+    def __init__(self, blueprint: Blueprint, groups: Any, settings: Mapping[str, Any] | None = None) -> None:
+        model, stage = blueprint.architecture, groups.pp.rank()
+        config = _transformer_config(blueprint, groups, settings or {})
+        layer = ModuleSpec(module=DecoderLayer, params={"blueprint": blueprint})
+        spec = TransformerBlockSubmodules(
+            layer_specs=[layer] * get_num_layers_to_build(config, pp_rank=stage),
+            layer_norm=lambda hidden_size, **_: RMSNorm(blueprint, hidden_size),
+        )
+        super().__init__(
+            *(config, spec, model.vocabulary, model.max_positions),
+            pre_process=stage == 0,
+            post_process=stage == groups.pp.size() - 1,
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="none",  # the attention rotates by itself
+            pg_collection=groups,
+        )
+        self.blueprint = blueprint
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Return this stage's `[T, 1, H]` hidden states: on the last stage, those that predict the next token."""
+        embedded = None
+        if self.pre_process:
+            embedded = self.embedding(batch.tokens[None], position_ids=None)
+            if (scale := self.blueprint.architecture.embedding_scale) != 1:
+                embedded = embedded * scale
+        return self.decoder(embedded, attention_mask=None, packed_seq_params=batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return FP32 logits, still to be divided by `logit_temperature`."""
+        return linear.matmul(hidden, self.shared_or_own_head(), self.blueprint.exact, torch.float32)
+
+    def logit_temperature(self, temperature: Tensor) -> Tensor:
+        return temperature * self.blueprint.architecture.logit_divisor
+
+    def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Return the differentiable log-probabilities of `tokens`, and the entropies."""
+        divisor = self.logit_temperature(torch.full(tokens.shape, temperature, device=tokens.device))
+        return logprobs.token_logprobs(
+            hidden, self.shared_or_own_head(), tokens, divisor, self.blueprint.exact
+        )
+
+    def shared_or_own_head(self) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def holders(self) -> Iterator[tuple[Weight, Any]]:
+        """Yield each weight that this rank has a part of, and the module whose `weight` that part is."""
+        first_layer = self.decoder.layers[0].layer_number - 1
+        for local_name, module in self.named_modules():
+            if getattr(module, "weight", None) is not None or isinstance(module, ExpertLinear):
+                name = re.sub(r"(?<=layers\.)\d+", lambda found: str(int(found[0]) + first_layer), local_name)
+                tied = name == "output_layer" and self.share_embeddings_and_output_weights
+                yield self.blueprint.policy.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
+
+    def local_experts(self) -> range:
+        group = self.pg_collection.ep
+        share = self.blueprint.architecture.experts // group.size()
+        return range(group.rank() * share, (group.rank() + 1) * share)
+
+    def requantize(self) -> None:
+        """Quantize the expert weights that may have changed."""
+        for module in self.modules():
+            if isinstance(module, ExpertLinear) and (module.weight.requires_grad or module.quantized is None):
+                module.requantize()
+
+    @torch.no_grad()
+    def initialize(self, seed: int) -> None:
+        """Draw random weights. Each matrix has a stream of its own, so the layout does not change them."""
+        numbers = {name: number for number, name in enumerate(self.blueprint.policy.choices)}
+        generator = torch.Generator(self.blueprint.device)
+        for weight, module in self.holders():
+            if len(weight.shape) == 1:
+                module.weight.fill_(1.0)
+                continue
+            matrices = (
+                zip(self.local_experts(), module.weight, strict=True)
+                if weight.kind == "routed"
+                else [(0, module.weight)]
+            )
+            for expert, matrix in matrices:
+                generator.manual_seed(
+                    int(np.random.SeedSequence([seed, numbers[weight.name], expert]).generate_state(1)[0])
+                )
+                matrix.normal_(std=self.blueprint.architecture.init_std, generator=generator)
+
+
+def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str, Any]) -> TransformerConfig:
+    """Our layers take their dimensions from the blueprint. This is for Megatron's embedding, DDP and schedules."""
+    model = blueprint.architecture
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden_size,
+        num_attention_heads=model.heads,
+        num_moe_experts=model.experts,
+        moe_ffn_hidden_size=model.expert_size,
+        moe_token_dispatcher_type="alltoall",
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=blueprint.dtype == torch.bfloat16,
+        params_dtype=blueprint.dtype,
+        pipeline_dtype=blueprint.dtype,
+        perform_initialization=False,
+        expert_model_parallel_size=groups.ep.size(),
+        pipeline_model_parallel_size=groups.pp.size(),
+        variable_seq_lengths=True,
+        calculate_per_token_loss=True,  # gradients are summed, and the loss brings its own normalization
+        **settings,
+    )

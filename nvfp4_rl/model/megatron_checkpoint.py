@@ -1,0 +1,53 @@
+"""Model weights as a Megatron distributed checkpoint, under stock Megatron's names and in any layout."""
+
+from pathlib import Path
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
+
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.mismatch import check_tensors
+
+
+def is_megatron_checkpoint(folder: Path) -> bool:
+    return dist_checkpointing.check_is_distributed_checkpoint(str(folder))
+
+
+def sharded_weights(model: LanguageModel) -> dict[str, dist_checkpointing.ShardedTensor]:
+    state = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
+    return {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+
+
+def save_megatron(model: LanguageModel, folder: Path) -> None:
+    dist_checkpointing.save(sharded_weights(model), str(folder))
+
+
+@torch.no_grad()
+def load_megatron(model: LanguageModel, folder: Path) -> None:
+    shards = sharded_weights(model)
+    stored = {
+        shard.key: tuple(shard.global_shape)
+        for shard in load_tensors_metadata(str(folder)).values()
+        if not shard.key.startswith(("optimizer.", "chained_"))
+    }
+    if (local_spec_name := "decoder.layers.mlp.linear_fc1.layer_norm_weight") in stored:
+        for shard in shards.values():
+            if shard.key == "decoder.layers.pre_mlp_layernorm.weight":
+                shard.key = local_spec_name
+
+    everywhere: list[dict[str, tuple[int, ...]]] = [{}] * model.pg_collection.pp.size()
+    here = {shard.key: tuple(shard.global_shape) for shard in shards.values()}
+    torch.distributed.all_gather_object(everywhere, here, group=model.pg_collection.pp)
+    expected = {key: shape for stage in everywhere for key, shape in stage.items()}
+    for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & stored.keys() & expected.keys():
+        stored[key] = (
+            min(stored[key][0], expected[key][0]),
+            *stored[key][1:],
+        )  # Megatron pads the vocabulary
+    check_tensors(folder, stored, expected)
+
+    parameters = dict(model.named_parameters())
+    loaded = dist_checkpointing.load(shards, str(folder))
+    for name in shards:
+        parameters[name].copy_(loaded[name])

@@ -1,0 +1,69 @@
+"""Starting torch.distributed and Megatron's process groups, on GPUs or on CPUs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.patches import cpu_device, cpu_tensor_methods
+
+# Ranks wait for the slowest rollout, and for rank 0's downloads.
+_TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    groups: Any  # Megatron's, for the trainer
+    alone: Any  # the same with this rank as the only member, for a sampler
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank()
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size()
+
+    def gather[T](self, items: list[T]) -> list[T]:
+        """Return every rank's items on every rank, in the order of the ranks."""
+        if self.size == 1:
+            return items
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, items)
+        return [item for part in gathered for item in part]
+
+
+@contextmanager
+def start_world(layout: Parallel, device_type: str) -> Iterator[World]:
+    """Join the ranks that torchrun started, or run alone without it."""
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        cpu_device.apply()
+        cpu_tensor_methods.apply()
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_TIMEOUT, **alone)  # type: ignore[arg-type]
+    parallel_state.initialize_model_parallel(
+        expert_model_parallel_size=layout.expert,
+        pipeline_model_parallel_size=layout.pipeline,
+        distributed_timeout_minutes=_TIMEOUT // timedelta(minutes=1),
+    )
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    own = groups.tp  # tensor parallelism is always 1
+    yield World(
+        device, groups, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None)
+    )
+    # Not after an error: tearing down would wait for ranks that are stuck in a collective.
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

@@ -1,0 +1,92 @@
+"""Giving a sampler the trainer's weights, one parameter at a time. Quantized ones travel as packed bytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.model.experts import ExpertLinear
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.policy import Choice, Policy
+from nvfp4_rl.precision.schemes import quantization
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Scheme
+from nvfp4_rl.rollout.sampler import Sampler
+
+
+def update_sampler(
+    sampler: Sampler, trained: LanguageModel, version: int, frozen: frozenset[str] = frozenset()
+) -> None:
+    """Every trainer rank must call this. `frozen` weights are sent only to a sampler that has none."""
+    skipped = frozenset() if sampler.version is None else frozen
+    sampler.reclaim()
+    load_weights(sampler.model, gather_weights(trained, sampler.model.blueprint.policy, skipped))
+    sampler.version = version
+
+
+@torch.no_grad()
+def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]]]) -> None:
+    holders = {weight.name: module for weight, module in model.holders()}
+    for name, parts in weights:
+        module = holders[name]
+        if isinstance(module, ExpertLinear) and module.quantization:
+            module.packed.load(formats.from_parts(parts, module.quantization.weights))
+        else:
+            module.weight.copy_(parts[0])
+
+
+@torch.no_grad()
+def gather_weights(
+    trained: LanguageModel, policy: Policy, skipped: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, list[Tensor]]]:
+    """Yield every whole parameter on every rank, in the format that `policy` gives it."""
+    groups = trained.pg_collection
+    holders = {weight.name: module for weight, module in trained.holders()}
+    owners = _first_stages(list(holders), groups.pp)
+    for name, choice in policy.choices.items():
+        if name in skipped:
+            continue
+        how = quantization(choice.format, policy.precision)
+        scheme = how.weights if how else None
+        if owners[name] == groups.pp.rank():
+            parts = _local_parts(holders[name], scheme)
+        else:
+            parts = _empty_parts(choice, scheme, trained)
+        for part in parts if groups.pp.size() > 1 else ():
+            dist.broadcast(part, group=groups.pp, group_src=owners[name])
+        if choice.weight.kind == "routed" and groups.ep.size() > 1:
+            parts = [_all_gather(part, groups.ep) for part in parts]
+        yield name, parts
+
+
+def _first_stages(names: list[str], group: Any) -> dict[str, int]:
+    stages = [names] * group.size()
+    if group.size() > 1:
+        dist.all_gather_object(stages, names, group=group)
+    return {name: stage for stage in reversed(range(len(stages))) for name in stages[stage]}
+
+
+def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
+    if scheme is None:
+        return [module.weight.data]
+    if module.quantization and module.quantization.weights == scheme:
+        return formats.to_parts(module.quantized)
+    return formats.to_parts(quantize_rows(module.weight.flatten(0, 1), scheme, len(module.weight)))
+
+
+def _empty_parts(choice: Choice, scheme: Scheme | None, trained: LanguageModel) -> list[Tensor]:
+    shape, blueprint = choice.weight.shape, trained.blueprint
+    if choice.weight.kind == "routed":
+        shape = (len(trained.local_experts()), *shape[1:])
+    if scheme is None:
+        return [blueprint.parameter(*shape).data]
+    return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
+
+
+def _all_gather(part: Tensor, group: Any) -> Tensor:
+    whole = part.new_empty(group.size() * len(part), *part.shape[1:])
+    dist.all_gather_into_tensor(whole, part, group=group)
+    return whole

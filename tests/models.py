@@ -1,0 +1,70 @@
+"""Small models for the tests."""
+
+import torch
+
+from nvfp4_rl.config.architecture import parse_architecture
+from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.policy import resolve
+from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.rollout.weight_updates import update_sampler
+
+QWEN3 = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "norm_topk_prob": True,
+    "vocab_size": 67,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+GRANITE = {
+    "model_type": "granitemoe",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 128,
+    "vocab_size": 67,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+    "attention_multiplier": 0.05,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
+
+
+def blueprint_for(world, config=QWEN3, precision=MIXED, **options):
+    architecture = parse_architecture(config)
+    return Blueprint(architecture, resolve(precision, architecture), world.device, **options)
+
+
+def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
+    model = LanguageModel(blueprint_for(world, config, precision, **options), world.groups)
+    model.initialize(seed)
+    model.requantize()
+    return model
+
+
+def sampler_for(world, model, max_batch=16, max_length=256, cache_tokens=4096, blueprint=None, **options):
+    sampler = Sampler(
+        blueprint or model.blueprint, world.alone, Limits(max_batch, max_length, cache_tokens), **options
+    )
+    update_sampler(sampler, model, version=0)
+    return sampler
+
+
+def random_tokens(length, vocabulary=67):
+    return torch.randint(0, vocabulary, (length,)).tolist()
