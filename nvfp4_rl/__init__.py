@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
+    from nvfp4_rl.tasks.environments import Turn
     from nvfp4_rl.tasks.math_grading import math_reward
+    from nvfp4_rl.tasks.problems import Message, Problem
 
-__all__ = ["NVFP4Tensor", "math_reward", "quantize"]
+__all__ = ["Message", "NVFP4Tensor", "Problem", "Turn", "math_reward", "quantize"]
 
-_HOMES = {"NVFP4Tensor": "quant.nvfp4", "quantize": "quant.nvfp4", "math_reward": "tasks.math_grading"}
+_HOMES = {
+    "Message": "tasks.problems",
+    "Problem": "tasks.problems",
+    "Turn": "tasks.environments",
+    "NVFP4Tensor": "quant.nvfp4",
+    "quantize": "quant.nvfp4",
+    "math_reward": "tasks.math_grading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,9 @@ def device(request):
 def world():
     """One rank: on the GPU if there is one, so that the same tests cover both."""
     from nvfp4_rl.config.recipe import Parallel
-    from nvfp4_rl.model.parallel import start_world
+    from nvfp4_rl.model.parallel import Rendezvous, start_world
 
-    with start_world(Parallel(), "cuda" if torch.cuda.is_available() else "cpu") as started:
+    with start_world(
+        Rendezvous.alone(), Parallel(), "cuda" if torch.cuda.is_available() else "cpu"
+    ) as started:
         yield started

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nvfp4_rl.config.recipe import GENERATED_ADDITION, key_error
+from nvfp4_rl.config.recipe import GENERATED, key_error
 from nvfp4_rl.config.yaml_text import Document
 from nvfp4_rl.errors import UserError, did_you_mean
 
@@ -16,7 +16,7 @@ _INPUTS = [
     ("data", "eval_path"),
     ("pretrain", "data"),
 ]
-_BUILT_IN = (GENERATED_ADDITION, "bytes")
+_BUILT_IN = (*GENERATED, "bytes")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
 
@@ -33,9 +33,11 @@ def find_recipe(name: Path, folder: Path) -> Path:
 
 def resolve_paths(document: Document) -> None:
     values = document.values
+    if any(key[:3] == ("launch", "slurm", "ssh") and len(key) > 3 for key in document.origins):
+        return  # they are paths on the cluster, where the job checks them
     if isinstance(values.get("output_dir"), str):
         values["output_dir"] = str(Path(values["output_dir"]).expanduser().resolve())
-    for section, name in [*_INPUTS, ("data", "reward")]:
+    for section, name in [*_INPUTS, ("data", "reward"), ("data", "environment")]:
         text = values[section].get(name) if isinstance(values.get(section), dict) else None
         if not isinstance(text, str) or text in _BUILT_IN:
             continue

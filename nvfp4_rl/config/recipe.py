@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
+from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped
+from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
 from nvfp4_rl.config.yaml_text import Key, Origin, dotted
 from nvfp4_rl.errors import UserError
 
-GENERATED_ADDITION = "generated:addition"
+GENERATED = ("generated:addition", "generated:nim")
 
 
 def _pattern_is_selector(value: Any) -> Any:
@@ -42,13 +44,23 @@ class Optimizer(Section):
     """For matrices only. See also `precision.weight_decay`."""
     clip_grad: Amount = 1.0
     """The largest gradient norm, or 0 for no limit."""
+    spike_factor: Annotated[float, Field(gt=1)] = 10.0
+    """A gradient norm this many times the recent median is logged as a spike, with the layers behind it."""
+    skip_spikes: bool = False
+    """Leave out the update of a spike."""
+    offload: bool = False
+    """Keep the FP32 weights and Adam's moments in host memory, and update them there."""
 
 
 class Pretrain(Section):
     steps: Count = 0
     """Steps of next-token training before RL. The result is a Megatron checkpoint in `OUTPUT_DIR/pretrained`."""
     data: str | None = None
-    """`generated:addition`."""
+    """A text file, a folder of them, Megatron's indexed data (the `.idx` file), or `generated:NAME`."""
+    sequence_length: Positive = 4096
+    """Files are cut into sequences of this many tokens."""
+    checkpoint_every: Count = 1000
+    """Steps between the checkpoints that this stage resumes from."""
     batch_size: Positive = 64
     """Sequences per step, over all ranks."""
     balance_loss: Amount = 0.01
@@ -61,7 +73,7 @@ class Pretrain(Section):
 
 class Data(Section):
     path: str
-    """A hub name, a file, a folder, or `generated:addition`."""
+    """A hub name, a file, a folder, `generated:addition` or `generated:nim`."""
     eval_path: str | None = None
     """Held-out problems. Without it, a part of `path` is held out."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -82,15 +94,10 @@ class Data(Section):
     """Longer prompts are counted, reported and left out."""
     reward: str = "math"
     """`math`, `exact`, or your own `f(response, answer)` as `package.module:f` or `file.py:f`."""
-
-
-class Algorithm(Section):
-    name: Literal["grpo"] = "grpo"
-    """GRPO compares the samples of one prompt."""
-    clip_low: Fraction = 0.2
-    """The probability ratio is clipped below at 1 minus this."""
-    clip_high: Amount = 0.28
-    """The probability ratio is clipped above at 1 plus this."""
+    environment: str | None = None
+    """Multi-turn episodes in place of `reward`: `nim`, or your own generator as `package.module:f` or `file.py:f`."""
+    environment_kwargs: Untyped = {}
+    """Keyword arguments for the environment."""
 
 
 class Rollout(Section):
@@ -99,7 +106,9 @@ class Rollout(Section):
     samples: Positive = 8
     """Responses per prompt."""
     max_tokens: Positive = 8192
-    """The longest response."""
+    """The longest response, in each turn."""
+    max_episode_tokens: Positive | None = None
+    """The longest sequence of one seat, over all its turns. The default has room for one prompt and response."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
     """Applied in sampler and trainer alike. There is no top-k or top-p: they would sample another policy."""
     stop_tokens: list[Count] = []
@@ -110,8 +119,14 @@ class Rollout(Section):
     """Another policy for the sampler: a preset's name, a file, or keys as in `precision`. Needs `exact: false`."""
     replay_routing: bool = False
     """Make the trainer use the experts that the sampler chose. With `exact` it does so anyway."""
-    max_staleness: Annotated[Count, Field(le=0)] = 0
-    """Updates that may pass between sampling a token and training on it."""
+    audit: bool = False
+    """Measure the gap on every sample, in a pass of its own, rather than on the first mini-batch."""
+    max_staleness: Count = 0
+    """Steps that may pass between sampling a token and training on it. Above 0, the two overlap."""
+    sampler_ranks: Positive | None = None
+    """With overlap, how many of the last ranks only sample. The default is half."""
+    max_in_flight: Positive | None = None
+    """With overlap, how many prompts may be started and not yet trained on. The default is twice `prompts`."""
     max_batch: Positive = 256
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None
@@ -136,6 +151,8 @@ class Eval(Section):
     """Responses per problem."""
     temperature: Amount = 0.0
     """0 takes the most likely token."""
+    environment_kwargs: Untyped = {}
+    """Replace those in `data.environment_kwargs`, for example to play against a fixed opponent."""
 
 
 class Parallel(Section):
@@ -150,35 +167,8 @@ class Checkpoint(Section):
     """Steps between checkpoints, beside the one at the end."""
     keep: Positive = 2
     """How many of the newest checkpoints stay."""
-
-
-class Slurm(Section):
-    account: str | None = None
-    """Required to submit a job."""
-    partition: str | None = None
-    """The default is the cluster's."""
-    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
-    """The time limit, as `sbatch` takes it."""
-    container: str | None = None
-    """An image for Pyxis that has this package installed."""
-    mounts: list[str] = []
-    """`HOST:CONTAINER` folders. They must cover `output_dir` and any local input."""
-
-
-class Launch(Section):
-    executor: Literal["local", "slurm"] = "local"
-    """Where NeMo-Run starts the job."""
-    nodes: Positive = 1
-    """Machines."""
-    processes: Positive = 1
-    """Processes per node, one for each GPU."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes the GPUs if the machine has any."""
-    slurm: Slurm = Slurm()
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.processes
+    reset_optimizer: bool = False
+    """Allow resuming under another layout, with a new optimizer state."""
 
 
 class Recipe(Section):
@@ -207,7 +197,28 @@ class Recipe(Section):
 
     @property
     def longest_sequence(self) -> int:
-        return self.data.max_prompt_tokens + self.rollout.max_tokens
+        return self.rollout.max_episode_tokens or self.data.max_prompt_tokens + self.rollout.max_tokens
+
+    @property
+    def sampler_ranks(self) -> int:
+        """Ranks that only sample. With none, every rank does both in turn."""
+        overlap = self.rollout.max_staleness > 0
+        return (self.rollout.sampler_ranks or self.launch.world_size // 2) if overlap else 0
+
+    @property
+    def trainer_ranks(self) -> int:
+        return self.launch.world_size - self.sampler_ranks
+
+    @property
+    def prompts_in_flight(self) -> int:
+        rollout = self.rollout
+        return (rollout.max_in_flight or 2 * rollout.prompts) if rollout.max_staleness else rollout.prompts
+
+    @property
+    def cache_tokens(self) -> int:
+        prompts = -(-self.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
+        sequences = min(prompts * self.rollout.samples, self.rollout.max_batch)
+        return self.rollout.cache_tokens or sequences * (self.longest_sequence + 64)  # a page is 64 tokens
 
     def error(self, key: str | Key, problem: str) -> UserError:
         """Return an error that names `key` and the place that set it."""

@@ -15,6 +15,7 @@ class Blueprint:
     device: torch.device
     exact: bool = True
     recompute: bool = False
+    value_head: bool = False
     packed_only: bool = False  # a sampler keeps no BF16 original of a quantized weight
     dtype: torch.dtype = torch.bfloat16
 

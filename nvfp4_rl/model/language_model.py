@@ -42,6 +42,8 @@ class LanguageModel(GPTModel):
             pg_collection=groups,
         )
         self.blueprint = blueprint
+        if blueprint.value_head and self.post_process:
+            self.value_head = torch.nn.Parameter(blueprint.parameter(1, model.hidden_size).data.zero_())
 
     def forward(self, batch: Batch) -> Tensor:
         """Return this stage's `[T, 1, H]` hidden states: on the last stage, those that predict the next token."""
@@ -65,6 +67,9 @@ class LanguageModel(GPTModel):
         return logprobs.token_logprobs(
             hidden, self.shared_or_own_head(), tokens, divisor, self.blueprint.exact
         )
+
+    def values(self, hidden: Tensor) -> Tensor:
+        return linear.linear(hidden, self.value_head, self.blueprint.exact, torch.float32)[:, 0]
 
     def shared_or_own_head(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
@@ -131,6 +136,7 @@ def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str
         expert_model_parallel_size=groups.ep.size(),
         pipeline_model_parallel_size=groups.pp.size(),
         variable_seq_lengths=True,
+        cuda_graph_modules=[],  # the default is deprecated
         calculate_per_token_loss=True,  # gradients are summed, and the loss brings its own normalization
         **settings,
     )

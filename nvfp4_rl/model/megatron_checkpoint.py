@@ -1,6 +1,7 @@
 """Model weights as a Megatron distributed checkpoint, under stock Megatron's names and in any layout."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
@@ -14,18 +15,22 @@ def is_megatron_checkpoint(folder: Path) -> bool:
     return dist_checkpointing.check_is_distributed_checkpoint(str(folder))
 
 
-def sharded_weights(model: LanguageModel) -> dict[str, dist_checkpointing.ShardedTensor]:
+def sharded_parameters(model: LanguageModel) -> dict[str, Any]:
     state = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
     return {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
 
 
+def _policy_shards(model: LanguageModel) -> dict[str, Any]:
+    return {name: shard for name, shard in sharded_parameters(model).items() if name != "value_head"}
+
+
 def save_megatron(model: LanguageModel, folder: Path) -> None:
-    dist_checkpointing.save(sharded_weights(model), str(folder))
+    dist_checkpointing.save(_policy_shards(model), str(folder))
 
 
 @torch.no_grad()
 def load_megatron(model: LanguageModel, folder: Path) -> None:
-    shards = sharded_weights(model)
+    shards = _policy_shards(model)
     stored = {
         shard.key: tuple(shard.global_shape)
         for shard in load_tensors_metadata(str(folder)).values()

@@ -16,7 +16,7 @@ from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.patches import cpu_device, cpu_tensor_methods
 
 # Ranks wait for the slowest rollout, and for rank 0's downloads.
-_TIMEOUT = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,32 @@ class World:
         return [item for part in gathered for item in part]
 
 
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where some ranks meet."""
+
+    store: dist.Store
+    rank: int
+    size: int
+
+    @classmethod
+    def alone(cls) -> "Rendezvous":
+        return cls(dist.HashStore(), 0, 1)
+
+    @classmethod
+    def of_job(cls) -> "Rendezvous":
+        """All ranks that torchrun started, or this process alone without it."""
+        if "RANK" not in os.environ:
+            return cls.alone()
+        store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        return cls(store, rank, size)
+
+    def part(self, name: str, rank: int, size: int) -> "Rendezvous":
+        return Rendezvous(dist.PrefixStore(name, self.store), rank, size)
+
+
 @contextmanager
-def start_world(layout: Parallel, device_type: str) -> Iterator[World]:
-    """Join the ranks that torchrun started, or run alone without it."""
+def start_world(ranks: Rendezvous, layout: Parallel, device_type: str) -> Iterator[World]:
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
@@ -52,12 +75,14 @@ def start_world(layout: Parallel, device_type: str) -> Iterator[World]:
         device = torch.device("cpu")
         cpu_device.apply()
         cpu_tensor_methods.apply()
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", timeout=_TIMEOUT, **alone)  # type: ignore[arg-type]
+    backend = "nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=TIMEOUT
+    )
     parallel_state.initialize_model_parallel(
         expert_model_parallel_size=layout.expert,
         pipeline_model_parallel_size=layout.pipeline,
-        distributed_timeout_minutes=_TIMEOUT // timedelta(minutes=1),
+        distributed_timeout_minutes=TIMEOUT // timedelta(minutes=1),
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     own = groups.tp  # tensor parallelism is always 1

@@ -1,6 +1,5 @@
 """What goes into the sampler and what comes out."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,7 +14,6 @@ class Request:
     max_tokens: int
     temperature: float = 1.0
     stop_tokens: frozenset[int] = frozenset()
-    tag: Hashable = None
 
 
 @dataclass(eq=False)

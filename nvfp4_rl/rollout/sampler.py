@@ -1,7 +1,8 @@
 """The sampler: the trainer's own modules on one rank, with a paged KV cache and packed experts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -45,7 +46,11 @@ class Sampler:
         record_routes: bool = False,
         releasable: bool = False,
     ) -> None:
-        self.model = LanguageModel(replace(blueprint, packed_only=True), groups).requires_grad_(False).eval()
+        self.model = (
+            LanguageModel(replace(blueprint, packed_only=True, value_head=False), groups)
+            .requires_grad_(False)
+            .eval()
+        )
         self.version: int | None = None
         self.limits, self.device, self._record_routes = limits, blueprint.device, record_routes
         self.scheduler = Scheduler(pages := pages_for(limits.cache_tokens), limits.max_batch)
@@ -106,9 +111,15 @@ class Sampler:
             self._memory.release()
             self.version = None
 
-    def reclaim(self) -> None:
+    @contextmanager
+    def updating(self, version: int) -> Iterator[LanguageModel]:
+        """Lend the model for writing new weights. This may happen between any two tokens."""
         if self._memory:
             self._memory.restore()
+        yield self.model
+        self.version = version
+        if self.model.blueprint.exact:  # keys and values from older weights are not what the trainer computes
+            self.scheduler.preempt_all()
 
     def _prefill(self, admissions: list[Admission]) -> tuple[list[Completion], _Outputs]:
         sampled = [member for admission in admissions for member in admission.members]

@@ -74,16 +74,23 @@ class Scheduler:
                 if self._free:
                     pages.append(self._take(1))
                 else:
-                    youngest = next(reversed(self.running))
-                    self.remove(youngest)
-                    self.waiting.appendleft([youngest])
+                    self._preempt_youngest()
                     self.preemptions += 1
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt_youngest()
 
     def remove(self, completion: Completion) -> None:
         for page in self.running.pop(completion):
             self._users[page] -= 1
             if not self._users[page]:
                 self._free.append(page)
+
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self.running))
+        self.remove(youngest)
+        self.waiting.appendleft([youngest])
 
     def _take(self, users: int) -> int:
         page = self._free.pop()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.policy import Choice, Policy
@@ -22,9 +23,8 @@ def update_sampler(
 ) -> None:
     """Every trainer rank must call this. `frozen` weights are sent only to a sampler that has none."""
     skipped = frozenset() if sampler.version is None else frozen
-    sampler.reclaim()
-    load_weights(sampler.model, gather_weights(trained, sampler.model.blueprint.policy, skipped))
-    sampler.version = version
+    with sampler.updating(version) as model:
+        load_weights(model, gather_weights(trained, model.blueprint.policy, skipped))
 
 
 @torch.no_grad()
@@ -49,17 +49,25 @@ def gather_weights(
     for name, choice in policy.choices.items():
         if name in skipped:
             continue
-        how = quantization(choice.format, policy.precision)
-        scheme = how.weights if how else None
         if owners[name] == groups.pp.rank():
-            parts = _local_parts(holders[name], scheme)
+            parts = _local_parts(holders[name], _scheme(choice, policy))
         else:
-            parts = _empty_parts(choice, scheme, trained)
+            parts = empty_parts(choice, policy, trained.blueprint, groups.ep.size())
         for part in parts if groups.pp.size() > 1 else ():
             dist.broadcast(part, group=groups.pp, group_src=owners[name])
         if choice.weight.kind == "routed" and groups.ep.size() > 1:
             parts = [_all_gather(part, groups.ep) for part in parts]
         yield name, parts
+
+
+def empty_parts(choice: Choice, policy: Policy, blueprint: Blueprint, expert_ranks: int = 1) -> list[Tensor]:
+    """Allocate the tensors in which one rank's share of a parameter travels."""
+    shape, scheme = choice.weight.shape, _scheme(choice, policy)
+    if choice.weight.kind == "routed":
+        shape = (shape[0] // expert_ranks, *shape[1:])
+    if scheme is None:
+        return [blueprint.parameter(*shape).data]
+    return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
 
 
 def _first_stages(names: list[str], group: Any) -> dict[str, int]:
@@ -77,13 +85,9 @@ def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
     return formats.to_parts(quantize_rows(module.weight.flatten(0, 1), scheme, len(module.weight)))
 
 
-def _empty_parts(choice: Choice, scheme: Scheme | None, trained: LanguageModel) -> list[Tensor]:
-    shape, blueprint = choice.weight.shape, trained.blueprint
-    if choice.weight.kind == "routed":
-        shape = (len(trained.local_experts()), *shape[1:])
-    if scheme is None:
-        return [blueprint.parameter(*shape).data]
-    return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
+def _scheme(choice: Choice, policy: Policy) -> Scheme | None:
+    how = quantization(choice.format, policy.precision)
+    return how.weights if how else None
 
 
 def _all_gather(part: Tensor, group: Any) -> Tensor:

@@ -1,0 +1,114 @@
+"""All that can be found wrong before anything large is downloaded or started."""
+
+from nvfp4_rl.config.architecture import Architecture, recipe_architecture
+from nvfp4_rl.config.recipe import GENERATED, Recipe
+from nvfp4_rl.precision.policy import frozen_weights, recipe_policy
+from nvfp4_rl.tasks.task import load_environment
+
+
+def check_recipe(recipe: Recipe) -> Architecture:
+    check_settings(recipe)
+    for evaluating in (False, True):
+        load_environment(recipe, evaluating)
+    model = recipe_architecture(recipe)
+    _check_model(recipe, model)
+    if recipe.megatron:
+        from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
+
+        megatron_settings(recipe)
+    return model
+
+
+def check_settings(recipe: Recipe) -> None:
+    """The checks that need no file."""
+    for check in (_check_sources, _check_layout, _check_exactness, _check_algorithm):
+        check(recipe)
+
+
+def _check_sources(recipe: Recipe) -> None:
+    if recipe.model.path is None and recipe.model.tokenizer is None:
+        raise recipe.error(
+            "model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random."
+        )
+    if recipe.pretrain.steps and recipe.pretrain.data is None:
+        raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
+    if not recipe.steps and not recipe.pretrain.steps:
+        raise recipe.error("steps", "there is nothing to do. To measure a model, use `nvfp4-rl eval`.")
+
+
+def _check_layout(recipe: Recipe) -> None:
+    launch, layout = recipe.launch, recipe.parallel
+    if recipe.rollout.max_staleness and not 0 < recipe.sampler_ranks < launch.world_size:
+        raise recipe.error(
+            "rollout.sampler_ranks" if recipe.rollout.sampler_ranks else "rollout.max_staleness",
+            f"overlap needs at least one rank to sample and one to train, and the job has {launch.world_size} "
+            "in all. Raise launch.processes.",
+        )
+    if recipe.trainer_ranks % (layout.expert * layout.pipeline):
+        raise recipe.error(
+            "parallel.expert" if layout.expert > 1 else "parallel.pipeline",
+            f"expert {layout.expert} x pipeline {layout.pipeline} needs a multiple of "
+            f"{layout.expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
+            f"{recipe.trainer_ranks}.",
+        )
+    if recipe.prompts_in_flight < recipe.rollout.prompts:
+        raise recipe.error(
+            "rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}."
+        )
+    if recipe.cache_tokens < recipe.longest_sequence:
+        raise recipe.error(
+            "rollout.cache_tokens", f"must hold the longest sequence, {recipe.longest_sequence} tokens."
+        )
+
+
+def _check_exactness(recipe: Recipe) -> None:
+    if not recipe.rollout.exact:
+        return
+    way_out = "Or set rollout.exact=false."
+    if recipe.precision.activation_scale == "tensor":
+        raise recipe.error(
+            "precision.activation_scale",
+            "a per-tensor scale makes a token depend on its batch and on later tokens, so sampler and trainer "
+            f"cannot agree. Set it to token. {way_out}",
+        )
+    if recipe.rollout.precision not in (None, recipe.precision):
+        raise recipe.error(
+            "rollout.precision", f"a sampler with its own policy cannot be exact. Remove it. {way_out}"
+        )
+
+
+def _check_algorithm(recipe: Recipe) -> None:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    if rollout.samples < 2 and (algorithm.name == "grpo" or algorithm.drop_uniform_groups):
+        raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
+    if algorithm.mini_batches > rollout.prompts:
+        raise recipe.error(
+            "algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}."
+        )
+    if algorithm.overlong_tokens > rollout.max_tokens:
+        raise recipe.error(
+            "algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}."
+        )
+
+
+def _check_model(recipe: Recipe, model: Architecture) -> None:
+    if model.experts % recipe.parallel.expert:
+        raise recipe.error("parallel.expert", f"must divide the model's {model.experts} experts.")
+    uneven = any(key.startswith("num_layers_in_") for key in recipe.megatron)
+    if model.layers % recipe.parallel.pipeline and not uneven:
+        raise recipe.error("parallel.pipeline", f"must divide the model's {model.layers} layers.")
+    lengths = {
+        "rollout.max_episode_tokens"
+        if recipe.rollout.max_episode_tokens
+        else "rollout.max_tokens": recipe.longest_sequence
+    }
+    if recipe.pretrain.steps and recipe.pretrain.data not in GENERATED:
+        lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
+    for key, length in lengths.items():
+        if length > model.max_positions:
+            raise recipe.error(
+                key, f"sequences reach {length} tokens, and the model has {model.max_positions} positions."
+            )
+    for stage in ("trainer", "rollout", "pretrain"):
+        recipe_policy(recipe, model, stage)
+    frozen_weights(recipe, model)

@@ -1,0 +1,104 @@
+"""Whether this machine can run a recipe. It asks the driver, since importing torch takes seconds."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import psutil
+
+from nvfp4_rl.config.architecture import Architecture
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.precision.memory import GIB, estimate_memory
+from nvfp4_rl.precision.policy import recipe_policy
+
+_QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
+
+
+@dataclass(frozen=True)
+class GPU:
+    name: str
+    memory: int
+    capability: str
+
+
+def visible_gpus() -> list[GPU]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    result = subprocess.run(query, capture_output=True, text=True, check=False)
+    rows = [line.split(", ") for line in result.stdout.splitlines()] if result.returncode == 0 else []
+    gpus = [GPU(name, int(mebibytes) << 20, capability) for name, mebibytes, capability in rows]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = gpus[: sum(entry.strip() not in ("", "-1") for entry in visible.split(","))]
+    return gpus
+
+
+def check_machine(recipe: Recipe, model: Architecture) -> str:
+    """Return the type of device to run on."""
+    launch, gpus = recipe.launch, [] if recipe.launch.device == "cpu" else visible_gpus()
+    if gpus or launch.device == "cuda":
+        _check_gpus(recipe, model, gpus)
+        return "cuda"
+    if recipe.optimizer.offload:
+        raise recipe.error("optimizer.offload", "on a CPU there is nowhere to offload to. Set it to false.")
+    needed, present = (
+        launch.processes * estimate_memory(recipe, model, on_gpu=False).peak,
+        psutil.virtual_memory().total,
+    )
+    if needed > present:
+        raise recipe.error(
+            "launch",
+            f"on a CPU this recipe needs about {needed / GIB:.0f} GiB of memory, and this machine has "
+            f"{present / GIB:.0f} GiB. {_QUICKSTART}",
+        )
+    return "cpu"
+
+
+def check_submission(recipe: Recipe, model: Architecture | None) -> None:
+    """Check that a Slurm job can be submitted from here."""
+    slurm = recipe.launch.slurm
+    if slurm.ssh is None and shutil.which("sbatch") is None:
+        needs = "" if model is None else f"{_needs(recipe, model)}, through Slurm. "
+        has = f"This machine has no sbatch, and {_count(visible_gpus())}."
+        raise recipe.error("launch.executor", f"{needs}{has} {_QUICKSTART}")
+    if slurm.account is None:
+        raise recipe.error(
+            "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."
+        )
+
+
+def _check_gpus(recipe: Recipe, model: Architecture, gpus: list[GPU]) -> None:
+    launch = recipe.launch
+    if len(gpus) < launch.processes or min(gpu.memory for gpu in gpus) < estimate_memory(recipe, model).peak:
+        advice = "A small model also runs with launch.device=cpu." if gpus else ""
+        raise recipe.error(
+            "launch",
+            f"{_needs(recipe, model)}. This machine has {_count(gpus)}. {advice} {_QUICKSTART}".replace(
+                "  ", " "
+            ),
+        )
+    if gpus[0].capability != "9.0":
+        raise recipe.error(
+            "launch.device", f"the kernels need a Hopper GPU, not {gpus[0].name}. Set launch.device=cpu."
+        )
+    if model.head_size not in (32, 64, 128, 256):
+        raise recipe.error("model", f"on a GPU head_dim must be 32, 64, 128 or 256, not {model.head_size}.")
+    for stage in ("trainer", "rollout", "pretrain"):
+        for choice in recipe_policy(recipe, model, stage).choices.values():
+            multiples = (8, 8) if choice.format == "bf16" else (128, 64)
+            sizes = choice.weight.shape[1:]
+            if choice.weight.kind != "dense" and any(
+                size % step for size, step in zip(sizes, multiples, strict=True)
+            ):
+                problem = f"{choice.weight.label} is {sizes[0]} x {sizes[1]}, and the GPU's {choice.format} GEMM needs"
+                raise recipe.error("model", f"{problem} multiples of {multiples[0]} x {multiples[1]}.")
+
+
+def _needs(recipe: Recipe, model: Architecture) -> str:
+    launch, peak = recipe.launch, estimate_memory(recipe, model).peak / GIB
+    return f"this recipe needs {launch.nodes} x {launch.processes} Hopper GPUs with about {max(peak, 1):.0f} GiB each"
+
+
+def _count(gpus: list[GPU]) -> str:
+    return f"{len(gpus)} x {gpus[0].name} with {gpus[0].memory / GIB:.0f} GiB" if gpus else "no GPU"

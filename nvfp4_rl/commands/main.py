@@ -1,0 +1,135 @@
+"""The two programs, `nvfp4-rl` and `nemo-run`. Each command imports what it needs, so that errors come quickly."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nvfp4_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from nvfp4_rl.config.recipe import Recipe
+
+EXIT_ERROR, EXIT_STOPPED = 2, 130
+
+
+def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
+    plan = _recipe_command(commands, "plan", _plan, "show each module's format and the memory per GPU")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    _recipe_command(
+        commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's"
+    )
+    return _run(parser, argv)
+
+
+def nemo_run(argv: Sequence[str] | None = None) -> int:
+    """NeMo-Run's own command line, which has no `launch`, with that command added."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in ("experiment", "devspace"):
+        from nemo_run.cli.api import create_cli
+
+        return create_cli()(args=argv, prog_name="nemo-run")
+    epilog = "NeMo-Run's own commands, experiment and devspace, work here too."
+    parser = argparse.ArgumentParser(prog="nemo-run", epilog=epilog)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    launch = _recipe_command(commands, "launch", _launch, "run a recipe as a NeMo-Run experiment")
+    launch.add_argument(
+        "--dry-run", action="store_true", help="check the recipe and show the job, but start nothing"
+    )
+    return _run(parser, argv)
+
+
+def _recipe_command(
+    commands: Any, name: str, run: Callable[..., int], summary: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    parser.add_argument("settings", metavar="key=value", nargs="*", help="such as optimizer.lr=1e-6")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse stops collecting settings at the first flag
+        arguments.settings += rest
+    _log_to_terminal()
+    try:
+        return arguments.run(arguments)
+    except (UserError, FloatingPointError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_ERROR
+    except KeyboardInterrupt:
+        return EXIT_STOPPED
+
+
+def _log_to_terminal() -> None:
+    """All ranks know the same figures, so only the first one speaks."""
+    logger = logging.getLogger("nvfp4_rl")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
+    """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
+    from nvfp4_rl.commands.checks import check_recipe
+    from nvfp4_rl.commands.machine import check_machine
+    from nvfp4_rl.config.load import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.settings)
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if size == 1 and recipe.launch.world_size > 1:
+        problem = f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
+        raise recipe.error("launch.processes", problem)
+    launch = recipe.launch.model_copy(update={"nodes": size // processes, "processes": processes})
+    recipe = recipe.model_copy(update={"launch": launch})
+    return recipe, check_machine(recipe, check_recipe(recipe))
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    recipe, device_type = _recipe_on_this_rank(arguments)
+    from nvfp4_rl.train.job import train
+
+    return 0 if train(recipe, device_type) else EXIT_STOPPED
+
+
+def _eval(arguments: argparse.Namespace) -> int:
+    recipe, device_type = _recipe_on_this_rank(arguments)
+    from nvfp4_rl.train.job import evaluate
+
+    metrics = evaluate(recipe, device_type)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(metrics))
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.commands.checks import check_recipe
+    from nvfp4_rl.commands.plan import plan, show
+    from nvfp4_rl.config.load import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.settings)
+    summary = plan(recipe, check_recipe(recipe))
+    if arguments.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        show(summary)
+    return 0
+
+
+def _launch(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.commands.launch import launch
+    from nvfp4_rl.config.load import load_recipe
+
+    return launch(load_recipe(arguments.recipe, arguments.settings), arguments.dry_run)

@@ -1,0 +1,68 @@
+"""The `algorithm` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section
+
+Unit = Annotated[float, Field(ge=0, le=1)]
+
+
+class Importance(Section):
+    mode: Literal["truncate", "mask", "none"] = "truncate"
+    """Correct for stale or inexact samples. Weights outside `bounds` are clamped, or set to 0."""
+    level: Literal["token", "sequence"] = "token"
+    """One weight for each token, or their product over the sequence."""
+    bounds: tuple[Unit, Annotated[float, Field(ge=1)]] = (0.5, 2.0)
+    """The lowest and the highest weight."""
+
+
+class Value(Section):
+    lr: Amount = 1e-4
+    """PPO: the value head's learning rate. The head starts at 0 and reads the policy's last hidden state."""
+    weight: Amount = 0.5
+    """PPO: the value loss's share in the loss."""
+    clip: Amount = 0.5
+    """PPO: how far a value may move within one step's updates."""
+    gamma: Unit = 1.0
+    """PPO: the discount per token."""
+    gae_lambda: Unit = 0.95
+    """PPO: 1 uses the final reward alone, 0 the next value alone."""
+
+
+class Algorithm(Section):
+    name: Literal["grpo", "ppo"] = "grpo"
+    """GRPO compares the samples of one prompt. PPO compares each token's outcome with a value head."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """GRPO: compare a reward with the whole group, or with the rest of it."""
+    normalize: bool = True
+    """Divide advantages by their standard deviation: the group's in GRPO, the step's in PPO."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` is GSPO's ratio, the geometric mean over a response. It wants far narrower clipping."""
+    clip_low: Fraction = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    clip_high: Amount = 0.28
+    """The ratio is clipped above at 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = 10.0
+    """The largest ratio that counts when the advantage is negative."""
+    average: Literal["token", "prompt", "sequence"] = "token"
+    """Equal weight for every token (DAPO's code), every prompt (DAPO's paper) or every response (GRPO's paper)."""
+    mini_batches: Positive = 1
+    """Updates in each pass over a step's samples."""
+    epochs: Positive = 1
+    """Passes over a step's samples."""
+    kl: Amount = 0.0
+    """The weight of the KL divergence from the policy as it was before RL."""
+    entropy: Amount = 0.0
+    """The weight of the entropy bonus."""
+    drop_uniform_groups: bool = False
+    """Replace prompts whose samples all got the same reward."""
+    max_refills: Count = 10
+    """A step replaces at most this many times `rollout.prompts`, and then keeps uniform groups."""
+    overlong_tokens: Count = 0
+    """A penalty grows over this many last tokens of `rollout.max_tokens`."""
+    overlong_penalty: Amount = 1.0
+    """The penalty at `rollout.max_tokens`."""
+    importance: Importance = Importance()
+    value: Value = Value()

@@ -1,0 +1,115 @@
+"""What a stage shows in the terminal and appends to the run's JSON Lines files."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+_QUIET_SECONDS = 2.0  # between two lines of progress
+_UNIFORM_STEPS = 5  # in a row, between two warnings
+
+logger = logging.getLogger(__name__)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds = {"seconds": 0.0}
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[f"seconds_{phase}"] = elapsed = time.perf_counter() - start
+        self.seconds["seconds"] += elapsed
+
+
+def read_records(path: Path) -> list[Record]:
+    """A last line without its newline is still being written, or was cut off by a crash."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+class Journal:
+    """One JSON Lines file. Opening it drops the records of steps after `done`, which will be run again."""
+
+    def __init__(self, path: Path, done: int, writer: bool) -> None:
+        self._path, self._writer = path, writer
+        self.earlier = [record for record in read_records(path) if record["step"] <= done]
+        if writer:
+            partial = path.with_suffix(".partial")
+            partial.write_text("".join(map(_line, self.earlier)))
+            partial.replace(path)
+
+    def add(self, step: int, record: Record) -> None:
+        if self._writer:
+            with self._path.open("a") as file:
+                file.write(_line({"step": step} | record))
+
+
+class Progress:
+    """Plain lines, since they reach the terminal through a log file."""
+
+    def __init__(self, stage: str, done: int, steps: int) -> None:
+        self._stage, self._done, self._steps = stage, done, steps
+        self._start, self._shown = time.monotonic(), -math.inf
+
+    def show(self, step: int, figures: dict[str, float | None]) -> None:
+        now = time.monotonic()
+        if now - self._shown < _QUIET_SECONDS and step < self._steps:
+            return
+        self._shown, filled = now, 20 * step // self._steps
+        left = timedelta(seconds=round((now - self._start) / (step - self._done) * (self._steps - step)))
+        shown = "  ".join(
+            f"{name} {'-' if value is None else f'{value:.3g}':<6}" for name, value in figures.items()
+        )
+        counter = f"{step:>{len(str(self._steps))}}/{self._steps}"
+        logger.info(f"{self._stage} [{'#' * filled:.<20}] {counter}  {shown}  {left} left")
+
+
+class RunLog:
+    """The RL stage's. Every rank has one, and one of them is the `writer`."""
+
+    def __init__(self, folder: Path, done: int, steps: int, writer: bool) -> None:
+        kept = done or -1  # without a checkpoint even the first evaluation may be of other weights
+        self._metrics, self._evaluations, self._episodes = (
+            Journal(folder / f"{name}.jsonl", kept, writer) for name in ("metrics", "eval", "episodes")
+        )
+        self.accuracies = {record["step"]: record["accuracy"] for record in self._evaluations.earlier}
+        self._progress, self._uniform_steps = Progress("rl", done, steps), 0
+
+    def step(self, step: int, metrics: Record, episodes: list[Record]) -> None:
+        self._metrics.add(step, metrics)
+        self._add_episodes(step, episodes)
+        names = {"reward": "reward", "grad norm": "grad_norm", "gap": "logprob_gap_max"}
+        self._progress.show(step, {label: metrics[name] for label, name in names.items()})
+        self._uniform_steps = self._uniform_steps + 1 if metrics["uniform_share"] == 1 else 0
+        if self._uniform_steps and (step == 1 or self._uniform_steps == _UNIFORM_STEPS):
+            logger.warning(
+                f"Within every prompt all rewards are equal (mean {metrics['reward']:.3g}), so nothing tells good "
+                f"responses from bad; {metrics['truncated_share']:.0%} were cut off. See episodes.jsonl."
+            )
+
+    def evaluation(self, step: int, metrics: Record, episodes: list[Record]) -> None:
+        self._evaluations.add(step, metrics)
+        self._add_episodes(step, episodes)
+        self.accuracies[step] = metrics["accuracy"]
+        logger.info(
+            f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems"
+        )
+
+    def _add_episodes(self, step: int, episodes: list[Record]) -> None:
+        for episode in episodes:
+            self._episodes.add(step, episode)
+
+
+def _line(record: Record) -> str:
+    """JSON has no NaN or infinity."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(finite) + "\n"

@@ -1,0 +1,95 @@
+"""The recipe's `data` section, loaded: what to train on, what to hold out, and how to play it."""
+
+import hashlib
+import inspect
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from random import Random
+from typing import Literal
+
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.tasks import addition, nim
+from nvfp4_rl.tasks.chat import Chat
+from nvfp4_rl.tasks.environments import ENVIRONMENTS, REWARDS, Environment, load_function, single_turn
+from nvfp4_rl.tasks.problems import Problem, load_problems
+
+GENERATORS = {"generated:addition": addition, "generated:nim": nim}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    train: list[Problem]
+    held_out: list[Problem]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.train).encode()).hexdigest()
+
+
+def load_task(recipe: Recipe, chat: Chat) -> Task:
+    data = recipe.data
+    train = _load(recipe, chat, "path", "train")
+    if data.eval_path is not None or data.path in GENERATORS:
+        held_out = _load(recipe, chat, "eval_path" if data.eval_path else "path", "test")
+        if data.path not in GENERATORS:
+            train = _without(train, held_out)
+    else:
+        # The same for every seed, so that runs can be compared.
+        Random(0).shuffle(train)
+        count = max(round(len(train) * data.holdout), 1)
+        train, held_out = train[count:], train[:count]
+    if not train:
+        raise recipe.error(
+            "data.path", "no problem is left to train on once the held-out ones are set aside."
+        )
+    if recipe.eval.prompts is not None and recipe.eval.prompts < len(held_out):
+        held_out = Random(0).sample(held_out, recipe.eval.prompts)
+    return Task(train, held_out)
+
+
+def load_environment(recipe: Recipe, evaluating: bool = False) -> Environment:
+    data = recipe.data
+    key, shipped = ("reward", REWARDS) if data.environment is None else ("environment", ENVIRONMENTS)
+    try:
+        function = load_function(getattr(data, key), shipped)
+    except UserError as error:
+        raise recipe.error(("data", key), str(error)) from None
+    kwargs = data.environment_kwargs | (recipe.eval.environment_kwargs if evaluating else {})
+    try:
+        inspect.signature(function).bind(None, None, **kwargs)
+    except TypeError as error:
+        arguments = "(response, answer)" if key == "reward" else "(problem, rng, **environment_kwargs)"
+        raise recipe.error(("data", key), f"it is called with {arguments}: {error}.") from None
+    bound = partial(function, **kwargs)
+    return partial(single_turn, reward=bound) if key == "reward" else bound
+
+
+def _load(recipe: Recipe, chat: Chat, key: str, split: Literal["train", "test"]) -> list[Problem]:
+    data, source = recipe.data, getattr(recipe.data, key)
+    if source in GENERATORS:
+        problems = GENERATORS[source].problems(split)
+    else:
+        columns = {"prompt_column": data.prompt_column, "answer_column": data.answer_column}
+        problems = load_problems(source, split=split, subset=data.subset, **columns)
+    problems = [
+        replace(p, prompt=p.prompt + data.instruction) if isinstance(p.prompt, str) else p for p in problems
+    ]
+    fitting = [problem for problem in problems if len(chat.opening(problem.prompt)) <= data.max_prompt_tokens]
+    if not fitting:
+        raise recipe.error("data.max_prompt_tokens", f"every prompt in {source} has more tokens than this.")
+    if overlong := len(problems) - len(fitting):
+        limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
+        logger.warning(f"{source}: left out {overlong:,} of {len(problems):,} prompts, which exceed {limit}.")
+    return fitting
+
+
+def _without(train: list[Problem], held_out: list[Problem]) -> list[Problem]:
+    prompts = {problem.prompt for problem in held_out}
+    kept = [problem for problem in train if problem.prompt not in prompts]
+    if leaked := len(train) - len(kept):
+        logger.warning(f"Left {leaked:,} prompts out of training, because data.eval_path has them too.")
+    return kept

@@ -1,0 +1,166 @@
+"""One rank's part of a job: pretraining if asked for, then RL or sampling for it."""
+
+import gc
+import hashlib
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import yaml
+
+from nvfp4_rl.config.recipe import Parallel, Recipe
+from nvfp4_rl.config.run_folder import Saved, exclusive, latest, resumable
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.precision.policy import frozen_weights
+from nvfp4_rl.report.run_log import RunLog
+from nvfp4_rl.tasks.task import Task, load_task
+from nvfp4_rl.train.checkpoints import Checkpoints
+from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.loop import Loop
+from nvfp4_rl.train.overlap import Bridge, RemoteSamplers, serve
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.pretrain import pretrained
+from nvfp4_rl.train.rollouts import Rollouts
+from nvfp4_rl.train.samplers import ColocatedSamplers, Samplers
+from nvfp4_rl.train.stopping import Stopped, StopSignal
+from nvfp4_rl.train.summaries import eval_metrics
+from nvfp4_rl.train.trainer import Trainer
+from nvfp4_rl.train.workbench import Workbench
+
+logger = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, device_type: str) -> bool:
+    """Return whether the run reached its end, rather than being stopped by a signal."""
+    ranks, stop, trainers = Rendezvous.of_job(), StopSignal(), recipe.trainer_ranks
+    stop.listen()
+    to_samplers = ranks.part("bridge", max(ranks.rank - trainers + 1, 0), recipe.sampler_ranks + 1)
+    if ranks.rank >= trainers:
+        with start_world(Rendezvous.alone(), Parallel(), device_type) as world:
+            serve(Workbench(recipe, world, stop).player(), Bridge(to_samplers, world.device))
+        return True
+
+    with (
+        exclusive(recipe) if ranks.rank == 0 else nullcontext(),
+        start_world(ranks.part("trainer", ranks.rank, trainers), recipe.parallel, device_type) as world,
+    ):
+        bench = Workbench(recipe, world, stop)
+        saved, task = resumable(recipe), load_task(recipe, bench.chat)
+        frozen = frozenset(frozen_weights(recipe, bench.architecture))
+        if recipe.sampler_ranks:
+            bridge = Bridge(to_samplers, world.device) if world.rank == 0 else None
+            samplers: Samplers = RemoteSamplers(
+                world, bridge, bench.blueprint("rollout").policy, frozen, stop
+            )
+        else:
+            samplers = ColocatedSamplers(world, bench.player(), frozen, stop)
+        if world.rank == 0:
+            Path(recipe.output_dir, "recipe.yaml").write_text(
+                yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)
+            )
+        try:
+            start = pretrained(bench) if recipe.pretrain.steps else bench.source
+            gc.collect()  # the pretraining stage's model and optimizer
+            _reinforce(bench, task, samplers, start, saved, frozen)
+            finished = True
+        except Stopped:
+            logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
+            finished = False
+        samplers.close()
+        return finished
+
+
+def evaluate(recipe: Recipe, device_type: str) -> dict[str, Any]:
+    """Evaluate the run's newest weights, or without a run those of `model.path`, in the sampler's precision."""
+    saved, stage = latest(Path(recipe.output_dir, "checkpoints")), Path(recipe.output_dir, "pretrained")
+    with start_world(Rendezvous.of_job(), recipe.parallel, device_type) as world:
+        bench = Workbench(recipe, world, StopSignal())
+        weights = saved.folder / "weights" if saved else stage if stage.exists() else bench.source
+        if weights is None:
+            raise recipe.error(
+                "output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path."
+            )
+        task, samplers = (
+            load_task(recipe, bench.chat),
+            ColocatedSamplers(world, bench.player(), frozenset(), bench.stop),
+        )
+        samplers.update(_frozen_model(bench, "rollout", weights), version=0)
+        groups = Rollouts(recipe, task, samplers).evaluate()
+        return {"weights": str(weights)} | eval_metrics(groups, recipe.eval.samples)
+
+
+def _reinforce(
+    bench: Workbench,
+    task: Task,
+    samplers: Samplers,
+    start: Path | None,
+    saved: Saved | None,
+    frozen: frozenset[str],
+) -> None:
+    recipe, world, folder = bench.recipe, bench.world, Path(bench.recipe.output_dir)
+    model = bench.model(
+        "trainer", saved.folder / "weights" if saved else start, value_head=recipe.algorithm.name == "ppo"
+    )
+    for weight, module in model.holders():
+        module.weight.requires_grad_(weight.name not in frozen)
+    passes = Passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
+    trainer = Trainer(model, passes, recipe.optimizer, bench.megatron, recipe.algorithm.value.lr)
+    _describe(bench, trainer, task, frozen)
+
+    # The reference is always read from where RL began, never from the checkpoint.
+    reference = _frozen_model(bench, "trainer", start) if recipe.algorithm.kl else None
+    inputs = {"data.path": task.fingerprint} | (
+        {"model.path": _fingerprint(reference, bench)} if reference else {}
+    )
+    checkpoints = Checkpoints(
+        folder / "checkpoints", recipe, trainer, bench.chat, recipe.checkpoint.every, recipe.steps, **inputs
+    )
+    if saved:
+        checkpoints.restore(saved)
+    rollouts = Rollouts(recipe, task, samplers, saved.state["rollouts"] if saved else None)
+    log = RunLog(folder, checkpoints.step, recipe.steps, writer=world.rank == 0)
+    dist.barrier()
+    try:
+        Loop(recipe, model, rollouts, Learner(recipe, trainer, reference), checkpoints, log, bench.chat).run()
+    except Stopped:
+        checkpoints.save()
+        raise
+    before, after = log.accuracies[0], log.accuracies[max(log.accuracies)]
+    logger.info(
+        f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}"
+    )
+
+
+def _frozen_model(bench: Workbench, stage: str, weights: Path | None) -> LanguageModel:
+    model = bench.model(stage, weights).requires_grad_(False)
+    model.requantize()
+    return model
+
+
+def _fingerprint(model: LanguageModel, bench: Workbench) -> str:
+    """From a few values of each dense matrix, so that it is quick and the same under any layout."""
+    probes = [
+        (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.holders() if w.kind == "dense"
+    ]
+    return hashlib.sha256(repr(sorted(dict(bench.world.gather(probes)).items())).encode()).hexdigest()
+
+
+def _describe(bench: Workbench, trainer: Trainer, task: Task, frozen: frozenset[str]) -> None:
+    choices = trainer.model.blueprint.policy.choices.values()
+    total = sum(choice.weight.size for choice in choices)
+    shares = {
+        name: sum(c.weight.size for c in choices if c.format == name) / total
+        for name in ("nvfp4", "fp8", "bf16")
+    }
+    trained = sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total
+    formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
+    logger.info(
+        f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}"
+    )
+    logger.info(
+        f"{bench.recipe.algorithm.name.upper()} on {len(task.train):,} problems, {len(task.held_out):,} held out; "
+        f"{bench.recipe.launch.world_size} x {bench.world.device.type}"
+    )

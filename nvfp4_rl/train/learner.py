@@ -1,0 +1,175 @@
+"""From one step's episodes to weight updates: the pure functions of `algorithms`, put together."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvfp4_rl.algorithms import advantages, losses
+from nvfp4_rl.config.algorithm import Algorithm
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.episodes import Group, Trajectory
+from nvfp4_rl.train.packing import MicroBatch, Sample
+from nvfp4_rl.train.passes import Scores, Statistics
+from nvfp4_rl.train.trainer import Trainer, lr_scale
+
+
+class Learner:
+    """A sample's columns:
+
+    - `prompt`: the number of its group. `weight`: the token's share in its mini-batch's loss.
+    - `sampled`: the sampler's log-probability. `fresh`: whether it came from the weights that the trainer holds.
+    - `old`: the trainer's before this step's updates. Absent if there is one update, whose own pass gives it.
+    - `advantage`; for PPO `value` and `return`; for the KL term `reference`.
+    """
+
+    def __init__(self, recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> None:
+        self._recipe, self._trainer, self._reference = recipe, trainer, reference
+
+    def prepare(self, groups: Sequence[Group], version: int) -> list[Sample]:
+        algorithm, rollout, passes = self._recipe.algorithm, self._recipe.rollout, self._trainer.passes
+        peers = [(group.assignment.number, seat) for group in groups for seat in group.by_seat()]
+        samples = [_sample(trajectory, number, version) for number, seat in peers for trajectory in seat]
+        several_updates = algorithm.mini_batches * algorithm.epochs > 1
+        sampler_knows_old = rollout.exact and all(sample.columns["fresh"].all() for sample in samples)
+
+        if algorithm.name == "ppo" or rollout.audit or (several_updates and not sampler_knows_old):
+            for sample, scores in zip(samples, passes.score(self._trainer.model, samples), strict=True):
+                sample.columns["old"] = scores["logprobs"]
+                if "values" in scores:
+                    sample.columns["value"] = scores["values"]
+        elif several_updates:
+            _set_column(samples, "old", [sample.columns["sampled"] for sample in samples])
+        if self._reference is not None:
+            own_routes = [Sample(sample.tokens, sample.scored) for sample in samples]
+            _set_column(
+                samples,
+                "reference",
+                [scores["logprobs"] for scores in passes.score(self._reference, own_routes)],
+            )
+
+        rewards = [self._shaped_rewards(seat) for _, seat in peers]
+        if algorithm.name == "ppo":
+            _add_gae(samples, torch.cat(rewards), algorithm)
+        else:
+            each = [advantages.group_advantages(r, algorithm.baseline, algorithm.normalize) for r in rewards]
+            _set_column(samples, "advantage", torch.cat(each))
+        return samples
+
+    def update(self, samples: list[Sample], step: int) -> dict[str, Any]:
+        """Return the mean metrics of the step's updates, and the gap before the first of them."""
+        scale = lr_scale(self._recipe.optimizer, step, self._recipe.steps)
+        objective = partial(loss, self._recipe.algorithm)
+        updates = [self._trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
+        if self._recipe.rollout.audit:
+            columns = [
+                torch.cat([sample.columns[name] for sample in samples])
+                for name in ("old", "sampled", "fresh")
+            ]
+            gap = {name: value.item() for name, value in _gap(*columns).items()}
+        else:
+            gap = updates[0]
+        averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
+        return {
+            **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
+            "lr": scale * self._recipe.optimizer.lr,
+            "logprob_gap_mean": gap["gap_sum"] / gap["gap_tokens"] if gap["gap_tokens"] else None,
+            "logprob_gap_max": gap["gap_max"] if gap["gap_tokens"] else None,
+            "logprob_gap_tokens": int(gap["gap_tokens"]),
+            "skipped_updates": sum(update["skipped"] for update in updates),
+            "spike": next((update["spike"] for update in updates if update["spike"]), None),
+        }
+
+    def _shaped_rewards(self, peers: list[Trajectory]) -> Tensor:
+        algorithm, lengths = self._recipe.algorithm, torch.tensor([peer.longest_reply for peer in peers])
+        ramp = (self._recipe.rollout.max_tokens, algorithm.overlong_tokens, algorithm.overlong_penalty)
+        return torch.tensor([peer.reward for peer in peers]) - advantages.overlong_penalty(lengths, *ramp)
+
+    def _mini_batches(self, samples: list[Sample], step: int) -> Iterator[list[Sample]]:
+        """A prompt's samples stay together."""
+        algorithm, rng = self._recipe.algorithm, Random(f"mini-batches {self._recipe.seed} {step}")
+        prompt_of = [int(sample.columns["prompt"][0]) for sample in samples]
+        prompts = sorted(set(prompt_of))
+        for _ in range(algorithm.epochs):
+            rng.shuffle(prompts)
+            for part in range(algorithm.mini_batches):
+                chosen = set(prompts[part :: algorithm.mini_batches])
+                batch = [
+                    sample for sample, prompt in zip(samples, prompt_of, strict=True) if prompt in chosen
+                ]
+                lengths = torch.tensor([len(sample.scored) for sample in batch])
+                numbers = torch.tensor([prompt for prompt in prompt_of if prompt in chosen])
+                _set_column(batch, "weight", losses.token_weights(lengths, numbers, algorithm.average))
+                yield batch
+
+
+def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
+    """Return this micro-batch's part of the mini-batch's loss and metrics."""
+    logprobs, columns, importance = scores["logprobs"], micro.columns, algorithm.importance
+    old = columns.get("old", logprobs.detach())
+    log_ratio = logprobs - old
+    if algorithm.ratio == "sequence":
+        log_ratio = losses.sequence_log_ratio(log_ratio, micro.sequence)
+    clipping = (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip)
+    per_token, clipped = losses.policy_loss(log_ratio, columns["advantage"], *clipping)
+    logged = {"entropy": scores["entropy"], "clipped_share": clipped}
+
+    if importance.mode != "none":
+        sequence = micro.sequence if importance.level == "sequence" else None
+        weights, logged["importance_outside_share"] = losses.importance_weights(
+            old - columns["sampled"], sequence, importance.bounds, mask=importance.mode == "mask"
+        )
+        per_token = per_token * weights
+    if algorithm.entropy:
+        per_token = per_token - algorithm.entropy * scores["entropy"]
+    if algorithm.kl:
+        logged["kl"] = losses.kl_estimate(logprobs, columns["reference"])
+        per_token = per_token + algorithm.kl * logged["kl"]
+    if algorithm.name == "ppo":
+        logged["value_loss"] = losses.value_loss(
+            scores["values"], columns["value"], columns["return"], algorithm.value.clip
+        )
+        per_token = per_token + algorithm.value.weight * logged["value_loss"]
+
+    metrics = {name: (values * columns["weight"]).sum() for name, values in logged.items()}
+    return (per_token * columns["weight"]).sum(), metrics | _gap(
+        logprobs, columns["sampled"], columns["fresh"]
+    )
+
+
+def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
+    gap = torch.nn.functional.pad((trainer - sampler).abs() * fresh, (0, 1))  # never empty
+    return {"gap_sum": gap.sum(), "gap_max": gap.max(), "gap_tokens": fresh.sum()}
+
+
+def _sample(trajectory: Trajectory, prompt: int, version: int) -> Sample:
+    columns = {
+        "prompt": torch.full((len(trajectory.sampled),), prompt),
+        "sampled": torch.tensor(trajectory.logprobs),
+        "fresh": torch.tensor(trajectory.versions) == version,
+    }
+    routes = np.stack(trajectory.routes) if trajectory.routes else None
+    return Sample(np.array(trajectory.tokens), np.array(trajectory.sampled), columns, routes)
+
+
+def _add_gae(samples: list[Sample], rewards: Tensor, algorithm: Algorithm) -> None:
+    values = [sample.columns["value"] for sample in samples]
+    estimates = advantages.gae(rewards, values, algorithm.value.gamma, algorithm.value.gae_lambda)
+    _set_column(
+        samples, "return", [value + estimate for value, estimate in zip(values, estimates, strict=True)]
+    )
+    if algorithm.normalize:
+        estimates = list(advantages.whiten(torch.cat(estimates)).split([len(value) for value in values]))
+    _set_column(samples, "advantage", estimates)
+
+
+def _set_column(samples: Sequence[Sample], name: str, values: Sequence[Tensor] | Tensor) -> None:
+    """Each sample takes a value for every token, or one for all."""
+    for sample, value in zip(samples, values, strict=True):
+        sample.columns[name] = value.expand(len(sample.scored))

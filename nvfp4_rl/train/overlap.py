@@ -1,0 +1,132 @@
+"""Samplers on ranks of their own, which go on while the trainer runs.
+
+The trainer's first rank and the samplers exchange messages through queues in the job's store, which a sampler
+reads between two tokens. Weights follow their announcement as broadcasts. The trainer's ranks form a world
+without the samplers, so Megatron never waits for those.
+"""
+
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any
+from uuid import uuid4
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import TIMEOUT, Rendezvous, World
+from nvfp4_rl.precision.policy import Policy
+from nvfp4_rl.rollout.episodes import Assignment, Group, Player
+from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
+from nvfp4_rl.train.stopping import StopSignal
+
+_PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
+_POLL_SECONDS = 0.002
+
+
+class Bridge:
+    """Rank 0 is the trainer's first rank, and the others are samplers."""
+
+    def __init__(self, ranks: Rendezvous, device: torch.device) -> None:
+        self.ranks = ranks
+        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        self._backend = backend(dist.PrefixStore("weights", ranks.store), ranks.rank, ranks.size, TIMEOUT)
+
+    def send(self, rank: int, message: object) -> None:
+        content, store = pickle.dumps(message), self.ranks.store
+        pieces = {
+            uuid4().hex: content[start : start + _PIECE_BYTES]
+            for start in range(0, len(content), _PIECE_BYTES)
+        }
+        for key, piece in pieces.items():
+            store.set(key, piece)  # type: ignore[arg-type]
+        store.queue_push(f"to {rank}", " ".join(pieces))
+
+    def received(self) -> Iterator[Any]:
+        store, queue = self.ranks.store, f"to {self.ranks.rank}"
+        while store.queue_len(queue):
+            keys = store.queue_pop(queue).decode().split()
+            content = b"".join(store.get(key) for key in keys)
+            for key in keys:
+                store.delete_key(key)
+            yield pickle.loads(content)
+
+    def broadcast(self, parts: list[Tensor]) -> list[Tensor]:
+        for part in parts:
+            self._backend.broadcast([part], dist.BroadcastOptions()).wait()
+        return parts
+
+
+class RemoteSamplers:
+    def __init__(
+        self, world: World, bridge: Bridge | None, policy: Policy, frozen: frozenset[str], stop: StopSignal
+    ) -> None:
+        """Only the trainer's first rank has the `bridge`."""
+        self._world, self._bridge, self._policy, self._frozen, self._stop = (
+            world,
+            bridge,
+            policy,
+            frozen,
+            stop,
+        )
+        self._skipped: frozenset[str] = frozenset()
+        self._ranks = range(1, bridge.ranks.size if bridge else 1)
+        self._turns = cycle(self._ranks)
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        self._tell_all(("weights", (version, self._skipped)))
+        for _, parts in gather_weights(model, self._policy, self._skipped):
+            if self._bridge:
+                self._bridge.broadcast(parts)
+        self._skipped = self._frozen
+
+    def start(self, assignments: Sequence[Assignment]) -> None:
+        if self._bridge:
+            for assignment in assignments:
+                self._bridge.send(next(self._turns), ("play", assignment))
+
+    def wait(self) -> list[Group]:
+        groups: list[Group] = []
+        while self._bridge and not self._stop.received and not (groups := list(self._bridge.received())):
+            time.sleep(_POLL_SECONDS)
+        self._stop.check(self._world)
+        return self._world.gather(groups)
+
+    def pause(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._tell_all(("stop", None))
+
+    def _tell_all(self, message: object) -> None:
+        if self._bridge:
+            for rank in self._ranks:
+                self._bridge.send(rank, message)
+
+
+def serve(player: Player, bridge: Bridge) -> None:
+    """A sampler rank's whole life."""
+    while True:
+        for kind, content in bridge.received():
+            if kind == "stop":
+                return
+            if kind == "play":
+                player.start(content)
+            else:
+                _receive_weights(player, bridge, *content)
+        if not player.busy:
+            time.sleep(_POLL_SECONDS)
+        for group in player.step():
+            bridge.send(0, group)
+
+
+def _receive_weights(player: Player, bridge: Bridge, version: int, skipped: frozenset[str]) -> None:
+    with player.sampler.updating(version) as model:
+        policy = model.blueprint.policy
+        sent = (choice for name, choice in policy.choices.items() if name not in skipped)
+        load_weights(
+            model, ((c.weight.name, bridge.broadcast(empty_parts(c, policy, model.blueprint))) for c in sent)
+        )

@@ -1,0 +1,51 @@
+"""Where episodes are played, as the trainer's ranks see it. Every one of them makes the same calls."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import World
+from nvfp4_rl.rollout.episodes import Assignment, Group, Player
+from nvfp4_rl.rollout.weight_updates import update_sampler
+from nvfp4_rl.train.stopping import StopSignal
+
+
+class Samplers(Protocol):
+    def update(self, model: LanguageModel, version: int) -> None: ...
+
+    def start(self, assignments: Sequence[Assignment]) -> None: ...
+
+    def wait(self) -> list[Group]:
+        """Return the groups that have finished since the last call: at least one."""
+
+    def pause(self) -> None:
+        """The trainer is about to run, and the next call will be `update`."""
+
+    def close(self) -> None: ...
+
+
+class ColocatedSamplers:
+    """A sampler on every rank, taking turns with the trainer."""
+
+    def __init__(self, world: World, player: Player, frozen: frozenset[str], stop: StopSignal) -> None:
+        self._world, self._player, self._frozen, self._stop = world, player, frozen, stop
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        update_sampler(self._player.sampler, model, version, self._frozen)
+
+    def start(self, assignments: Sequence[Assignment]) -> None:
+        for assignment in assignments[self._world.rank :: self._world.size]:
+            self._player.start(assignment)
+
+    def wait(self) -> list[Group]:
+        groups = []
+        while self._player.busy and not self._stop.received:
+            groups += self._player.step()
+        self._stop.check(self._world)
+        return self._world.gather(groups)
+
+    def pause(self) -> None:
+        self._player.sampler.release()
+
+    def close(self) -> None:
+        pass

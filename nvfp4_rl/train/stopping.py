@@ -1,0 +1,27 @@
+"""Stopping on a signal, at a point where all ranks can save."""
+
+import signal
+from typing import Any
+
+from nvfp4_rl.model.parallel import World
+
+
+class Stopped(Exception):  # noqa: N818
+    """Raised on every rank together."""
+
+
+class StopSignal:
+    def __init__(self) -> None:
+        self.received = False
+
+    def listen(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+            signal.signal(number, self._receive)
+
+    def check(self, world: World) -> None:
+        """Every rank must call this."""
+        if any(world.gather([self.received])):
+            raise Stopped
+
+    def _receive(self, *_: Any) -> None:
+        self.received = True

@@ -1,0 +1,164 @@
+"""One optimizer step, on Megatron's DDP and distributed optimizer."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import (
+    OptimizerConfig,
+    ParamKey,
+    get_megatron_optimizer,
+    get_standard_config_overrides,
+)
+
+from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.megatron_checkpoint import sharded_parameters
+from nvfp4_rl.patches import adam_state
+from nvfp4_rl.train.guards import GradientGuard
+from nvfp4_rl.train.megatron_settings import MegatronSettings
+from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.passes import Objective, Passes
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: LanguageModel,
+        passes: Passes,
+        settings: Optimizer,
+        megatron: MegatronSettings = MegatronSettings(),  # noqa: B008
+        value_lr: float = 0.0,
+    ) -> None:
+        """The model's weights must be loaded, and those to freeze must have `requires_grad` off."""
+        self.model, self.passes, self._settings, self._value_lr = model, passes, settings, value_lr
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, **megatron.ddp
+        )
+        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
+        model.config.no_sync_func = self.ddp.no_sync
+        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
+            chunks, None, **options
+        )
+        self.optimizer = _build_optimizer(self.ddp, settings, megatron)
+        self.guard = GradientGuard(model, settings)
+        self._prepare_adams()
+        model.requantize()
+
+    @property
+    def optimizer_name(self) -> str:
+        classes = {type(adam) for adam in self._adams()}
+        return ", ".join(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in classes)
+
+    def step(self, samples: Sequence[Sample], objective: Objective, lr_scale: float = 1.0) -> dict[str, Any]:
+        """Update the weights, unless the guard objects, and quantize them once."""
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        statistics = self.passes.backward(self.ddp, samples, objective)
+        self.optimizer.prepare_grads()
+        grad_norm = float(self.optimizer.get_grad_norm())
+        verdict = self.guard.judge(statistics["loss"], grad_norm)
+        if not verdict.skipped:
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr_scale * (
+                    self._value_lr if group["max_lr"] == _VALUE_HEAD else self._settings.lr
+                )
+            self.optimizer.step()
+            self.model.requantize()
+        return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
+
+    def save(self, folder: Path) -> None:
+        """Save all that training needs beside the policy's weights."""
+        dist_checkpointing.save(self._sharded_state(loading=False), str(folder))
+
+    def load(self, folder: Path, with_optimizer: bool = True) -> None:
+        """Call after loading the policy's weights."""
+        template = self._sharded_state(loading=True)
+        if not with_optimizer:
+            del template["optimizer"]
+        state = dist_checkpointing.load(template, str(folder))
+        if "value_head" in template:
+            self.model.value_head.data.copy_(state["value_head"])
+        if with_optimizer:
+            self.optimizer.load_state_dict(state["optimizer"])
+            self._prepare_adams()
+        else:
+            self.optimizer.reload_model_params()
+        self.model.requantize()
+
+    def _sharded_state(self, loading: bool) -> dict[str, Any]:
+        parameters = sharded_parameters(self.model)
+        metadata = {
+            "distrib_optim_sharding_type": "dp_reshardable",
+            "dp_cp_group": self.model.pg_collection.dp_cp,
+        }
+        state = {
+            "optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)
+        }
+        return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
+
+    def _adams(self) -> list[Any]:
+        return [part.optimizer for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
+
+    def _prepare_adams(self) -> None:
+        for adam in self._adams():
+            if isinstance(adam, torch.optim.Adam):  # Megatron's choice without Transformer Engine or apex
+                adam_state.apply(adam)
+                for group in adam.param_groups:
+                    group["fused"] = True
+
+
+def lr_scale(settings: Optimizer, step: int, steps: int) -> float:
+    """Return the share of the peak rate for `step`, which counts from 1."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    return (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1.0
+
+
+# Megatron tells parameter groups apart by their limits. We set the rates ourselves, so these are only labels.
+_POLICY, _VALUE_HEAD = 1.0, 2.0
+
+
+def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) -> Any:
+    model = ddp.module
+    offload = {
+        "optimizer_cpu_offload": True,
+        "optimizer_offload_fraction": 1.0,
+        "use_precision_aware_optimizer": True,
+    }
+    config = OptimizerConfig(
+        lr=_POLICY,
+        adam_beta1=settings.betas[0],
+        adam_beta2=settings.betas[1],
+        adam_eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        clip_grad=settings.clip_grad,
+        bf16=model.config.bf16,
+        params_dtype=model.config.params_dtype,
+        use_distributed_optimizer=True,
+        **(offload if settings.offload else {}) | megatron.optimizer,
+    )
+    policy = model.blueprint.policy
+    for weight, module in model.holders():
+        quantized = policy.choices[weight.name].format != "bf16"
+        module.weight.keeps_its_size = quantized and not policy.precision.weight_decay
+    overrides = get_standard_config_overrides(config) | {
+        ParamKey(attr="keeps_its_size"): {"wd_mult": 0.0},
+        ParamKey(name="*value_head"): {"max_lr": _VALUE_HEAD, "wd_mult": 0.0},
+    }
+    optimizer = get_megatron_optimizer(config, [ddp], overrides)
+    for group in optimizer.param_groups:  # Megatron leaves this to its scheduler
+        group["weight_decay"] = settings.weight_decay * group["wd_mult"]
+    return optimizer

@@ -1,0 +1,4 @@
+# No quantization.
+precision:
+  experts: bf16
+  overrides: []
