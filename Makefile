@@ -1,0 +1,29 @@
+# `make quickstart` and `make test` need only Python 3 with venv. They fetch uv, and through it Python 3.12.
+BIN := .venv/bin
+UV := .venv/uv/bin/uv
+
+.PHONY: quickstart test lint constraints
+
+quickstart: .venv/installed
+	$(BIN)/nemo-run launch recipes/quickstart.yaml
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Keeps the pinned versions where they still fit pyproject.toml.
+constraints: $(UV)
+	$(UV) pip compile --quiet --python-version 3.12 --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.12 .venv
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt --editable '.[dev]'
+	touch $@
+
+$(UV):
+	python3 -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv

@@ -1,0 +1,43 @@
+"""Print every benchmark, or the named ones, as Markdown tables."""
+
+import argparse
+import sys
+
+import torch
+
+from benchmarks.decode import decode, transformers_generate, weights
+from benchmarks.kernels import experts, quantizer
+from benchmarks.models import free_memory
+from benchmarks.stock_megatron import stock_megatron
+from benchmarks.timing import bandwidth
+from benchmarks.training import rl_step, training
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.model.parallel import Rendezvous, start_world
+
+_ALL = [quantizer, experts, decode, weights, training, rl_step, transformers_generate, stock_megatron]
+
+
+def main() -> None:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in _ALL}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks))
+    names = parser.parse_args().names or list(benchmarks)
+    if unknown := set(names) - benchmarks.keys():
+        parser.error(f"no benchmark {min(unknown)}; there are {', '.join(benchmarks)}")
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a Hopper GPU with 80 GB.")
+    with start_world(Rendezvous.alone(), Parallel(), "cuda") as world:
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth() / 1e12:.2f} TB/s")
+        for name in names:
+            torch.manual_seed(0)
+            rows = list(benchmarks[name](world))
+            lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
+            print(f"\n## {name}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+            free_memory()
+
+
+def _cell(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+main()

@@ -1,0 +1,103 @@
+"""Sampling with all 48 layers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from benchmarks.models import FLAGSHIP, QWEN3, blueprint, free_memory, full_sampler, random_model, random_tokens, spread_routing
+from benchmarks.timing import Row, bandwidth, wall_seconds
+from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.model.batch import pack
+from nvfp4_rl.model.language_model import EMBEDDING
+from nvfp4_rl.model.parallel import World
+from nvfp4_rl.precision.memory import GIB
+from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.rollout.sampler import Limits, Sampler
+
+CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
+_STEPS = 8
+
+
+def decode(world: World) -> Iterator[Row]:
+    """Whole sampler steps, the host's work included."""
+    seconds, floors = {}, {}
+    for name, precision in (("BF16", BF16), ("NVFP4", FLAGSHIP)):
+        sampler = full_sampler(world, precision, Limits(256, 8256, 150_000))
+        for case in CASES:
+            seconds[name, case], floors[name, case] = _step_seconds(sampler, *case), _floor_seconds(sampler, *case)
+        del sampler
+        free_memory()
+    for case in CASES:
+        yield {
+            "batch": case[0],
+            "context": case[1],
+            **{f"{name} tokens/s": case[0] / seconds[name, case] for name in ("BF16", "NVFP4")},
+            "speed-up": seconds["BF16", case] / seconds["NVFP4", case],
+            **{f"{name} x floor": seconds[name, case] / floors[name, case] for name in ("BF16", "NVFP4")},
+        }
+
+
+def weights(world: World) -> Iterator[Row]:
+    """The trainer's quantization and the sampler's load, for 48 layers that are all NVFP4."""
+    before = torch.cuda.memory_allocated()
+    flagship = Sampler(blueprint(world, QWEN3, FLAGSHIP), world.alone, Limits(1, 64, 64))
+    size = torch.cuda.memory_allocated() - before
+    del flagship
+    free_memory()
+    sampler = Sampler(blueprint(world, QWEN3, Precision()), world.alone, Limits(1, 64, 64))
+    source = random_model(world, QWEN3 | {"num_hidden_layers": 1}, Precision()).decoder.layers[0].mlp.experts
+
+    def update() -> None:
+        for layer in sampler.model.decoder.layers:
+            for trained, sampling in zip(source.children(), layer.mlp.experts.children(), strict=True):
+                trained.requantize()
+                sampling.packed.load(trained.quantized)
+
+    yield {"quantize and load, s": wall_seconds(update), "sampler's weights, flagship policy, GiB": size / GIB}
+
+
+def transformers_generate(world: World) -> Iterator[Row]:
+    import transformers
+
+    with world.device:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**QWEN3), dtype=torch.bfloat16)
+    spread_routing(model.model.embed_tokens.weight)
+    batch, context = CASES[0]
+    prompts = torch.randint(QWEN3["vocab_size"], (batch, context - _STEPS), device=world.device)
+    stamps: list[torch.cuda.Event] = []
+
+    def stamp(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        stamps.append(torch.cuda.Event(enable_timing=True))
+        stamps[-1].record()
+        return scores
+
+    options = {"do_sample": True, "top_k": 0, "min_new_tokens": 3 * _STEPS, "max_new_tokens": 3 * _STEPS}
+    model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[stamp], **options)
+    torch.cuda.synchronize()
+    seconds = stamps[_STEPS - 1].elapsed_time(stamps[-1]) / 1e3 / (2 * _STEPS)
+    yield {"transformers": transformers.__version__, "batch": batch, "context": context, "BF16 tokens/s": batch / seconds}
+
+
+def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
+    for seed in range(batch):
+        sampler.submit(Request(random_tokens(context - 2 * _STEPS, QWEN3), [seed], 4 * _STEPS + 1))
+    while sampler.scheduler.waiting:
+        sampler.step()
+    seconds = wall_seconds(lambda: [sampler.step() for _ in range(_STEPS)]) / _STEPS
+    assert not sampler.busy
+    return seconds
+
+
+@torch.no_grad()
+def _floor_seconds(sampler: Sampler, batch: int, context: int) -> float:
+    """The time to read the cache, the dense weights, and the experts that a batch of random tokens chooses."""
+    model, routes = sampler.model, []
+    model(replace(pack([random_tokens(batch, QWEN3)], sampler.device), chosen=routes))
+    total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
+    for weight, module in model.holders():
+        size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+        if weight.kind == "routed":
+            size *= len(routes[weight.layer].unique()) / QWEN3["num_experts"]
+        total += 0 if weight.name == EMBEDDING else size
+    return total / bandwidth()

@@ -1,0 +1,69 @@
+"""Qwen3-30B-A3B with random weights, in the two configurations that are compared."""
+
+import gc
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from nvfp4_rl.config.architecture import parse_architecture
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.config.paths import SHIPPED
+from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import World
+from nvfp4_rl.precision.policy import resolve
+from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.rollout.weight_updates import gather_weights, load_weights
+
+QWEN3 = json.loads((SHIPPED / "models/Qwen/Qwen3-30B-A3B.json").read_text())
+FOUR_LAYERS = QWEN3 | {"num_hidden_layers": 4, "vocab_size": 12672}  # the head keeps its share of the work
+FLAGSHIP = load_recipe("qwen3_moe_nvfp4_rl.yaml").precision
+
+
+def blueprint(world: World, config: dict[str, Any], precision: Precision) -> Blueprint:
+    """Quantized models are exact. BF16 is not, so that it has the fastest kernels."""
+    architecture = parse_architecture(config)
+    return Blueprint(architecture, resolve(precision, architecture), world.device, exact=precision != BF16)
+
+
+def spread_routing(embedding: torch.Tensor) -> None:
+    """With small embeddings, random layers give all tokens nearly the same state and the same experts."""
+    embedding.data.normal_()
+
+
+def random_model(world: World, config: dict[str, Any], precision: Precision) -> LanguageModel:
+    model = LanguageModel(blueprint(world, config, precision), world.groups)
+    model.initialize(seed=0)
+    spread_routing(model.embedding.word_embeddings.weight)
+    model.requantize()
+    return model
+
+
+def full_sampler(world: World, precision: Precision, limits: Limits) -> Sampler:
+    """All 48 layers. Each holds its own copy of one random layer, since no trainer of that size fits."""
+    sampler = Sampler(blueprint(world, QWEN3, precision), world.alone, limits)
+    with sampler.updating(version=0) as model:
+        load_weights(model, repeated_weights(random_model(world, QWEN3 | {"num_hidden_layers": 1}, BF16), model))
+    return sampler
+
+
+def repeated_weights(one_layer: LanguageModel, target: LanguageModel) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    policy, small = target.blueprint.policy, one_layer.blueprint.architecture
+    versions = {
+        format: dict(gather_weights(one_layer, resolve(Precision(experts=format), small)))
+        for format in {choice.format for choice in policy.choices.values()}
+    }
+    for name, choice in policy.choices.items():
+        yield name, versions[choice.format][name.replace(f".layers.{choice.weight.layer}.", ".layers.0.")]
+
+
+def random_tokens(count: int, config: dict[str, Any]) -> list[int]:
+    return torch.randint(config["vocab_size"], (count,)).tolist()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,75 @@
+"""The same training step on Megatron's own Transformer Engine layers, in BF16 with its fusions on."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+import torch
+
+from benchmarks.models import FOUR_LAYERS, spread_routing
+from benchmarks.timing import Row, wall_seconds
+from benchmarks.training import MICRO_BATCHES, TOKENS
+from nvfp4_rl.model.parallel import World
+
+
+def stock_megatron(world: World) -> Iterator[Row]:
+    if find_spec("transformer_engine") is None:
+        yield {"BF16 ms": "not measured: Transformer Engine is not installed"}
+        return
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    model = stock_model(FOUR_LAYERS).to(world.device)
+    spread_routing(model.embedding.word_embeddings.weight)
+    ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    ddp = DistributedDataParallel(model.config, ddp_config, model)
+    settings = OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+    optimizer = get_megatron_optimizer(settings, [ddp])
+    batches = torch.randint(FOUR_LAYERS["vocab_size"], (MICRO_BATCHES, 1, TOKENS + 1), device=world.device)
+
+    def step() -> None:
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        for tokens in batches:
+            ddp(tokens[:, :-1], None, None, labels=tokens[:, 1:]).mean().backward()
+        finalize_model_grads([ddp])
+        optimizer.step()
+
+    yield {"BF16 ms": wall_seconds(step, 5) * 1e3}
+
+
+def stock_model(config: dict) -> torch.nn.Module:
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+    from megatron.core.transformer import TransformerConfig
+
+    model_parallel_cuda_manual_seed(0)
+    fusions = ["apply_rope_fusion", "bias_activation_fusion", "gradient_accumulation_fusion", "moe_grouped_gemm"]
+    fusions += ["moe_permute_fusion", "moe_router_fusion", "cross_entropy_loss_fusion"]
+    settings = TransformerConfig(
+        num_layers=config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        num_attention_heads=config["num_attention_heads"],
+        num_query_groups=config["num_key_value_heads"],
+        kv_channels=config["head_dim"],
+        num_moe_experts=config["num_experts"],
+        moe_router_topk=config["num_experts_per_tok"],
+        moe_ffn_hidden_size=config["moe_intermediate_size"],
+        moe_token_dispatcher_type="alltoall",
+        moe_router_load_balancing_type="none",
+        moe_router_dtype="fp32",
+        normalization="RMSNorm",
+        layernorm_epsilon=1e-6,
+        qk_layernorm=True,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        **dict.fromkeys(fusions, True),
+    )
+    spec = get_gpt_layer_with_transformer_engine_spec(config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True)
+    rope = {"position_embedding_type": "rope", "rotary_base": config["rope_theta"]}
+    return GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()

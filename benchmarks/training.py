@@ -1,0 +1,96 @@
+"""Training and whole RL steps, on four layers that are all NVFP4 or all BF16."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.models import FOUR_LAYERS, free_memory, random_model, random_tokens
+from benchmarks.timing import Row, wall_seconds
+from nvfp4_rl.config.architecture import parse_architecture
+from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.model.parallel import World
+from nvfp4_rl.precision.memory import GIB, estimate_memory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.rollout.weight_updates import update_sampler
+from nvfp4_rl.tasks.problems import Problem
+from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.trainer import Trainer
+
+MICRO_BATCHES, TOKENS = 4, 8192
+_PROMPT_TOKENS = 128
+
+
+def training(world: World) -> Iterator[Row]:
+    """Forward, backward, optimizer and requantization, with each micro-batch one sequence of 8k tokens."""
+    seconds = _on_both_sides(lambda precision: wall_seconds(training_step(world, precision), 5))
+    yield {"BF16 ms": seconds[0] * 1e3, "NVFP4 ms": seconds[1] * 1e3, "speed-up": seconds[0] / seconds[1]}
+
+
+def training_step(world: World, precision: Precision) -> Callable[[], object]:
+    trainer = _trainer(world, _recipe(precision))
+    tokens = (np.array(random_tokens(TOKENS + 1, FOUR_LAYERS)) for _ in range(MICRO_BATCHES))
+    samples = [Sample(sequence, np.arange(1, TOKENS + 1)) for sequence in tokens]
+    return partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
+
+
+def rl_step(world: World) -> Iterator[Row]:
+    """Sampling 8 prompts x 8 samples x 1,024 new tokens, the GRPO update, and the sampler's new weights."""
+    sides = _on_both_sides(partial(_rl_step, world))
+    for name, side in zip(("BF16", "NVFP4"), sides, strict=True):
+        yield {"": name, **side, "speed-up": sides[0]["s"] / side["s"]}
+
+
+def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
+    torch.cuda.reset_peak_memory_stats()
+    recipe, steps, gaps = _recipe(precision), count(1), []
+    trainer, rollout = _trainer(world, recipe), recipe.rollout
+    learner, limits = Learner(recipe, trainer, None), Limits(64, recipe.longest_sequence, recipe.cache_tokens)
+    sampler = Sampler(trainer.model.blueprint, world.alone, limits)
+    update_sampler(sampler, trainer.model, 0)
+
+    def step() -> None:
+        number = next(steps)
+        seeds = np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
+        requests = [Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds]
+        groups = []
+        for prompt, completions in enumerate(sampler.generate(requests)):
+            trajectories = [Trajectory("policy", reward=completion.index % 2) for completion in completions]
+            for trajectory, completion in zip(trajectories, completions, strict=True):
+                trajectory.add(completion)
+            groups.append(Group(Assignment(prompt, Problem("", ""), rollout.samples, 1.0, 0), trajectories))
+        gaps.append(learner.update(learner.prepare(groups, number - 1), number)["logprob_gap_max"])
+        update_sampler(sampler, trainer.model, number)
+
+    return {
+        "s": wall_seconds(step, 2),
+        "largest gap": max(gaps),
+        "peak GiB": torch.cuda.max_memory_allocated() / GIB,
+        "planned GiB": estimate_memory(recipe, parse_architecture(FOUR_LAYERS)).peak / GIB,
+    }
+
+
+def _on_both_sides[T](measure: Callable[[Precision], T]) -> list[T]:
+    results = []
+    for precision in (BF16, Precision()):
+        results.append(measure(precision))
+        free_memory()
+    return results
+
+
+def _recipe(precision: Precision) -> Recipe:
+    rollout = {"prompts": 8, "samples": 8, "max_tokens": 1024, "exact": precision != BF16}
+    data = {"path": "", "max_prompt_tokens": _PROMPT_TOKENS}
+    return Recipe.model_validate({"output_dir": "", "steps": 100, "model": {}, "data": data, "rollout": rollout, "precision": precision})
+
+
+def _trainer(world: World, recipe: Recipe) -> Trainer:
+    return Trainer(random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer)

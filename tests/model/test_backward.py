@@ -1,0 +1,78 @@
+"""Which operands the backward uses, against values worked by hand."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from nvfp4_rl import quantize
+from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.model.batch import pack
+from nvfp4_rl.model.dispatch import Dispatch
+from tests.helpers import assert_near, assert_same_bits
+from tests.models import random_model, random_tokens
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("backward", "x_used", "weight_used"), [("dequantized", 4, 2), ("original", 4.75, 2.25)])
+def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, recompute):
+    """Beside a 6, the codes are 4 and 6 and so on: 4.75 becomes 4 and 2.25 becomes 2."""
+    model = random_model(world, precision=Precision(four_over_six="none", backward=backward))
+    linear = model.decoder.layers[0].mlp.experts.linear_fc1
+    linear.weight.data.zero_()[2, 0, :2] = torch.tensor([6, 2.25])
+    linear.requantize()
+    x = torch.zeros(1, 128, dtype=torch.bfloat16, device=world.device)
+    x[0, :2] = torch.tensor([6, 4.75])
+    dispatch = Dispatch(torch.tensor([[2]], device=world.device), 4, world.groups.ep)
+
+    values, row_scale = (
+        checkpoint(linear, x.requires_grad_(), dispatch, use_reentrant=False) if recompute else linear(x.requires_grad_(), dispatch)
+    )
+    assert (values[0, 0] * row_scale[0]).item() == pytest.approx(6 * 6 + 4 * 2, rel=2**-8)
+    values[0, 0].backward()
+    assert x.grad[0, :2].tolist() == [6, weight_used]
+    assert linear.weight.grad[2, 0, :2].tolist() == [6, x_used]
+    assert linear.weight.grad.count_nonzero() == 2
+
+
+def test_the_layer_equals_a_straight_through_simulation(world):
+    moe = random_model(world, precision=Precision()).decoder.layers[0].mlp
+    x = torch.randn(50, 128).bfloat16().to(world.device).requires_grad_()
+    inputs = [x, moe.router.weight, moe.experts.linear_fc1.weight, moe.experts.linear_fc2.weight]
+    wide_x, router, gate_up, down = wide = [tensor.detach().cpu().float().requires_grad_() for tensor in inputs]
+
+    def through(tensor, scale):
+        return tensor + (quantize(tensor.bfloat16(), scale, four_over_six="mse", bound=256).dequantize() - tensor).detach()
+
+    logits, chosen = (wide_x @ router.T).topk(2)
+    expected = 0
+    for expert in range(4):
+        gate, up = (through(wide_x, "token") @ through(gate_up[expert], "tensor").T).chunk(2, 1)
+        output = through(torch.nn.functional.silu(gate) * up, "token") @ through(down[expert], "tensor").T
+        expected = expected + output * (logits.softmax(1) * (chosen == expert)).sum(1, keepdim=True)
+
+    actual, upstream = moe(x, pack([[0] * 50], world.device)), torch.randn(50, 128).bfloat16()
+    assert_near(actual, expected, 0.04)  # BF16 rounding flips a few of the second projection's codes
+    grads = torch.autograd.grad(actual, inputs, upstream.to(world.device))
+    for grad, expected_grad in zip(grads, torch.autograd.grad(expected, wide, upstream.float()), strict=True):
+        assert_near(grad, expected_grad, 0.04)
+
+
+def test_recomputation_gives_the_same_gradients_above_a_frozen_embedding(world):
+    batch, gradients = pack([random_tokens(20), random_tokens(7)], world.device), []
+    for recompute in (False, True):
+        model = random_model(world, recompute=recompute)
+        model.embedding.requires_grad_(False)
+        model(batch).float().square().sum().backward()
+        gradients.append([parameter.grad for parameter in model.decoder.parameters()])
+    for plain, recomputed in zip(*gradients, strict=True):
+        assert plain.any()
+        assert_same_bits(recomputed, plain)
+
+
+def test_the_backward_keeps_activations_packed(world):
+    linear = random_model(world, precision=Precision()).decoder.layers[0].mlp.experts.linear_fc1
+    x, saved = torch.ones(10, 128, dtype=torch.bfloat16, device=world.device), []
+    dispatch = Dispatch(torch.tensor([[0, 1]] * 10, device=world.device), 4, world.groups.ep)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
+        linear(x, dispatch)
+    assert sum(saved) == 10 * (128 * 4.5 / 8 + 4)

@@ -1,0 +1,53 @@
+"""Parallel layouts against one process, on real processes over gloo."""
+
+import json
+
+import pytest
+import torch
+
+from tests.helpers import assert_near
+from tests.processes import python_command, records, run, train
+
+
+def measured(folder, ranks, **layout):
+    run(python_command("-m", "tests.train.layout_worker", json.dumps(layout), folder / "out.pt", ranks=ranks))
+    return torch.load(folder / "out.pt")
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return measured(tmp_path_factory.mktemp("alone"), 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(2, {"expert": 2}), (2, {}), (2, {"pipeline": 2}), (4, {"expert": 2, "pipeline": 2})],
+    ids=["expert", "data", "pipeline", "expert-and-pipeline"],
+)
+def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone, tmp_path, ranks, layout):
+    for case, result in measured(tmp_path, ranks, **layout).items():
+        expected = alone[case]
+        assert result["loss"] == pytest.approx(expected["loss"], rel=1e-6)
+        assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+        assert result["gap"] == 0
+        assert result["gradients"].keys() == expected["gradients"].keys()
+        for name, gradient in result["gradients"].items():
+            assert_near(gradient, expected["gradients"][name])
+        per_expert = result["gradients"]["decoder.layers.0.mlp.experts.linear_fc1.weight"].view(4, -1)
+        assert per_expert.any(1).tolist() == [True, True, True, False]
+
+
+def test_the_norm_is_that_of_all_gradients(alone):
+    for result in alone.values():
+        whole = torch.cat(list(result["gradients"].values()))
+        assert result["grad_norm"] == pytest.approx(whole.double().norm().item(), rel=1e-4)
+
+
+def test_a_run_on_two_expert_ranks_samples_what_one_process_does(tmp_path):
+    settings = ["algorithm.name=ppo", "algorithm.kl=0.1", "steps=2"]
+    train(tmp_path / "one", *settings, "trainer.micro_batch_tokens=1000")
+    train(tmp_path / "two", *settings, "parallel.expert=2", ranks=2)
+    one, two = (records(tmp_path / name) for name in ("one", "two"))
+    for name in ("reward", "tokens", "loss", "value_loss", "entropy", "grad_norm"):
+        assert two[0][name] == pytest.approx(one[0][name], rel=1e-3), name
+    assert [row["logprob_gap_max"] for row in two] == [0, 0]
