@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.models import FLAGSHIP, QWEN3, blueprint, free_memory, full_sampler, random_model, random_tokens, spread_routing
+from benchmarks.models import (
+    FLAGSHIP,
+    QWEN3,
+    blueprint,
+    free_memory,
+    full_sampler,
+    random_model,
+    random_tokens,
+    spread_routing,
+)
 from benchmarks.timing import Row, bandwidth, wall_seconds
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.model.batch import pack
@@ -25,7 +34,10 @@ def decode(world: World) -> Iterator[Row]:
     for name, precision in (("BF16", BF16), ("NVFP4", FLAGSHIP)):
         sampler = full_sampler(world, precision, Limits(256, 8256, 150_000))
         for case in CASES:
-            seconds[name, case], floors[name, case] = _step_seconds(sampler, *case), _floor_seconds(sampler, *case)
+            seconds[name, case], floors[name, case] = (
+                _step_seconds(sampler, *case),
+                _floor_seconds(sampler, *case),
+            )
         del sampler
         free_memory()
     for case in CASES:
@@ -54,14 +66,19 @@ def weights(world: World) -> Iterator[Row]:
                 trained.requantize()
                 sampling.packed.load(trained.quantized)
 
-    yield {"quantize and load, s": wall_seconds(update), "sampler's weights, flagship policy, GiB": size / GIB}
+    yield {
+        "quantize and load, s": wall_seconds(update),
+        "sampler's weights, flagship policy, GiB": size / GIB,
+    }
 
 
 def transformers_generate(world: World) -> Iterator[Row]:
     import transformers
 
     with world.device:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**QWEN3), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**QWEN3), dtype=torch.bfloat16
+        )
     spread_routing(model.model.embed_tokens.weight)
     batch, context = CASES[0]
     prompts = torch.randint(QWEN3["vocab_size"], (batch, context - _STEPS), device=world.device)
@@ -76,7 +93,12 @@ def transformers_generate(world: World) -> Iterator[Row]:
     model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[stamp], **options)
     torch.cuda.synchronize()
     seconds = stamps[_STEPS - 1].elapsed_time(stamps[-1]) / 1e3 / (2 * _STEPS)
-    yield {"transformers": transformers.__version__, "batch": batch, "context": context, "BF16 tokens/s": batch / seconds}
+    yield {
+        "transformers": transformers.__version__,
+        "batch": batch,
+        "context": context,
+        "BF16 tokens/s": batch / seconds,
+    }
 
 
 def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
@@ -94,7 +116,15 @@ def _floor_seconds(sampler: Sampler, batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that a batch of random tokens chooses."""
     model, routes = sampler.model, []
     model(replace(pack([random_tokens(batch, QWEN3)], sampler.device), chosen=routes))
-    total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
+    total = (
+        batch
+        * context
+        * QWEN3["num_hidden_layers"]
+        * 2
+        * QWEN3["num_key_value_heads"]
+        * QWEN3["head_dim"]
+        * 2
+    )
     for weight, module in model.holders():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
         if weight.kind == "routed":

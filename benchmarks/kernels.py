@@ -25,7 +25,12 @@ def quantizer(world: World) -> Iterator[Row]:
     for name, scheme in (("plain", NVFP4Scheme()), ("four-over-six", NVFP4Scheme("mse", 256))):
         floor = sum(part.nbytes for part in [x, *formats.to_parts(quantize_rows(x, scheme))]) / bandwidth()
         seconds = kernel_seconds(partial(quantize_rows, x, scheme))
-        yield {"65,536 x 2,048": name, "us": seconds * 1e6, "floor us": floor * 1e6, "x floor": seconds / floor}
+        yield {
+            "65,536 x 2,048": name,
+            "us": seconds * 1e6,
+            "floor us": floor * 1e6,
+            "x floor": seconds / floor,
+        }
 
 
 @torch.no_grad()
@@ -53,11 +58,21 @@ def _gemm_seconds(module: Experts, x: torch.Tensor, probs: torch.Tensor, groups:
     inner, linears = rows[:, :768].contiguous(), (module.linear_fc1, module.linear_fc2)
     if how := module.linear_fc1.quantization:
         (rows, scale1), (inner, scale2) = (
-            gemm_operand(quantize_rows(operand, how.activations), None, linear.packed.outer_scale, groups.expert, x.dtype)
+            gemm_operand(
+                quantize_rows(operand, how.activations),
+                None,
+                linear.packed.outer_scale,
+                groups.expert,
+                x.dtype,
+            )
             for operand, linear in zip((rows, inner), linears, strict=True)
         )
         gate_up, down = (partial(linear.packed, offsets=groups.offsets, exact=True) for linear in linears)
     else:
         scale1 = scale2 = None  # type: ignore[assignment]
-        gate_up, down = (partial(torch._grouped_mm, mat2=linear.weight.mT, offs=groups.offsets[1:]) for linear in linears)
-    return kernel_seconds(lambda: (swiglu(gate_up(rows), scale1), sum_rows(down(inner), groups.rows, probs, scale2)))
+        gate_up, down = (
+            partial(torch._grouped_mm, mat2=linear.weight.mT, offs=groups.offsets[1:]) for linear in linears
+        )
+    return kernel_seconds(
+        lambda: (swiglu(gate_up(rows), scale1), sum_rows(down(inner), groups.rows, probs, scale2))
+    )

@@ -15,14 +15,20 @@ def stock_megatron(world: World) -> Iterator[Row]:
     if find_spec("transformer_engine") is None:
         yield {"BF16 ms": "not measured: Transformer Engine is not installed"}
         return
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     model = stock_model(FOUR_LAYERS).to(world.device)
     spread_routing(model.embedding.word_embeddings.weight)
     ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
     ddp = DistributedDataParallel(model.config, ddp_config, model)
-    settings = OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+    settings = OptimizerConfig(
+        lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
+    )
     optimizer = get_megatron_optimizer(settings, [ddp])
     batches = torch.randint(FOUR_LAYERS["vocab_size"], (MICRO_BATCHES, 1, TOKENS + 1), device=world.device)
 
@@ -44,7 +50,12 @@ def stock_model(config: dict) -> torch.nn.Module:
     from megatron.core.transformer import TransformerConfig
 
     model_parallel_cuda_manual_seed(0)
-    fusions = ["apply_rope_fusion", "bias_activation_fusion", "gradient_accumulation_fusion", "moe_grouped_gemm"]
+    fusions = [
+        "apply_rope_fusion",
+        "bias_activation_fusion",
+        "gradient_accumulation_fusion",
+        "moe_grouped_gemm",
+    ]
     fusions += ["moe_permute_fusion", "moe_router_fusion", "cross_entropy_loss_fusion"]
     settings = TransformerConfig(
         num_layers=config["num_hidden_layers"],
@@ -70,6 +81,10 @@ def stock_model(config: dict) -> torch.nn.Module:
         params_dtype=torch.bfloat16,
         **dict.fromkeys(fusions, True),
     )
-    spec = get_gpt_layer_with_transformer_engine_spec(config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True)
+    spec = get_gpt_layer_with_transformer_engine_spec(
+        config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True
+    )
     rope = {"position_embedding_type": "rope", "rotary_base": config["rope_theta"]}
-    return GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()
+    return GPTModel(
+        settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope
+    ).bfloat16()

@@ -59,8 +59,12 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
 
     def step() -> None:
         number = next(steps)
-        seeds = np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
-        requests = [Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds]
+        seeds = (
+            np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
+        )
+        requests = [
+            Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds
+        ]
         groups = []
         for prompt, completions in enumerate(sampler.generate(requests)):
             trajectories = [Trajectory("policy", reward=completion.index % 2) for completion in completions]
@@ -89,8 +93,19 @@ def _on_both_sides[T](measure: Callable[[Precision], T]) -> list[T]:
 def _recipe(precision: Precision) -> Recipe:
     rollout = {"prompts": 8, "samples": 8, "max_tokens": 1024, "exact": precision != BF16}
     data = {"path": "", "max_prompt_tokens": _PROMPT_TOKENS}
-    return Recipe.model_validate({"output_dir": "", "steps": 100, "model": {}, "data": data, "rollout": rollout, "precision": precision})
+    return Recipe.model_validate(
+        {
+            "output_dir": "",
+            "steps": 100,
+            "model": {},
+            "data": data,
+            "rollout": rollout,
+            "precision": precision,
+        }
+    )
 
 
 def _trainer(world: World, recipe: Recipe) -> Trainer:
-    return Trainer(random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer)
+    return Trainer(
+        random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer
+    )

@@ -26,7 +26,7 @@ _POLL_SECONDS = {"local": 0.2, "slurm": 2.0}
 _RANK_PREFIX = re.compile(r"^\[default\d+\]:", re.MULTILINE)
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-logger = logging.getLogger("nvfp4_rl.launch")
+logger = logging.getLogger(__name__)
 
 
 def describe(recipe: Recipe) -> str:

@@ -1,7 +1,10 @@
-"""Rewards that tests name in recipes."""
+"""Rewards and environments that tests name in recipes."""
 
 import os
 import signal
+from pathlib import Path
+
+from nvfp4_rl import Turn
 
 
 def parity(response, answer):
@@ -14,3 +17,20 @@ def broken(response, answer):
 
 def fatal(response, answer):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+_long_episodes = []
+
+
+def one_long_episode(problem, rng, run):
+    """The first episode after step 1 goes on until step 28 is logged. All others have one turn."""
+
+    def steps_done():
+        return Path(run, "metrics.jsonl").read_text().count("\n")
+
+    reply = yield Turn(problem.prompt)
+    if not _long_episodes and steps_done():
+        _long_episodes.append(problem)
+        while steps_done() < 28:
+            reply = yield Turn("?")
+    return {"policy": parity(reply, "")}

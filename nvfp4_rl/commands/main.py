@@ -76,7 +76,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
 def _log_to_terminal() -> None:
     """All ranks know the same figures, so only the first one speaks."""
     logger = logging.getLogger("nvfp4_rl")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 

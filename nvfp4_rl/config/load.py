@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.messages import explain
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
+from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Pretrain, Recipe, key_error
 from nvfp4_rl.config.yaml_text import Document, Key, Origin, dotted
 from nvfp4_rl.errors import UserError, did_you_mean
@@ -22,10 +23,9 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
     document = Document({"pretrain": {"optimizer": Pretrain().optimizer.model_dump(exclude_defaults=True)}})
     _overlay(document, _read_with_bases(path, (), []))
     for setting in _parse_settings(settings):
+        _expand_presets(setting, Path(), (), [])
         _overlay(document, setting)
     document.origins[()] = Origin(path, 1)
-    for section in ("pretrain", "rollout"):
-        _expand_preset(document, section)
     resolve_paths(document)
     try:
         recipe = Recipe.model_validate(document.values)
@@ -54,6 +54,7 @@ def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]
             raise key_error(("extends",), "expected a path or a list of paths.", own.origins)
         base_path = _find(base, path.parent, ("extends",), own)
         _overlay(document, _read_with_bases(base_path, (*descendants, path), seen))
+    _expand_presets(own, path.parent, (*descendants, path), seen)
     _overlay(document, own)
     return document
 
@@ -100,23 +101,22 @@ def _overlay(document: Document, newer: Document) -> None:
             document.origins.setdefault(key[:size], origin)
 
 
-def _expand_preset(document: Document, section: str) -> None:
-    """Replace a preset's name or path at `SECTION.precision` with that file's `precision`."""
-    values, key = document.values.get(section), (section, "precision")
-    if not isinstance(values, dict) or not isinstance(name := values.get("precision"), str):
-        return
-    presets = {path.stem: path for path in (SHIPPED / "precision").glob("*.yaml")}
-    if name not in presets and not Path(name).suffix:
-        known = ", ".join(sorted(presets))
-        raise key_error(
-            key, f"no preset '{name}'; there are {known}.{did_you_mean(name, presets)}", document.origins
-        )
-    written_in = document.origins[key].file
-    path = presets.get(name) or _find(name, written_in.parent if written_in else Path(), key, document)
-    preset = _read_with_bases(path, (), [])
-    if "precision" not in preset.values:
-        raise key_error(key, f"{path} has no 'precision' section.", document.origins)
-    values["precision"] = preset.values["precision"]
-    document.origins |= {
-        (section, *inner): origin for inner, origin in preset.origins.items() if len(inner) > 1
-    }
+def _expand_presets(
+    document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]
+) -> None:
+    """Where a `precision` is a preset's name or a file, put that one's whole `precision` in its place."""
+    for prefix in ((), ("pretrain",), ("rollout",)):
+        values, key = document.values.get(prefix[0]) if prefix else document.values, (*prefix, "precision")
+        if not isinstance(values, dict) or not isinstance(name := values.get("precision"), str):
+            continue
+        presets = {path.stem: path for path in sorted((SHIPPED / "precision").glob("*.yaml"))}
+        if name not in presets and not Path(name).suffix:
+            problem = f"no preset '{name}'; there are {', '.join(presets)}.{did_you_mean(name, presets)}"
+            raise key_error(key, problem, document.origins)
+        path = presets.get(name) or _find(name, folder, key, document)
+        preset = _read_with_bases(path, descendants, seen)
+        if not isinstance(preset.values.get("precision"), dict):
+            raise key_error(key, f"{path} has no 'precision' section.", document.origins)
+        values["precision"] = Precision().model_dump() | preset.values["precision"]
+        inner_keys = (inner for inner in preset.origins if inner[:1] == ("precision",))
+        document.origins |= {(*prefix, *inner): preset.origins[inner] for inner in inner_keys}

@@ -182,6 +182,7 @@ class Recipe(Section):
     pretrain: Pretrain = Pretrain()
     data: Data
     precision: Precision = Precision()
+    """A preset's name, a file, or the keys below."""
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     rollout: Rollout = Rollout()

@@ -126,6 +126,7 @@ def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str
         num_moe_experts=model.experts,
         moe_ffn_hidden_size=model.expert_size,
         moe_token_dispatcher_type="alltoall",
+        moe_router_dtype="fp32",
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,

@@ -38,25 +38,47 @@ def whole_gradients(world, trainer):
         for part in trainer.optimizer.chained_optimizers:
             if module.weight in part.model_param_gbuf_map and not getattr(module.weight, "shared", False):
                 span = part._get_model_param_range_map(module.weight)["param"]
-                first = trainer.model.local_experts().start * module.weight[0].numel() if weight.kind == "routed" else 0
-                pieces.append((weight, first + span.start, module.weight.main_grad.flatten()[span.start : span.end].clone()))
+                first = (
+                    trainer.model.local_experts().start * module.weight[0].numel()
+                    if weight.kind == "routed"
+                    else 0
+                )
+                pieces.append(
+                    (
+                        weight,
+                        first + span.start,
+                        module.weight.main_grad.flatten()[span.start : span.end].clone(),
+                    )
+                )
     gradients = {}
     for weight, start, values in world.gather(pieces):
-        gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[start : start + len(values)] = values
+        gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[
+            start : start + len(values)
+        ] = values
     return gradients
 
 
 def measure(world, config, precision, recompute):
     model = random_model(world, config, precision, recompute=recompute)
     trainer = Trainer(model, Passes(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
-    metrics = trainer.step(list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {}))
+    metrics = trainer.step(
+        list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {})
+    )
     gradients = whole_gradients(world, trainer)
 
     (group,) = sampler_for(world, model).generate([Request([1 + world.rank, 2], [1, 2], 12)])
     completions = world.gather(group)
     scores = trainer.passes.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
-    gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in zip(scores, completions, strict=True))
-    return {"gradients": gradients, "loss": metrics["loss"], "grad_norm": metrics["grad_norm"], "gap": gap.item()}
+    gap = max(
+        (s["logprobs"] - torch.tensor(c.logprobs)).abs().max()
+        for s, c in zip(scores, completions, strict=True)
+    )
+    return {
+        "gradients": gradients,
+        "loss": metrics["loss"],
+        "grad_norm": metrics["grad_norm"],
+        "gap": gap.item(),
+    }
 
 
 if __name__ == "__main__":

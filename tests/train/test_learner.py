@@ -1,0 +1,120 @@
+"""From episodes to updates, on a real model and sampler."""
+
+import pytest
+import torch
+
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.tasks.problems import Problem
+from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.summaries import eval_metrics, pass_at
+from nvfp4_rl.train.trainer import Trainer
+from tests.helpers import assert_near
+from tests.models import random_model, sampler_for
+from tests.processes import TINY
+
+
+def group_of(number, trajectories):
+    return Group(Assignment(number, Problem("", ""), len(trajectories), 1.0, 0), trajectories)
+
+
+def set_up(world, *settings):
+    """Two prompts with responses of 1 and 3 tokens. In each, the first response wins."""
+    recipe = load_recipe(TINY, ["optimizer.clip_grad=0", *settings])
+    model, groups = random_model(world, value_head=recipe.algorithm.name == "ppo"), []
+    for number, completions in enumerate(
+        sampler_for(world, model).generate([Request([1, 2], [0, 1], 1), Request([3], [2, 3], 3)])
+    ):
+        groups.append(group_of(number, [Trajectory("policy", reward=1.0), Trajectory("policy", reward=0.0)]))
+        for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
+            trajectory.add(completion)
+    trainer = Trainer(
+        model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2
+    )
+    return (
+        Learner(recipe, trainer, random_model(world, seed=5) if recipe.algorithm.kl else None),
+        groups,
+        model,
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.average=token",
+        "algorithm.average=prompt algorithm.kl=0.1 algorithm.entropy=0.1",
+        "algorithm.average=sequence algorithm.ratio=sequence algorithm.importance.level=sequence",
+        "algorithm.name=ppo",
+    ],
+)
+def test_the_result_does_not_depend_on_the_micro_batch_split(world, settings):
+    results = []
+    for tokens in (1, 1000):
+        learner, groups, model = set_up(world, *settings.split(), f"trainer.micro_batch_tokens={tokens}")
+        metrics = learner.update(learner.prepare(groups, version=0), step=1)
+        results.append(
+            (metrics["loss"], torch.cat([parameter.main_grad.flatten() for parameter in model.parameters()]))
+        )
+    assert results[0][0] == pytest.approx(results[1][0], abs=1e-6)
+    assert_near(results[0][1], results[1][1], 2e-3)
+
+
+def test_the_loss_by_hand(world):
+    learner, groups, _ = set_up(world, "algorithm.normalize=false", "algorithm.overlong_tokens=4")
+    groups[1].trajectories[0].logprobs = [logprob + 5 for logprob in groups[1].trajectories[0].logprobs]
+    groups[0].trajectories[1].longest_reply = 4  # of at most 6: half of the penalty
+    samples = learner.prepare(groups, version=0)
+    assert [sample.columns["advantage"][0].item() for sample in samples] == [0.75, -0.75, 0.5, -0.5]
+    metrics = learner.update(samples, step=1)
+    # The first prompt's terms cancel. The second's winner has its importance weight truncated to 0.5.
+    assert metrics["loss"] == pytest.approx((3 * -0.5 * 0.5 + 3 * 0.5) / 8)
+    assert metrics["importance_outside_share"] == pytest.approx(3 / 8)
+    assert (metrics["logprob_gap_max"], metrics["logprob_gap_mean"]) == pytest.approx((5, 15 / 8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "version", "passes", "gap_tokens"),
+    [
+        ("", 0, 1, {8}),
+        ("algorithm.mini_batches=2 algorithm.epochs=2", 0, 4, {2, 6}),
+        ("algorithm.mini_batches=2 rollout.audit=true", 0, 3, {8}),
+        ("algorithm.mini_batches=2 rollout.exact=false", 0, 3, {2, 6}),
+        ("algorithm.mini_batches=2", 1, 3, {0}),
+    ],
+)
+def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(
+    world, settings, version, passes, gap_tokens
+):
+    learner, groups, model = set_up(world, *settings.split())
+    calls = []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    metrics = learner.update(learner.prepare(groups, version), step=version + 1)
+    assert len(calls) == passes
+    assert metrics["logprob_gap_tokens"] in gap_tokens
+    assert metrics["logprob_gap_max"] == (None if version else 0)
+
+
+def test_the_value_head_learns_the_return(world):
+    learner, groups, _ = set_up(world, "algorithm.name=ppo", "optimizer.lr=0", "algorithm.value.gae_lambda=1")
+    groups[0].trajectories[1].reward = groups[1].trajectories[1].reward = 1.0
+    losses = [learner.update(learner.prepare(groups, 0), step)["value_loss"] for step in range(1, 20)]
+    assert losses[0] == pytest.approx(0.5)
+    assert losses[-1] < 0.05
+
+
+def test_accuracy_and_pass_at_k():
+    groups = [
+        group_of(0, [Trajectory("policy", reward=r) for r in rewards]) for rewards in ([1, 0, 0, 0], [0] * 4)
+    ]
+    expected = {
+        "accuracy": 1 / 8,
+        "reward": 1 / 8,
+        "problems": 2,
+        "pass@1": 1 / 8,
+        "pass@2": 1 / 4,
+        "pass@4": 1 / 2,
+    }
+    assert eval_metrics(groups, samples=4) == expected
+    assert pass_at(2, total=5, correct=2) == pytest.approx(1 - 3 / 5 * 2 / 4)

@@ -1,0 +1,30 @@
+"""Sampling and training at once, on real processes."""
+
+from tests.processes import ROOT, records, train
+
+OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
+
+
+def test_an_episode_outlasts_dozens_of_updates(tmp_path):
+    settings = [
+        f"data.environment={ROOT}/tests/rewards.py:one_long_episode",
+        f"data.environment_kwargs.run={tmp_path}",
+    ]
+    train(tmp_path, *OVERLAP, *settings, "steps=42", "rollout.max_episode_tokens=4000", ranks=2)
+    rows = records(tmp_path)
+    assert [row["step"] for row in rows] == list(range(1, 43))
+    assert 24 <= max(row["staleness_max"] for row in rows) <= 40
+    assert {row["logprob_gap_max"] for row in rows} <= {0, None}
+    assert any(row["logprob_gap_tokens"] for row in rows)
+
+
+def test_the_job_fails_when_a_sampler_dies(tmp_path):
+    result = train(tmp_path, *OVERLAP, "data.reward=tests.rewards:fatal", ranks=2, check=False)
+    assert result.returncode != 0
+    assert "SIGKILL" in result.stdout
+
+
+def test_the_job_fails_when_the_trainer_does(tmp_path):
+    result = train(tmp_path, *OVERLAP, "data.max_prompt_tokens=1", ranks=2, check=False)
+    assert result.returncode != 0
+    assert "every prompt in generated:addition has more tokens" in result.stdout
