@@ -1,6 +1,7 @@
 """Small models for the tests."""
 
 import torch
+import transformers
 
 from nvfp4_rl.config.architecture import parse_architecture
 from nvfp4_rl.config.precision import Precision
@@ -43,6 +44,11 @@ GRANITE = {
     "residual_multiplier": 0.22,
     "logits_scaling": 6.0,
 }
+QWEN2 = {key: value for key, value in QWEN3.items() if key != "head_dim"} | {
+    "model_type": "qwen2_moe",
+    "shared_expert_intermediate_size": 256,
+    "norm_topk_prob": False,
+}
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
 
@@ -56,6 +62,13 @@ def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
     model.initialize(seed)
     model.requantize()
     return model
+
+
+def reference_model(config):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(mean="norm" in name, std=0.1).copy_(parameter.bfloat16())
+    return model.eval()
 
 
 def sampler_for(world, model, max_batch=16, max_length=256, cache_tokens=4096, blueprint=None, **options):

@@ -5,10 +5,7 @@ import signal
 from pathlib import Path
 
 from nvfp4_rl import Turn
-
-
-def parity(response, answer):
-    return float(sum(response.encode()) % 2)
+from nvfp4_rl.tasks.environments import checksum_reward
 
 
 def broken(response, answer):
@@ -33,4 +30,4 @@ def one_long_episode(problem, rng, run):
         _long_episodes.append(problem)
         while steps_done() < 28:
             reply = yield Turn("?")
-    return {"policy": parity(reply, "")}
+    return {"policy": checksum_reward(reply, "")}

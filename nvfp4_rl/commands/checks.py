@@ -6,12 +6,15 @@ from nvfp4_rl.precision.policy import frozen_weights, recipe_policy
 from nvfp4_rl.tasks.task import load_environment
 
 
-def check_recipe(recipe: Recipe) -> Architecture:
+def check_recipe(recipe: Recipe, planning: bool = False) -> Architecture:
     check_settings(recipe)
     for evaluating in (False, True):
         load_environment(recipe, evaluating)
     model = recipe_architecture(recipe)
-    _check_model(recipe, model)
+    if model.family.trainable:
+        _check_model(recipe, model)
+    elif not planning:
+        raise recipe.error("model", f"{model.config['model_type']} can be planned, but not trained.")
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 

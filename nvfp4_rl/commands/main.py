@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nvfp4_rl.errors import UserError
@@ -27,6 +28,24 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     _recipe_command(
         commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's"
     )
+    summary = (
+        "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
+    )
+    sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
+    sensitivity.add_argument(
+        "--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)"
+    )
+    sensitivity.add_argument("--prompts", type=_count, default=32, help="training prompts to respond to (32)")
+    sensitivity.add_argument("--tokens", type=_count, default=64, help="the longest response (64)")
+    sensitivity.add_argument("--whole-layers", action="store_true", help="as NVFP4 export needs")
+    sensitivity.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`"
+    )
+    export = commands.add_parser("export", help="write a run's newest weights for serving")
+    export.add_argument("run", type=Path, metavar="RUN_DIR")
+    export.add_argument("output", type=Path, metavar="OUT_DIR")
+    export.add_argument("--format", required=True, choices=["bf16", "modelopt", "compressed-tensors"])
+    export.set_defaults(command=_export)
     return _run(parser, argv)
 
 
@@ -53,8 +72,24 @@ def _recipe_command(
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
     parser.add_argument("settings", metavar="key=value", nargs="*", help="such as optimizer.lr=1e-6")
-    parser.set_defaults(run=run)
+    parser.set_defaults(command=run)
     return parser
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1.0
+    if not 0 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"expected a share such as 15% or 0.15, not '{text}'")
+    return share
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not '{text}'")
+    return int(text)
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
@@ -65,7 +100,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         arguments.settings += rest
     _log_to_terminal()
     try:
-        return arguments.run(arguments)
+        return arguments.command(arguments)
     except (UserError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_ERROR
@@ -106,11 +141,31 @@ def _train(arguments: argparse.Namespace) -> int:
 
 def _eval(arguments: argparse.Namespace) -> int:
     recipe, device_type = _recipe_on_this_rank(arguments)
-    from nvfp4_rl.train.job import evaluate
+    from nvfp4_rl.train.inspection import evaluate
 
     metrics = evaluate(recipe, device_type)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(metrics))
+    return 0
+
+
+def _sensitivity(arguments: argparse.Namespace) -> int:
+    if not arguments.output.parent.is_dir() or arguments.output.is_dir():
+        raise UserError(f"cannot write {arguments.output}: it must be a file in a folder that exists.")
+    recipe, device_type = _recipe_on_this_rank(arguments)
+    from nvfp4_rl.commands.sensitivity import show_and_write
+    from nvfp4_rl.train.inspection import measure_sensitivity
+
+    harms = measure_sensitivity(recipe, device_type, arguments.prompts, arguments.tokens)
+    if os.environ.get("RANK", "0") == "0":
+        show_and_write(harms, arguments.budget, arguments.whole_layers, arguments.output)
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.export.writer import export
+
+    print(export(arguments.run, arguments.output, arguments.format))
     return 0
 
 
@@ -120,7 +175,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.settings)
-    summary = plan(recipe, check_recipe(recipe))
+    summary = plan(recipe, check_recipe(recipe, planning=True))
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:

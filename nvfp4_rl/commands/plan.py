@@ -15,7 +15,7 @@ from nvfp4_rl.precision.policy import Policy, recipe_policy
 
 
 def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
-    policy, memory = recipe_policy(recipe, model), estimate_memory(recipe, model)
+    policy = recipe_policy(recipe, model)
     weights = [choice.weight for choice in policy.choices.values()]
     total = sum(weight.size for weight in weights)
     own_sampler = {"sampler_modules": _modules(recipe_policy(recipe, model, "rollout"))}
@@ -25,11 +25,16 @@ def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
         "quantized_share": sum(choice.weight.size for choice in policy.quantized) / total,
         "modules": _modules(policy),
         **(own_sampler if recipe.rollout.precision else {}),
-        "memory_gib": {
-            "trainer": {name: size / GIB for name, size in memory.trainer.items()},
-            "sampler": {name: size / GIB for name, size in memory.sampler.items()},
-            "peak": memory.peak / GIB,
-        },
+        "memory_gib": _memory(recipe, model) if model.family.trainable else None,
+    }
+
+
+def _memory(recipe: Recipe, model: Architecture) -> dict[str, Any]:
+    memory = estimate_memory(recipe, model)
+    return {
+        "trainer": {name: size / GIB for name, size in memory.trainer.items()},
+        "sampler": {name: size / GIB for name, size in memory.sampler.items()},
+        "peak": memory.peak / GIB,
     }
 
 
@@ -44,7 +49,11 @@ def show(summary: dict[str, Any]) -> None:
                 table.add_row(*row)
             console.print(table)
     shares = f"{summary['expert_share']:.1%} in experts, {summary['quantized_share']:.1%} quantized"
-    console.print(f"{summary['parameters']:,} parameters: {shares}\n\nMemory per GPU, in GiB")
+    console.print(f"{summary['parameters']:,} parameters: {shares}\n")
+    if summary["memory_gib"] is None:
+        console.print("This family cannot be trained, so there is no estimate of memory.")
+        return
+    console.print("Memory per GPU, in GiB")
     for side in ("trainer", "sampler"):
         parts = summary["memory_gib"][side]
         details = ", ".join(f"{name} {size:.1f}" for name, size in parts.items())

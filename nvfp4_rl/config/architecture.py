@@ -60,6 +60,16 @@ class Architecture(Section):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    qkv_bias: bool = False
+    shared_expert_size: int = 0  # of one shared expert, which has a gate
+    # DeepSeek-V3's ungated shared experts, dense first layers and latent attention
+    shared_experts: int = 0
+    dense_layers: int = 0
+    dense_size: int = 0
+    q_rank: int = 0
+    kv_rank: int = 0
+    rope_size: int = 0
+    value_size: int = 0
 
     @property
     def family(self) -> Family:
@@ -88,14 +98,11 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
     if model_type not in FAMILIES:
         hint = did_you_mean(model_type, FAMILIES)
         raise UserError(f"model_type is '{model_type}'; supported are {', '.join(FAMILIES)}.{hint}")
-    if config.get("quantization_config"):
-        raise UserError("this checkpoint is already quantized. Training needs the BF16 original.")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     given = {"rope_type": rope.get("type")} | config | rope
     given = {key: value for key, value in given.items() if value is not None}
-    for key, supported in _ONLY_SUPPORTED.items():
-        if given.get(key, supported) != supported:
-            raise UserError(f"{key} is {given[key]!r}; only {supported!r} is supported.")
+    if FAMILIES[model_type].trainable:
+        _check_supported(given)
     if isinstance(heads := given.get("num_attention_heads"), int) and isinstance(
         given.get("hidden_size"), int
     ):
@@ -115,6 +122,14 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
     if architecture.top_k > architecture.experts:
         raise UserError("num_experts_per_tok is larger than the number of experts.")
     return architecture
+
+
+def _check_supported(config: dict[str, Any]) -> None:
+    if config.get("quantization_config"):
+        raise UserError("this checkpoint is already quantized. Training needs the BF16 original.")
+    for key, supported in _ONLY_SUPPORTED.items():
+        if config.get(key, supported) != supported:
+            raise UserError(f"{key} is {config[key]!r}; only {supported!r} is supported.")
 
 
 def _stored_config(path: str) -> dict[str, Any]:

@@ -69,8 +69,14 @@ class Precision(Section):
     four_over_six: Annotated[Literal["none", "mse", "mae"], BeforeValidator(_off_is_none)] = "mse"
     """Map each block's maximum to 4 or to 6, whichever has less of this error."""
     bound: Bounds = Bounds()
-    backward: Literal["dequantized", "original"] = "dequantized"
-    """The operands of the BF16 backward: those the forward used, or those before quantization."""
+    weight_block: Literal["1x16", "16x16"] = "1x16"
+    """The weights that share a block scale. 16x16 runs at reference speed."""
+    backward: Literal["dequantized", "original", "quantized"] = "dequantized"
+    """BF16 GEMMs on the operands that the forward used, or on their originals; or NVFP4 GEMMs at reference speed."""
+    hadamard: bool = False
+    """With `backward: quantized`, rotate the weight gradient's operands before quantizing them."""
+    stochastic_rounding: bool = False
+    """With `backward: quantized`, round gradients stochastically."""
     weight_decay: bool = False
     """Whether `optimizer.weight_decay` also applies to quantized weights."""
     overrides: list[Override] = []

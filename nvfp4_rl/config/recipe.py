@@ -178,6 +178,8 @@ class Recipe(Section):
     """Decides the initial weights, the order of the data and every sample."""
     steps: Count
     """RL steps."""
+    self_check: bool = False
+    """Test the layout's gradients, gaps and weight updates, and fail if one is wrong. For small models."""
     model: Model
     pretrain: Pretrain = Pretrain()
     data: Data

@@ -16,7 +16,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, exact: bool) -> 
     if x.is_cuda and len(x):
         return torch.nn.functional.grouped_mm(x, weights.mT, offs=offsets[1:])
     out = x.new_empty(len(x), weights.shape[1])
-    for expert, rows in _occupied(offsets):
+    for expert, rows in occupied(offsets):
         out[rows] = linear.matmul(x[rows], weights[expert], exact)
     return out
 
@@ -25,7 +25,7 @@ def grouped_input_gradient(grad: Tensor, weights: Tensor, offsets: Tensor) -> Te
     if grad.is_cuda and len(grad):
         return torch.nn.functional.grouped_mm(grad, weights, offs=offsets[1:])
     out = grad.new_empty(len(grad), weights.shape[2])
-    for expert, rows in _occupied(offsets):
+    for expert, rows in occupied(offsets):
         out[rows] = linear.input_gradient(grad[rows], weights[expert])
     return out
 
@@ -33,7 +33,7 @@ def grouped_input_gradient(grad: Tensor, weights: Tensor, offsets: Tensor) -> Te
 def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
     """Add each expert's `grad.T @ x` to its matrix in the FP32 `total`."""
     if not grad.is_cuda:
-        for expert, rows in _occupied(offsets):
+        for expert, rows in occupied(offsets):
             linear.add_weight_gradient(total[expert], grad[rows], x[rows])
     elif len(grad):
         experts, outputs, inputs = total.shape
@@ -41,7 +41,7 @@ def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets:
         _weight_gradient_kernel[grid](total, grad, x, offsets, outputs, inputs, 128, 128, 64, num_warps=4)
 
 
-def _occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+def occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
         if stop > start:
             yield expert, slice(start, stop)

@@ -18,7 +18,9 @@ _FP32_MAX = tl.constexpr(3.4028234663852886e38)
 
 def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
     """Quantize `[M, K]` with one FP32 scale for each row, or for each of `runs` equal runs of rows."""
-    if not x.is_cuda or not len(x):
+    # The options of the pretraining recipe have no kernel: the docs promise only reference speed for them.
+    fused = not isinstance(scheme, NVFP4Scheme) or scheme == NVFP4Scheme(scheme.four_over_six, scheme.bound)
+    if not (x.is_cuda and fused and len(x)):
         return formats.encode(x, _amax(x, len(x) if runs is None else runs), scheme)
     rows, columns = x.shape
     x = x.contiguous()
@@ -34,8 +36,6 @@ def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantiz
         "enable_fp_fusion": False,
     }
     if isinstance(q, NVFP4Tensor) and isinstance(scheme, NVFP4Scheme):
-        if scheme.fast_error or scheme.block_rows > 1:
-            raise NotImplementedError("the fused quantizer has 1x16 blocks and strict errors only")
         codes, scales = q.codes.view(torch.int32), q.scales.view(torch.uint8)
         error = scheme.four_over_six or "none"
         _nvfp4_kernel[(rows,)](

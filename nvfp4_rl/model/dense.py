@@ -23,6 +23,12 @@ class Linear(torch.nn.Module):
         return linear(x, self.weight, self.exact, dtype)
 
 
+class Bias(torch.nn.Module):
+    def __init__(self, blueprint: Blueprint, size: int) -> None:
+        super().__init__()
+        self.weight = blueprint.parameter(size)
+
+
 class RMSNorm(torch.nn.Module):
     def __init__(self, blueprint: Blueprint, size: int) -> None:
         super().__init__()
@@ -44,12 +50,14 @@ class SelfAttention(MegatronModule):
         self.linear_qkv = Linear(
             blueprint, model.hidden_size, (model.heads + 2 * model.kv_heads) * model.head_size
         )
+        self.qkv_bias = Bias(blueprint, len(self.linear_qkv.weight)) if model.qkv_bias else None
         self.q_layernorm = RMSNorm(blueprint, model.head_size) if model.qk_norm else None
         self.k_layernorm = RMSNorm(blueprint, model.head_size) if model.qk_norm else None
         self.linear_proj = Linear(blueprint, model.heads * model.head_size, model.hidden_size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = self.linear_qkv(x).unflatten(1, self.fused_shape)
+        qkv = self.linear_qkv(x)
+        qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
         q_norm, k_norm = (
             None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm)
         )

@@ -22,6 +22,7 @@ from nvfp4_rl.model.dispatch import Dispatch
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized
+from nvfp4_rl.quant.pretraining import QuantizedBackward
 
 
 class Experts(MegatronModule):
@@ -43,7 +44,8 @@ class ExpertLinear(torch.nn.Module):
         super().__init__()
         choice = blueprint.policy.choices[name]
         experts, outputs, inputs = choice.weight.shape
-        self.shape = (experts // groups.ep.size(), outputs, inputs)
+        self.shared = choice.weight.kind == "shared"  # every rank has the whole of it
+        self.shape = (1 if self.shared else experts // groups.ep.size(), outputs, inputs)
         self.groups, self.takes_tokens, self.exact = groups, takes_tokens, blueprint.exact
         self.quantization = quantization(choice.format, blueprint.policy.precision)
         self.quantized: Quantized | None = None
@@ -53,7 +55,7 @@ class ExpertLinear(torch.nn.Module):
             self.register_parameter("weight", None)
         else:
             self.weight = blueprint.parameter(*self.shape)
-            self.weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]
+            self.weight.allreduce = self.shared or groups.ep.size() == 1  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def requantize(self) -> None:
@@ -71,15 +73,21 @@ class ExpertLinear(torch.nn.Module):
     def sharded_state_dict(
         self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any
     ) -> dict[str, Any]:
-        ep, axis = self.groups.ep, len(sharded_offsets)
-        shard = ShardedTensor.from_rank_offsets(
-            f"{prefix.replace('.experts.', '.experts.experts.')}weight",  # as Megatron's own experts name it
-            self.weight,
-            *(*sharded_offsets, (axis, ep.rank(), ep.size())),
-            replica_id=(0, 0, self.groups.expt_dp.rank()),
-            prepend_axis_num=axis,
-        )
-        return {f"{prefix}weight": shard}
+        key, ep, axis = f"{prefix}weight", self.groups.ep, len(sharded_offsets)
+        if self.shared:
+            data, offsets, replicas = self.weight.data[0], sharded_offsets, self.groups.dp
+        else:
+            data, offsets, replicas = (
+                self.weight,
+                (*sharded_offsets, (axis, ep.rank(), ep.size())),
+                self.groups.expt_dp,
+            )
+        replica = (0, 0, replicas.rank())
+        return {
+            key: ShardedTensor.from_rank_offsets(
+                key, data, *offsets, replica_id=replica, prepend_axis_num=axis
+            )
+        }
 
 
 class _Projection(torch.autograd.Function):
@@ -105,7 +113,7 @@ class _Projection(torch.autograd.Function):
                 [dispatch.send(part) for part in (*payload, amax.expand(len(x)).contiguous())],
                 how.activations,
             )
-        ctx.save_for_backward(*([x] if how.backward == "original" else formats.to_parts(q)))
+        ctx.save_for_backward(*(formats.to_parts(q) if how.backward == "dequantized" else [x]))
         source = groups.source if linear.takes_tokens else None
         rows, row_scale = gemm_operand(q, source, linear.packed.outer_scale, groups.expert, x.dtype)
         ctx.mark_non_differentiable(row_scale)
@@ -116,12 +124,12 @@ class _Projection(torch.autograd.Function):
         linear, dispatch, saved = ctx.linear, ctx.dispatch, ctx.saved_tensors
         offsets, grad_x, grad_weight = dispatch.groups.offsets, None, None
         if ctx.needs_input_grad[0]:
-            grad_x = grouped.grouped_input_gradient(grad, _backward_weights(linear), offsets)
+            grad_x = _input_gradient(grad, linear, offsets)
             if linear.takes_tokens:
                 grad_x = sum_rows(dispatch.collect(grad_x), dispatch.rows)
         if ctx.needs_input_grad[1]:
             total = gradients.accumulator(linear.weight)
-            grouped.add_grouped_weight_gradient(total, grad, _backward_rows(saved, linear, dispatch), offsets)
+            _add_weight_gradient(total, grad, _backward_rows(saved, linear, dispatch), linear, offsets)
             grad_weight = gradients.for_autograd(linear.weight, total)
         return grad_x, grad_weight, None, None
 
@@ -130,18 +138,34 @@ def _sorted(arrived: Tensor, linear: ExpertLinear, dispatch: Dispatch) -> Tensor
     return arrived.index_select(0, dispatch.groups.source) if linear.takes_tokens else arrived
 
 
-def _backward_weights(linear: ExpertLinear) -> Tensor:
-    if linear.quantization is None or linear.quantization.backward == "original":
-        return linear.weight
-    assert linear.quantized is not None
-    return dequantize_rows(linear.quantized, None, linear.weight.dtype).view(linear.shape)
+def _input_gradient(grad: Tensor, linear: ExpertLinear, offsets: Tensor) -> Tensor:
+    mode, weights = linear.quantization and linear.quantization.backward, linear.weight.data
+    if isinstance(mode, QuantizedBackward):
+        parts = [
+            mode.input_gradient(grad[rows], weights[expert]) for expert, rows in grouped.occupied(offsets)
+        ]
+        return torch.cat([grad.new_empty(0, linear.shape[2]), *parts]).to(grad.dtype)
+    if mode == "dequantized":
+        assert linear.quantized is not None
+        weights = dequantize_rows(linear.quantized, None, weights.dtype).view(linear.shape)
+    return grouped.grouped_input_gradient(grad, weights, offsets)
+
+
+def _add_weight_gradient(
+    total: Tensor, grad: Tensor, x: Tensor, linear: ExpertLinear, offsets: Tensor
+) -> None:
+    if isinstance(mode := linear.quantization and linear.quantization.backward, QuantizedBackward):
+        for expert, rows in grouped.occupied(offsets):
+            total[expert] += mode.weight_gradient(grad[rows], x[rows])
+    else:
+        grouped.add_grouped_weight_gradient(total, grad, x, offsets)
 
 
 def _backward_rows(saved: tuple[Tensor, ...], linear: ExpertLinear, dispatch: Dispatch) -> Tensor:
     how = linear.quantization
     if how is None:
         return _sorted(saved[0], linear, dispatch)
-    if how.backward == "original":  # the forward sent only packed bytes
+    if how.backward != "dequantized":  # the forward sent only packed bytes
         return _sorted(dispatch.send(saved[0]) if linear.takes_tokens else saved[0], linear, dispatch)
     source = dispatch.groups.source if linear.takes_tokens else None
     return dequantize_rows(formats.from_parts(saved, how.activations), source, linear.weight.dtype)

@@ -11,7 +11,7 @@ from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.mismatch import check_tensors
-from nvfp4_rl.precision.inventory import Weight, checkpoint_name, inventory
+from nvfp4_rl.precision.inventory import Weight, family_name, inventory
 
 
 @torch.no_grad()
@@ -34,10 +34,9 @@ def load_huggingface(model: LanguageModel, folder: Path) -> None:
             parts = [stored[name] for name in stored_shapes(weight, architecture, per_expert)]
             if weight.kind != "routed":
                 # Megatron keeps each key/value head next to its query heads.
-                groups = architecture.kv_heads if len(parts) > 1 else 1
-                module.weight.copy_(
-                    torch.cat([part[:].unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
-                )
+                groups = architecture.kv_heads if len(parts) == 3 else 1
+                fused = torch.cat([part[:].unflatten(0, (groups, -1)) for part in parts], 1)
+                module.weight.copy_(fused.view(weight.shape))
             elif per_expert:
                 count = len(weight.modules)
                 for expert, matrix in zip(experts, module.weight, strict=True):
@@ -57,9 +56,26 @@ def stored_shapes(weight: Weight, model: Architecture, per_expert: bool) -> dict
         )
         return {f"{name}.weight": (outputs // len(weight.modules), inputs) for name in names}
     if len(weight.modules) == 3:
-        heads = zip(weight.modules, (model.heads, model.kv_heads, model.kv_heads), strict=True)
-        return {f"{module}.weight": (count * model.head_size, model.hidden_size) for module, count in heads}
-    return {checkpoint_name(weight, model): weight.shape}
+        heads = zip(weight.tensors, (model.heads, model.kv_heads, model.kv_heads), strict=True)
+        return {name: (count * model.head_size, *weight.shape[1:]) for name, count in heads}
+    if weight.kind == "shared":
+        return dict.fromkeys(weight.tensors, (weight.shape[1] // len(weight.modules), weight.shape[2]))
+    return {family_name(weight, model): weight.shape}
+
+
+def unfuse(
+    weight: Weight, fused: torch.Tensor, model: Architecture, per_expert: bool
+) -> dict[str, torch.Tensor]:
+    """The inverse of loading. `fused` may have another last dimension, as packed codes and scales do."""
+    shapes = stored_shapes(weight, model, per_expert)
+    if len(weight.modules) == 3:
+        sizes = [shape[0] // model.kv_heads for shape in shapes.values()]
+        pieces = [piece.flatten(0, 1) for piece in fused.unflatten(0, (model.kv_heads, -1)).split(sizes, 1)]
+    elif weight.kind == "shared" or (weight.kind == "routed" and per_expert):
+        pieces = list(fused.flatten(0, -2).chunk(len(shapes)))
+    else:
+        pieces = [fused]
+    return {name: piece.clone() for name, piece in zip(shapes, pieces, strict=True)}
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:

@@ -102,7 +102,7 @@ class LanguageModel(GPTModel):
         generator = torch.Generator(self.blueprint.device)
         for weight, module in self.holders():
             if len(weight.shape) == 1:
-                module.weight.fill_(1.0)
+                module.weight.fill_(0.0 if weight.role == "bias" else 1.0)
                 continue
             matrices = (
                 zip(self.local_experts(), module.weight, strict=True)

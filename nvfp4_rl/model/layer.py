@@ -21,6 +21,14 @@ from nvfp4_rl.model.dense import Linear, RMSNorm, SelfAttention
 from nvfp4_rl.model.dispatch import Dispatch
 from nvfp4_rl.model.experts import Experts
 
+# Where stock Megatron's checkpoints differ from our attribute names.
+STOCK_NAMES = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "self_attention.qkv_bias.weight": "self_attention.linear_qkv.bias",
+    "mlp.experts.": "mlp.experts.experts.",
+    "mlp.shared_gate.weight": "mlp.shared_experts.gate_weight",
+}
+
 
 class MoE(MegatronModule):
     def __init__(self, config: Any, blueprint: Blueprint, layer: int, groups: Any) -> None:
@@ -28,6 +36,12 @@ class MoE(MegatronModule):
         self.model, self.layer, self.expert_group = blueprint.architecture, layer, groups.ep
         self.router = Linear(blueprint, self.model.hidden_size, self.model.experts)
         self.experts = Experts(config, blueprint, f"decoder.layers.{layer}.mlp.experts", groups)
+        if self.model.shared_expert_size:
+            self.own_group = groups.tp
+            self.shared_experts = Experts(
+                config, blueprint, f"decoder.layers.{layer}.mlp.shared_experts", groups
+            )
+            self.shared_gate = Linear(blueprint, self.model.hidden_size, 1)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         logits = self.router(x, torch.float32)
@@ -43,7 +57,13 @@ class MoE(MegatronModule):
             probs = logits.softmax(1).gather(1, chosen)
         if batch.balance_weight:
             probs = MoEAuxLossAutoScaler.apply(probs, batch.balance_weight * _balance_loss(logits, chosen))
-        return self.experts(x, probs, Dispatch(chosen, self.model.experts, self.expert_group))
+        routed = self.experts(x, probs, Dispatch(chosen, self.model.experts, self.expert_group))
+        if not self.model.shared_expert_size:
+            return routed
+        gate = self.shared_gate(x, torch.float32).double().sigmoid().float()
+        return routed + self.shared_experts(
+            x, gate, Dispatch(torch.zeros_like(chosen[:, :1]), 1, self.own_group)
+        )
 
 
 class DecoderLayer(MegatronModule, BaseTransformerLayer):
@@ -73,9 +93,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         state = super().sharded_state_dict(prefix, *args, **kwargs)
-        apply_prefix_mapping(
-            state, {f"{prefix}input_layernorm.": f"{prefix}self_attention.linear_qkv.layer_norm_"}
-        )
+        apply_prefix_mapping(state, {prefix + ours: prefix + theirs for ours, theirs in STOCK_NAMES.items()})
         return state
 
     def _layer(self, x: Tensor, batch: Batch) -> Tensor:

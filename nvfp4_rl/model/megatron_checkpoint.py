@@ -8,7 +8,9 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.layer import STOCK_NAMES
 from nvfp4_rl.model.mismatch import check_tensors
+from nvfp4_rl.precision.inventory import Weight
 
 
 def is_megatron_checkpoint(folder: Path) -> bool:
@@ -26,6 +28,21 @@ def _policy_shards(model: LanguageModel) -> dict[str, Any]:
 
 def save_megatron(model: LanguageModel, folder: Path) -> None:
     dist_checkpointing.save(_policy_shards(model), str(folder))
+
+
+def read_weight(folder: Path, weight: Weight, layers: int) -> torch.Tensor:
+    """Read one whole parameter from a checkpoint that `save_megatron` wrote. No model is needed."""
+    key = weight.name.replace(f".layers.{weight.layer}.", ".layers.")
+    for ours, theirs in STOCK_NAMES.items():
+        key = key.replace(ours, theirs)
+    data = torch.empty(weight.shape[weight.kind == "shared" :], dtype=torch.bfloat16)
+    offsets = [] if weight.layer is None else [(0, weight.layer, layers)]
+    shard = dist_checkpointing.ShardedTensor.from_rank_offsets(
+        key, data, *offsets, prepend_axis_num=len(offsets)
+    )
+    return dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key].view(
+        weight.shape
+    )
 
 
 @torch.no_grad()

@@ -1,9 +1,9 @@
 """The precision policy: one table from parameter to format, which trainer and sampler both read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nvfp4_rl.config.architecture import Architecture
-from nvfp4_rl.config.precision import Format, Precision
+from nvfp4_rl.config.precision import BF16, Format, Override, Precision
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.yaml_text import Key
 from nvfp4_rl.errors import UserError
@@ -34,40 +34,61 @@ class Policy:
     def quantized(self) -> list[Choice]:
         return [choice for choice in self.choices.values() if choice.format != "bf16"]
 
+    def unquantized(self) -> "Policy":
+        return Policy(BF16, {name: replace(choice, format="bf16") for name, choice in self.choices.items()})
+
 
 def resolve(precision: Precision, architecture: Architecture) -> Policy:
-    weights = inventory(architecture)
-    choices: dict[str, Choice] = {}
+    overridden: dict[str, Choice] = {}
     for index, override in enumerate(precision.overrides):
-        key = ("overrides", index)
-        try:
-            selected = [weights[name] for name in sorted(select_weights(override, architecture))]
-        except UserError as error:
-            raise PolicyError(key, str(error)) from None
-        experts = [weight for weight in selected if weight.kind != "dense"]
-        if not experts and override.format != "bf16":
-            raise PolicyError(
-                key, f"only experts can be quantized, and '{override}' selects {selected[0].label}."
-            )
-        for weight in experts:
-            choices.setdefault(
+        for weight in _overridden_experts(override, ("overrides", index), architecture):
+            overridden.setdefault(
                 weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}")
             )
-    for name, weight in weights.items():
-        routed = weight.kind == "routed"
-        choices.setdefault(
-            name,
-            Choice(weight, precision.experts, "experts")
-            if routed
-            else Choice(weight, "bf16", "not an expert"),
-        )
-
-    policy = Policy(precision, {name: choices[name] for name in weights})
-    for choice in policy.quantized:
-        if (width := choice.weight.shape[-1]) % 16:
-            problem = f"{choice.weight.label} has {width} inputs, and {choice.format} needs a multiple of 16."
-            raise PolicyError(("experts",), problem)
+    defaults: dict[str, tuple[Format, str]] = {
+        "routed": (precision.experts, "experts"),
+        "shared": ("bf16", "shared expert"),
+        "dense": ("bf16", "not an expert"),
+    }
+    weights = inventory(architecture).items()
+    policy = Policy(
+        precision, {name: overridden.get(name) or Choice(w, *defaults[w.kind]) for name, w in weights}
+    )
+    _check(policy)
     return policy
+
+
+def _overridden_experts(override: Override, key: Key, architecture: Architecture) -> list[Weight]:
+    """Shared experts are sensitive, so only a name pattern reaches them: a range of layers does not."""
+    try:
+        selected = select_weights(override, architecture)
+    except UserError as error:
+        raise PolicyError(key, str(error)) from None
+    experts = [
+        weight
+        for weight in selected
+        if weight.kind == "routed" or (weight.kind == "shared" and override.match)
+    ]
+    if not experts and override.format != "bf16":
+        raise PolicyError(
+            key, f"only experts can be quantized, and '{override}' selects {selected[0].label}."
+        )
+    return experts
+
+
+def _check(policy: Policy) -> None:
+    precision = policy.precision
+    for option in ("hadamard", "stochastic_rounding"):
+        if getattr(precision, option) and precision.backward != "quantized":
+            raise PolicyError((option,), "applies only to 'backward: quantized'.")
+    both_axes = precision.backward == "quantized" or precision.weight_block == "16x16"
+    for choice in policy.quantized:
+        if choice.format == "fp8" and precision.backward == "quantized":
+            raise PolicyError(("backward",), f"'quantized' is for NVFP4, and {choice.weight.label} is FP8.")
+        for size in choice.weight.shape[1 if both_axes else 2 :]:
+            if size % 16:
+                problem = f"{choice.weight.label} has a width of {size}, and {choice.format} needs a multiple of 16."
+                raise PolicyError(("experts",), problem)
 
 
 def recipe_policy(recipe: Recipe, architecture: Architecture, stage: str = "trainer") -> Policy:
@@ -83,7 +104,7 @@ def frozen_weights(recipe: Recipe, architecture: Architecture) -> set[str]:
     frozen: set[str] = set()
     for index, selector in enumerate(recipe.model.freeze):
         try:
-            frozen |= select_weights(selector, architecture)
+            frozen |= {weight.name for weight in select_weights(selector, architecture)}
         except UserError as error:
             raise recipe.error(("model", "freeze", index), str(error)) from None
     if frozen == set(inventory(architecture)):

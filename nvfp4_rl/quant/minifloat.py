@@ -13,17 +13,19 @@ _BYTE_VALUES = torch.tensor([(low, high) for high in _E2M1_VALUES for low in _E2
 _FP32_EXPONENT = 0x7F800000
 
 
-def round_e2m1(magnitudes: Tensor) -> Tensor:
-    """Return the E2M1 magnitude nearest to each non-negative FP32 value, as FP32."""
+def round_e2m1(magnitudes: Tensor, stochastic: bool = False) -> Tensor:
+    """Round non-negative FP32 values to E2M1 magnitudes: the nearest, or a neighbour that is right on average."""
     limited = magnitudes.clamp(max=E2M1_MAX)
     binade = (limited.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
     step = binade.clamp_(min=1.0).mul_(0.5)
-    return limited.div_(step).round_().mul_(step)
+    steps = limited.div_(step)
+    rounded = steps.floor() + (torch.rand_like(steps) < steps.frac()) if stochastic else steps.round_()
+    return rounded.mul_(step)
 
 
-def pack_e2m1(values: Tensor) -> Tensor:
+def pack_e2m1(values: Tensor, stochastic: bool = False) -> Tensor:
     """Round FP32 `[..., K]` to E2M1 codes, two to a byte with the even column in the low nibble."""
-    magnitudes = round_e2m1(values.abs())
+    magnitudes = round_e2m1(values.abs(), stochastic)
     # The index rises by 2 per unit up to 2, by 1 per unit up to 4, and by 1/2 per unit beyond.
     index = magnitudes.clamp(max=2.0) + (magnitudes + magnitudes.clamp(max=4.0)) * 0.5
     codes = index.to(torch.uint8) | ((values < 0).to(torch.uint8) << 3)

@@ -53,12 +53,13 @@ class NVFP4Tensor:
 
 @dataclass(frozen=True)
 class NVFP4Scheme:
-    """How block scales are chosen."""
+    """How block scales and codes are chosen."""
 
     four_over_six: Literal["mse", "mae"] | None = None
     bound: int = 448
     fast_error: bool = False
     block_rows: int = 1
+    stochastic: bool = False
 
     @property
     def peak(self) -> float:
@@ -139,7 +140,7 @@ def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme) -> tuple[Tens
         six, four = round_e4m3(target).float(), round_e4m3(target * 1.5).float()
         error_six, error_four = (_block_error(magnitudes, s, amax, gain, scheme) for s in (six, four))
         scales = torch.where(error_four < error_six, four, six)
-    codes = pack_e2m1(blocks * _multiplier(scales, gain))
+    codes = pack_e2m1(blocks * _multiplier(scales, gain), scheme.stochastic)
     return codes.flatten(1), scales.to(torch.float8_e4m3fn)
 
 

@@ -48,6 +48,11 @@ def exact_reward(response: str, answer: str) -> float:
     return float(response.strip() == answer.strip())
 
 
+def checksum_reward(response: str, answer: str) -> float:
+    """For tests of the machinery: a random model meets it half of the time, so every step has a gradient."""
+    return float(sum(response.encode()) % 2)
+
+
 def load_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
     """Return a shipped function by name, or the one at `package.module:name` or `file.py:name`."""
     source, colon, attribute = shipped.get(name, name).rpartition(":")

@@ -5,13 +5,12 @@ import hashlib
 import logging
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 import yaml
 
 from nvfp4_rl.config.recipe import Parallel, Recipe
-from nvfp4_rl.config.run_folder import Saved, exclusive, latest, resumable
+from nvfp4_rl.config.run_folder import Saved, exclusive, resumable
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, start_world
 from nvfp4_rl.precision.policy import frozen_weights
@@ -25,8 +24,8 @@ from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.pretrain import pretrained
 from nvfp4_rl.train.rollouts import Rollouts
 from nvfp4_rl.train.samplers import ColocatedSamplers, Samplers
+from nvfp4_rl.train.self_check import check_gradients, check_run
 from nvfp4_rl.train.stopping import Stopped, StopSignal
-from nvfp4_rl.train.summaries import eval_metrics
 from nvfp4_rl.train.trainer import Trainer
 from nvfp4_rl.train.workbench import Workbench
 
@@ -73,25 +72,6 @@ def train(recipe: Recipe, device_type: str) -> bool:
         return finished
 
 
-def evaluate(recipe: Recipe, device_type: str) -> dict[str, Any]:
-    """Evaluate the run's newest weights, or without a run those of `model.path`, in the sampler's precision."""
-    saved, stage = latest(Path(recipe.output_dir, "checkpoints")), Path(recipe.output_dir, "pretrained")
-    with start_world(Rendezvous.of_job(), recipe.parallel, device_type) as world:
-        bench = Workbench(recipe, world, StopSignal())
-        weights = saved.folder / "weights" if saved else stage if stage.exists() else bench.source
-        if weights is None:
-            raise recipe.error(
-                "output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path."
-            )
-        task, samplers = (
-            load_task(recipe, bench.chat),
-            ColocatedSamplers(world, bench.player(), frozenset(), bench.stop),
-        )
-        samplers.update(_frozen_model(bench, "rollout", weights), version=0)
-        groups = Rollouts(recipe, task, samplers).evaluate()
-        return {"weights": str(weights)} | eval_metrics(groups, recipe.eval.samples)
-
-
 def _reinforce(
     bench: Workbench,
     task: Task,
@@ -110,8 +90,11 @@ def _reinforce(
     trainer = Trainer(model, passes, recipe.optimizer, bench.megatron, recipe.algorithm.value.lr)
     _describe(bench, trainer, task, frozen)
 
+    if recipe.self_check:
+        check_gradients(trainer)
+
     # The reference is always read from where RL began, never from the checkpoint.
-    reference = _frozen_model(bench, "trainer", start) if recipe.algorithm.kl else None
+    reference = bench.frozen_model("trainer", start) if recipe.algorithm.kl else None
     inputs = {"data.path": task.fingerprint} | (
         {"model.path": _fingerprint(reference, bench)} if reference else {}
     )
@@ -128,16 +111,12 @@ def _reinforce(
     except Stopped:
         checkpoints.save()
         raise
+    if recipe.self_check and world.rank == 0:
+        check_run(folder)
     before, after = log.accuracies[0], log.accuracies[max(log.accuracies)]
     logger.info(
         f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}"
     )
-
-
-def _frozen_model(bench: Workbench, stage: str, weights: Path | None) -> LanguageModel:
-    model = bench.model(stage, weights).requires_grad_(False)
-    model.requantize()
-    return model
 
 
 def _fingerprint(model: LanguageModel, bench: Workbench) -> str:

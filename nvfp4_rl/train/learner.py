@@ -65,6 +65,7 @@ class Learner:
     def update(self, samples: list[Sample], step: int) -> dict[str, Any]:
         """Return the mean metrics of the step's updates, and the gap before the first of them."""
         scale = lr_scale(self._recipe.optimizer, step, self._recipe.steps)
+        self._trainer.seed_rounding(self._recipe.seed, step)
         objective = partial(loss, self._recipe.algorithm)
         updates = [self._trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
         if self._recipe.rollout.audit:

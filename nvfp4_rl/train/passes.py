@@ -26,14 +26,14 @@ class Passes:
     temperature: float = 1.0
     balance_loss: float = 0.0
 
-    def backward(self, ddp: Any, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
-        """Accumulate the gradient of the sum of `objective`, and return its statistics."""
+    def backward(self, model: Any, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
+        """Accumulate the gradient of the sum of `objective`, and return its statistics. `model` may be in DDP."""
 
         def finish(scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
             loss, statistics = objective(scores, micro)
             return loss, {name: value.detach() for name, value in (statistics | {"loss": loss}).items()}
 
-        local = self._run(ddp, ddp.module, samples, finish, forward_only=False)
+        local = self._run(model, samples, finish, forward_only=False)
         parts = self.world.gather([{name: value.item() for name, value in part.items()} for part in local])
         return {
             name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]
@@ -51,18 +51,18 @@ class Passes:
             ]
             return scores["logprobs"].sum(), list(zip(micro.members, each, strict=True))
 
-        local = self._run(model, model, samples, finish, forward_only=True)
+        local = self._run(model, samples, finish, forward_only=True)
         by_number = dict(self.world.gather([pair for part in local for pair in part]))
         return [by_number[number] for number in range(len(samples))]
 
     def _run(
         self,
         runner: Any,
-        model: LanguageModel,
         samples: Sequence[Sample],
         finish: Callable[[Scores, MicroBatch], tuple[Tensor, Any]],
         forward_only: bool,
     ) -> list[Any]:
+        model: LanguageModel = getattr(runner, "module", runner)
         ranks, lengths = self.world.groups.dp, [len(sample.tokens) - 1 for sample in samples]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
 

@@ -60,6 +60,7 @@ def _train(bench: Workbench, corpus: Corpus, parent: Path, saved: Saved | None) 
     try:
         for step in range(checkpoints.step + 1, settings.steps + 1):
             bench.stop.check(world)
+            trainer.seed_rounding(recipe.seed, step)
             scale = lr_scale(settings.optimizer, step, settings.steps)
             metrics = trainer.step(_batch(bench, corpus, step), _cross_entropy, scale)
             journal.add(step, metrics)

@@ -6,7 +6,7 @@ from typing import Any
 from nvfp4_rl.model.parallel import World
 
 
-class Stopped(Exception):  # noqa: N818
+class Stopped(Exception):
     """Raised on every rank together."""
 
 

@@ -1,8 +1,7 @@
 """One optimizer step, on Megatron's DDP and distributed optimizer."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,11 @@ from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.megatron_checkpoint import sharded_parameters
 from nvfp4_rl.patches import adam_state
+from nvfp4_rl.precision.inventory import Weight
 from nvfp4_rl.train.guards import GradientGuard
 from nvfp4_rl.train.megatron_settings import MegatronSettings
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Objective, Passes
-
-logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -52,23 +50,21 @@ class Trainer:
             chunks, None, **options
         )
         self.optimizer = _build_optimizer(self.ddp, settings, megatron)
-        self.guard = GradientGuard(model, settings)
+        self.guard = GradientGuard(settings)
         self._prepare_adams()
         model.requantize()
 
     @property
     def optimizer_name(self) -> str:
-        classes = {type(adam) for adam in self._adams()}
+        classes = {type(part.optimizer) for part in self._optimizers()}
         return ", ".join(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in classes)
 
     def step(self, samples: Sequence[Sample], objective: Objective, lr_scale: float = 1.0) -> dict[str, Any]:
         """Update the weights, unless the guard objects, and quantize them once."""
-        self.ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        statistics = self.passes.backward(self.ddp, samples, objective)
+        statistics = self.accumulate(samples, objective)
         self.optimizer.prepare_grads()
         grad_norm = float(self.optimizer.get_grad_norm())
-        verdict = self.guard.judge(statistics["loss"], grad_norm)
+        verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
         if not verdict.skipped:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr_scale * (
@@ -77,6 +73,33 @@ class Trainer:
             self.optimizer.step()
             self.model.requantize()
         return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
+
+    def accumulate(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
+        """Compute and reduce the gradient, and return the objective's statistics."""
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        return self.passes.backward(self.ddp, samples, objective)
+
+    def gradient_shards(self) -> Iterator[tuple[Weight, Any, slice]]:
+        """Yield the part of each flattened `main_grad` that is reduced on this rank. No two ranks overlap."""
+        for weight, module in self.model.holders():
+            for part in self._optimizers():
+                if module.weight in part.model_param_gbuf_map and not getattr(module.weight, "shared", False):
+                    span = part._get_model_param_range_map(module.weight)["param"]
+                    yield weight, module.weight, slice(span.start, span.end)
+
+    def gradient_norms(self) -> dict[str, float]:
+        """Return each parameter's. Every rank must call this."""
+        weights = [choice.weight for choice in self.model.blueprint.policy.choices.values()]
+        squares = torch.zeros(len(weights), device=self.passes.world.device)
+        for weight, parameter, span in self.gradient_shards():
+            squares[weights.index(weight)] = parameter.main_grad.flatten()[span].norm().square()
+        torch.distributed.all_reduce(squares)
+        return dict(zip((weight.label for weight in weights), squares.sqrt().tolist(), strict=True))
+
+    def seed_rounding(self, seed: int, step: int) -> None:
+        """Stochastic rounding is the only user of torch's generator. Seeding it each step leaves nothing to save."""
+        torch.manual_seed(hash((seed, step, self.passes.world.rank)))
 
     def save(self, folder: Path) -> None:
         """Save all that training needs beside the policy's weights."""
@@ -108,11 +131,12 @@ class Trainer:
         }
         return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
 
-    def _adams(self) -> list[Any]:
-        return [part.optimizer for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
+    def _optimizers(self) -> list[Any]:
+        """Megatron has one for the experts and one for the rest, unless they are frozen."""
+        return [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
 
     def _prepare_adams(self) -> None:
-        for adam in self._adams():
+        for adam in (part.optimizer for part in self._optimizers()):
             if isinstance(adam, torch.optim.Adam):  # Megatron's choice without Transformer Engine or apex
                 adam_state.apply(adam)
                 for group in adam.param_groups:

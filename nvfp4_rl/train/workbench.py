@@ -98,6 +98,11 @@ class Workbench:
             load_huggingface(model, weights)
         return model
 
+    def frozen_model(self, stage: str, weights: Path | None) -> LanguageModel:
+        model = self.model(stage, weights).requires_grad_(False)
+        model.requantize()
+        return model
+
     def player(self) -> Player:
         recipe, rollout = self.recipe, self.recipe.rollout
         limits = Limits(rollout.max_batch, recipe.longest_sequence, recipe.cache_tokens)

@@ -16,7 +16,8 @@ H100 = machine.GPU("H100", 81559 << 20, "9.0")
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_recipe_passes_its_checks(path):
-    assert check_recipe(load_recipe(path)).experts > 1
+    corpus = [f"pretrain.data={SHIPPED}"] if "pretrain_to_rl" in path.name else []
+    assert check_recipe(load_recipe(path, corpus)).experts > 1
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from nvfp4_rl.config.precision import BF16
@@ -11,14 +10,7 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.huggingface import load_huggingface
 from nvfp4_rl.model.language_model import LanguageModel
 from tests.helpers import assert_near
-from tests.models import GRANITE, QWEN3, blueprint_for, random_tokens
-
-
-def reference_model(config):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(mean="norm" in name, std=0.1).copy_(parameter.bfloat16())
-    return model.eval()
+from tests.models import GRANITE, QWEN2, QWEN3, blueprint_for, random_tokens, reference_model
 
 
 def load(world, folder, **options):
@@ -34,8 +26,9 @@ def load(world, folder, **options):
         (QWEN3 | {"rope_theta": 1e6}, {"max_shard_size": "200KB"}),
         (QWEN3 | {"norm_topk_prob": False}, {"save_original_format": False}),
         (GRANITE, {}),
+        (QWEN2, {}),
     ],
-    ids=["qwen3-per-expert-sharded", "qwen3-stacked", "granite"],
+    ids=["qwen3-per-expert-sharded", "qwen3-stacked", "granite", "qwen2"],
 )
 @torch.no_grad()
 def test_logits_equal_transformers(world, tmp_path, config, saving):

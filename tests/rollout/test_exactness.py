@@ -10,7 +10,7 @@ from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.rollout.requests import Request
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from tests.models import GRANITE, MIXED, QWEN3, blueprint_for, random_model, random_tokens, sampler_for
+from tests.models import GRANITE, MIXED, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, sampler_for
 
 
 def requests(temperature=1.0, lengths=(1, 5, 64, 100), max_tokens=40):
@@ -39,8 +39,14 @@ def largest_gap(model, groups, replay=False):
 
 @pytest.mark.parametrize(
     ("config", "precision", "temperature"),
-    [(QWEN3, MIXED, 1.0), (QWEN3, Precision(), 0.7), (QWEN3, BF16, 1.3), (GRANITE, MIXED, 0.3)],
-    ids=["mixed", "nvfp4", "bf16", "granite"],
+    [
+        (QWEN3, MIXED, 1.0),
+        (QWEN3, Precision(), 0.7),
+        (QWEN3, BF16, 1.3),
+        (GRANITE, MIXED, 0.3),
+        (QWEN2, MIXED, 1.0),
+    ],
+    ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts"],
 )
 def test_no_gap_in_any_packing(world, config, precision, temperature):
     model = random_model(world, config, precision)

@@ -10,14 +10,15 @@ import torch
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.rollout.requests import Request
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
-from tests.models import GRANITE, QWEN3, random_model, sampler_for
-from nvfp4_rl.rollout.requests import Request
+from tests.models import GRANITE, QWEN2, QWEN3, random_model, sampler_for
 
 CASES = {
     "qwen3": (QWEN3, Precision(overrides=[{"match": "*.1.*.down_proj", "format": "bf16"}]), False),
+    "qwen2": (QWEN2, Precision(overrides=[{"match": "*.0.*.shared_expert", "format": "fp8"}]), False),
     "granite": (GRANITE, Precision(backward="original"), True),
 }
 
@@ -34,22 +35,9 @@ def samples():
 def whole_gradients(world, trainer):
     """Each rank's optimizer has the reduced gradient of a slice of each parameter."""
     pieces = []
-    for weight, module in trainer.model.holders():
-        for part in trainer.optimizer.chained_optimizers:
-            if module.weight in part.model_param_gbuf_map and not getattr(module.weight, "shared", False):
-                span = part._get_model_param_range_map(module.weight)["param"]
-                first = (
-                    trainer.model.local_experts().start * module.weight[0].numel()
-                    if weight.kind == "routed"
-                    else 0
-                )
-                pieces.append(
-                    (
-                        weight,
-                        first + span.start,
-                        module.weight.main_grad.flatten()[span.start : span.end].clone(),
-                    )
-                )
+    for weight, parameter, span in trainer.gradient_shards():
+        first = trainer.model.local_experts().start * parameter[0].numel() if weight.kind == "routed" else 0
+        pieces.append((weight, first + span.start, parameter.main_grad.flatten()[span].clone()))
     gradients = {}
     for weight, start, values in world.gather(pieces):
         gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[

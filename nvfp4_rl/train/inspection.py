@@ -1,0 +1,83 @@
+"""Jobs that measure a model and change nothing: `eval` and `sensitivity`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.run_folder import latest
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import Rendezvous, World, start_world
+from nvfp4_rl.precision.inventory import Weight
+from nvfp4_rl.tasks.task import Task, load_task
+from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.rollouts import Rollouts
+from nvfp4_rl.train.samplers import ColocatedSamplers
+from nvfp4_rl.train.sensitivity import harm_by_projection
+from nvfp4_rl.train.stopping import StopSignal
+from nvfp4_rl.train.summaries import eval_metrics
+from nvfp4_rl.train.workbench import Workbench
+
+
+@dataclass(frozen=True)
+class _Subject:
+    world: World
+    weights: Path
+    model: LanguageModel
+    task: Task
+    samplers: ColocatedSamplers
+
+
+def evaluate(recipe: Recipe, device_type: str) -> dict[str, Any]:
+    with _subject(recipe, device_type) as subject:
+        groups = Rollouts(recipe, subject.task, subject.samplers).evaluate()
+        return {"weights": str(subject.weights)} | eval_metrics(groups, recipe.eval.samples)
+
+
+def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: int) -> dict[Weight, float]:
+    """Quantize every routed expert, sample responses to training prompts, and measure on those."""
+    if recipe.precision.experts == "bf16":
+        raise recipe.error(
+            "precision.experts", "there is nothing to measure: name the format that you plan to use."
+        )
+    precision = recipe.precision.model_copy(update={"overrides": []})
+    short = {"max_tokens": min(tokens, recipe.rollout.max_tokens), "exact": False, "precision": None}
+    changes = {
+        "precision": precision,
+        "rollout": recipe.rollout.model_copy(update=short | {"prompts": prompts, "max_staleness": 0}),
+        "eval": recipe.eval.model_copy(update={"samples": 1, "temperature": recipe.rollout.temperature}),
+        "trainer": recipe.trainer.model_copy(update={"recompute": False}),
+    }
+    recipe = recipe.model_copy(update=changes)
+    with _subject(recipe, device_type) as subject:
+        problems = Random(recipe.seed).sample(subject.task.train, min(prompts, len(subject.task.train)))
+        groups = Rollouts(recipe, replace(subject.task, held_out=problems), subject.samplers).evaluate()
+        subject.samplers.pause()
+        samples = [
+            Sample(np.array(t.tokens), np.array(t.sampled)) for group in groups for t in group.trajectories
+        ]
+        passes = Passes(subject.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
+        return harm_by_projection(subject.model, passes, samples)
+
+
+@contextmanager
+def _subject(recipe: Recipe, device_type: str) -> Iterator[_Subject]:
+    """Load the run's newest weights, or without a run those of `model.path`, in the sampler's precision."""
+    saved, pretrained = latest(Path(recipe.output_dir, "checkpoints")), Path(recipe.output_dir, "pretrained")
+    with start_world(Rendezvous.of_job(), recipe.parallel, device_type) as world:
+        bench = Workbench(recipe, world, StopSignal())
+        weights = saved.folder / "weights" if saved else pretrained if pretrained.exists() else bench.source
+        if weights is None:
+            raise recipe.error(
+                "output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path."
+            )
+        task, model = load_task(recipe, bench.chat), bench.frozen_model("rollout", weights)
+        samplers = ColocatedSamplers(world, bench.player(), frozenset(), bench.stop)
+        samplers.update(model, version=0)
+        yield _Subject(world, weights, model, task, samplers)

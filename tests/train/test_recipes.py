@@ -1,0 +1,80 @@
+"""Short runs of the presets and stages, in real processes."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.config.paths import SHIPPED
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
+from nvfp4_rl.train.corpus import load_corpus
+from nvfp4_rl.train.self_check import check_run
+from tests.processes import TINY, python_command, records, run, train
+
+CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
+
+
+def test_every_preset_pretrains_and_reinforces(tmp_path):
+    presets = sorted((SHIPPED / "precision").glob("*.yaml"))
+    for preset in presets:
+        text = f"extends: [{TINY}, {preset}]\noutput_dir: {tmp_path / preset.stem}\nsteps: 2\nlaunch: {{device: auto}}\n"
+        (tmp_path / preset.name).write_text(text + f"pretrain: {{steps: 2, precision: {preset.stem}}}")
+    program = "import sys; from nvfp4_rl.commands.main import nvfp4_rl as m; sys.exit(max(m(['train', r]) for r in sys.argv[1:]))"
+    run(python_command("-c", program, *(tmp_path / preset.name for preset in presets)))
+    last = {preset.stem: records(tmp_path / preset.stem)[-1] for preset in presets}
+    assert len({row["grad_norm"] for row in last.values()} - {0, None}) == 5
+    assert {name for name, row in last.items() if row["logprob_gap_max"] > 0} == {"nvfp4_pretrain"}
+
+
+def test_the_self_check_passes_on_two_ranks(tmp_path):
+    settings = [
+        "parallel.expert=2",
+        "launch.device=cpu",
+        "steps=2",
+        "rollout.max_tokens=4",
+        "model.config.num_hidden_layers=2",
+    ]
+    assert (
+        train(tmp_path, *settings, recipe="self_check.yaml", ranks=2).stdout.count("Self-check passed") == 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"logprob_gap_max": 1e-7}, "largest gap"), ({"grad_norm": 0}, "1 of 2 steps")]
+)
+def test_the_self_check_can_fail(tmp_path, change, message):
+    good = {"logprob_gap_max": 0, "logprob_gap_tokens": 9, "grad_norm": 1, "lr": 1, "skipped_updates": 0}
+    (tmp_path / "metrics.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
+    with pytest.raises(UserError, match=f"self-check failed.*{message}"):
+        check_run(tmp_path)
+
+
+def corpus_of(path):
+    corpus = load_corpus(load_recipe(TINY, [f"pretrain.data={path}", "pretrain.sequence_length=3"]), CHAT)
+    return [corpus.sequence(number).tolist() for number in range(3)]
+
+
+def test_pretraining_on_text_files(tmp_path):
+    (tmp_path / "a.txt").write_text("abcd", encoding="utf-8-sig")
+    (tmp_path / "b.jsonl").write_text('{"text": "ef"}\n\n{"text": "g"}\n')
+    assert sorted(map(CHAT.tokenizer.decode, corpus_of(tmp_path))) == [
+        "abcd",
+        "d<|end|>ef",
+        "f<|end|>g<|end|>",
+    ]
+    (tmp_path / "b.jsonl").write_text('{"text": "ef"}\n{"txt": "g"}\n')
+    with pytest.raises(UserError, match=r"b\.jsonl:2: expected a JSON object"):
+        corpus_of(tmp_path)
+
+
+def test_pretraining_on_megatrons_indexed_data(tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(str(tmp_path / "data.bin"), dtype=np.uint16)
+    for document in (range(4), range(4, 10)):
+        builder.add_document(torch.tensor(document), [len(document)])
+    builder.finalize(str(tmp_path / "data.idx"))
+    assert sorted(corpus_of(tmp_path / "data.idx")) == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7, 8, 9]]
