@@ -22,6 +22,7 @@ _TILES = (
 )
 _BUSY_PROGRAMS = 120  # about one for each multiprocessor
 _WIDENED_VALUES = 1 << 18  # a CPU widens weights in pieces that stay in its cache
+_FEW_ROWS = 32  # up to here, the BLAS is twice as fast with the weights on the left
 
 
 def linear(x: Tensor, weight: Tensor, exact: bool, dtype: torch.dtype | None = None) -> Tensor:
@@ -81,6 +82,8 @@ class _Linear(torch.autograd.Function):
 def _widened_matmul(x: Tensor, weight: Tensor, wide: torch.dtype, dtype: torch.dtype) -> Tensor:
     x = x.to(wide)
     pieces = weight.split(max(_WIDENED_VALUES // weight.shape[1], 1))
+    if len(x) <= _FEW_ROWS:
+        return torch.cat([piece.to(wide) @ x.T for piece in pieces]).to(dtype).T.contiguous()
     products = [(x @ piece.to(wide).T).to(dtype) for piece in pieces]
     return products[0] if len(products) == 1 else torch.cat(products, 1)
 
