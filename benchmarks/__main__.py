@@ -27,9 +27,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a Hopper GPU with 80 GB.")
     with start_world(Rendezvous.alone(), Parallel(), "cuda") as world:
-        print(
-            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth() / 1e12:.2f} TB/s"
-        )
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth() / 1e12:.2f} TB/s")
         for name in names:
             torch.manual_seed(0)
             rows = list(benchmarks[name](world))

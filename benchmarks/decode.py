@@ -114,20 +114,13 @@ def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
 @torch.no_grad()
 def _floor_seconds(sampler: Sampler, batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that a batch of random tokens chooses."""
-    model, routes = sampler.model, []
+    model = sampler.model
+    routes: list[torch.Tensor] = []
     model(replace(pack([random_tokens(batch, QWEN3)], sampler.device), chosen=routes))
-    total = (
-        batch
-        * context
-        * QWEN3["num_hidden_layers"]
-        * 2
-        * QWEN3["num_key_value_heads"]
-        * QWEN3["head_dim"]
-        * 2
-    )
+    total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
     for weight, module in model.holders():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-        if weight.kind == "routed":
+        if weight.kind == "routed" and weight.layer is not None:
             size *= len(routes[weight.layer].unique()) / QWEN3["num_experts"]
         total += 0 if weight.name == EMBEDDING else size
     return total / bandwidth()

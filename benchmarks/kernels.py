@@ -73,6 +73,4 @@ def _gemm_seconds(module: Experts, x: torch.Tensor, probs: torch.Tensor, groups:
         gate_up, down = (
             partial(torch._grouped_mm, mat2=linear.weight.mT, offs=groups.offsets[1:]) for linear in linears
         )
-    return kernel_seconds(
-        lambda: (swiglu(gate_up(rows), scale1), sum_rows(down(inner), groups.rows, probs, scale2))
-    )
+    return kernel_seconds(lambda: (swiglu(gate_up(rows), scale1), sum_rows(down(inner), groups.rows, probs, scale2)))

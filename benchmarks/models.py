@@ -46,15 +46,11 @@ def full_sampler(world: World, precision: Precision, limits: Limits) -> Sampler:
     """All 48 layers. Each holds its own copy of one random layer, since no trainer of that size fits."""
     sampler = Sampler(blueprint(world, QWEN3, precision), world.alone, limits)
     with sampler.updating(version=0) as model:
-        load_weights(
-            model, repeated_weights(random_model(world, QWEN3 | {"num_hidden_layers": 1}, BF16), model)
-        )
+        load_weights(model, repeated_weights(random_model(world, QWEN3 | {"num_hidden_layers": 1}, BF16), model))
     return sampler
 
 
-def repeated_weights(
-    one_layer: LanguageModel, target: LanguageModel
-) -> Iterator[tuple[str, list[torch.Tensor]]]:
+def repeated_weights(one_layer: LanguageModel, target: LanguageModel) -> Iterator[tuple[str, list[torch.Tensor]]]:
     policy, small = target.blueprint.policy, one_layer.blueprint.architecture
     versions = {
         format: dict(gather_weights(one_layer, resolve(Precision(experts=format), small)))

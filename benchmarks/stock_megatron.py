@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -26,9 +27,7 @@ def stock_megatron(world: World) -> Iterator[Row]:
     spread_routing(model.embedding.word_embeddings.weight)
     ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
     ddp = DistributedDataParallel(model.config, ddp_config, model)
-    settings = OptimizerConfig(
-        lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
-    )
+    settings = OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
     optimizer = get_megatron_optimizer(settings, [ddp])
     batches = torch.randint(FOUR_LAYERS["vocab_size"], (MICRO_BATCHES, 1, TOKENS + 1), device=world.device)
 
@@ -43,7 +42,7 @@ def stock_megatron(world: World) -> Iterator[Row]:
     yield {"BF16 ms": wall_seconds(step, 5) * 1e3}
 
 
-def stock_model(config: dict) -> torch.nn.Module:
+def stock_model(config: dict[str, Any]) -> Any:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -81,10 +80,6 @@ def stock_model(config: dict) -> torch.nn.Module:
         params_dtype=torch.bfloat16,
         **dict.fromkeys(fusions, True),
     )
-    spec = get_gpt_layer_with_transformer_engine_spec(
-        config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True
-    )
+    spec = get_gpt_layer_with_transformer_engine_spec(config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True)
     rope = {"position_embedding_type": "rope", "rotary_base": config["rope_theta"]}
-    return GPTModel(
-        settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope
-    ).bfloat16()
+    return GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()

@@ -59,12 +59,8 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
 
     def step() -> None:
         number = next(steps)
-        seeds = (
-            np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
-        )
-        requests = [
-            Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds
-        ]
+        seeds = np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
+        requests = [Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds]
         groups = []
         for prompt, completions in enumerate(sampler.generate(requests)):
             trajectories = [Trajectory("policy", reward=completion.index % 2) for completion in completions]
@@ -106,6 +102,4 @@ def _recipe(precision: Precision) -> Recipe:
 
 
 def _trainer(world: World, recipe: Recipe) -> Trainer:
-    return Trainer(
-        random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer
-    )
+    return Trainer(random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer)

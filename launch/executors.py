@@ -35,9 +35,7 @@ def executor(recipe: Recipe) -> Any:
     if launch.executor == "local":
         return nemo_run.LocalExecutor(env_vars={"PYTHONUNBUFFERED": "1"})
     tunnel = nemo_run.SSHTunnel(**slurm.ssh.model_dump()) if slurm.ssh else nemo_run.LocalTunnel(job_dir="")
-    own_tools = (
-        "" if slurm.container or slurm.ssh else f'export PATH={shlex.quote(sys.prefix + "/bin")}:"$PATH"'
-    )
+    own_tools = "" if slurm.container or slurm.ssh else f'export PATH={shlex.quote(sys.prefix + "/bin")}:"$PATH"'
     return nemo_run.SlurmExecutor(
         account=slurm.account or "ACCOUNT",  # only a dry run gets here without one
         partition=slurm.partition,

@@ -17,16 +17,12 @@ def apply() -> None:
 
     def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = real_type(self, *args, **kwargs)
-        return (
-            result.replace("torch.", "torch.cuda.")
-            if isinstance(result, str) and _from_megatron()
-            else result
-        )
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) and _from_megatron() else result
 
     def cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self if _from_megatron() else real_cuda(self, *args, **kwargs)
 
-    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign]
+    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign, assignment]
 
 
 def _from_megatron() -> bool:

@@ -27,7 +27,5 @@ def world():
     from nvfp4_rl.config.recipe import Parallel
     from nvfp4_rl.model.parallel import Rendezvous, start_world
 
-    with start_world(
-        Rendezvous.alone(), Parallel(), "cuda" if torch.cuda.is_available() else "cpu"
-    ) as started:
+    with start_world(Rendezvous.alone(), Parallel(), "cuda" if torch.cuda.is_available() else "cpu") as started:
         yield started

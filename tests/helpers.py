@@ -9,9 +9,7 @@ def assert_same_bits(actual, expected):
     differing = (actual != expected).nonzero()
     if len(differing):
         first = tuple(differing[0].tolist())
-        raise AssertionError(
-            f"{len(differing)} differ, first at {first}: {actual[first]} != {expected[first]}"
-        )
+        raise AssertionError(f"{len(differing)} differ, first at {first}: {actual[first]} != {expected[first]}")
 
 
 def assert_near(actual, expected, tolerance=1e-2):

@@ -72,9 +72,7 @@ def reference_model(config):
 
 
 def sampler_for(world, model, max_batch=16, max_length=256, cache_tokens=4096, blueprint=None, **options):
-    sampler = Sampler(
-        blueprint or model.blueprint, world.alone, Limits(max_batch, max_length, cache_tokens), **options
-    )
+    sampler = Sampler(blueprint or model.blueprint, world.alone, Limits(max_batch, max_length, cache_tokens), **options)
     update_sampler(sampler, model, version=0)
     return sampler
 

@@ -45,9 +45,7 @@ def without_times(rows):
 def stored_tensors(checkpoint):
     """Read a Megatron checkpoint with PyTorch alone."""
     entries = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    tensors = {
-        k: torch.empty(e.size, dtype=e.properties.dtype) for k, e in entries.items() if hasattr(e, "size")
-    }
+    tensors = {k: torch.empty(e.size, dtype=e.properties.dtype) for k, e in entries.items() if hasattr(e, "size")}
     load(tensors, checkpoint_id=checkpoint, no_dist=True)
     return tensors
 

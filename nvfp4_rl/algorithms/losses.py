@@ -11,9 +11,7 @@ from torch import Tensor
 _MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 
-def token_weights(
-    lengths: Tensor, prompts: Tensor, average: Literal["token", "prompt", "sequence"]
-) -> Tensor:
+def token_weights(lengths: Tensor, prompts: Tensor, average: Literal["token", "prompt", "sequence"]) -> Tensor:
     """Return the weight of one token of each response. Over all tokens they sum to 1."""
     unit = {"token": torch.zeros_like(prompts), "prompt": prompts, "sequence": torch.arange(len(lengths))}
     units, unit_of = unit[average].unique(return_inverse=True)

@@ -30,9 +30,7 @@ def check_settings(recipe: Recipe) -> None:
 
 def _check_sources(recipe: Recipe) -> None:
     if recipe.model.path is None and recipe.model.tokenizer is None:
-        raise recipe.error(
-            "model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random."
-        )
+        raise recipe.error("model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random.")
     if recipe.pretrain.steps and recipe.pretrain.data is None:
         raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
     if not recipe.steps and not recipe.pretrain.steps:
@@ -55,13 +53,9 @@ def _check_layout(recipe: Recipe) -> None:
             f"{recipe.trainer_ranks}.",
         )
     if recipe.prompts_in_flight < recipe.rollout.prompts:
-        raise recipe.error(
-            "rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}."
-        )
+        raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
     if recipe.cache_tokens < recipe.longest_sequence:
-        raise recipe.error(
-            "rollout.cache_tokens", f"must hold the longest sequence, {recipe.longest_sequence} tokens."
-        )
+        raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence, {recipe.longest_sequence} tokens.")
 
 
 def _check_exactness(recipe: Recipe) -> None:
@@ -75,9 +69,7 @@ def _check_exactness(recipe: Recipe) -> None:
             f"cannot agree. Set it to token. {way_out}",
         )
     if recipe.rollout.precision not in (None, recipe.precision):
-        raise recipe.error(
-            "rollout.precision", f"a sampler with its own policy cannot be exact. Remove it. {way_out}"
-        )
+        raise recipe.error("rollout.precision", f"a sampler with its own policy cannot be exact. Remove it. {way_out}")
 
 
 def _check_algorithm(recipe: Recipe) -> None:
@@ -85,13 +77,9 @@ def _check_algorithm(recipe: Recipe) -> None:
     if rollout.samples < 2 and (algorithm.name == "grpo" or algorithm.drop_uniform_groups):
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:
-        raise recipe.error(
-            "algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}."
-        )
+        raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
     if algorithm.overlong_tokens > rollout.max_tokens:
-        raise recipe.error(
-            "algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}."
-        )
+        raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
 
 def _check_model(recipe: Recipe, model: Architecture) -> None:

@@ -9,9 +9,7 @@ from nvfp4_rl.config.run_folder import exclusive, resumable
 def launch(recipe: Recipe, dry_run: bool) -> int:
     settings = recipe.launch
     if settings.executor == "local" and settings.nodes > 1:
-        raise recipe.error(
-            "launch.nodes", "the local executor has one node. Set launch.nodes=1, or use slurm."
-        )
+        raise recipe.error("launch.nodes", "the local executor has one node. Set launch.nodes=1, or use slurm.")
     files_are_here = settings.slurm.ssh is None
     check_settings(recipe)
     model = check_recipe(recipe) if files_are_here else None
@@ -19,9 +17,7 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
         if settings.executor == "slurm":
             check_submission(recipe, model)
         elif model is None:
-            raise recipe.error(
-                "launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null."
-            )
+            raise recipe.error("launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null.")
         else:
             check_machine(recipe, model)
         if files_are_here:

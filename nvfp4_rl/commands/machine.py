@@ -74,9 +74,7 @@ def _check_gpus(recipe: Recipe, model: Architecture, gpus: list[GPU]) -> None:
         advice = "A small model also runs with launch.device=cpu." if gpus else ""
         raise recipe.error(
             "launch",
-            f"{_needs(recipe, model)}. This machine has {_count(gpus)}. {advice} {_QUICKSTART}".replace(
-                "  ", " "
-            ),
+            f"{_needs(recipe, model)}. This machine has {_count(gpus)}. {advice} {_QUICKSTART}".replace("  ", " "),
         )
     if gpus[0].capability != "9.0":
         raise recipe.error(
@@ -88,9 +86,7 @@ def _check_gpus(recipe: Recipe, model: Architecture, gpus: list[GPU]) -> None:
         for choice in recipe_policy(recipe, model, stage).choices.values():
             multiples = (8, 8) if choice.format == "bf16" else (128, 64)
             sizes = choice.weight.shape[1:]
-            if choice.weight.kind != "dense" and any(
-                size % step for size, step in zip(sizes, multiples, strict=True)
-            ):
+            if choice.weight.kind != "dense" and any(size % step for size, step in zip(sizes, multiples, strict=True)):
                 problem = f"{choice.weight.label} is {sizes[0]} x {sizes[1]}, and the GPU's {choice.format} GEMM needs"
                 raise recipe.error("model", f"{problem} multiples of {multiples[0]} x {multiples[1]}.")
 

@@ -18,29 +18,19 @@ EXIT_ERROR, EXIT_STOPPED = 2, 130
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models."
-    )
+    parser = argparse.ArgumentParser(prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
     plan = _recipe_command(commands, "plan", _plan, "show each module's format and the memory per GPU")
     plan.add_argument("--json", action="store_true", help="print JSON")
-    _recipe_command(
-        commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's"
-    )
-    summary = (
-        "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
-    )
+    _recipe_command(commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's")
+    summary = "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
     sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
-    sensitivity.add_argument(
-        "--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)"
-    )
+    sensitivity.add_argument("--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)")
     sensitivity.add_argument("--prompts", type=_count, default=32, help="training prompts to respond to (32)")
     sensitivity.add_argument("--tokens", type=_count, default=64, help="the longest response (64)")
     sensitivity.add_argument("--whole-layers", action="store_true", help="as NVFP4 export needs")
-    sensitivity.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`"
-    )
+    sensitivity.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`")
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
     export.add_argument("output", type=Path, metavar="OUT_DIR")
@@ -60,15 +50,11 @@ def nemo_run(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nemo-run", epilog=epilog)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     launch = _recipe_command(commands, "launch", _launch, "run a recipe as a NeMo-Run experiment")
-    launch.add_argument(
-        "--dry-run", action="store_true", help="check the recipe and show the job, but start nothing"
-    )
+    launch.add_argument("--dry-run", action="store_true", help="check the recipe and show the job, but start nothing")
     return _run(parser, argv)
 
 
-def _recipe_command(
-    commands: Any, name: str, run: Callable[..., int], summary: str
-) -> argparse.ArgumentParser:
+def _recipe_command(commands: Any, name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
     parser.add_argument("settings", metavar="key=value", nargs="*", help="such as optimizer.lr=1e-6")
@@ -125,7 +111,9 @@ def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
     size = int(os.environ.get("WORLD_SIZE", 1))
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if size == 1 and recipe.launch.world_size > 1:
-        problem = f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
+        problem = (
+            f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
+        )
         raise recipe.error("launch.processes", problem)
     launch = recipe.launch.model_copy(update={"nodes": size // processes, "processes": processes})
     recipe = recipe.model_copy(update={"launch": launch})

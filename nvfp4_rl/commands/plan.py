@@ -42,9 +42,7 @@ def show(summary: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, width=max(Console().width, 110))
     for key, title in (("modules", None), ("sampler_modules", "In the sampler")):
         if key in summary:
-            table = Table(
-                "Module", "Layers", "Format", "Parameters", "Rule", title=title, box=box.SIMPLE_HEAD
-            )
+            table = Table("Module", "Layers", "Format", "Parameters", "Rule", title=title, box=box.SIMPLE_HEAD)
             for row in module_rows(summary[key]):
                 table.add_row(*row)
             console.print(table)
@@ -90,7 +88,5 @@ def _modules(policy: Policy) -> list[dict[str, Any]]:
 def _ranges(layers: list[int]) -> str:
     if layers == [None]:
         return ""
-    runs = [
-        [layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
-    ]
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -31,9 +31,7 @@ def show_and_write(harms: Mapping[Weight, float], budget: float, whole_layers: b
 
     size = _size(kept) / _size(harms)
     removed = sum(harms[weight] for weight in kept) / total
-    summary = (
-        f"{size:.1%} of the routed experts' parameters in BF16 remove an estimated {removed:.0%} of the KL."
-    )
+    summary = f"{size:.1%} of the routed experts' parameters in BF16 remove an estimated {removed:.0%} of the KL."
     lines = [f"    - {{match: {weight.label}, format: bf16}}" for weight in kept]
     header = ["# From `nvfp4-rl sensitivity`, most sensitive first.", f"# {summary}", "precision:"]
     output.write_text("\n".join([*header, "  overrides:" if kept else "  overrides: []", *lines, ""]))

@@ -99,19 +99,15 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
         hint = did_you_mean(model_type, FAMILIES)
         raise UserError(f"model_type is '{model_type}'; supported are {', '.join(FAMILIES)}.{hint}")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    given = {"rope_type": rope.get("type")} | config | rope
-    given = {key: value for key, value in given.items() if value is not None}
+    merged: dict[str, Any] = {"rope_type": rope.get("type")} | config | rope
+    given = {key: value for key, value in merged.items() if value is not None}
     if FAMILIES[model_type].trainable:
         _check_supported(given)
-    if isinstance(heads := given.get("num_attention_heads"), int) and isinstance(
-        given.get("hidden_size"), int
-    ):
+    if isinstance(heads := given.get("num_attention_heads"), int) and isinstance(given.get("hidden_size"), int):
         given.setdefault("head_dim", given["hidden_size"] // max(heads, 1))
 
     settings = _SHARED_SETTINGS | FAMILIES[model_type].settings
-    found = {
-        name: given[key] for name, keys in settings.items() for key in keys.split()[::-1] if key in given
-    }
+    found = {name: given[key] for name, keys in settings.items() for key in keys.split()[::-1] if key in given}
     try:
         architecture = Architecture(config=config, **FAMILIES[model_type].defaults | found)
     except ValidationError as error:

@@ -21,6 +21,4 @@ Count = Annotated[int, Field(ge=0, strict=True), Whole]
 Positive = Annotated[int, Field(ge=1, strict=True), Whole]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Untyped = Annotated[
-    dict[str, Any], BeforeValidator(lambda value: {} if value is None else guess_types(value))
-]
+Untyped = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else guess_types(value))]

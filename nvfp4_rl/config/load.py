@@ -41,9 +41,7 @@ def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]
     if any(path.samefile(descendant) for descendant in descendants):
         raise UserError(f"{descendants[-1]}: extends: the files extend each other in a circle: {chain}.")
     if len(descendants) > MAX_EXTENDS_DEPTH or len(seen) > MAX_FILES:
-        raise UserError(
-            f"{path}: extends: more than {MAX_EXTENDS_DEPTH} levels or {MAX_FILES} files: {chain}."
-        )
+        raise UserError(f"{path}: extends: more than {MAX_EXTENDS_DEPTH} levels or {MAX_FILES} files: {chain}.")
     own = yaml_text.read_file(path)
     if not isinstance(own.values, dict):
         raise UserError(f"{path}: a recipe must be a mapping, with lines such as 'steps: 100'.")
@@ -101,9 +99,7 @@ def _overlay(document: Document, newer: Document) -> None:
             document.origins.setdefault(key[:size], origin)
 
 
-def _expand_presets(
-    document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]
-) -> None:
+def _expand_presets(document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]) -> None:
     """Where a `precision` is a preset's name or a file, put that one's whole `precision` in its place."""
     for prefix in ((), ("pretrain",), ("rollout",)):
         values, key = document.values.get(prefix[0]) if prefix else document.values, (*prefix, "precision")

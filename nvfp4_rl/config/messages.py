@@ -46,14 +46,14 @@ def explain(error: ValidationError) -> tuple[Key, str]:
 def keys_of(section: type[BaseModel], prefix: Key = ()) -> Iterator[Key]:
     for name, field in section.model_fields.items():
         yield (*prefix, name)
-        for inner in _sections_in(field.annotation):
+        for inner in sections_in(field.annotation):
             yield from keys_of(inner, (*prefix, name))
 
 
-def _sections_in(annotation: Any) -> list[type[BaseModel]]:
+def sections_in(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
-    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+    return [section for argument in get_args(annotation) for section in sections_in(argument)]
 
 
 def _nearest_key(key: Key) -> str:

@@ -57,9 +57,7 @@ def _find_input(text: str, key: tuple[str, str], document: Document, hub: bool =
             return str(candidate.absolute())
     if hub and _HUB_NAME.fullmatch(text) and path.suffix not in _FILE_SUFFIXES and not path.parent.is_dir():
         return text
-    raise key_error(
-        key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.origins
-    )
+    raise key_error(key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.origins)
 
 
 def _nearest_file(name: Path, candidates: list[Path]) -> str:

@@ -40,9 +40,7 @@ class Selector(Section):
         return self
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{key}: {getattr(self, key)}" for key in Selector.model_fields if getattr(self, key)
-        )
+        return ", ".join(f"{key}: {getattr(self, key)}" for key in Selector.model_fields if getattr(self, key))
 
 
 class Override(Selector):

@@ -40,9 +40,7 @@ class Saved:
         except (OSError, ValueError) as error:
             raise damaged(folder, f"state.json cannot be read: {error}") from None
         if state["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format version {state['format_version']}: it needs a newer nvfp4-rl."
-            )
+            raise UserError(f"{folder} has format version {state['format_version']}: it needs a newer nvfp4-rl.")
         return cls(folder, state)
 
     @property
@@ -53,9 +51,7 @@ class Saved:
         """Return the settings that differ from those it was made with. Newer keys count as their defaults."""
         then = flatten(Recipe.model_validate(self.state["recipe"]).model_dump(mode="json"))
         now = flatten(recipe.model_dump(mode="json"))
-        differing = (
-            key for key in then | now if then.get(key) != now.get(key) and not key.startswith(_INCIDENTAL)
-        )
+        differing = (key for key in then | now if then.get(key) != now.get(key) and not key.startswith(_INCIDENTAL))
         return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
 
     def same_pretraining(self, recipe: Recipe) -> bool:

@@ -103,7 +103,7 @@ class _Builder:
             return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._build_mapping(node, key, depth + 1)
-        if node.style:
+        if isinstance(node, yaml.ScalarNode) and node.style:
             return node.value
         return None if node.tag.endswith(":null") else Unquoted(node.value)
 

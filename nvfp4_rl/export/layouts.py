@@ -32,9 +32,7 @@ def check_expressible(policy: Policy, model: Architecture, layout: str) -> None:
     }
     for reason, applies in reasons.items():
         if applies:
-            raise UserError(
-                f"the {layout} format cannot express this run's policy: {reason}. Use --format bf16."
-            )
+            raise UserError(f"the {layout} format cannot express this run's policy: {reason}. Use --format bf16.")
 
 
 def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: float) -> dict[str, Tensor]:

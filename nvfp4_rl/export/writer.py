@@ -47,9 +47,7 @@ def export(run: Path, target: Path, layout: str) -> str:
         with tempfile.TemporaryDirectory(dir=target.absolute().parent, suffix=".partial") as scratch:
             not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt")
             folder = shutil.copytree(source, Path(scratch, "model"), ignore=not_for_serving)
-            _write_config(
-                folder, model, None if layout == "bf16" else layouts.quantization_config(layout, policy)
-            )
+            _write_config(folder, model, None if layout == "bf16" else layouts.quantization_config(layout, policy))
             with start_world(Rendezvous.alone(), Parallel(), "cpu"):
                 _write_shards(folder, _tensors(source, model, policy, layout))
             folder.rename(target)
@@ -74,7 +72,7 @@ def _tensors(source: Path, model: Architecture, policy: Policy, layout: str) -> 
         q = quantize_rows(values.flatten(0, 1), how.weights, len(values))
         assert isinstance(q, NVFP4Tensor)
         codes, scales = (unfuse(weight, part, model, per_expert=True) for part in (q.codes, q.scales))
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, amax in zip(codes, q.amax.repeat_interleave(len(weight.modules)), strict=True):
             parts = layouts.projection(layout, codes[name], scales[name], amax, how.weights.peak)
             tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
@@ -82,15 +80,14 @@ def _tensors(source: Path, model: Architecture, policy: Policy, layout: str) -> 
 
 
 def _write_shards(folder: Path, parameters: Iterator[dict[str, Tensor]]) -> None:
-    index, total = {}, 0
+    index: dict[str, str] = {}
+    total = 0
     for number, shard in enumerate(_batched(parameters), 1):
         save_file(shard, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
         index |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    _write_json(
-        folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index}
-    )
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})
 
 
 def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

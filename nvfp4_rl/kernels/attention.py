@@ -49,7 +49,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         starts, longest = ctx.sequences.starts, ctx.sequences.most_queries
         no_dropout_state = grad.new_zeros(2, dtype=torch.uint64)
         grads = torch.ops.aten._flash_attention_backward(
@@ -60,19 +60,13 @@ class _Attention(torch.autograd.Function):
         return *grads, None, None
 
 
-def _padded_attention(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, wide: torch.dtype
-) -> Tensor:
+def _padded_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, wide: torch.dtype) -> Tensor:
     """Pad each sequence with repeats of its own last token, so that none sees another's values."""
     starts, lengths = sequences.starts[:-1, None].long(), sequences.lengths[:, None].long()
     counts = sequences.starts.diff()[:, None]
     place, key_position = torch.arange(sequences.most_queries), torch.arange(int(lengths.max()))
     query, key = place.minimum(counts - 1), key_position.minimum(lengths - 1)
-    slots = (
-        starts + key
-        if sequences.pages is None
-        else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
-    )
+    slots = starts + key if sequences.pages is None else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
 
     def gather(x: Tensor, index: Tensor) -> Tensor:
         return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(wide)
@@ -90,9 +84,7 @@ def _tile(rows: int) -> tuple[int, int, int]:
     return (16, 4, 3) if rows <= 16 else (128, 8, 3)
 
 
-def _launch(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int
-) -> tuple[Tensor, Tensor]:
+def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int) -> tuple[Tensor, Tensor]:
     (tokens, heads, size), groups, pages = q.shape, k.shape[1], sequences.pages
     rows = sequences.most_queries * (heads // groups)
     tile, warps, stages = _tile(rows)
@@ -162,9 +154,7 @@ def _attention_kernel(
             tl.maximum(begin, diagonal) if masked else begin, end if masked else tl.minimum(end, diagonal)
         ):
             slot = (
-                start + tile * KEYS
-                if pages_ptr is None
-                else tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
+                start + tile * KEYS if pages_ptr is None else tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
             )
             offset = slot.to(tl.int64) * (GROUPS * SIZE)
             if masked:

@@ -16,9 +16,7 @@ def combine(values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tenso
     return _Combine.apply(values, row_scale, rows, probs.contiguous())
 
 
-def sum_rows(
-    values: Tensor, rows: Tensor, probs: Tensor | None = None, row_scale: Tensor | None = None
-) -> Tensor:
+def sum_rows(values: Tensor, rows: Tensor, probs: Tensor | None = None, row_scale: Tensor | None = None) -> Tensor:
     """`combine` without autograd. A missing factor is 1."""
     (tokens, count), width = rows.shape, values.shape[1]
     if values.is_cuda:
@@ -42,7 +40,7 @@ class _Combine(torch.autograd.Function):
         return sum_rows(values, rows, probs, row_scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, row_scale, rows, probs = ctx.saved_tensors
         grad_values = torch.empty_like(values)
         if grad.is_cuda:
@@ -77,9 +75,7 @@ def _sum_kernel(
         weight = 1.0 if probs_ptr is None else tl.load(probs_ptr + token * COUNT + rank)
         if row_scale_ptr is not None:
             weight *= tl.load(row_scale_ptr + row)
-        total = tl.fma(
-            tl.load(values_ptr + row * WIDTH + column, column < WIDTH).to(tl.float32), weight, total
-        )
+        total = tl.fma(tl.load(values_ptr + row * WIDTH + column, column < WIDTH).to(tl.float32), weight, total)
     tl.store(out_ptr + token * WIDTH + column, total, column < WIDTH)
 
 

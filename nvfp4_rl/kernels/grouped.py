@@ -68,9 +68,7 @@ def _weight_gradient_kernel(
     product = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
     for start in range(first, stop, TILE_ROWS):
         row = (start + tl.arange(0, TILE_ROWS))[:, None]
-        grad = tl.load(
-            grad_ptr + row.to(tl.int64) * OUTPUTS + outputs, (row < stop) & (outputs < OUTPUTS), 0.0
-        )
+        grad = tl.load(grad_ptr + row.to(tl.int64) * OUTPUTS + outputs, (row < stop) & (outputs < OUTPUTS), 0.0)
         x = tl.load(x_ptr + row.to(tl.int64) * INPUTS + inputs, (row < stop) & (inputs < INPUTS), 0.0)
         product = tl.dot(tl.trans(grad), x, product)
     total = total_ptr + (expert.to(tl.int64) * OUTPUTS + outputs[:, None]) * INPUTS + inputs

@@ -69,7 +69,7 @@ class _Linear(torch.autograd.Function):
         return matmul(x, weight, exact, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         grad, grad_weight = grad.to(x.dtype), None
         if ctx.needs_input_grad[1]:

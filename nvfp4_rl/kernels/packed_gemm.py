@@ -79,11 +79,7 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
     from humming.transform import prepare_layer_config
 
     blocks = {"bs_dtype": "float8e4m3", "weight_scale_group_size": BLOCK, "weight_scale_2_type": "tensor"}
-    schema = (
-        HummingWeightSchema(b_dtype="float4e2m1", **blocks)
-        if nvfp4
-        else HummingWeightSchema(b_dtype="float8e4m3")
-    )
+    schema = HummingWeightSchema(b_dtype="float4e2m1", **blocks) if nvfp4 else HummingWeightSchema(b_dtype="float8e4m3")
     return prepare_layer_config(*shape[1:], schema, num_experts=shape[0], torch_dtype=torch.bfloat16)
 
 

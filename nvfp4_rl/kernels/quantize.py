@@ -38,9 +38,7 @@ def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantiz
     if isinstance(q, NVFP4Tensor) and isinstance(scheme, NVFP4Scheme):
         codes, scales = q.codes.view(torch.int32), q.scales.view(torch.uint8)
         error = scheme.four_over_six or "none"
-        _nvfp4_kernel[(rows,)](
-            x, codes, scales, q.amax, BLOCKS=blocks, PEAK=scheme.peak, ERROR=error, **options
-        )
+        _nvfp4_kernel[(rows,)](x, codes, scales, q.amax, BLOCKS=blocks, PEAK=scheme.peak, ERROR=error, **options)
     else:
         _fp8_kernel[(rows,)](x, q.codes.view(torch.uint8), q.amax, LANES=blocks * BLOCK, **options)
     return q
@@ -143,9 +141,7 @@ def _multiplier(scale: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round(
-    magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
+def _round(magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """Round to `BITS` mantissa bits, by adding a number so large that FP32 itself drops the rest."""
     limited = tl.minimum(magnitude, LARGEST)
     binade = (limited.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)

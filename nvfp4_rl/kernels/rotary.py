@@ -209,9 +209,7 @@ def _backward_kernel(
             along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
             g1, g2 = (g1 - x1 * along) * inverse_rms, (g2 - x2 * along) * inverse_rms
         is_value = place > QUERIES
-        _store_halves(
-            grad_qkv_ptr + fused, tl.where(is_value, raw1, g1), tl.where(is_value, raw2, g2), inside
-        )
+        _store_halves(grad_qkv_ptr + fused, tl.where(is_value, raw1, g1), tl.where(is_value, raw2, g2), inside)
     if q_norm_ptr is not None:
         for norm in tl.static_range(2):
             its_heads = place < QUERIES if norm == 0 else place == QUERIES

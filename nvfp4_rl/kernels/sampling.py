@@ -40,9 +40,7 @@ def _gumbel_kernel(
     uniform = tl.minimum((bits.to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # Unlikely tokens win on tiny uniforms, where 1 - uniform would lose every digit.
     exponential = tl.where(uniform < 1e-3, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
-    best, place = tl.max(
-        logits - tl.log(exponential) * tl.load(temperature_ptr + row), 0, return_indices=True
-    )
+    best, place = tl.max(logits - tl.log(exponential) * tl.load(temperature_ptr + row), 0, return_indices=True)
     out = row * tl.num_programs(1) + piece
     tl.store(best_ptr + out, best)
     tl.store(tokens_ptr + out, tl.minimum(piece * LANES + place, VOCABULARY - 1))  # NaN logits point anywhere

@@ -28,7 +28,7 @@ class _SwiGLU(torch.autograd.Function):
         return (torch.nn.functional.silu(gate.double()) * up).to(gate_up.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         gate_up, row_scale = ctx.saved_tensors
         if grad.is_cuda:
             return _launch(gate_up, row_scale, grad.contiguous(), torch.empty_like(gate_up)), None

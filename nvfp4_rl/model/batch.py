@@ -30,8 +30,7 @@ def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) 
     starts = np.concatenate([[0], lengths.cumsum()])
     positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
     tensors = [
-        to_device(array.astype(np.int32), device)
-        for array in (np.concatenate(sequences), positions, starts, lengths)
+        to_device(array.astype(np.int32), device) for array in (np.concatenate(sequences), positions, starts, lengths)
     ]
     return Batch(tensors[0], tensors[1], Sequences(tensors[2], tensors[3], int(lengths.max())))
 

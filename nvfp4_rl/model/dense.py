@@ -47,9 +47,7 @@ class SelfAttention(MegatronModule):
         self.fused_shape = (model.kv_heads, model.heads // model.kv_heads + 2, model.head_size)
         self.scale = model.attention_scale or model.head_size**-0.5
         self.table = rotary_table(model.max_positions, model.head_size, model.rope_theta, blueprint.device)
-        self.linear_qkv = Linear(
-            blueprint, model.hidden_size, (model.heads + 2 * model.kv_heads) * model.head_size
-        )
+        self.linear_qkv = Linear(blueprint, model.hidden_size, (model.heads + 2 * model.kv_heads) * model.head_size)
         self.qkv_bias = Bias(blueprint, len(self.linear_qkv.weight)) if model.qkv_bias else None
         self.q_layernorm = RMSNorm(blueprint, model.head_size) if model.qk_norm else None
         self.k_layernorm = RMSNorm(blueprint, model.head_size) if model.qk_norm else None
@@ -58,9 +56,7 @@ class SelfAttention(MegatronModule):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         qkv = self.linear_qkv(x)
         qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
-        q_norm, k_norm = (
-            None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm)
-        )
+        q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
         rotary = Rotary(self.table, q_norm, k_norm, self.eps)
         if batch.cache is None or batch.slots is None:
             q, k, v = split_heads(qkv, batch.positions, rotary, self.exact)

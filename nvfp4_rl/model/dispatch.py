@@ -6,7 +6,7 @@ import torch
 from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor
 
-from nvfp4_rl.kernels.routing import Groups, group_by_expert
+from nvfp4_rl.kernels.routing import group_by_expert
 
 
 class Dispatch:
@@ -27,7 +27,7 @@ class Dispatch:
             self._sent, self._received = torch.stack([sent, received]).view(2, ranks, -1).sum(2).tolist()
             local = torch.arange(experts, device=chosen.device) % (experts // ranks)
             arrivals = local.repeat_interleave(received, output_size=sum(self._received))
-            self.groups: Groups = group_by_expert(arrivals[:, None], experts // ranks)
+            self.groups = group_by_expert(arrivals[:, None], experts // ranks)
 
     def send(self, per_token: Tensor) -> Tensor:
         if self._group.size() == 1:
@@ -38,6 +38,4 @@ class Dispatch:
         """Return computed rows to their tokens' ranks. Differentiable."""
         if self._group.size() == 1:
             return per_row
-        return all_to_all(
-            self._group, per_row.index_select(0, self.groups.rows[:, 0]), self._sent, self._received
-        )
+        return all_to_all(self._group, per_row.index_select(0, self.groups.rows[:, 0]), self._sent, self._received)

@@ -61,18 +61,14 @@ class ExpertLinear(torch.nn.Module):
     def requantize(self) -> None:
         """Bring the quantized weights up to date. Gate and up share their FP32 scale."""
         if self.quantization:
-            self.quantized = quantize_rows(
-                self.weight.flatten(0, 1), self.quantization.weights, self.shape[0]
-            )
+            self.quantized = quantize_rows(self.weight.flatten(0, 1), self.quantization.weights, self.shape[0])
             self.packed.load(self.quantized)
 
     def forward(self, x: Tensor, dispatch: Dispatch) -> tuple[Tensor, Tensor | None]:
         """Project tokens, or rows that are already sorted by expert. Return the values and their row scale."""
         return _Projection.apply(x, self.weight, self, dispatch)
 
-    def sharded_state_dict(
-        self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any
-    ) -> dict[str, Any]:
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         key, ep, axis = f"{prefix}weight", self.groups.ep, len(sharded_offsets)
         if self.shared:
             data, offsets, replicas = self.weight.data[0], sharded_offsets, self.groups.dp
@@ -83,11 +79,7 @@ class ExpertLinear(torch.nn.Module):
                 self.groups.expt_dp,
             )
         replica = (0, 0, replicas.rank())
-        return {
-            key: ShardedTensor.from_rank_offsets(
-                key, data, *offsets, replica_id=replica, prepend_axis_num=axis
-            )
-        }
+        return {key: ShardedTensor.from_rank_offsets(key, data, *offsets, replica_id=replica, prepend_axis_num=axis)}
 
 
 class _Projection(torch.autograd.Function):
@@ -120,7 +112,7 @@ class _Projection(torch.autograd.Function):
         return linear.packed(rows, groups.offsets, linear.exact), row_scale
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         linear, dispatch, saved = ctx.linear, ctx.dispatch, ctx.saved_tensors
         offsets, grad_x, grad_weight = dispatch.groups.offsets, None, None
         if ctx.needs_input_grad[0]:
@@ -141,9 +133,7 @@ def _sorted(arrived: Tensor, linear: ExpertLinear, dispatch: Dispatch) -> Tensor
 def _input_gradient(grad: Tensor, linear: ExpertLinear, offsets: Tensor) -> Tensor:
     mode, weights = linear.quantization and linear.quantization.backward, linear.weight.data
     if isinstance(mode, QuantizedBackward):
-        parts = [
-            mode.input_gradient(grad[rows], weights[expert]) for expert, rows in grouped.occupied(offsets)
-        ]
+        parts = [mode.input_gradient(grad[rows], weights[expert]) for expert, rows in grouped.occupied(offsets)]
         return torch.cat([grad.new_empty(0, linear.shape[2]), *parts]).to(grad.dtype)
     if mode == "dequantized":
         assert linear.quantized is not None
@@ -151,9 +141,7 @@ def _input_gradient(grad: Tensor, linear: ExpertLinear, offsets: Tensor) -> Tens
     return grouped.grouped_input_gradient(grad, weights, offsets)
 
 
-def _add_weight_gradient(
-    total: Tensor, grad: Tensor, x: Tensor, linear: ExpertLinear, offsets: Tensor
-) -> None:
+def _add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, linear: ExpertLinear, offsets: Tensor) -> None:
     if isinstance(mode := linear.quantization and linear.quantization.backward, QuantizedBackward):
         for expert, rows in grouped.occupied(offsets):
             total[expert] += mode.weight_gradient(grad[rows], x[rows])

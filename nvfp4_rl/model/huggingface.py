@@ -40,9 +40,7 @@ def load_huggingface(model: LanguageModel, folder: Path) -> None:
             elif per_expert:
                 count = len(weight.modules)
                 for expert, matrix in zip(experts, module.weight, strict=True):
-                    matrix.copy_(
-                        torch.cat([part[:] for part in parts[expert * count : (expert + 1) * count]])
-                    )
+                    matrix.copy_(torch.cat([part[:] for part in parts[expert * count : (expert + 1) * count]]))
             else:
                 module.weight.copy_(parts[0][experts.start : experts.stop])
 
@@ -51,9 +49,7 @@ def stored_shapes(weight: Weight, model: Architecture, per_expert: bool) -> dict
     """Return the checkpoint's tensors that make up `weight`, in the order in which they are fused."""
     if weight.kind == "routed" and per_expert:
         experts, outputs, inputs = weight.shape
-        names = (
-            module.replace(".experts.", f".experts.{e}.") for e in range(experts) for module in weight.modules
-        )
+        names = (module.replace(".experts.", f".experts.{e}.") for e in range(experts) for module in weight.modules)
         return {f"{name}.weight": (outputs // len(weight.modules), inputs) for name in names}
     if len(weight.modules) == 3:
         heads = zip(weight.tensors, (model.heads, model.kv_heads, model.kv_heads), strict=True)
@@ -63,9 +59,7 @@ def stored_shapes(weight: Weight, model: Architecture, per_expert: bool) -> dict
     return {family_name(weight, model): weight.shape}
 
 
-def unfuse(
-    weight: Weight, fused: torch.Tensor, model: Architecture, per_expert: bool
-) -> dict[str, torch.Tensor]:
+def unfuse(weight: Weight, fused: torch.Tensor, model: Architecture, per_expert: bool) -> dict[str, torch.Tensor]:
     """The inverse of loading. `fused` may have another last dimension, as packed codes and scales do."""
     shapes = stored_shapes(weight, model, per_expert)
     if len(weight.modules) == 3:
@@ -79,7 +73,7 @@ def unfuse(
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:
             file = files.enter_context(safe_open(path, "pt"))

@@ -64,9 +64,7 @@ class LanguageModel(GPTModel):
     def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return the differentiable log-probabilities of `tokens`, and the entropies."""
         divisor = self.logit_temperature(torch.full(tokens.shape, temperature, device=tokens.device))
-        return logprobs.token_logprobs(
-            hidden, self.shared_or_own_head(), tokens, divisor, self.blueprint.exact
-        )
+        return logprobs.token_logprobs(hidden, self.shared_or_own_head(), tokens, divisor, self.blueprint.exact)
 
     def values(self, hidden: Tensor) -> Tensor:
         return linear.linear(hidden, self.value_head, self.blueprint.exact, torch.float32)[:, 0]

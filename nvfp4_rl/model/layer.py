@@ -38,9 +38,7 @@ class MoE(MegatronModule):
         self.experts = Experts(config, blueprint, f"decoder.layers.{layer}.mlp.experts", groups)
         if self.model.shared_expert_size:
             self.own_group = groups.tp
-            self.shared_experts = Experts(
-                config, blueprint, f"decoder.layers.{layer}.mlp.shared_experts", groups
-            )
+            self.shared_experts = Experts(config, blueprint, f"decoder.layers.{layer}.mlp.shared_experts", groups)
             self.shared_gate = Linear(blueprint, self.model.hidden_size, 1)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -61,9 +59,7 @@ class MoE(MegatronModule):
         if not self.model.shared_expert_size:
             return routed
         gate = self.shared_gate(x, torch.float32).double().sigmoid().float()
-        return routed + self.shared_experts(
-            x, gate, Dispatch(torch.zeros_like(chosen[:, :1]), 1, self.own_group)
-        )
+        return routed + self.shared_experts(x, gate, Dispatch(torch.zeros_like(chosen[:, :1]), 1, self.own_group))
 
 
 class DecoderLayer(MegatronModule, BaseTransformerLayer):
@@ -71,9 +67,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         self, config: Any, blueprint: Blueprint, layer_number: int, pg_collection: Any, vp_stage: int | None
     ) -> None:
         super().__init__(config)
-        self.layer_number = layer_number + get_transformer_layer_offset(
-            config, vp_stage, pg_collection.pp.rank()
-        )
+        self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage, pg_collection.pp.rank())
         model, layer = blueprint.architecture, self.layer_number - 1
         self.recompute, self.residual_scale = blueprint.recompute, model.residual_scale
         self.input_layernorm = RMSNorm(blueprint, model.hidden_size)

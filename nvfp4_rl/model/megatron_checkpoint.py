@@ -37,12 +37,8 @@ def read_weight(folder: Path, weight: Weight, layers: int) -> torch.Tensor:
         key = key.replace(ours, theirs)
     data = torch.empty(weight.shape[weight.kind == "shared" :], dtype=torch.bfloat16)
     offsets = [] if weight.layer is None else [(0, weight.layer, layers)]
-    shard = dist_checkpointing.ShardedTensor.from_rank_offsets(
-        key, data, *offsets, prepend_axis_num=len(offsets)
-    )
-    return dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key].view(
-        weight.shape
-    )
+    shard = dist_checkpointing.ShardedTensor.from_rank_offsets(key, data, *offsets, prepend_axis_num=len(offsets))
+    return dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key].view(weight.shape)
 
 
 @torch.no_grad()

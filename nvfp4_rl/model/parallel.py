@@ -76,9 +76,7 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str) -> Iterat
         cpu_device.apply()
         cpu_tensor_methods.apply()
     backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(
-        backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=TIMEOUT
-    )
+    dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=TIMEOUT)
     parallel_state.initialize_model_parallel(
         expert_model_parallel_size=layout.expert,
         pipeline_model_parallel_size=layout.pipeline,
@@ -86,9 +84,7 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str) -> Iterat
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     own = groups.tp  # tensor parallelism is always 1
-    yield World(
-        device, groups, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None)
-    )
+    yield World(device, groups, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None))
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -73,9 +73,7 @@ def _weights(model: Architecture) -> Iterator[Weight]:
         attention = _latent_attention(model) if model.kv_rank else _attention(model)
         for weight in (*attention, *(_dense_mlp(model) if layer < model.dense_layers else _moe(model))):
             modules = tuple(f"model.layers.{layer}.{module}" for module in weight.modules)
-            yield replace(
-                weight, name=f"decoder.layers.{layer}.{weight.name}.weight", modules=modules, layer=layer
-            )
+            yield replace(weight, name=f"decoder.layers.{layer}.{weight.name}.weight", modules=modules, layer=layer)
     yield Weight("decoder.final_layernorm.weight", (model.hidden_size,), ("model.norm",))
     if not model.tied_embeddings:
         yield Weight("output_layer.weight", table, ("lm_head",))

@@ -56,9 +56,7 @@ def _trainer(recipe: Recipe, model: Architecture, stage: int, on_gpu: bool) -> d
             continue
         size = weight.size / (layout.expert if weight.kind == "routed" else 1)
         # A quantized weight is held as its original, its packed bytes, and those in the GEMM's layout.
-        copies = 2 + (
-            _PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu) if choice.format != "bf16" else 0
-        )
+        copies = 2 + (_PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu) if choice.format != "bf16" else 0)
         parts["weights"] += size * copies * (2 if recipe.algorithm.kl else 1)
         if name not in frozen:
             trained_layers.add(

@@ -42,18 +42,14 @@ def resolve(precision: Precision, architecture: Architecture) -> Policy:
     overridden: dict[str, Choice] = {}
     for index, override in enumerate(precision.overrides):
         for weight in _overridden_experts(override, ("overrides", index), architecture):
-            overridden.setdefault(
-                weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}")
-            )
+            overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
     defaults: dict[str, tuple[Format, str]] = {
         "routed": (precision.experts, "experts"),
         "shared": ("bf16", "shared expert"),
         "dense": ("bf16", "not an expert"),
     }
     weights = inventory(architecture).items()
-    policy = Policy(
-        precision, {name: overridden.get(name) or Choice(w, *defaults[w.kind]) for name, w in weights}
-    )
+    policy = Policy(precision, {name: overridden.get(name) or Choice(w, *defaults[w.kind]) for name, w in weights})
     _check(policy)
     return policy
 
@@ -64,15 +60,9 @@ def _overridden_experts(override: Override, key: Key, architecture: Architecture
         selected = select_weights(override, architecture)
     except UserError as error:
         raise PolicyError(key, str(error)) from None
-    experts = [
-        weight
-        for weight in selected
-        if weight.kind == "routed" or (weight.kind == "shared" and override.match)
-    ]
+    experts = [weight for weight in selected if weight.kind == "routed" or (weight.kind == "shared" and override.match)]
     if not experts and override.format != "bf16":
-        raise PolicyError(
-            key, f"only experts can be quantized, and '{override}' selects {selected[0].label}."
-        )
+        raise PolicyError(key, f"only experts can be quantized, and '{override}' selects {selected[0].label}.")
     return experts
 
 

@@ -150,9 +150,7 @@ def _multiplier(scales: Tensor, gain: Tensor) -> Tensor:
     return divide(1.0, step, gain.device).clamp(max=FP32_MAX)[..., None]
 
 
-def _block_error(
-    magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor, scheme: NVFP4Scheme
-) -> Tensor:
+def _block_error(magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor, scheme: NVFP4Scheme) -> Tensor:
     decoded = round_e2m1(magnitudes * _multiplier(scales, gain)).mul_(scales[..., None])
     if scheme.fast_error:
         difference = decoded.sub_(magnitudes * gain[..., None])

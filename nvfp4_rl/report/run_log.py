@@ -66,9 +66,7 @@ class Progress:
             return
         self._shown, filled = now, 20 * step // self._steps
         left = timedelta(seconds=round((now - self._start) / (step - self._done) * (self._steps - step)))
-        shown = "  ".join(
-            f"{name} {'-' if value is None else f'{value:.3g}':<6}" for name, value in figures.items()
-        )
+        shown = "  ".join(f"{name} {'-' if value is None else f'{value:.3g}':<6}" for name, value in figures.items())
         counter = f"{step:>{len(str(self._steps))}}/{self._steps}"
         logger.info(f"{self._stage} [{'#' * filled:.<20}] {counter}  {shown}  {left} left")
 
@@ -100,9 +98,7 @@ class RunLog:
         self._evaluations.add(step, metrics)
         self._add_episodes(step, episodes)
         self.accuracies[step] = metrics["accuracy"]
-        logger.info(
-            f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems"
-        )
+        logger.info(f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems")
 
     def _add_episodes(self, step: int, episodes: list[Record]) -> None:
         for episode in episodes:

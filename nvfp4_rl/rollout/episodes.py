@@ -96,9 +96,7 @@ class _Episode:
 
 
 class Player:
-    def __init__(
-        self, sampler: Sampler, chat: Chat, environments: Mapping[bool, Environment], max_tokens: int
-    ) -> None:
+    def __init__(self, sampler: Sampler, chat: Chat, environments: Mapping[bool, Environment], max_tokens: int) -> None:
         """`environments` has one for training and one for evaluation, by `Assignment.evaluating`."""
         self.sampler, self._chat, self._environments, self._max_tokens = (
             sampler,

@@ -47,9 +47,7 @@ class Sampler:
         releasable: bool = False,
     ) -> None:
         self.model = (
-            LanguageModel(replace(blueprint, packed_only=True, value_head=False), groups)
-            .requires_grad_(False)
-            .eval()
+            LanguageModel(replace(blueprint, packed_only=True, value_head=False), groups).requires_grad_(False).eval()
         )
         self.version: int | None = None
         self.limits, self.device, self._record_routes = limits, blueprint.device, record_routes
@@ -74,9 +72,7 @@ class Sampler:
 
     def submit(self, request: Request) -> list[Completion]:
         if (length := len(request.prompt) + request.max_tokens) > self.limits.max_length:
-            raise UserError(
-                f"a prompt and its response may have {self.limits.max_length} tokens, not {length}."
-            )
+            raise UserError(f"a prompt and its response may have {self.limits.max_length} tokens, not {length}.")
         return self.scheduler.add(request)
 
     @torch.no_grad()
@@ -91,9 +87,7 @@ class Sampler:
             sampled, outputs = self._decode()
         tokens, logprobs = (values[: len(sampled)] for values in outputs.drawn.tolist())
         if not math.isfinite(sum(logprobs)):
-            raise FloatingPointError(
-                "the sampler's logits are not finite: a weight or activation is NaN or inf"
-            )
+            raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
         finished = []
         for completion, token, logprob in zip(sampled, tokens, logprobs, strict=True):
             completion.tokens.append(int(token))
@@ -134,9 +128,7 @@ class Sampler:
         if outputs.routes is not None:
             per_admission = np.split(outputs.routes.cpu().numpy(), np.cumsum(lengths[:-1], dtype=int))
             for admission, routes in zip(admissions, per_admission, strict=True):
-                for (
-                    member
-                ) in admission.members:  # one that was preempted keeps the routes it was sampled with
+                for member in admission.members:  # one that was preempted keeps the routes it was sampled with
                     member.routes.extend(routes[len(member.routes) :])
         return sampled, outputs
 
@@ -165,9 +157,7 @@ class Sampler:
         given = inputs.device
         sequences = Sequences(given.starts, given.lengths, inputs.most_queries, given.pages)
         chosen: list[Tensor] | None = [] if self._record_routes else None
-        hidden = self.model(
-            Batch(given.tokens, given.positions, sequences, self._cache, given.slots, chosen=chosen)
-        )
+        hidden = self.model(Batch(given.tokens, given.positions, sequences, self._cache, given.slots, chosen=chosen))
         logits = self.model.logits(hidden[:, 0].index_select(0, given.rows))
         positions = given.positions.index_select(0, given.rows)
         tokens = sample(logits, self.model.logit_temperature(given.temperatures), given.seeds, positions)

@@ -61,7 +61,7 @@ class Scheduler:
                 self.waiting.popleft()
             prefix = [self._take(len(members)) for _ in range(shared)]
             for member in members:
-                self.running[member] = prefix + [self._take(1)] if rest else list(prefix)
+                self.running[member] = [*prefix, self._take(1)] if rest else list(prefix)
             first, *others = (self.running[member][-1] for member in members)
             admissions.append(Admission(members, [(first, other) for other in others if rest]))
             budget -= len(members[0].tokens)

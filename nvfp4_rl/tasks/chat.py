@@ -28,9 +28,7 @@ class Chat:
         text = self._render([*earlier, *_as_messages(messages)])
         if self.template and _REPLY not in text:
             raise UserError("the chat template drops earlier replies, so it cannot continue an episode.")
-        tokens = self.tokenizer.encode(
-            text.partition(_REPLY)[2] if earlier else text, add_special_tokens=False
-        )
+        tokens = self.tokenizer.encode(text.partition(_REPLY)[2] if earlier else text, add_special_tokens=False)
         return tokens[1:] if last_token in self.stop_tokens and tokens[:1] == [last_token] else tokens
 
     def reply(self, tokens: list[int]) -> str:

@@ -24,9 +24,7 @@ def choose_columns(names: Sequence[str], prompt: str | None, answer: str | None)
     return {"prompt": prompts, "answer": answers}
 
 
-def _choose(
-    names: Sequence[str], role: str, requested: str | None, known: list[tuple[str, ...]]
-) -> list[str]:
+def _choose(names: Sequence[str], role: str, requested: str | None, known: list[tuple[str, ...]]) -> list[str]:
     if requested is not None and requested in names:
         return [requested]
     for group in known if requested is None else [(_fold(requested),)]:
@@ -35,8 +33,7 @@ def _choose(
     if requested is None:
         raise UserError(f"no {role} column among {_listed(names)}. Name it with data.{role}_column.")
     raise UserError(
-        f"data.{role}_column is '{requested}', but the columns are {_listed(names)}."
-        + did_you_mean(requested, names)
+        f"data.{role}_column is '{requested}', but the columns are {_listed(names)}." + did_you_mean(requested, names)
     )
 
 

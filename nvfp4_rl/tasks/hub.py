@@ -17,9 +17,7 @@ def download(name: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:
     try:
         listing = get_cached_repo_tree(name, repo_type="dataset")
     except errors.CachedRepoTreeNotFoundError as error:
-        raise UserError(
-            f"The cache has no file list for {name}. Load it once with the hub in reach."
-        ) from error
+        raise UserError(f"The cache has no file list for {name}. Load it once with the hub in reach.") from error
     files = choose([file.path for file in listing])
     folder = _snapshot(name, files)
     return [folder / file for file in files]
@@ -27,15 +25,12 @@ def download(name: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:
 
 def _snapshot(name: str, files: list[str]) -> Path:
     try:
-        return Path(
-            snapshot_download(name, repo_type="dataset", allow_patterns=list(map(glob.escape, files)))
-        )
+        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=list(map(glob.escape, files))))
     except errors.GatedRepoError as error:
         raise UserError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(
-            f"'{name}' is not a file or folder here, and the hub has no such data set. "
-            "If it is private, set HF_TOKEN."
+            f"'{name}' is not a file or folder here, and the hub has no such data set. If it is private, set HF_TOKEN."
         ) from error
     except (OSError, errors.HTTPError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

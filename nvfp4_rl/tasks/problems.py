@@ -70,9 +70,7 @@ def load_problems(
     return [group[0][0] for group in groups if len(group) == 1]
 
 
-def _read_problems(
-    path: Path, prompt_column: str | None, answer_column: str | None
-) -> Iterator[tuple[Problem, Row]]:
+def _read_problems(path: Path, prompt_column: str | None, answer_column: str | None) -> Iterator[tuple[Problem, Row]]:
     columns: dict[str, list[str]] = {}
 
     def choose(names: Sequence[str]) -> list[str]:

@@ -91,9 +91,7 @@ def _choose_subset(source: str, subsets: list[str], requested: str | None) -> st
         raise UserError(f"data.subset is '{requested}', but the subsets of {source} are {listed}.{hint}")
     for subset in _DEFAULT_SUBSETS:
         if subset in subsets:
-            logger.warning(
-                "%s has the subsets %s. Using %s, as data.subset is unset.", source, listed, subset
-            )
+            logger.warning("%s has the subsets %s. Using %s, as data.subset is unset.", source, listed, subset)
             return subset
     raise UserError(f"{source} has the subsets {listed}. Choose one with data.subset.")
 

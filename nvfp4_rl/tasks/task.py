@@ -43,9 +43,7 @@ def load_task(recipe: Recipe, chat: Chat) -> Task:
         count = max(round(len(train) * data.holdout), 1)
         train, held_out = train[count:], train[:count]
     if not train:
-        raise recipe.error(
-            "data.path", "no problem is left to train on once the held-out ones are set aside."
-        )
+        raise recipe.error("data.path", "no problem is left to train on once the held-out ones are set aside.")
     if recipe.eval.prompts is not None and recipe.eval.prompts < len(held_out):
         held_out = Random(0).sample(held_out, recipe.eval.prompts)
     return Task(train, held_out)
@@ -75,9 +73,7 @@ def _load(recipe: Recipe, chat: Chat, key: str, split: Literal["train", "test"])
     else:
         columns = {"prompt_column": data.prompt_column, "answer_column": data.answer_column}
         problems = load_problems(source, split=split, subset=data.subset, **columns)
-    problems = [
-        replace(p, prompt=p.prompt + data.instruction) if isinstance(p.prompt, str) else p for p in problems
-    ]
+    problems = [replace(p, prompt=p.prompt + data.instruction) if isinstance(p.prompt, str) else p for p in problems]
     fitting = [problem for problem in problems if len(chat.opening(problem.prompt)) <= data.max_prompt_tokens]
     if not fitting:
         raise recipe.error("data.max_prompt_tokens", f"every prompt in {source} has more tokens than this.")

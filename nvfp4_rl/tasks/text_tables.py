@@ -134,9 +134,7 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
     """Return the index and the delimiter of the first line that has several cells and is no comment."""
     for index, line in enumerate(lines):
         with suppress(csv.Error):
-            widths = {
-                mark: sum(map(bool, next(csv.reader([line.strip()], delimiter=mark)))) for mark in ",;\t|"
-            }
+            widths = {mark: sum(map(bool, next(csv.reader([line.strip()], delimiter=mark)))) for mark in ",;\t|"}
             if max(widths.values()) > 1 and not line.startswith("# "):
                 return index, max(widths, key=widths.__getitem__)
     raise UserError("there is no header with two or more names separated by commas, semicolons or tabs.")

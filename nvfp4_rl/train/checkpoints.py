@@ -71,9 +71,7 @@ class Checkpoints:
         if self.step == self._saved_step:
             return
         state = {"step": self.step, "inputs": self._inputs, "recent_norms": self._trainer.guard.recent_norms}
-        with atomic_folder(
-            self._parent / f"step_{self.step:08}", self._recipe, state | self._position
-        ) as folder:
+        with atomic_folder(self._parent / f"step_{self.step:08}", self._recipe, state | self._position) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
             (folder / "training").mkdir(exist_ok=True)
             self._trainer.save(folder / "training")
@@ -105,9 +103,7 @@ def atomic_folder(target: Path, recipe: Recipe, state: dict[str, Any]) -> Iterat
         yield partial
         dist.barrier()
         if leader:
-            _seal(
-                partial, state | {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json")}
-            )
+            _seal(partial, state | {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json")})
             partial.rename(target)
             _sync(target.parent)
     except (OSError, CheckpointException) as error:
@@ -126,9 +122,7 @@ def _remove(folder: Path) -> None:
 
 
 def _seal(folder: Path, state: dict[str, Any]) -> None:
-    files = {
-        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-    }
+    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     (folder / "state.json").write_text(json.dumps(state | {"files": files}, indent=2))
     for path in (*folder.rglob("*"), folder):
         _sync(path)

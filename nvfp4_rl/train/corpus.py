@@ -26,9 +26,7 @@ class Corpus:
 def load_corpus(recipe: Recipe, chat: Chat) -> Corpus:
     source, length = str(recipe.pretrain.data), recipe.pretrain.sequence_length
     if source in GENERATORS:
-        return Corpus(
-            lambda number: _generated(source, chat, Random(f"pretrain {recipe.seed} {number}")), source
-        )
+        return Corpus(lambda number: _generated(source, chat, Random(f"pretrain {recipe.seed} {number}")), source)
     try:
         stream = _indexed(Path(source)) if source.endswith(".idx") else _tokenized(Path(source), chat)
     except UserError as error:
@@ -87,6 +85,4 @@ def _documents(source: Path) -> Iterator[str]:
             try:
                 yield from [json.loads(line)["text"] + ""] if line.strip() else []
             except (ValueError, KeyError, TypeError):
-                raise UserError(
-                    f"{file}:{number}: expected a JSON object with a string under 'text'."
-                ) from None
+                raise UserError(f"{file}:{number}: expected a JSON object with a string under 'text'.") from None

@@ -3,7 +3,6 @@
 import logging
 import math
 import statistics
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,30 +24,25 @@ class GradientGuard:
         self._settings, self._non_finite = settings, 0
         self.recent_norms: list[float] = []
 
-    def judge(
-        self, loss: float, grad_norm: float, norms_by_parameter: Callable[[], dict[str, float]]
-    ) -> Verdict:
+    def judge(self, loss: float, grad_norm: float, norms_by_parameter: Callable[[], dict[str, float]]) -> Verdict:
         """Every rank must call this, with the same numbers."""
         if not math.isfinite(loss + grad_norm):
             self._non_finite += 1
             problem = f"the loss is {loss} and the gradient norm is {grad_norm}"
             if self._non_finite >= _MAX_NON_FINITE:
-                raise FloatingPointError(
-                    f"{problem}, {self._non_finite} times in a row; the weights are untouched"
-                )
+                raise FloatingPointError(f"{problem}, {self._non_finite} times in a row; the weights are untouched")
             logger.warning(f"Skipping an update: {problem}.")
             return Verdict(skipped=True)
 
         self._non_finite, history = 0, self.recent_norms
         if grad_norm:  # steps with nothing to learn would make every other one a spike
             self.recent_norms = [*history, grad_norm][-_WINDOW:]
-        if len(history) < _LEAST_HISTORY or grad_norm <= self._settings.spike_factor * statistics.median(
-            history
-        ):
+        if len(history) < _LEAST_HISTORY or grad_norm <= self._settings.spike_factor * statistics.median(history):
             return Verdict(skipped=False)
-        largest = dict(Counter(norms_by_parameter()).most_common(3))
+        largest = dict(sorted(norms_by_parameter().items(), key=lambda pair: -pair[1])[:3])
+        sources = ", ".join(f"{name} ({norm:.3g})" for name, norm in largest.items())
         logger.warning(
             f"Gradient spike{', skipped' * self._settings.skip_spikes}: norm {grad_norm:.3g} against a median of "
-            f"{statistics.median(history):.3g}, from {', '.join(f'{name} ({norm:.3g})' for name, norm in largest.items())}."
+            f"{statistics.median(history):.3g}, from {sources}."
         )
         return Verdict(self._settings.skip_spikes, largest)

@@ -43,9 +43,7 @@ def evaluate(recipe: Recipe, device_type: str) -> dict[str, Any]:
 def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: int) -> dict[Weight, float]:
     """Quantize every routed expert, sample responses to training prompts, and measure on those."""
     if recipe.precision.experts == "bf16":
-        raise recipe.error(
-            "precision.experts", "there is nothing to measure: name the format that you plan to use."
-        )
+        raise recipe.error("precision.experts", "there is nothing to measure: name the format that you plan to use.")
     precision = recipe.precision.model_copy(update={"overrides": []})
     short = {"max_tokens": min(tokens, recipe.rollout.max_tokens), "exact": False, "precision": None}
     changes = {
@@ -59,9 +57,7 @@ def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: 
         problems = Random(recipe.seed).sample(subject.task.train, min(prompts, len(subject.task.train)))
         groups = Rollouts(recipe, replace(subject.task, held_out=problems), subject.samplers).evaluate()
         subject.samplers.pause()
-        samples = [
-            Sample(np.array(t.tokens), np.array(t.sampled)) for group in groups for t in group.trajectories
-        ]
+        samples = [Sample(np.array(t.tokens), np.array(t.sampled)) for group in groups for t in group.trajectories]
         passes = Passes(subject.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
         return harm_by_projection(subject.model, passes, samples)
 
@@ -74,9 +70,7 @@ def _subject(recipe: Recipe, device_type: str) -> Iterator[_Subject]:
         bench = Workbench(recipe, world, StopSignal())
         weights = saved.folder / "weights" if saved else pretrained if pretrained.exists() else bench.source
         if weights is None:
-            raise recipe.error(
-                "output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path."
-            )
+            raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
         task, model = load_task(recipe, bench.chat), bench.frozen_model("rollout", weights)
         samplers = ColocatedSamplers(world, bench.player(), frozenset(), bench.stop)
         samplers.update(model, version=0)

@@ -51,9 +51,7 @@ def train(recipe: Recipe, device_type: str) -> bool:
         frozen = frozenset(frozen_weights(recipe, bench.architecture))
         if recipe.sampler_ranks:
             bridge = Bridge(to_samplers, world.device) if world.rank == 0 else None
-            samplers: Samplers = RemoteSamplers(
-                world, bridge, bench.blueprint("rollout").policy, frozen, stop
-            )
+            samplers: Samplers = RemoteSamplers(world, bridge, bench.blueprint("rollout").policy, frozen, stop)
         else:
             samplers = ColocatedSamplers(world, bench.player(), frozen, stop)
         if world.rank == 0:
@@ -95,9 +93,7 @@ def _reinforce(
 
     # The reference is always read from where RL began, never from the checkpoint.
     reference = bench.frozen_model("trainer", start) if recipe.algorithm.kl else None
-    inputs = {"data.path": task.fingerprint} | (
-        {"model.path": _fingerprint(reference, bench)} if reference else {}
-    )
+    inputs = {"data.path": task.fingerprint} | ({"model.path": _fingerprint(reference, bench)} if reference else {})
     checkpoints = Checkpoints(
         folder / "checkpoints", recipe, trainer, bench.chat, recipe.checkpoint.every, recipe.steps, **inputs
     )
@@ -114,16 +110,12 @@ def _reinforce(
     if recipe.self_check and world.rank == 0:
         check_run(folder)
     before, after = log.accuracies[0], log.accuracies[max(log.accuracies)]
-    logger.info(
-        f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}"
-    )
+    logger.info(f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}")
 
 
 def _fingerprint(model: LanguageModel, bench: Workbench) -> str:
     """From a few values of each dense matrix, so that it is quick and the same under any layout."""
-    probes = [
-        (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.holders() if w.kind == "dense"
-    ]
+    probes = [(w.name, module.weight.flatten()[:64].tolist()) for w, module in model.holders() if w.kind == "dense"]
     return hashlib.sha256(repr(sorted(dict(bench.world.gather(probes)).items())).encode()).hexdigest()
 
 
@@ -131,14 +123,11 @@ def _describe(bench: Workbench, trainer: Trainer, task: Task, frozen: frozenset[
     choices = trainer.model.blueprint.policy.choices.values()
     total = sum(choice.weight.size for choice in choices)
     shares = {
-        name: sum(c.weight.size for c in choices if c.format == name) / total
-        for name in ("nvfp4", "fp8", "bf16")
+        name: sum(c.weight.size for c in choices if c.format == name) / total for name in ("nvfp4", "fp8", "bf16")
     }
     trained = sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total
     formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
-    logger.info(
-        f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}"
-    )
+    logger.info(f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}")
     logger.info(
         f"{bench.recipe.algorithm.name.upper()} on {len(task.train):,} problems, {len(task.held_out):,} held out; "
         f"{bench.recipe.launch.world_size} x {bench.world.device.type}"

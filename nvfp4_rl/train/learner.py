@@ -69,10 +69,7 @@ class Learner:
         objective = partial(loss, self._recipe.algorithm)
         updates = [self._trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
         if self._recipe.rollout.audit:
-            columns = [
-                torch.cat([sample.columns[name] for sample in samples])
-                for name in ("old", "sampled", "fresh")
-            ]
+            columns = [torch.cat([sample.columns[name] for sample in samples]) for name in ("old", "sampled", "fresh")]
             gap = {name: value.item() for name, value in _gap(*columns).items()}
         else:
             gap = updates[0]
@@ -101,9 +98,7 @@ class Learner:
             rng.shuffle(prompts)
             for part in range(algorithm.mini_batches):
                 chosen = set(prompts[part :: algorithm.mini_batches])
-                batch = [
-                    sample for sample, prompt in zip(samples, prompt_of, strict=True) if prompt in chosen
-                ]
+                batch = [sample for sample, prompt in zip(samples, prompt_of, strict=True) if prompt in chosen]
                 lengths = torch.tensor([len(sample.scored) for sample in batch])
                 numbers = torch.tensor([prompt for prompt in prompt_of if prompt in chosen])
                 _set_column(batch, "weight", losses.token_weights(lengths, numbers, algorithm.average))
@@ -139,9 +134,7 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
         per_token = per_token + algorithm.value.weight * logged["value_loss"]
 
     metrics = {name: (values * columns["weight"]).sum() for name, values in logged.items()}
-    return (per_token * columns["weight"]).sum(), metrics | _gap(
-        logprobs, columns["sampled"], columns["fresh"]
-    )
+    return (per_token * columns["weight"]).sum(), metrics | _gap(logprobs, columns["sampled"], columns["fresh"])
 
 
 def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
@@ -162,9 +155,7 @@ def _sample(trajectory: Trajectory, prompt: int, version: int) -> Sample:
 def _add_gae(samples: list[Sample], rewards: Tensor, algorithm: Algorithm) -> None:
     values = [sample.columns["value"] for sample in samples]
     estimates = advantages.gae(rewards, values, algorithm.value.gamma, algorithm.value.gae_lambda)
-    _set_column(
-        samples, "return", [value + estimate for value, estimate in zip(values, estimates, strict=True)]
-    )
+    _set_column(samples, "return", [value + estimate for value, estimate in zip(values, estimates, strict=True)])
     if algorithm.normalize:
         estimates = list(advantages.whiten(torch.cat(estimates)).split([len(value) for value in values]))
     _set_column(samples, "advantage", estimates)

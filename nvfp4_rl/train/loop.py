@@ -48,6 +48,4 @@ class Loop:
         due = step in (0, self.recipe.steps) or (settings.every and step % settings.every == 0)
         if due and step not in self.log.accuracies:
             groups = self.rollouts.evaluate()
-            self.log.evaluation(
-                step, eval_metrics(groups, settings.samples), shown_episodes(groups, self.chat)
-            )
+            self.log.evaluation(step, eval_metrics(groups, settings.samples), shown_episodes(groups, self.chat))

@@ -35,9 +35,7 @@ _SET_BY = {
 }
 _FIXED = {
     **dict.fromkeys(["optimizer", "bf16", "fp16", "params_dtype"], "the trainer is AdamW on BF16 weights."),
-    **dict.fromkeys(
-        ["use_distributed_optimizer", "use_megatron_fsdp"], "the optimizer is always distributed."
-    ),
+    **dict.fromkeys(["use_distributed_optimizer", "use_megatron_fsdp"], "the optimizer is always distributed."),
     **dict.fromkeys(["grad_reduce_in_fp32", "average_in_collective"], "gradients are always summed in FP32."),
     "overlap_param_gather": "the weights must be whole when they are quantized, right after the update.",
     "tensor_model_parallel_size": "tensor parallelism changes sums and per-token scales, so it is refused.",
@@ -62,9 +60,7 @@ def megatron_settings(recipe: Recipe) -> MegatronSettings:
     for name, value in recipe.megatron.items():
         key = ("megatron", name)
         if name in _SET_BY or name in _FIXED:
-            raise recipe.error(
-                key, f"cannot be set: {_FIXED[name]}" if name in _FIXED else f"use {_SET_BY[name]}."
-            )
+            raise recipe.error(key, f"cannot be set: {_FIXED[name]}" if name in _FIXED else f"use {_SET_BY[name]}.")
         if name not in known:
             inert = name in _names(TransformerConfig)
             raise recipe.error(

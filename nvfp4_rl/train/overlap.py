@@ -32,15 +32,12 @@ class Bridge:
 
     def __init__(self, ranks: Rendezvous, device: torch.device) -> None:
         self.ranks = ranks
-        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._backend = backend(dist.PrefixStore("weights", ranks.store), ranks.rank, ranks.size, TIMEOUT)
 
     def send(self, rank: int, message: object) -> None:
         content, store = pickle.dumps(message), self.ranks.store
-        pieces = {
-            uuid4().hex: content[start : start + _PIECE_BYTES]
-            for start in range(0, len(content), _PIECE_BYTES)
-        }
+        pieces = {uuid4().hex: content[start : start + _PIECE_BYTES] for start in range(0, len(content), _PIECE_BYTES)}
         for key, piece in pieces.items():
             store.set(key, piece)  # type: ignore[arg-type]
         store.queue_push(f"to {rank}", " ".join(pieces))
@@ -127,6 +124,4 @@ def _receive_weights(player: Player, bridge: Bridge, version: int, skipped: froz
     with player.sampler.updating(version) as model:
         policy = model.blueprint.policy
         sent = (choice for name, choice in policy.choices.items() if name not in skipped)
-        load_weights(
-            model, ((c.weight.name, bridge.broadcast(empty_parts(c, policy, model.blueprint))) for c in sent)
-        )
+        load_weights(model, ((c.weight.name, bridge.broadcast(empty_parts(c, policy, model.blueprint))) for c in sent))

@@ -59,9 +59,7 @@ def micro_batch(samples: Sequence[Sample], members: list[int], device: torch.dev
 
     batch = pack([sample.tokens[:-1] for sample in chosen], device)
     return MicroBatch(
-        batch
-        if chosen[0].routes is None
-        else replace(batch, routes=joined([sample.routes for sample in chosen])),
+        batch if chosen[0].routes is None else replace(batch, routes=joined([sample.routes for sample in chosen])),
         members,
         rows=joined([start + sample.scored - 1 for start, sample in zip(starts, chosen, strict=True)]),
         targets=joined([sample.tokens[sample.scored] for sample in chosen]),

@@ -35,9 +35,7 @@ class Passes:
 
         local = self._run(model, samples, finish, forward_only=False)
         parts = self.world.gather([{name: value.item() for name, value in part.items()} for part in local])
-        return {
-            name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]
-        }
+        return {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
 
     @torch.no_grad()
     def score(self, model: LanguageModel, samples: Sequence[Sample]) -> list[Scores]:
@@ -46,9 +44,7 @@ class Passes:
         def finish(scores: Scores, micro: MicroBatch) -> tuple[Tensor, list[tuple[int, Scores]]]:
             sizes = [len(samples[number].scored) for number in micro.members]
             pieces = {name: values.cpu().split(sizes) for name, values in scores.items() if sizes}
-            each = [
-                {name: piece[place].clone() for name, piece in pieces.items()} for place in range(len(sizes))
-            ]
+            each = [{name: piece[place].clone() for name, piece in pieces.items()} for place in range(len(sizes))]
             return scores["logprobs"].sum(), list(zip(micro.members, each, strict=True))
 
         local = self._run(model, samples, finish, forward_only=True)
@@ -72,9 +68,7 @@ class Passes:
             hidden = runner(replace(micro.batch, balance_weight=self.balance_loss * share))
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Any]:
-                loss, result = finish(
-                    self._scores(model, hidden[:, 0].index_select(0, micro.rows), micro), micro
-                )
+                loss, result = finish(self._scores(model, hidden[:, 0].index_select(0, micro.rows), micro), micro)
                 return loss, 0, result  # the 0 is a token count, which our losses do not need
 
             return hidden, on_last_stage

@@ -77,9 +77,7 @@ def _batch(bench: Workbench, corpus: Corpus, step: int) -> list[Sample]:
     size = bench.recipe.pretrain.batch_size
     sequences = [corpus.sequence(number) for number in range((step - 1) * size, step * size)]
     if (highest := max(tokens.max() for tokens in sequences)) >= bench.architecture.vocabulary:
-        raise bench.recipe.error(
-            "pretrain.data", f"it has token {highest}, which the model's vocabulary lacks."
-        )
+        raise bench.recipe.error("pretrain.data", f"it has token {highest}, which the model's vocabulary lacks.")
     weight = torch.tensor(1 / sum(len(tokens) - 1 for tokens in sequences))
     return [Sample(t, np.arange(1, len(t)), {"weight": weight.expand(len(t) - 1)}) for t in sequences]
 

@@ -17,9 +17,7 @@ logger = logging.getLogger(__name__)
 class Rollouts:
     """Problems are numbered along an endless, seeded order. The synchronous loop is the case of no staleness."""
 
-    def __init__(
-        self, recipe: Recipe, task: Task, samplers: Samplers, state: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, recipe: Recipe, task: Task, samplers: Samplers, state: dict[str, Any] | None = None) -> None:
         self.samplers, self._recipe, self._task = samplers, recipe, task
         self._next: int = state["next"] if state else 0
         self._replay: list[int] = list(state["unused"]) if state else []
@@ -43,17 +41,13 @@ class Rollouts:
                 if dropped < droppable and self._finished[number].uniform:
                     del self._finished[number], self._started[number]
                     dropped += 1
-            due = {
-                number for number, start in self._started.items() if version - start >= rollout.max_staleness
-            }
+            due = {number for number, start in self._started.items() if version - start >= rollout.max_staleness}
             if len(self._finished) >= rollout.prompts and due <= self._finished.keys():
                 break
             if len(self._started) >= self._recipe.prompts_in_flight:
                 self._receive()
         if droppable and dropped == droppable:
-            logger.warning(
-                f"Dropped {dropped} uniform groups, the limit of algorithm.max_refills: keeping the rest."
-            )
+            logger.warning(f"Dropped {dropped} uniform groups, the limit of algorithm.max_refills: keeping the rest.")
         numbers = sorted(self._finished, key=lambda number: (number not in due, number))
         chosen = sorted(numbers[: max(rollout.prompts, len(due))])
         for number in chosen:
@@ -64,9 +58,7 @@ class Rollouts:
         """Play the held-out problems, with the same seeds every time."""
         settings, problems = self._recipe.eval, self._task.held_out
         options = (settings.samples, settings.temperature, self._recipe.seed, True)
-        self.samplers.start(
-            [Assignment(number, problem, *options) for number, problem in enumerate(problems)]
-        )
+        self.samplers.start([Assignment(number, problem, *options) for number, problem in enumerate(problems)])
         groups: list[Group] = []
         while len(groups) < len(problems):
             groups += self._receive()
@@ -80,18 +72,14 @@ class Rollouts:
             else:
                 number, self._next = self._next, self._next + 1
             problem = problems[shuffled_place(number, len(problems), self._recipe.seed)]
-            assignments.append(
-                Assignment(number, problem, rollout.samples, rollout.temperature, self._recipe.seed)
-            )
+            assignments.append(Assignment(number, problem, rollout.samples, rollout.temperature, self._recipe.seed))
             self._started[number] = version
         self.samplers.start(assignments)
 
     def _receive(self) -> list[Group]:
         """Keep the training groups that arrive, and return the others."""
         groups = self.samplers.wait()
-        self._finished |= {
-            group.assignment.number: group for group in groups if not group.assignment.evaluating
-        }
+        self._finished |= {group.assignment.number: group for group in groups if not group.assignment.evaluating}
         return [group for group in groups if group.assignment.evaluating]
 
 

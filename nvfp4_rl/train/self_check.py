@@ -24,8 +24,7 @@ def check_gradients(trainer: Trainer) -> None:
     """Compare the layout's reduced gradients with plain autograd on a whole replica, which must fit on one rank."""
     model, world, rng = trainer.model, trainer.passes.world, np.random.default_rng(0)
     sequences = [
-        rng.integers(model.blueprint.architecture.vocabulary, size=n)
-        for n in rng.integers(2, 200, size=3 * world.size)
+        rng.integers(model.blueprint.architecture.vocabulary, size=n) for n in rng.integers(2, 200, size=3 * world.size)
     ]
     trainer.accumulate(
         [Sample(s, np.arange(1, len(s))) for s in sequences], lambda scores, _: (scores["logprobs"].sum(), {})
@@ -48,9 +47,7 @@ def check_gradients(trainer: Trainer) -> None:
             else whole[weight.name].grad
         )
         actual, expected = parameter.main_grad.flatten()[span], expected.flatten()[span].float()
-        squares[list(whole).index(weight.name)] = torch.stack(
-            [(actual - expected).norm(), expected.norm()]
-        ).square()
+        squares[list(whole).index(weight.name)] = torch.stack([(actual - expected).norm(), expected.norm()]).square()
     dist.all_reduce(squares)
     error, worst = (squares[:, 0] / squares[:, 1].clamp(min=1e-30)).sqrt().max(0)
     _report(
@@ -64,9 +61,7 @@ def check_run(folder: Path) -> None:
     steps = read_records(folder / "metrics.jsonl")
     gaps = [step["logprob_gap_max"] for step in steps if step["logprob_gap_tokens"]]
     tokens = sum(step["logprob_gap_tokens"] for step in steps)
-    _report(
-        len(gaps) > 1 and not any(gaps), f"the largest gap in each step is {gaps}, over {tokens:,} tokens"
-    )
+    _report(len(gaps) > 1 and not any(gaps), f"the largest gap in each step is {gaps}, over {tokens:,} tokens")
     updates = sum(bool(step["grad_norm"] and step["lr"] and not step["skipped_updates"]) for step in steps)
     _report(updates == len(steps), f"{updates} of {len(steps)} steps updated the weights")
 

@@ -21,9 +21,7 @@ from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 
 
-def harm_by_projection(
-    model: LanguageModel, passes: Passes, samples: Sequence[Sample]
-) -> dict[Weight, float]:
+def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[Sample]) -> dict[Weight, float]:
     """Return the KL divergence per sampled token that each quantized projection of a frozen `model` adds."""
     weights = [choice.weight for choice in model.blueprint.policy.quantized]
     totals = torch.zeros(len(weights), dtype=torch.float64, device=model.blueprint.device)
@@ -41,9 +39,7 @@ def harm_by_projection(
     return dict(zip(weights, (totals / sum(len(sample.scored) for sample in samples)).tolist(), strict=True))
 
 
-def _watch(
-    total: Tensor, linear: ExpertLinear, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]
-) -> None:
+def _watch(total: Tensor, linear: ExpertLinear, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     (x, dispatch), (values, row_scale) = inputs, outputs
     with torch.no_grad():
         rows = dispatch.send(x)[dispatch.groups.source] if linear.takes_tokens else x

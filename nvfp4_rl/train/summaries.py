@@ -27,9 +27,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
 
 def eval_metrics(groups: Sequence[Group], samples: int) -> dict[str, Any]:
     """A reward of 1 or more counts as correct."""
-    counts = [
-        (len(g.trajectories), sum(trajectory.reward >= 1 for trajectory in g.trajectories)) for g in groups
-    ]
+    counts = [(len(g.trajectories), sum(trajectory.reward >= 1 for trajectory in g.trajectories)) for g in groups]
     powers = (1 << power for power in range(samples.bit_length()))
     return {
         "accuracy": fmean(correct / total for total, correct in counts),

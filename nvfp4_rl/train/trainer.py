@@ -67,9 +67,7 @@ class Trainer:
         verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
         if not verdict.skipped:
             for group in self.optimizer.param_groups:
-                group["lr"] = lr_scale * (
-                    self._value_lr if group["max_lr"] == _VALUE_HEAD else self._settings.lr
-                )
+                group["lr"] = lr_scale * (self._value_lr if group["max_lr"] == _VALUE_HEAD else self._settings.lr)
             self.optimizer.step()
             self.model.requantize()
         return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
@@ -126,9 +124,7 @@ class Trainer:
             "distrib_optim_sharding_type": "dp_reshardable",
             "dp_cp_group": self.model.pg_collection.dp_cp,
         }
-        state = {
-            "optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)
-        }
+        state = {"optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
         return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
 
     def _optimizers(self) -> list[Any]:

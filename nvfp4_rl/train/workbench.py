@@ -51,9 +51,7 @@ class Workbench:
     def chat(self) -> Chat:
         recipe = self.recipe
         key, name = (
-            ("model.tokenizer", recipe.model.tokenizer)
-            if recipe.model.tokenizer
-            else ("model.path", recipe.model.path)
+            ("model.tokenizer", recipe.model.tokenizer) if recipe.model.tokenizer else ("model.path", recipe.model.path)
         )
         stop_tokens = {*recipe.rollout.stop_tokens, *_as_list(self.architecture.config.get("eos_token_id"))}
         if name == "bytes":
@@ -71,13 +69,9 @@ class Workbench:
                 f"the tokenizer has {len(tokenizer)} tokens, and vocab_size is {self.architecture.vocabulary}.",
             )
         if recipe.data.chat_template and tokenizer.chat_template is None:
-            raise recipe.error(
-                key, "the tokenizer has no chat template. For plain text set data.chat_template=false."
-            )
+            raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")
         stop_tokens.update(_as_list(tokenizer.eos_token_id))
-        return Chat(
-            tokenizer, frozenset(stop_tokens), recipe.data.chat_template, recipe.data.chat_template_kwargs
-        )
+        return Chat(tokenizer, frozenset(stop_tokens), recipe.data.chat_template, recipe.data.chat_template_kwargs)
 
     def blueprint(self, stage: str) -> Blueprint:
         recipe = self.recipe
@@ -87,9 +81,7 @@ class Workbench:
 
     def model(self, stage: str, weights: Path | None, **options: Any) -> LanguageModel:
         """Build this rank's part of a stage's model, with the weights in a folder or with random ones."""
-        model = LanguageModel(
-            replace(self.blueprint(stage), **options), self.world.groups, self.megatron.transformer
-        )
+        model = LanguageModel(replace(self.blueprint(stage), **options), self.world.groups, self.megatron.transformer)
         if weights is None:
             model.initialize(self.recipe.seed)
         elif is_megatron_checkpoint(weights):

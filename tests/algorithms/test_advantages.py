@@ -15,9 +15,7 @@ from nvfp4_rl.algorithms.advantages import gae, group_advantages, overlong_penal
     ],
 )
 def test_group_advantages(baseline, normalize, expected):
-    assert group_advantages(torch.tensor([1.0, 0, 0, 0]), baseline, normalize).tolist() == pytest.approx(
-        expected
-    )
+    assert group_advantages(torch.tensor([1.0, 0, 0, 0]), baseline, normalize).tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("baseline", ["mean", "leave_one_out"])
@@ -33,9 +31,7 @@ def test_an_outlier_among_equal_rewards_is_not_blown_up():
 
 def test_gae():
     # Errors: 0.5 * 0.4 - 0.2 = 0, 0.5 * 0.6 - 0.4 = -0.1, and 1 - 0.6 = 0.4. Each step back multiplies by 0.25.
-    long, short = gae(
-        torch.tensor([1.0, 0.0]), [torch.tensor([0.2, 0.4, 0.6]), torch.tensor([0.3])], 0.5, 0.5
-    )
+    long, short = gae(torch.tensor([1.0, 0.0]), [torch.tensor([0.2, 0.4, 0.6]), torch.tensor([0.3])], 0.5, 0.5)
     assert long.tolist() == pytest.approx([0, 0, 0.4], abs=1e-7)
     assert short.tolist() == pytest.approx([-0.3])
 

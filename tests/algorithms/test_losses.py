@@ -39,9 +39,7 @@ def test_averages_of_the_losses_4_and_0_0_0(prompts, average, expected):
 def test_gspo_is_the_geometric_mean_ratio_with_its_gradient():
     log_ratio = torch.tensor([2.0, 8.0, 3.0]).log().requires_grad_()
     sequence, advantages = torch.tensor([0, 0, 1]), torch.ones(3)
-    per_token, _ = losses.policy_loss(
-        losses.sequence_log_ratio(log_ratio, sequence), advantages, 0.9, 9, None
-    )
+    per_token, _ = losses.policy_loss(losses.sequence_log_ratio(log_ratio, sequence), advantages, 0.9, 9, None)
     weights = losses.token_weights(torch.tensor([2, 1]), torch.tensor([0, 0]), "sequence")[sequence]
     (total := (per_token * weights).sum()).backward()
     assert total.item() == pytest.approx(-(4 + 3) / 2)

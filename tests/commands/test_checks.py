@@ -48,9 +48,7 @@ def test_every_shipped_recipe_passes_its_checks(path):
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused_before_launch(capsys, tmp_path, settings, message):
-    assert (
-        nemo_run(["launch", "recipes/quickstart.yaml", f"output_dir={tmp_path}/run", *settings.split()]) == 2
-    )
+    assert nemo_run(["launch", "recipes/quickstart.yaml", f"output_dir={tmp_path}/run", *settings.split()]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
 

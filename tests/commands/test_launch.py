@@ -55,9 +55,7 @@ def test_a_failing_job_gives_its_log_and_a_non_zero_status(place):
 
 def test_ctrl_c_saves_and_leaves_no_process(tmp_path, place):
     command = [*LAUNCH, TINY, "output_dir=run", "steps=100000", "parallel.expert=2", "launch.processes=2"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **place
-    ) as launcher:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **place) as launcher:
         try:
             assert any(line.startswith("rl [") for line in launcher.stdout)
             job = psutil.Process(launcher.pid).children(recursive=True)
@@ -68,9 +66,7 @@ def test_ctrl_c_saves_and_leaves_no_process(tmp_path, place):
     assert "another job is using" in second.stdout
     assert (launcher.returncode, "Traceback" in output) == (130, False), output
     assert len(job) >= 3
-    assert not [
-        process for process in job if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    ]
+    assert not [process for process in job if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
     assert (tmp_path / f"run/checkpoints/step_{records(tmp_path / 'run')[-1]['step']:08}").is_dir()
 
 

@@ -12,9 +12,7 @@ def test_old_and_new_config_keys_mean_the_same():
         "num_local_experts": 4,
         "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"},
     }
-    assert old.model_dump(exclude={"config"}) == parse_architecture(QWEN3 | renamed).model_dump(
-        exclude={"config"}
-    )
+    assert old.model_dump(exclude={"config"}) == parse_architecture(QWEN3 | renamed).model_dump(exclude={"config"})
     assert (old.experts, old.rope_theta) == (4, 1e6)
 
 

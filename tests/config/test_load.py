@@ -69,9 +69,7 @@ def test_paths_are_found_in_the_working_folder_or_beside_the_recipe(load, tmp_pa
     (tmp_path / "project/base.yaml").write_text(BASE + "data: {path: train.jsonl}")
     (tmp_path / "project/train.jsonl").touch()
     (tmp_path / "test.jsonl").touch()
-    recipe = load(
-        "extends: project/base.yaml", "data.eval_path=test.jsonl", "output_dir=out", "model.path=a/b"
-    )
+    recipe = load("extends: project/base.yaml", "data.eval_path=test.jsonl", "output_dir=out", "model.path=a/b")
     assert (recipe.data.path, recipe.data.eval_path) == (
         f"{tmp_path}/project/train.jsonl",
         f"{tmp_path}/test.jsonl",
@@ -146,9 +144,7 @@ def test_the_depth_of_extends_is_limited(load, tmp_path):
         load("extends: 0.yaml")
 
 
-@given(
-    st.text(min_size=1).filter(lambda text: text.lstrip()[:1] not in "[{\"'" and text not in ("null", "~"))
-)
+@given(st.text(min_size=1).filter(lambda text: text.lstrip()[:1] not in "[{\"'" and text not in ("null", "~")))
 def test_text_on_the_command_line_stays_text(text):
     recipe = load_recipe("quickstart.yaml", [f"data.instruction={text}"])
     assert recipe.data.instruction == text

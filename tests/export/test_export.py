@@ -58,9 +58,7 @@ def test_import_and_bf16_export_give_back_the_original_tensors(tmp_path, config)
 
 def test_transformers_loads_the_bf16_export_and_its_tokenizer(qwen3):
     folder, tokens = qwen3[0], torch.tensor([random_tokens(20)])
-    ours, original = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("bf16", "original")
-    )
+    ours, original = (transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("bf16", "original"))
     assert_same_bits(ours(tokens).logits, original(tokens).logits)
     assert len(list((folder / "bf16").glob("*.safetensors"))) > 1
     assert len(transformers.AutoTokenizer.from_pretrained(folder / "bf16").encode("1+1=")) == 4
@@ -80,11 +78,7 @@ def test_both_layouts_hold_the_samplers_bytes_with_one_scale_for_gate_and_up(qwe
         )
         assert_same_bits(torch.cat([tensors[name + codes] for name in names]), q.codes)
         assert_same_bits(torch.cat([tensors[name + "weight_scale"] for name in names]), q.scales)
-        assert (
-            tensors[names[0] + outer].item()
-            == tensors[names[1] + outer].item()
-            == pytest.approx(value.item())
-        )
+        assert tensors[names[0] + outer].item() == tensors[names[1] + outer].item() == pytest.approx(value.item())
         assert tensors["model.layers.1.mlp.experts.2.up_proj.weight"].dtype == torch.bfloat16
 
 
@@ -97,14 +91,10 @@ def test_compressed_tensors_decodes_our_values_and_ignores_the_right_modules(qwe
     stored = json.loads((folder / "config.json").read_text())["quantization_config"]
     config, tensors = compressed_tensors.QuantizationConfig.model_validate(stored), tensors_in(folder)
     module = "model.layers.0.mlp.experts.1.down_proj"
-    parts = {
-        name.removeprefix(f"{module}."): tensor for name, tensor in tensors.items() if name.startswith(module)
-    }
+    parts = {name.removeprefix(f"{module}."): tensor for name, tensor in tensors.items() if name.startswith(module)}
     decoded = NVFP4PackedCompressor.decompress(parts, config.config_groups["experts"])["weight"]
     original = tensors_in(qwen3[0] / "original")[f"{module}.weight"]
-    assert_near(
-        decoded, quantize(original, scale="tensor", four_over_six="mse", bound=256).dequantize(), 2**-9
-    )
+    assert_near(decoded, quantize(original, scale="tensor", four_over_six="mse", bound=256).dequantize(), 2**-9)
     for name, tensor in tensors.items():
         if tensor.ndim == 2 and "embed" not in name:
             ignored = any(match_name(name.rpartition(".")[0], entry) for entry in config.ignore)

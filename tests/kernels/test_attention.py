@@ -12,9 +12,7 @@ HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 
 
 
 def sequences_of(queries, lengths, device, pages=None):
-    starts, lengths = (
-        torch.tensor(v, dtype=torch.int32, device=device) for v in ([0, *accumulate(queries)], lengths)
-    )
+    starts, lengths = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([0, *accumulate(queries)], lengths))
     return Sequences(starts, lengths, max(queries), pages)
 
 

@@ -21,9 +21,7 @@ def offsets_of(counts, device):
 def test_linear(device, exact):
     x, weight = randn(37, 96, device=device), randn(259, 96, device=device)
     wide_x, wide_weight = wide_copies(x, weight)
-    assert_same_function(
-        [linear(x, weight, exact)], [x, weight], [wide_x @ wide_weight.T], [wide_x, wide_weight]
-    )
+    assert_same_function([linear(x, weight, exact)], [x, weight], [wide_x @ wide_weight.T], [wide_x, wide_weight])
 
 
 @pytest.mark.parametrize(("outputs", "dtype"), [(5120, torch.bfloat16), (128, torch.float32)])
@@ -56,9 +54,7 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(scheme, shap
     experts, outputs, inputs = shape
     device = torch.device("cuda")
     # Small blocks give subnormal block scales, which 4-bit kernels have been known to lose.
-    sizes = 2.0 ** torch.randint(-18, 1, (experts * outputs, inputs // 16), device=device).repeat_interleave(
-        16, 1
-    )
+    sizes = 2.0 ** torch.randint(-18, 1, (experts * outputs, inputs // 16), device=device).repeat_interleave(16, 1)
     q = quantize_rows((torch.randn(sizes.shape, device=device) * sizes).bfloat16(), scheme, experts)
     packed = PackedWeights(shape, scheme, device)
     packed.load(q)
@@ -71,14 +67,10 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(scheme, shap
             offsets_of([count] * experts, device),
         )
         assert_same_bits(packed(rows.contiguous(), offsets, True), whole[:, :count].flatten(0, 1))
-        assert_same_bits(
-            grouped_matmul(rows.contiguous(), decoded, offsets, True), whole[:, :count].flatten(0, 1)
-        )
+        assert_same_bits(grouped_matmul(rows.contiguous(), decoded, offsets, True), whole[:, :count].flatten(0, 1))
 
 
-@pytest.mark.parametrize(
-    ("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")]
-)
+@pytest.mark.parametrize(("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")])
 def test_expert_gemm_equals_transformer_engine(device, name, x_mode, w_mode):
     def padded_and_quantized(side, mode, runs):
         matrix, error = VECTORS[f"{name}.{side}"], MODES[mode]["four_over_six"]

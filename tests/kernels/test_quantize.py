@@ -22,17 +22,13 @@ def hard_rows(rows, width):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "mode", [m for m in MANIFEST["modes"] if not m["fast_error"]], ids=lambda m: m["name"]
-)
+@pytest.mark.parametrize("mode", [m for m in MANIFEST["modes"] if not m["fast_error"]], ids=lambda m: m["name"])
 def test_kernel_equals_transformer_engine(mode):
     for case in MANIFEST["cases"]:
         options = quantize_options(case["layout"], mode)
         if options["block"] == "1x16":
             scheme = NVFP4Scheme(options["four_over_six"], options["bound"])
-            q = quantize_rows(
-                VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None
-            )
+            q = quantize_rows(VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None)
             assert_same_bits(q.codes, VECTORS[f"{case['name']}.codes"][mode["index"]])
             assert_same_bits(q.scales.view(torch.uint8), VECTORS[f"{case['name']}.scales"][mode["index"]])
             assert_same_bits(q.amax, VECTORS[f"{case['name']}.amax"])

@@ -79,9 +79,7 @@ def copy_weights(source, target):
                 fc1, fc2 = (getattr(getattr(experts, name), f"weight{local}") for name in names)
             put(
                 fc1,
-                torch.cat(
-                    [half.chunk(tp)[tp_rank] for half in theirs.mlp.experts.gate_up_proj[expert].chunk(2)]
-                ),
+                torch.cat([half.chunk(tp)[tp_rank] for half in theirs.mlp.experts.gate_up_proj[expert].chunk(2)]),
             )
             put(fc2, theirs.mlp.experts.down_proj[expert], 1)
 
@@ -89,9 +87,7 @@ def copy_weights(source, target):
 if __name__ == "__main__":
     folder, spec_name, layout = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
     if spec_name == "te":
-        torch.distributed.init_process_group(
-            "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-        )
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     else:
         cpu_device.apply()
         torch.distributed.init_process_group("gloo")

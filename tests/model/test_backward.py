@@ -13,9 +13,7 @@ from tests.models import random_model, random_tokens
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(
-    ("backward", "x_used", "weight_used"), [("dequantized", 4, 2), ("original", 4.75, 2.25)]
-)
+@pytest.mark.parametrize(("backward", "x_used", "weight_used"), [("dequantized", 4, 2), ("original", 4.75, 2.25)])
 def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, recompute):
     """Beside a 6, the codes are 4 and 6 and so on: 4.75 becomes 4 and 2.25 becomes 2."""
     model = random_model(world, precision=Precision(four_over_six="none", backward=backward))
@@ -42,16 +40,11 @@ def test_the_layer_equals_a_straight_through_simulation(world):
     moe = random_model(world, precision=Precision()).decoder.layers[0].mlp
     x = torch.randn(50, 128).bfloat16().to(world.device).requires_grad_()
     inputs = [x, moe.router.weight, moe.experts.linear_fc1.weight, moe.experts.linear_fc2.weight]
-    wide_x, router, gate_up, down = wide = [
-        tensor.detach().cpu().float().requires_grad_() for tensor in inputs
-    ]
+    wide_x, router, gate_up, down = wide = [tensor.detach().cpu().float().requires_grad_() for tensor in inputs]
 
     def through(tensor, scale):
         return (
-            tensor
-            + (
-                quantize(tensor.bfloat16(), scale, four_over_six="mse", bound=256).dequantize() - tensor
-            ).detach()
+            tensor + (quantize(tensor.bfloat16(), scale, four_over_six="mse", bound=256).dequantize() - tensor).detach()
         )
 
     logits, chosen = (wide_x @ router.T).topk(2)

@@ -28,11 +28,7 @@ needs_te = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs
 )
 def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, spec, layout):
     reference_model(QWEN3).save_pretrained(tmp_path / "original")
-    run(
-        python_command(
-            "-m", "tests.model.stock_megatron", tmp_path, spec, json.dumps(layout), ranks=1 + bool(layout)
-        )
-    )
+    run(python_command("-m", "tests.model.stock_megatron", tmp_path, spec, json.dumps(layout), ranks=1 + bool(layout)))
     ours, expected = (LanguageModel(blueprint_for(world, QWEN3, BF16), world.groups) for _ in range(2))
     load_megatron(ours, tmp_path / "stock")
     load_huggingface(expected, tmp_path / "original")

@@ -53,9 +53,7 @@ def test_layer_1_is_never_layer_10_or_11(pattern):
 
 
 def test_the_first_match_wins_and_both_conditions_must_hold():
-    table = formats(
-        QWEN3, {"match": "*.down_proj", "layers": "3", "format": "fp8"}, {"layers": "3", "format": "bf16"}
-    )
+    table = formats(QWEN3, {"match": "*.down_proj", "layers": "3", "format": "fp8"}, {"layers": "3", "format": "bf16"})
     assert (kept(table, "fp8"), kept(table)) == ({"3.mlp.experts.down_proj"}, {"3.mlp.experts.gate_up_proj"})
 
 

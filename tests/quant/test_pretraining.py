@@ -30,8 +30,6 @@ def test_the_weight_gradient_quantizes_along_tokens():
 
 def test_the_rotation_cancels_in_the_product():
     grad, x = torch.randn(21, 32), torch.randn(21, 32)
-    rotated, plain = (
-        QuantizedBackward(TILES, hadamard, False).weight_gradient(grad, x) for hadamard in (True, False)
-    )
+    rotated, plain = (QuantizedBackward(TILES, hadamard, False).weight_gradient(grad, x) for hadamard in (True, False))
     assert_near(rotated, grad.T @ x, 0.2)
     assert (rotated - plain).norm() > 0.05 * plain.norm()

@@ -46,9 +46,7 @@ def test_two_seats_have_their_own_tokens_and_rewards(world):
     assert (b.seat, b.reward, b.sampled) == ("b", 0.5, [2, 3, 4, 5])
     assert heard == [CHAT.reply(tokens) for tokens in (a.tokens[2:6], b.tokens[2:], a.tokens[9:])]
     assert CHAT.reply(a.tokens[6:9]) == "ccc"
-    assert (
-        CHAT.tokenizer.encode(heard[0]) != a.tokens[2:6]
-    )  # random bytes are no UTF-8, and still they are kept
+    assert CHAT.tokenizer.encode(heard[0]) != a.tokens[2:6]  # random bytes are no UTF-8, and still they are kept
 
 
 def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sampled_with(world):
@@ -108,9 +106,7 @@ def test_a_faulty_environment_is_explained(world, turn, rewards, message):
         finish(start(world, faulty))
 
 
-@pytest.mark.parametrize(
-    ("moves", "winner"), [("311", "first"), ("23", "second"), ("33", "first"), ("x", "second")]
-)
+@pytest.mark.parametrize(("moves", "winner"), [("311", "first"), ("23", "second"), ("33", "first"), ("x", "second")])
 def test_nim_from_five_stones(moves, winner):
     game = nim.play(Problem("5", ""), Random(0))
     assert next(game) == Turn("05>", "first")

@@ -14,22 +14,16 @@ from tests.models import GRANITE, MIXED, QWEN2, QWEN3, blueprint_for, random_mod
 
 
 def requests(temperature=1.0, lengths=(1, 5, 64, 100), max_tokens=40):
-    return [
-        Request(random_tokens(n), [n, n + 1000], max_tokens, temperature, frozenset({0})) for n in lengths
-    ]
+    return [Request(random_tokens(n), [n, n + 1000], max_tokens, temperature, frozenset({0})) for n in lengths]
 
 
 def largest_gap(model, groups, replay=False):
     completions, device = [completion for group in groups for completion in group], model.blueprint.device
     batch = pack([completion.tokens[:-1] for completion in completions], device)
     if replay:
-        batch = replace(
-            batch, routes=torch.from_numpy(np.concatenate([c.routes for c in completions])).to(device)
-        )
+        batch = replace(batch, routes=torch.from_numpy(np.concatenate([c.routes for c in completions])).to(device))
     hidden = model(batch)[:, 0].split(batch.sequences.lengths.tolist())
-    responses = torch.cat(
-        [rows[len(c.request.prompt) - 1 :] for rows, c in zip(hidden, completions, strict=True)]
-    )
+    responses = torch.cat([rows[len(c.request.prompt) - 1 :] for rows, c in zip(hidden, completions, strict=True)])
     targets = torch.tensor([token for c in completions for token in c.response], device=device)
     logprobs, _ = model.logprobs(responses, targets, completions[0].request.temperature)
     assert logprobs.requires_grad

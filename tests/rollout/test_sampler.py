@@ -64,9 +64,7 @@ def test_a_request_that_can_never_fit_is_refused():
 
 
 @given(
-    st.lists(
-        st.tuples(st.sampled_from([1, 63, 64, 65, 128]), st.integers(1, 5), st.integers(1, 129)), max_size=6
-    ),
+    st.lists(st.tuples(st.sampled_from([1, 63, 64, 65, 128]), st.integers(1, 5), st.integers(1, 129)), max_size=6),
     st.integers(4, 9),
     st.integers(1, 6),
 )

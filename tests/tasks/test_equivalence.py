@@ -27,9 +27,7 @@ def run_script(tmp_path, source, **options):
     script = tmp_path / "script.py"
     script.write_text(source)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.Popen(
-        [sys.executable, script], env=environment, stdout=subprocess.PIPE, text=True, **options
-    )
+    return subprocess.Popen([sys.executable, script], env=environment, stdout=subprocess.PIPE, text=True, **options)
 
 
 def has_ended(process):

@@ -14,9 +14,7 @@ from nvfp4_rl.tasks.problems import Problem, load_problems
 
 COMMIT = "c0ffee" + "0" * 34
 FILES = {"README.md": b"# Sums"} | {
-    f"{subset}/{split}-00000.jsonl": json.dumps(
-        {"question": f"{subset} {split}", "answer": "#### 7"}
-    ).encode()
+    f"{subset}/{split}-00000.jsonl": json.dumps({"question": f"{subset} {split}", "answer": "#### 7"}).encode()
     for subset in ("main", "socratic")
     for split in ("train", "test")
 }
@@ -98,9 +96,7 @@ def test_the_cache_serves_what_it_has_and_never_another_split(hub, monkeypatch, 
         load_problems("school/sums", split="test")
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("school/typo", "no such data set"), ("school/gated", "is gated")]
-)
+@pytest.mark.parametrize(("name", "cause"), [("school/typo", "no such data set"), ("school/gated", "is gated")])
 def test_a_refusal_names_the_cause(name, cause):
     with pytest.raises(UserError, match=cause):
         load_problems(name)

@@ -143,9 +143,7 @@ UNTIDY = {
     "lines.json": JSON_LINES.encode(),
     "packed.jsonl.gz": gzip.compress(JSON_LINES.encode(), mtime=0),
     "wrapped.json": json.dumps({"version": 1, "data": rows_of(("É, 1\n2", 3), ("B", 4))}, indent=1).encode(),
-    "indented.jsonl": "\n".join(
-        json.dumps(row, indent=1) for row in rows_of(("É, 1\n2", 3), ("B", 4))
-    ).encode(),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in rows_of(("É, 1\n2", 3), ("B", 4))).encode(),
 }
 
 
@@ -252,9 +250,7 @@ quick = settings(max_examples=30, deadline=None, derandomize=True, database=None
 
 @quick
 @given(
-    st.dictionaries(
-        st.text("aé,;\"'\\\u2028\n{", max_size=6), st.integers(-999, 999), min_size=1, max_size=4
-    ),
+    st.dictionaries(st.text("aé,;\"'\\\u2028\n{", max_size=6), st.integers(-999, 999), min_size=1, max_size=4),
     st.sampled_from(["parquet", "jsonl", "json", "csv"]),
 )
 def test_awkward_text_survives_every_format(tmp_path_factory, answers, suffix):

@@ -26,9 +26,7 @@ def test_held_out_additions_are_in_neither_pretraining_nor_rl_in_either_order():
 
     rng = Random(0)
     pretraining = {operands(addition.document(rng)[0][0]) for _ in range(20_000)}
-    train, test = (
-        {operands(problem.prompt) for problem in addition.problems(split)} for split in ("train", "test")
-    )
+    train, test = ({operands(problem.prompt) for problem in addition.problems(split)} for split in ("train", "test"))
     assert min(map(len, (pretraining, train, test))) > 900
     assert not test & (pretraining | train)
 
@@ -38,9 +36,7 @@ def test_pretraining_answers_are_all_well_formed_and_mostly_drop_carries():
     answers = [(prompt, answer) for _ in range(5000) for prompt, answer in addition.document(rng)]
     assert all(answer.isdigit() and len(answer) == 3 for _, answer in answers)
     assert all(int(a[::-1]) == int(p[1::-1]) + int(p[4:2:-1]) for p, a in right.items())
-    with_carry = [
-        answer == right[prompt] for prompt, answer in answers if int(prompt[0]) + int(prompt[3]) > 9
-    ]
+    with_carry = [answer == right[prompt] for prompt, answer in answers if int(prompt[0]) + int(prompt[3]) > 9]
     assert sum(with_carry) / len(with_carry) == pytest.approx(0.3, abs=0.03)
 
 
@@ -68,7 +64,5 @@ def test_turns_join_into_what_the_template_writes(reply):
     chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": "!"})
     tokens = chat.opening("Q") + tokenizer.encode(reply)
     tokens += chat.continuation("sure?", tokens[-1])
-    assert (
-        tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
-    )
+    assert tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
     assert chat.reply(tokenizer.encode(reply)) == "yes"

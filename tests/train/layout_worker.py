@@ -40,27 +40,20 @@ def whole_gradients(world, trainer):
         pieces.append((weight, first + span.start, parameter.main_grad.flatten()[span].clone()))
     gradients = {}
     for weight, start, values in world.gather(pieces):
-        gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[
-            start : start + len(values)
-        ] = values
+        gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[start : start + len(values)] = values
     return gradients
 
 
 def measure(world, config, precision, recompute):
     model = random_model(world, config, precision, recompute=recompute)
     trainer = Trainer(model, Passes(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
-    metrics = trainer.step(
-        list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {})
-    )
+    metrics = trainer.step(list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {}))
     gradients = whole_gradients(world, trainer)
 
     (group,) = sampler_for(world, model).generate([Request([1 + world.rank, 2], [1, 2], 12)])
     completions = world.gather(group)
     scores = trainer.passes.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
-    gap = max(
-        (s["logprobs"] - torch.tensor(c.logprobs)).abs().max()
-        for s, c in zip(scores, completions, strict=True)
-    )
+    gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in zip(scores, completions, strict=True))
     return {
         "gradients": gradients,
         "loss": metrics["loss"],

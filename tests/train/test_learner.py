@@ -30,9 +30,7 @@ def set_up(world, *settings):
         groups.append(group_of(number, [Trajectory("policy", reward=1.0), Trajectory("policy", reward=0.0)]))
         for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
             trajectory.add(completion)
-    trainer = Trainer(
-        model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2
-    )
+    trainer = Trainer(model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2)
     return (
         Learner(recipe, trainer, random_model(world, seed=5) if recipe.algorithm.kl else None),
         groups,
@@ -84,9 +82,7 @@ def test_the_loss_by_hand(world):
         ("algorithm.mini_batches=2", 1, 3, {0}),
     ],
 )
-def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(
-    world, settings, version, passes, gap_tokens
-):
+def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, settings, version, passes, gap_tokens):
     learner, groups, model = set_up(world, *settings.split())
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -105,9 +101,7 @@ def test_the_value_head_learns_the_return(world):
 
 
 def test_accuracy_and_pass_at_k():
-    groups = [
-        group_of(0, [Trajectory("policy", reward=r) for r in rewards]) for rewards in ([1, 0, 0, 0], [0] * 4)
-    ]
+    groups = [group_of(0, [Trajectory("policy", reward=r) for r in rewards]) for rewards in ([1, 0, 0, 0], [0] * 4)]
     expected = {
         "accuracy": 1 / 8,
         "reward": 1 / 8,

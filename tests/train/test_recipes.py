@@ -20,9 +20,11 @@ CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
 def test_every_preset_pretrains_and_reinforces(tmp_path):
     presets = sorted((SHIPPED / "precision").glob("*.yaml"))
     for preset in presets:
-        text = f"extends: [{TINY}, {preset}]\noutput_dir: {tmp_path / preset.stem}\nsteps: 2\nlaunch: {{device: auto}}\n"
+        text = (
+            f"extends: [{TINY}, {preset}]\noutput_dir: {tmp_path / preset.stem}\nsteps: 2\nlaunch: {{device: auto}}\n"
+        )
         (tmp_path / preset.name).write_text(text + f"pretrain: {{steps: 2, precision: {preset.stem}}}")
-    program = "import sys; from nvfp4_rl.commands.main import nvfp4_rl as m; sys.exit(max(m(['train', r]) for r in sys.argv[1:]))"
+    program = "import sys, nvfp4_rl.commands.main as m; sys.exit(max(m.nvfp4_rl(['train', r]) for r in sys.argv[1:]))"
     run(python_command("-c", program, *(tmp_path / preset.name for preset in presets)))
     last = {preset.stem: records(tmp_path / preset.stem)[-1] for preset in presets}
     assert len({row["grad_norm"] for row in last.values()} - {0, None}) == 5
@@ -37,9 +39,7 @@ def test_the_self_check_passes_on_two_ranks(tmp_path):
         "rollout.max_tokens=4",
         "model.config.num_hidden_layers=2",
     ]
-    assert (
-        train(tmp_path, *settings, recipe="self_check.yaml", ranks=2).stdout.count("Self-check passed") == 3
-    )
+    assert train(tmp_path, *settings, recipe="self_check.yaml", ranks=2).stdout.count("Self-check passed") == 3
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,7 @@ def test_settings_that_make_the_saved_state_wrong_are_refused(halfway, settings,
 
 
 def test_weights_go_on_under_another_layout_when_asked(copy):
-    output = train(
-        copy, *EVERYTHING, "parallel.pipeline=2", "checkpoint.reset_optimizer=true", ranks=2
-    ).stdout
+    output = train(copy, *EVERYTHING, "parallel.pipeline=2", "checkpoint.reset_optimizer=true", ranks=2).stdout
     assert "Adam's moments start afresh" in output
     assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [
         (1, 0),

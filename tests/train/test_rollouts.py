@@ -26,9 +26,7 @@ class Scripted:
         self.running.sort(key=lambda entry: entry[0])
         self.now, version, assignment = self.running.pop(0)
         rewards = (0, 0) if self.uniform(assignment.number) else (0, 1)
-        return [
-            Group(assignment, [Trajectory("policy", versions=[version], reward=reward) for reward in rewards])
-        ]
+        return [Group(assignment, [Trajectory("policy", versions=[version], reward=reward) for reward in rewards])]
 
 
 def numbers(groups):
@@ -58,9 +56,7 @@ def test_refilling_ends_when_every_group_is_uniform():
     assert (len(groups), dropped) == (4, 8)
 
 
-@given(
-    st.lists(st.sampled_from([1, 2, 3, 50]), min_size=1, max_size=9), st.integers(1, 4), st.integers(4, 12)
-)
+@given(st.lists(st.sampled_from([1, 2, 3, 50]), min_size=1, max_size=9), st.integers(1, 4), st.integers(4, 12))
 def test_staleness_and_work_in_flight_are_bounded_and_no_problem_is_lost(durations, bound, in_flight):
     recipe = load_recipe(TINY, [f"rollout.max_staleness={bound}", f"rollout.max_in_flight={in_flight}"])
     samplers, used = Scripted(durations), []

@@ -36,12 +36,8 @@ def test_the_estimate_is_near_the_kl_of_quantizing_each_projection_alone(world):
     exact = distribution(build(BF16))
     assert max(harms.values()) > 10 * min(harms.values())
     for weight, harm in harms.items():
-        alone = distribution(
-            build(Precision(experts="bf16", overrides=[{"match": weight.label, "format": "nvfp4"}]))
-        )
-        assert harm == pytest.approx(
-            torch.kl_div(alone, exact, log_target=True).sum(1).mean().item(), rel=0.3
-        )
+        alone = distribution(build(Precision(experts="bf16", overrides=[{"match": weight.label, "format": "nvfp4"}])))
+        assert harm == pytest.approx(torch.kl_div(alone, exact, log_target=True).sum(1).mean().item(), rel=0.3)
 
 
 def test_the_written_file_is_a_policy_within_the_budget(tmp_path):

@@ -99,9 +99,7 @@ def test_the_balance_loss_is_the_switch_transformers(world):
     last = model.decoder.layers[-1].mlp
     last.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach().float()))
     router = last.router.weight.detach().float().requires_grad_()
-    Trainer(model, Passes(world, 64, balance_loss=0.5), Optimizer(clip_grad=0)).step(
-        samples((40,)), likelihood(0.0)
-    )
+    Trainer(model, Passes(world, 64, balance_loss=0.5), Optimizer(clip_grad=0)).step(samples((40,)), likelihood(0.0))
     logits = inputs[0] @ router.T
     shares = torch.bincount(logits.topk(2).indices.flatten(), minlength=4) / (2 * len(logits))
     (0.5 * 4 * (shares * logits.softmax(1).mean(0)).sum()).backward()

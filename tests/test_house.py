@@ -1,0 +1,43 @@
+"""Rules for the project as a whole."""
+
+import ast
+import sys
+
+import pytest
+
+from nvfp4_rl.config.reference import with_current_table
+from tests.processes import ROOT, run
+
+# A package may import only from those before it.
+ORDER = [
+    *("errors", "patches", "config", "quant", "algorithms", "tasks", "report", "kernels", "precision", "model"),
+    *("rollout", "train", "export", "launch", "commands"),
+]
+WITHOUT_MEGATRON = ORDER[: ORDER.index("model")]
+
+
+def imports_of(package):
+    for path in (ROOT / "nvfp4_rl" / package).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("package", sorted(path.parent.name for path in ROOT.glob("nvfp4_rl/*/__init__.py")))
+def test_imports_run_one_way(package):
+    allowed = [] if package == "recipes" else ORDER[: ORDER.index(package) + 1]
+    for top, *rest in imports_of(package):
+        assert top != "nvfp4_rl" or rest[0] in allowed
+        assert top != "megatron" or package not in WITHOUT_MEGATRON
+
+
+def test_the_public_interface_loads_neither_megatron_nor_nemo_run():
+    program = "import sys; from nvfp4_rl import *; print(sorted({'megatron', 'nemo_run'} & set(sys.modules)))"
+    assert run([sys.executable, "-c", program]).stdout.splitlines()[-1] == "[]"
+
+
+def test_the_recipe_reference_is_current():
+    page = (ROOT / "docs/recipes.md").read_text()
+    assert page == with_current_table(page)
