@@ -32,20 +32,21 @@ class PackedWeights(torch.nn.Module):
             tensors = self._gemm_tensors(formats.empty(experts * outputs, inputs, experts, scheme, device))
         else:
             tensors = {"decoded": torch.empty(shape, dtype=torch.bfloat16)}
-        self.gemm_names = list(tensors)
-        for name, tensor in {**tensors, "outer_scale": torch.empty(experts, device=device)}.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self.operands = tensors
+        self.register_buffer("outer_scale", torch.empty(experts, device=device), persistent=False)
+        for name, tensor in tensors.items():  # under another name, or "weight" would pass for a parameter's
+            self.register_buffer(f"operand_{name}", tensor, persistent=False)
 
     def load(self, q: Quantized) -> None:
         """Take the weights as `[E * N, K]`, with one `amax` for each expert."""
         self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
         for name, tensor in self._gemm_tensors(q).items():
-            self.get_buffer(name).copy_(tensor)
+            self.operands[name].copy_(tensor)
 
     def forward(self, x: Tensor, offsets: Tensor, exact: bool) -> Tensor:
         """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
         if not x.is_cuda:
-            return grouped_matmul(x, self.get_buffer("decoded"), offsets, exact)
+            return grouped_matmul(x, self.operands["decoded"], offsets, exact)
         if not len(x):
             return x.new_empty(0, self.shape[1])
         from humming.ops import humming_gemm
@@ -56,7 +57,7 @@ class PackedWeights(torch.nn.Module):
             tuning_config=_schedule(len(x) // self.shape[0], *self.shape[1:]),
             inputs=x,
             expert_layout=offsets,
-            **{name: self.get_buffer(name) for name in self.gemm_names},
+            **self.operands,
         )
 
     def _gemm_tensors(self, q: Quantized) -> dict[str, Tensor]:
