@@ -80,8 +80,8 @@ def _check_gpus(recipe: Recipe, model: Architecture, gpus: list[GPU]) -> None:
         raise recipe.error(
             "launch.device", f"the kernels need a Hopper GPU, not {gpus[0].name}. Set launch.device=cpu."
         )
-    if model.head_size not in (32, 64, 128, 256):
-        raise recipe.error("model", f"on a GPU head_dim must be 32, 64, 128 or 256, not {model.head_size}.")
+    if model.head_size not in (32, 64, 128):
+        raise recipe.error("model", f"on a GPU head_dim must be 32, 64 or 128, not {model.head_size}.")
     for stage in ("trainer", "rollout", "pretrain"):
         for choice in recipe_policy(recipe, model, stage).choices.values():
             multiples = (8, 8) if choice.format == "bf16" else (128, 64)

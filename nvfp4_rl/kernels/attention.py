@@ -79,15 +79,17 @@ def _padded_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, sca
     return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
 
 
-def _tile(rows: int) -> tuple[int, int, int]:
-    """Return query rows, warps and pipeline stages."""
-    return (16, 4, 3) if rows <= 16 else (128, 8, 3)
+def _tile(rows: int, programs: int) -> tuple[int, int, int]:
+    """Return query rows, warps and pipeline stages. A program that is alone on its processor reads further ahead."""
+    if rows > 64:
+        return 128, 8, 4
+    return 64, 4, 6 if programs <= _BUSY_PROGRAMS // 2 else 3
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int) -> tuple[Tensor, Tensor]:
     (tokens, heads, size), groups, pages = q.shape, k.shape[1], sequences.pages
     rows = sequences.most_queries * (heads // groups)
-    tile, warps, stages = _tile(rows)
+    tile, warps, stages = _tile(rows, len(sequences.lengths) * groups * splits)
     parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
     log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
     _attention_kernel[(triton.cdiv(rows, tile) * groups, len(sequences.lengths), splits)](

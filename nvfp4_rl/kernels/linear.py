@@ -9,18 +9,15 @@ from torch import Tensor
 
 from nvfp4_rl.kernels import gradients
 
-# (rows, columns, depth, warps, stages), from the most to the least work per program.
-_TILES = (
-    (128, 256, 64, 8, 3),
-    (128, 128, 64, 8, 4),
-    (64, 128, 128, 4, 4),
-    (64, 64, 128, 4, 5),
-    (32, 64, 256, 4, 4),
-    (32, 32, 256, 4, 4),
-    (16, 32, 256, 2, 5),
-    (16, 16, 256, 2, 5),
-)
-_BUSY_PROGRAMS = 120  # about one for each multiprocessor
+# (rows, columns, depth, warps, stages), from the most to the least work per program -> the fewest programs it pays for
+_TILES = {
+    (128, 256, 64, 8, 3): 120,
+    (64, 128, 128, 4, 4): 120,
+    (64, 64, 128, 4, 5): 64,
+    (64, 32, 256, 4, 4): 64,
+    (16, 64, 256, 4, 4): 64,
+    (16, 32, 256, 2, 6): 0,
+}
 _WIDENED_VALUES = 1 << 18  # a CPU widens weights in pieces that stay in its cache
 _FEW_ROWS = 32  # up to here, the BLAS is twice as fast with the weights on the left
 
@@ -89,12 +86,14 @@ def _widened_matmul(x: Tensor, weight: Tensor, wide: torch.dtype, dtype: torch.d
 
 
 def _tile(rows: int, columns: int) -> tuple[int, ...]:
-    """Return the largest tile that the rows fill and that keeps the card busy."""
-    for tile in _TILES:
-        programs = triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1])
-        if tile[0] < 2 * rows and programs >= _BUSY_PROGRAMS:
-            return tile
-    return _TILES[-1] if columns < 32 * _BUSY_PROGRAMS else _TILES[-2]
+    """Return the largest tile that the output fills and that keeps the card busy."""
+    return next(
+        tile
+        for tile, fewest in _TILES.items()
+        if tile[0] < 2 * max(rows, 16)
+        and tile[1] < 2 * max(columns, 32)
+        and triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]) >= fewest
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -13,6 +13,7 @@ from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 
 _COMPUTE = json.dumps({"gemm_type": "grouped_contiguous", "use_batch_invariant": True})
+_ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows per expert on average, tile)
 
 
 class PackedWeights(torch.nn.Module):
@@ -54,7 +55,7 @@ class PackedWeights(torch.nn.Module):
         return humming_gemm(
             layer_config=self.humming.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_schedule(len(x) // self.shape[0], *self.shape[1:]),
+            tuning_config=_schedule(-(-len(x) // self.shape[0]), self.shape[1]),
             inputs=x,
             expert_layout=offsets,
             **self.operands,
@@ -85,18 +86,14 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
 
 
 @cache
-def _schedule(rows_per_expert: int, outputs: int, inputs: int) -> str:
+def _schedule(rows_per_expert: int, outputs: int) -> str:
     """Choose tiles. No schedule splits the inner dimension, so all of them give the same bits."""
-    rows = 8 if rows_per_expert < 4 else 16 if rows_per_expert < 12 else 32 if rows_per_expert < 32 else 128
-    columns = 128 if rows < 128 or outputs % 256 else 256
-    return json.dumps(
-        {
-            "block_shape": (rows, columns, 64),
-            "warp_shape": (rows, 32, 64),
-            "use_stream_k": False,
-            "num_stages": 4,
-            "num_ctas_per_sm": 1 if rows == 128 else 3,
-            "use_warp_spec": rows == 128,
-            "use_tma": rows == 128,
-        }
-    )
+    rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), 176)
+    columns = 128 if rows <= 16 or outputs % 256 else 256
+    tiles = {"block_shape": (rows, columns, 64), "warp_shape": (rows, 32, 64), "use_stream_k": False, "num_stages": 4}
+    if rows <= 16:  # many small programs hide the memory's latency best
+        return json.dumps(tiles | {"mma_type": "mma", "num_ctas_per_sm": 4})
+    if rows == 32:
+        return json.dumps(tiles | {"num_ctas_per_sm": 2})
+    overlapped = {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
+    return json.dumps(tiles | overlapped | {"use_warp_spec": True, "use_tma": True, "raster_group_m": 4})

@@ -42,23 +42,25 @@ def test_the_layer_equals_a_straight_through_simulation(world):
     inputs = [x, moe.router.weight, moe.experts.linear_fc1.weight, moe.experts.linear_fc2.weight]
     wide_x, router, gate_up, down = wide = [tensor.detach().cpu().float().requires_grad_() for tensor in inputs]
 
-    def through(tensor, scale):
-        return (
-            tensor + (quantize(tensor.bfloat16(), scale, four_over_six="mse", bound=256).dequantize() - tensor).detach()
-        )
+    def project(rows, weight):
+        rows = rows + (rows.bfloat16() - rows).detach()
+        qx, qw = (quantize(t, s, four_over_six="mse", bound=256) for t, s in ((rows, "token"), (weight, "tensor")))
+        product = (rows + (qx.dequantize() - rows).detach()) @ (weight + (qw.dequantize() - weight).detach()).T
+        outer = qx.amax[:, None] * qw.amax / 1536**2  # the GEMM rounds before these scales
+        return product + ((product / outer).bfloat16() * outer - product).detach()
 
     logits, chosen = (wide_x @ router.T).topk(2)
     expected = 0
     for expert in range(4):
-        gate, up = (through(wide_x, "token") @ through(gate_up[expert], "tensor").T).chunk(2, 1)
-        output = through(torch.nn.functional.silu(gate) * up, "token") @ through(down[expert], "tensor").T
+        gate, up = project(wide_x, gate_up[expert]).chunk(2, 1)
+        output = project(torch.nn.functional.silu(gate) * up, down[expert])
         expected = expected + output * (logits.softmax(1) * (chosen == expert)).sum(1, keepdim=True)
 
     actual, upstream = moe(x, pack([[0] * 50], world.device)), torch.randn(50, 128).bfloat16()
-    assert_near(actual, expected, 0.04)  # BF16 rounding flips a few of the second projection's codes
+    assert_near(actual, expected)
     grads = torch.autograd.grad(actual, inputs, upstream.to(world.device))
     for grad, expected_grad in zip(grads, torch.autograd.grad(expected, wide, upstream.float()), strict=True):
-        assert_near(grad, expected_grad, 0.04)
+        assert_near(grad, expected_grad)
 
 
 def test_recomputation_gives_the_same_gradients_above_a_frozen_embedding(world):
