@@ -1,6 +1,6 @@
 """Stable 4-bit reinforcement learning for mixture-of-experts language models.
 
-The names in `__all__` are the Python interface. Every submodule is private and may change.
+The names in `__all__` and the module `te` are the Python interface. Every other submodule is private and may change.
 """
 
 from importlib import import_module

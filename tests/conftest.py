@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import settings
@@ -9,6 +11,8 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("te") and not find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
 
 
 @pytest.fixture(autouse=True)

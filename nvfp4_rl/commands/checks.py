@@ -2,7 +2,9 @@
 
 from nvfp4_rl.config.architecture import Architecture, recipe_architecture
 from nvfp4_rl.config.recipe import GENERATED, Recipe
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.precision.policy import frozen_weights, recipe_policy
+from nvfp4_rl.precision.te_recipes import check_expressible
 from nvfp4_rl.tasks.task import load_environment
 
 
@@ -24,7 +26,7 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> Architecture:
 
 def check_settings(recipe: Recipe) -> None:
     """The checks that need no file."""
-    for check in (_check_sources, _check_layout, _check_exactness, _check_algorithm):
+    for check in (_check_sources, _check_layout, _check_exactness, _check_algorithm, _check_spec):
         check(recipe)
 
 
@@ -68,6 +70,8 @@ def _check_exactness(recipe: Recipe) -> None:
             "a per-tensor scale makes a token depend on its batch and on later tokens, so sampler and trainer "
             f"cannot agree. Set it to token. {way_out}",
         )
+    if recipe.trainer.spec == "transformer_engine":
+        raise recipe.error("trainer.spec", f"stock layers differ from the sampler's in rounding. Remove it. {way_out}")
     if recipe.rollout.precision not in (None, recipe.precision):
         raise recipe.error("rollout.precision", f"a sampler with its own policy cannot be exact. Remove it. {way_out}")
 
@@ -82,7 +86,21 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
 
+def _check_spec(recipe: Recipe) -> None:
+    if recipe.trainer.spec != "transformer_engine":
+        return
+    for key, used in {"rollout.replay_routing": recipe.rollout.replay_routing, "self_check": recipe.self_check}.items():
+        if used:
+            raise recipe.error(key, "needs trainer.spec=nvfp4_rl.")
+    try:
+        check_expressible(recipe.precision)
+    except UserError as error:
+        raise recipe.error("trainer.spec", str(error)) from None
+
+
 def _check_model(recipe: Recipe, model: Architecture) -> None:
+    if recipe.trainer.spec == "transformer_engine" and model.config["model_type"] != "qwen3_moe":
+        raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {model.config['model_type']}.")
     if model.experts % recipe.parallel.expert:
         raise recipe.error("parallel.expert", f"must divide the model's {model.experts} experts.")
     uneven = any(key.startswith("num_layers_in_") for key in recipe.megatron)

@@ -9,8 +9,10 @@ import psutil
 
 from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.precision.memory import GIB, estimate_memory
 from nvfp4_rl.precision.policy import recipe_policy
+from nvfp4_rl.precision.te_recipes import check_installed
 
 _QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
 
@@ -34,25 +36,41 @@ def visible_gpus() -> list[GPU]:
     return gpus
 
 
-def check_machine(recipe: Recipe, model: Architecture) -> str:
-    """Return the type of device to run on."""
-    launch, gpus = recipe.launch, [] if recipe.launch.device == "cpu" else visible_gpus()
-    if gpus or launch.device == "cuda":
-        _check_gpus(recipe, model, gpus)
-        return "cuda"
+def device_type(recipe: Recipe) -> str:
+    if recipe.launch.device != "auto":
+        return recipe.launch.device
+    return "cuda" if visible_gpus() else "cpu"
+
+
+def check_machine(recipe: Recipe, model: Architecture) -> None:
+    if recipe.trainer.spec == "transformer_engine":
+        _check_transformer_engine(recipe)
+    if device_type(recipe) == "cuda":
+        _check_gpus(recipe, model, visible_gpus())
+    else:
+        _check_cpu(recipe, model)
+
+
+def _check_transformer_engine(recipe: Recipe) -> None:
+    if device_type(recipe) == "cpu":
+        raise recipe.error("trainer.spec", "this needs Transformer Engine and a GPU, and the job would run on a CPU.")
+    try:
+        check_installed()
+    except UserError as error:
+        raise recipe.error("trainer.spec", str(error)) from None
+
+
+def _check_cpu(recipe: Recipe, model: Architecture) -> None:
     if recipe.optimizer.offload:
         raise recipe.error("optimizer.offload", "on a CPU there is nowhere to offload to. Set it to false.")
-    needed, present = (
-        launch.processes * estimate_memory(recipe, model, on_gpu=False).peak,
-        psutil.virtual_memory().total,
-    )
+    needed = recipe.launch.processes * estimate_memory(recipe, model, on_gpu=False).peak
+    present = psutil.virtual_memory().total
     if needed > present:
         raise recipe.error(
             "launch",
             f"on a CPU this recipe needs about {needed / GIB:.0f} GiB of memory, and this machine has "
             f"{present / GIB:.0f} GiB. {_QUICKSTART}",
         )
-    return "cpu"
 
 
 def check_submission(recipe: Recipe, model: Architecture | None) -> None:

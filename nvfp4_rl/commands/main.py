@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
@@ -104,7 +105,7 @@ def _log_to_terminal() -> None:
 def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
     """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
     from nvfp4_rl.commands.checks import check_recipe
-    from nvfp4_rl.commands.machine import check_machine
+    from nvfp4_rl.commands.machine import check_machine, device_type
     from nvfp4_rl.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.settings)
@@ -117,7 +118,10 @@ def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
         raise recipe.error("launch.processes", problem)
     launch = recipe.launch.model_copy(update={"nodes": size // processes, "processes": processes})
     recipe = recipe.model_copy(update={"launch": launch})
-    return recipe, check_machine(recipe, check_recipe(recipe))
+    if (device := device_type(recipe)) == "cpu":
+        cpu_without_fused.apply()
+    check_machine(recipe, check_recipe(recipe))
+    return recipe, device
 
 
 def _train(arguments: argparse.Namespace) -> int:
@@ -151,6 +155,7 @@ def _sensitivity(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    cpu_without_fused.apply()
     from nvfp4_rl.export.writer import export
 
     print(export(arguments.run, arguments.output, arguments.format))

@@ -1,6 +1,6 @@
 """From a recipe file and `key=value` settings to a `Recipe`: defaults, extended files, the file, the settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,18 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
         raise key_error(*explain(error), document.origins) from None
     recipe._origins = document.origins
     return recipe
+
+
+def load_precision(name: str | Path, keys: Mapping[str, Any]) -> Precision:
+    """Return a preset's or a file's `precision` section, with `keys` on top."""
+    document = Document({"precision": str(name)})
+    _expand_presets(document, Path(), (), [])
+    _overlay(document, Document({"precision": dict(keys)}))
+    try:
+        return Precision.model_validate(document.values["precision"])
+    except ValidationError as error:
+        origins = {key: origin for key, origin in document.origins.items() if not keys}
+        raise key_error(*explain(error, within=("precision",)), origins) from None
 
 
 def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]) -> Document:

@@ -21,10 +21,10 @@ _LEFT_OUT: dict[Key, str] = {
 }
 
 
-def explain(error: ValidationError) -> tuple[Key, str]:
+def explain(error: ValidationError, within: Key = ()) -> tuple[Key, str]:
     """Return the key and the problem to report. A misspelt key comes before the missing one that it causes."""
     first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    key, value = first["loc"], first["input"]
+    key, value = (*within, *first["loc"]), first["input"]
     match first["type"]:
         case "extra_forbidden":
             return key, _LEFT_OUT.get(key) or f"unknown key.{_nearest_key(key)}"

@@ -69,17 +69,22 @@ class ExpertLinear(torch.nn.Module):
         return _Projection.apply(x, self.weight, self, dispatch)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
-        key, ep, axis = f"{prefix}weight", self.groups.ep, len(sharded_offsets)
-        if self.shared:
-            data, offsets, replicas = self.weight.data[0], sharded_offsets, self.groups.dp
-        else:
-            data, offsets, replicas = (
-                self.weight,
-                (*sharded_offsets, (axis, ep.rank(), ep.size())),
-                self.groups.expt_dp,
-            )
-        replica = (0, 0, replicas.rank())
-        return {key: ShardedTensor.from_rank_offsets(key, data, *offsets, replica_id=replica, prepend_axis_num=axis)}
+        if not self.shared:
+            return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self.groups)
+        return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self.groups.dp)
+
+
+def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], groups: Any) -> dict[str, Any]:
+    """Describe this rank's routed experts as stock Megatron's checkpoints do."""
+    own = (len(layer_offsets), groups.ep.rank(), groups.ep.size())
+    return _shard(key, stacked, layer_offsets, (own,), groups.expt_dp)
+
+
+def _shard(
+    key: str, data: Tensor, layer_offsets: tuple[Any, ...], offsets: tuple[Any, ...], replicas: Any
+) -> dict[str, Any]:
+    place = {"replica_id": (0, 0, replicas.rank()), "prepend_axis_num": len(layer_offsets)}
+    return {key: ShardedTensor.from_rank_offsets(key, data, *layer_offsets, *offsets, **place)}
 
 
 class _Projection(torch.autograd.Function):

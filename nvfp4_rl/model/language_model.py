@@ -28,13 +28,8 @@ class LanguageModel(GPTModel):
     def __init__(self, blueprint: Blueprint, groups: Any, settings: Mapping[str, Any] | None = None) -> None:
         model, stage = blueprint.architecture, groups.pp.rank()
         config = _transformer_config(blueprint, groups, settings or {})
-        layer = ModuleSpec(module=DecoderLayer, params={"blueprint": blueprint})
-        spec = TransformerBlockSubmodules(
-            layer_specs=[layer] * get_num_layers_to_build(config, pp_rank=stage),
-            layer_norm=lambda hidden_size, **_: RMSNorm(blueprint, hidden_size),
-        )
         super().__init__(
-            *(config, spec, model.vocabulary, model.max_positions),
+            *(config, self._block_spec(blueprint, config, stage), model.vocabulary, model.max_positions),
             pre_process=stage == 0,
             post_process=stage == groups.pp.size() - 1,
             share_embeddings_and_output_weights=model.tied_embeddings,
@@ -76,11 +71,10 @@ class LanguageModel(GPTModel):
     def holders(self) -> Iterator[tuple[Weight, Any]]:
         """Yield each weight that this rank has a part of, and the module whose `weight` that part is."""
         first_layer = self.decoder.layers[0].layer_number - 1
-        for local_name, module in self.named_modules():
-            if getattr(module, "weight", None) is not None or isinstance(module, ExpertLinear):
-                name = re.sub(r"(?<=layers\.)\d+", lambda found: str(int(found[0]) + first_layer), local_name)
-                tied = name == "output_layer" and self.share_embeddings_and_output_weights
-                yield self.blueprint.policy.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
+        for local_name, module in self._weighted_modules():
+            name = re.sub(r"(?<=layers\.)\d+", lambda found: str(int(found[0]) + first_layer), local_name)
+            tied = name == "output_layer" and self.share_embeddings_and_output_weights
+            yield self.blueprint.policy.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
 
     def local_experts(self) -> range:
         group = self.pg_collection.ep
@@ -112,6 +106,19 @@ class LanguageModel(GPTModel):
                     int(np.random.SeedSequence([seed, numbers[weight.name], expert]).generate_state(1)[0])
                 )
                 matrix.normal_(std=self.blueprint.architecture.init_std, generator=generator)
+
+    @staticmethod
+    def _block_spec(blueprint: Blueprint, config: Any, stage: int) -> Any:
+        layer = ModuleSpec(module=DecoderLayer, params={"blueprint": blueprint})
+        return TransformerBlockSubmodules(
+            layer_specs=[layer] * get_num_layers_to_build(config, pp_rank=stage),
+            layer_norm=lambda hidden_size, **_: RMSNorm(blueprint, hidden_size),
+        )
+
+    def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
+        for name, module in self.named_modules():
+            if getattr(module, "weight", None) is not None or isinstance(module, ExpertLinear):
+                yield name, module
 
 
 def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str, Any]) -> TransformerConfig:

@@ -80,7 +80,7 @@ def _first_stages(names: list[str], group: Any) -> dict[str, int]:
 def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
     if scheme is None:
         return [module.weight.data]
-    if module.quantization and module.quantization.weights == scheme:
+    if isinstance(module, ExpertLinear) and module.quantized and module.packed.scheme == scheme:
         return formats.to_parts(module.quantized)
     return formats.to_parts(quantize_rows(module.weight.flatten(0, 1), scheme, len(module.weight)))
 

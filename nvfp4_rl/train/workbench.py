@@ -60,7 +60,7 @@ class Workbench:
             folder = self._folder(key, str(name), _TOKENIZER_FILES)
             if not any(folder.glob("tokenizer*")):
                 raise recipe.error(key, f"{name} has no tokenizer. Name one in model.tokenizer.")
-            tokenizer = AutoTokenizer.from_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
             if (generation := folder / "generation_config.json").exists():
                 stop_tokens.update(_as_list(json.loads(generation.read_text()).get("eos_token_id")))
         if len(tokenizer) > self.architecture.vocabulary:
@@ -81,7 +81,12 @@ class Workbench:
 
     def model(self, stage: str, weights: Path | None, **options: Any) -> LanguageModel:
         """Build this rank's part of a stage's model, with the weights in a folder or with random ones."""
-        model = LanguageModel(replace(self.blueprint(stage), **options), self.world.groups, self.megatron.transformer)
+        build = LanguageModel
+        if stage == "trainer" and self.recipe.trainer.spec == "transformer_engine":
+            from nvfp4_rl.model.te_model import TELanguageModel
+
+            build = TELanguageModel
+        model = build(replace(self.blueprint(stage), **options), self.world.groups, self.megatron.transformer)
         if weights is None:
             model.initialize(self.recipe.seed)
         elif is_megatron_checkpoint(weights):

@@ -80,7 +80,8 @@ def test_the_flagship_fits_the_hardware_that_it_names(monkeypatch, gpus, setting
     monkeypatch.setattr(machine, "visible_gpus", lambda: gpus)
     recipe = load_recipe("qwen3_moe_nvfp4_rl.yaml", settings.split())
     if message is None:
-        assert machine.check_machine(recipe, check_recipe(recipe)) == "cuda"
+        machine.check_machine(recipe, check_recipe(recipe))
+        assert machine.device_type(recipe) == "cuda"
     else:
         with pytest.raises(UserError, match=message):
             machine.check_machine(recipe, check_recipe(recipe))

@@ -1,5 +1,4 @@
 import json
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,15 +13,13 @@ from tests.helpers import assert_same_bits
 from tests.models import QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
 from tests.processes import python_command, run
 
-needs_te = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
-
 
 @pytest.mark.parametrize(
     ("spec", "layout"),
     [
         ("local", {"expert_model_parallel_size": 2}),
         ("local", {"tensor_model_parallel_size": 2}),
-        pytest.param("te", {}, marks=[pytest.mark.gpu, needs_te]),
+        pytest.param("te", {}, marks=[pytest.mark.gpu, pytest.mark.te]),
     ],
     ids=["expert-parallel", "tensor-parallel", "transformer-engine"],
 )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.processes import python_command, run
+import nvfp4_rl.te
+from tests.processes import ENVIRONMENT, python_command, run, train_command
 
 WITHOUT = """
 from nvfp4_rl.config.recipe import Optimizer, Parallel
@@ -16,6 +17,27 @@ from tests.models import random_model
 {patch}.apply = lambda *_: None
 with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
     Trainer(random_model(world), Passes(world, 64), Optimizer())._sharded_state(loading=True)
+"""
+OPTIMIZER_NAME = """
+import sys
+sys.modules["transformer_engine"] = None
+from nvfp4_rl.config.recipe import Optimizer, Parallel
+from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.trainer import Trainer
+from tests.models import random_model
+
+with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
+    print(Trainer(random_model(world), Passes(world, 64), Optimizer()).optimizer_name)
+"""
+APEX = """
+import torch
+
+class FusedAdam(torch.optim.Optimizer):
+    def __init__(self, params, **defaults):
+        super().__init__(params, defaults)
+
+FusedSGD = FusedAdam
 """
 
 
@@ -33,3 +55,30 @@ def test_the_gap_is_still_there(patch, symptom):
     result = run(python_command("-c", WITHOUT.format(patch=patch)), check=False)
     assert result.returncode == 1
     assert symptom in result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.te
+def test_grouped_linear_still_cannot_run_a_custom_quantizer(monkeypatch):
+    import transformer_engine.pytorch as te
+
+    recipe, module = nvfp4_rl.te.recipe(), te.GroupedLinear(1, 128, 128, params_dtype=torch.bfloat16)
+    monkeypatch.setattr(te.module.grouped_linear, "general_grouped_gemm", te.cpp_extensions.general_grouped_gemm)
+    with te.autocast(recipe=recipe), pytest.raises((RuntimeError, TypeError)):
+        module(torch.ones(16, 128, dtype=torch.bfloat16, device="cuda"), [16])
+
+
+@pytest.fixture
+def with_apex(tmp_path):
+    """A stand-in for NVIDIA's apex, which only its containers have."""
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex/optimizers.py").write_text(APEX)
+    return ENVIRONMENT | {"PYTHONPATH": f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}"}
+
+
+def test_the_optimizer_comes_from_apex_without_transformer_engine(with_apex):
+    assert run(python_command("-c", OPTIMIZER_NAME), env=with_apex).stdout.endswith("FusedAdam from apex\n")
+
+
+def test_a_cpu_job_leaves_the_gpu_optimizers_alone(with_apex, tmp_path):
+    assert "trained with AdamW from torch" in run(train_command(tmp_path / "run", "steps=1"), env=with_apex).stdout
