@@ -1,5 +1,9 @@
 """Sampling and training at once, on real processes."""
 
+import torch
+
+from nvfp4_rl.model.parallel import Rendezvous
+from nvfp4_rl.train.overlap import Bridge
 from tests.processes import ROOT, records, train
 
 OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
@@ -16,6 +20,13 @@ def test_an_episode_outlasts_dozens_of_updates(tmp_path):
     assert 24 <= max(row["staleness_max"] for row in rows) <= 40
     assert {row["logprob_gap_max"] for row in rows} <= {0, None}
     assert any(row["logprob_gap_tokens"] for row in rows)
+
+
+def test_the_bridge_carries_large_messages_and_weights(world):
+    bridge, message = Bridge(Rendezvous.alone(), world.device), bytes(range(256)) * 40_000
+    bridge.send(0, message)
+    assert list(bridge.received()) == [message]
+    assert bridge.broadcast([torch.ones(2, device=world.device)])[0].tolist() == [1, 1]
 
 
 def test_the_job_fails_when_a_sampler_dies(tmp_path):

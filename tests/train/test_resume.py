@@ -9,13 +9,14 @@ import pytest
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.run_folder import resumable
 from nvfp4_rl.errors import UserError
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_near, assert_same_bits
 from tests.processes import (
     TINY,
     final_weights,
     python_command,
     records,
     run,
+    stored_tensors,
     train,
     train_command,
     without_times,
@@ -108,6 +109,19 @@ def test_a_failed_write_is_explained_and_loses_nothing(copy):
     assert "could not write" in result.stdout
     assert resumable(load_recipe(TINY, [f"output_dir={copy}", *EVERYTHING])).step == 2
     assert not list(copy.glob("checkpoints/*.partial"))
+
+
+@pytest.mark.gpu
+def test_an_offloaded_optimizer_resumes_and_learns_as_one_on_the_gpu_does(tmp_path):
+    offloaded = [tmp_path / "offloaded", "launch.device=cuda", "optimizer.offload=true", "algorithm.name=ppo"]
+    train(*offloaded, "steps=1")
+    train(*offloaded, "steps=2")
+    train(tmp_path / "plain", "launch.device=cuda", "algorithm.name=ppo", "steps=2", "checkpoint.every=1")
+    start = stored_tensors(tmp_path / "plain/checkpoints/step_00000001/weights")
+    actual, expected = (final_weights(tmp_path / name) for name in ("offloaded", "plain"))
+    name = "decoder.layers.self_attention.linear_proj.weight"
+    assert_near(actual[name].float() - start[name], expected[name].float() - start[name], 0.1)
+    assert [row["logprob_gap_max"] for row in records(tmp_path / "offloaded")] == [0, 0]
 
 
 def test_a_newer_format_is_refused(copy):
