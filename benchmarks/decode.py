@@ -1,7 +1,9 @@
 """Sampling with all 48 layers."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -17,7 +19,6 @@ from benchmarks.models import (
 )
 from benchmarks.timing import Row, bandwidth, wall_seconds
 from nvfp4_rl.config.precision import BF16, Precision
-from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import EMBEDDING
 from nvfp4_rl.model.parallel import World
 from nvfp4_rl.precision.memory import GIB
@@ -34,10 +35,9 @@ def decode(world: World) -> Iterator[Row]:
     for name, precision in (("BF16", BF16), ("NVFP4", FLAGSHIP)):
         sampler = full_sampler(world, precision, Limits(256, 8256, 150_000))
         for case in CASES:
-            seconds[name, case], floors[name, case] = (
-                _step_seconds(sampler, *case),
-                _floor_seconds(sampler, *case),
-            )
+            with _watching_routes(sampler) as offsets:
+                seconds[name, case] = _step_seconds(sampler, *case)
+            floors[name, case] = _floor_seconds(sampler, offsets, *case)
         del sampler
         free_memory()
     for case in CASES:
@@ -111,16 +111,26 @@ def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
     return seconds
 
 
-@torch.no_grad()
-def _floor_seconds(sampler: Sampler, batch: int, context: int) -> float:
-    """The time to read the cache, the dense weights, and the experts that a batch of random tokens chooses."""
-    model = sampler.model
-    routes: list[torch.Tensor] = []
-    model(replace(pack([random_tokens(batch, QWEN3)], sampler.device), chosen=routes))
+@contextmanager
+def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
+    """Keep each layer's last expert offsets. Those of a captured graph are written again by every replay."""
+    offsets: dict[int, torch.Tensor] = {}
+
+    def keep(layer: int, _: object, arguments: tuple[Any, ...]) -> None:
+        offsets[layer] = arguments[-1].groups.offsets
+
+    with ExitStack() as hooks:
+        for number, layer in enumerate(sampler.model.decoder.layers):
+            hooks.enter_context(layer.mlp.experts.register_forward_pre_hook(partial(keep, number)))
+        yield offsets
+
+
+def _floor_seconds(sampler: Sampler, offsets: dict[int, torch.Tensor], batch: int, context: int) -> float:
+    """The time to read the cache, the dense weights, and the experts that the last step chose."""
     total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
-    for weight, module in model.holders():
+    for weight, module in sampler.model.holders():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
         if weight.kind == "routed" and weight.layer is not None:
-            size *= len(routes[weight.layer].unique()) / QWEN3["num_experts"]
+            size *= int(offsets[weight.layer].diff().count_nonzero()) / QWEN3["num_experts"]
         total += 0 if weight.name == EMBEDDING else size
     return total / bandwidth()

@@ -49,13 +49,8 @@ def stock_model(config: dict[str, Any]) -> Any:
     from megatron.core.transformer import TransformerConfig
 
     model_parallel_cuda_manual_seed(0)
-    fusions = [
-        "apply_rope_fusion",
-        "bias_activation_fusion",
-        "gradient_accumulation_fusion",
-        "moe_grouped_gemm",
-    ]
-    fusions += ["moe_permute_fusion", "moe_router_fusion", "cross_entropy_loss_fusion"]
+    fusions = ["apply_rope_fusion", "bias_activation_fusion", "cross_entropy_loss_fusion"]
+    fusions += ["moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"]
     settings = TransformerConfig(
         num_layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
@@ -82,4 +77,8 @@ def stock_model(config: dict[str, Any]) -> Any:
     )
     spec = get_gpt_layer_with_transformer_engine_spec(config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True)
     rope = {"position_embedding_type": "rope", "rotary_base": config["rope_theta"]}
-    return GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()
+    model = GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()
+    for module in model.modules():  # `gradient_accumulation_fusion`, but for the head, which would need apex
+        if hasattr(module, "fuse_wgrad_accumulation"):
+            module.fuse_wgrad_accumulation = True
+    return model

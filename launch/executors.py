@@ -22,7 +22,7 @@ def script(recipe: Recipe) -> str:
     text = json.dumps(recipe.model_dump(mode="json"), ensure_ascii=False).replace("/nemo_run", r"\/nemo_run")
     ranks = ""
     if launch.executor == "local" and launch.processes > 1:
-        ranks = f"-m torch.distributed.run --standalone --nproc-per-node {launch.processes} "
+        ranks = f"-m nvfp4_rl.launch.torchrun --standalone --nproc-per-node {launch.processes} "
     return (
         'set -eu\nrecipe="$(mktemp -d)/recipe.yaml"\n'
         f'printf %s {shlex.quote(text)} > "$recipe"\n'

@@ -7,7 +7,6 @@ watches the job's state and its log.
 import logging
 import re
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -89,8 +88,8 @@ class _Log:
                 file.seek(self._read.setdefault(path, 0))
                 lines, newline, _ = file.read().rpartition(b"\n")
             self._read[path] += len(lines + newline)
-            sys.stdout.write(_RANK_PREFIX.sub("", (lines + newline).decode(errors="replace")))
-            sys.stdout.flush()
+            with suppress(OSError):  # with the terminal gone, the job must still be watched and stopped
+                print(_RANK_PREFIX.sub("", (lines + newline).decode(errors="replace")), end="", flush=True)
 
 
 def _stop_processes(log: _Log, interrupts: list[int]) -> None:
@@ -101,15 +100,19 @@ def _stop_processes(log: _Log, interrupts: list[int]) -> None:
     while processes := {p for p in processes | set(psutil.Process().children(recursive=True)) if _alive(p)}:
         for process in processes:
             with suppress(psutil.NoSuchProcess):
-                # Not torchrun itself, which would give its ranks only 30 seconds.
-                is_rank = process.cmdline()[1:3] == ["-m", "nvfp4_rl"]
                 if len(interrupts) > seen:
                     process.kill()
-                elif is_rank and process not in asked:
+                elif process not in asked and _is_rank(process):
                     process.terminate()
                     asked.add(process)
         log.forward()
         time.sleep(0.1)
+
+
+def _is_rank(process: psutil.Process) -> bool:
+    """Not torchrun itself, which on a signal would give its ranks only 30 seconds."""
+    words = process.cmdline()
+    return words[-4:-1] == ["-m", "nvfp4_rl", "train"] and "torch.distributed.run" not in words
 
 
 def _alive(process: psutil.Process) -> bool:

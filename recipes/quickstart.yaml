@@ -19,12 +19,13 @@ model:
     moe_intermediate_size: 128
     norm_topk_prob: true
     max_position_embeddings: 4096
+    initializer_range: 0.06
 
 pretrain:
-  steps: 1000
+  steps: 800
   data: generated:addition
   batch_size: 64
-  optimizer: {lr: 1e-3, warmup_steps: 20, betas: [0.9, 0.95]}
+  optimizer: {lr: 2e-3, warmup_steps: 20, betas: [0.9, 0.95]}
 
 data:
   path: generated:addition

@@ -10,8 +10,8 @@ from tests.processes import ROOT, run
 
 # A package may import only from those before it.
 ORDER = [
-    *("errors", "patches", "config", "quant", "algorithms", "tasks", "report", "kernels", "precision", "model"),
-    *("rollout", "train", "export", "launch", "commands"),
+    *("errors", "patches", "config", "quant", "algorithms", "tasks", "kernels", "precision", "report", "model"),
+    *("rollout", "train", "export", "launch", "commands", "te"),
 ]
 WITHOUT_MEGATRON = ORDER[: ORDER.index("model")]
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import psutil
 
@@ -43,6 +44,8 @@ def device_type(recipe: Recipe) -> str:
 
 
 def check_machine(recipe: Recipe, model: Architecture) -> None:
+    if recipe.logging.wandb_project and find_spec("wandb") is None:
+        raise recipe.error("logging.wandb_project", "the wandb package is not installed.")
     if recipe.trainer.spec == "transformer_engine":
         _check_transformer_engine(recipe)
     if device_type(recipe) == "cuda":

@@ -37,6 +37,10 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     export.add_argument("output", type=Path, metavar="OUT_DIR")
     export.add_argument("--format", required=True, choices=["bf16", "modelopt", "compressed-tensors"])
     export.set_defaults(command=_export)
+    report = commands.add_parser("report", help="compare runs on one HTML page, finished or not")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
+    report.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.html")
+    report.set_defaults(command=_report)
     return _run(parser, argv)
 
 
@@ -142,8 +146,7 @@ def _eval(arguments: argparse.Namespace) -> int:
 
 
 def _sensitivity(arguments: argparse.Namespace) -> int:
-    if not arguments.output.parent.is_dir() or arguments.output.is_dir():
-        raise UserError(f"cannot write {arguments.output}: it must be a file in a folder that exists.")
+    _check_writable(arguments.output)
     recipe, device_type = _recipe_on_this_rank(arguments)
     from nvfp4_rl.commands.sensitivity import show_and_write
     from nvfp4_rl.train.inspection import measure_sensitivity
@@ -160,6 +163,20 @@ def _export(arguments: argparse.Namespace) -> int:
 
     print(export(arguments.run, arguments.output, arguments.format))
     return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.report.page import render
+
+    _check_writable(arguments.output)
+    arguments.output.write_text(render(arguments.runs), encoding="utf-8", errors="replace")
+    print(f"Wrote {arguments.output}")
+    return 0
+
+
+def _check_writable(file: Path) -> None:
+    if not file.parent.is_dir() or file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise UserError(f"cannot write {file}: it must be a writable file in a folder that exists.")
 
 
 def _plan(arguments: argparse.Namespace) -> int:

@@ -1,7 +1,5 @@
 """`nvfp4-rl plan`: what a recipe's precision policy does, and what memory it takes."""
 
-from collections import defaultdict
-from itertools import groupby
 from typing import Any
 
 from rich import box
@@ -11,19 +9,20 @@ from rich.table import Table
 from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.precision.memory import GIB, estimate_memory
-from nvfp4_rl.precision.policy import Policy, recipe_policy
+from nvfp4_rl.precision.policy import recipe_policy
+from nvfp4_rl.precision.table import COLUMNS, module_rows, modules
 
 
 def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
     policy = recipe_policy(recipe, model)
     weights = [choice.weight for choice in policy.choices.values()]
     total = sum(weight.size for weight in weights)
-    own_sampler = {"sampler_modules": _modules(recipe_policy(recipe, model, "rollout"))}
+    own_sampler = {"sampler_modules": modules(recipe_policy(recipe, model, "rollout"))}
     return {
         "parameters": total,
         "expert_share": sum(weight.size for weight in weights if weight.kind != "dense") / total,
         "quantized_share": sum(choice.weight.size for choice in policy.quantized) / total,
-        "modules": _modules(policy),
+        "modules": modules(policy),
         **(own_sampler if recipe.rollout.precision else {}),
         "memory_gib": _memory(recipe, model) if model.family.trainable else None,
     }
@@ -42,7 +41,7 @@ def show(summary: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, width=max(Console().width, 110))
     for key, title in (("modules", None), ("sampler_modules", "In the sampler")):
         if key in summary:
-            table = Table("Module", "Layers", "Format", "Parameters", "Rule", title=title, box=box.SIMPLE_HEAD)
+            table = Table(*COLUMNS, title=title, box=box.SIMPLE_HEAD)
             for row in module_rows(summary[key]):
                 table.add_row(*row)
             console.print(table)
@@ -57,36 +56,3 @@ def show(summary: dict[str, Any]) -> None:
         details = ", ".join(f"{name} {size:.1f}" for name, size in parts.items())
         console.print(f"  {side} {sum(parts.values()):6.1f}  ({details})")
     console.print(f"  peak    {summary['memory_gib']['peak']:6.1f}")
-
-
-def module_rows(modules: list[dict[str, Any]]) -> list[tuple[str, ...]]:
-    """Fold layers that are treated alike into one row."""
-    alike = defaultdict(list)
-    for module in modules:
-        name = module["name"].removeprefix(f"model.layers.{module['layer']}.")
-        alike[name, module["format"], module["rule"]].append(module)
-    rows = [
-        (name, _ranges([m["layer"] for m in same]), format, f"{sum(m['parameters'] for m in same):,}", rule)
-        for (name, format, rule), same in alike.items()
-    ]
-    return sorted(rows, key=lambda row: row[4] != "not an expert")
-
-
-def _modules(policy: Policy) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": c.weight.label,
-            "layer": c.weight.layer,
-            "format": c.format,
-            "rule": c.rule,
-            "parameters": c.weight.size,
-        }
-        for c in policy.choices.values()
-    ]
-
-
-def _ranges(layers: list[int]) -> str:
-    if layers == [None]:
-        return ""
-    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -11,7 +11,7 @@ from nvfp4_rl.config.precision import BF16, Precision, Selector
 from nvfp4_rl.config.yaml_text import Key, Origin, dotted
 from nvfp4_rl.errors import UserError
 
-GENERATED = ("generated:addition", "generated:nim")
+GENERATED = ("generated:addition", "generated:multiplication", "generated:nim")
 
 
 def _pattern_is_selector(value: Any) -> Any:
@@ -73,7 +73,7 @@ class Pretrain(Section):
 
 class Data(Section):
     path: str
-    """A hub name, a file, a folder, `generated:addition` or `generated:nim`."""
+    """A hub name, a file, a folder, or `generated:NAME` for `addition`, `multiplication` or `nim`."""
     eval_path: str | None = None
     """Held-out problems. Without it, a part of `path` is held out."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -173,6 +173,13 @@ class Checkpoint(Section):
     """Allow resuming under another layout, with a new optimizer state."""
 
 
+class Logging(Section):
+    tensorboard: bool = True
+    """Also write the metrics to `OUTPUT_DIR/tensorboard`."""
+    wandb_project: str | None = None
+    """Also send them to this Weights & Biases project. It needs the `wandb` package."""
+
+
 class Recipe(Section):
     output_dir: str
     """Where metrics and checkpoints go. Running again resumes."""
@@ -196,6 +203,7 @@ class Recipe(Section):
     megatron: Untyped = {}
     """Further fields of Megatron's optimizer, DDP and pipeline settings, checked against its classes."""
     checkpoint: Checkpoint = Checkpoint()
+    logging: Logging = Logging()
     launch: Launch = Launch()
 
     _origins: dict[Key, Origin] = PrivateAttr(default_factory=dict)

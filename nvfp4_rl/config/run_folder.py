@@ -20,6 +20,7 @@ _INCIDENTAL = (
     "output_dir",
     "steps",
     "checkpoint.",
+    "logging.",
     "pretrain.checkpoint_every",
     "launch.executor",
     "launch.slurm.",

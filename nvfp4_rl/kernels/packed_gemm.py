@@ -55,7 +55,7 @@ class PackedWeights(torch.nn.Module):
         return humming_gemm(
             layer_config=self.humming.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_schedule(-(-len(x) // self.shape[0]), self.shape[1]),
+            tuning_config=_schedule(-(-len(x) // self.shape[0]), self.shape[1], self.scheme),
             inputs=x,
             expert_layout=offsets,
             **self.operands,
@@ -86,9 +86,10 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
 
 
 @cache
-def _schedule(rows_per_expert: int, outputs: int) -> str:
+def _schedule(rows_per_expert: int, outputs: int, scheme: Scheme) -> str:
     """Choose tiles. No schedule splits the inner dimension, so all of them give the same bits."""
-    rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), 176)
+    largest = 176 if isinstance(scheme, NVFP4Scheme) else 128  # what fits in shared memory
+    rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), largest)
     columns = 128 if rows <= 16 or outputs % 256 else 256
     tiles = {"block_shape": (rows, columns, 64), "warp_shape": (rows, 32, 64), "use_stream_k": False, "num_stages": 4}
     if rows <= 16:  # many small programs hide the memory's latency best

@@ -10,6 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.report.trackers import Track
+
 Record = dict[str, Any]
 
 _QUIET_SECONDS = 2.0  # between two lines of progress
@@ -33,7 +36,20 @@ class Stopwatch:
 def read_records(path: Path) -> list[Record]:
     """A last line without its newline is still being written, or was cut off by a crash."""
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{path}:{number}: this line is not JSON. Mend or delete it.") from None
+    return records
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a run after a crash, finds the old file or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 class Journal:
@@ -43,9 +59,7 @@ class Journal:
         self._path, self._writer = path, writer
         self.earlier = [record for record in read_records(path) if record["step"] <= done]
         if writer:
-            partial = path.with_suffix(".partial")
-            partial.write_text("".join(map(_line, self.earlier)))
-            partial.replace(path)
+            write_whole(path, "".join(map(_line, self.earlier)))
 
     def add(self, step: int, record: Record) -> None:
         if self._writer:
@@ -74,16 +88,17 @@ class Progress:
 class RunLog:
     """The RL stage's. Every rank has one, and one of them is the `writer`."""
 
-    def __init__(self, folder: Path, done: int, steps: int, writer: bool) -> None:
+    def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track) -> None:
         kept = done or -1  # without a checkpoint even the first evaluation may be of other weights
         self._metrics, self._evaluations, self._episodes = (
             Journal(folder / f"{name}.jsonl", kept, writer) for name in ("metrics", "eval", "episodes")
         )
         self.accuracies = {record["step"]: record["accuracy"] for record in self._evaluations.earlier}
-        self._progress, self._uniform_steps = Progress("rl", done, steps), 0
+        self._progress, self._track, self._uniform_steps = Progress("rl", done, steps), track, 0
 
     def step(self, step: int, metrics: Record, episodes: list[Record]) -> None:
         self._metrics.add(step, metrics)
+        self._track("rl", step, metrics)
         self._add_episodes(step, episodes)
         names = {"reward": "reward", "grad norm": "grad_norm", "gap": "logprob_gap_max"}
         self._progress.show(step, {label: metrics[name] for label, name in names.items()})
@@ -96,6 +111,7 @@ class RunLog:
 
     def evaluation(self, step: int, metrics: Record, episodes: list[Record]) -> None:
         self._evaluations.add(step, metrics)
+        self._track("eval", step, metrics)
         self._add_episodes(step, episodes)
         self.accuracies[step] = metrics["accuracy"]
         logger.info(f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems")

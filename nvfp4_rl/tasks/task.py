@@ -6,16 +6,26 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
-from typing import Literal
+from typing import Literal, Protocol
 
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import GENERATED, Recipe
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.tasks import addition, nim
+from nvfp4_rl.tasks import arithmetic, nim
 from nvfp4_rl.tasks.chat import Chat
 from nvfp4_rl.tasks.environments import ENVIRONMENTS, REWARDS, Environment, load_function, single_turn
 from nvfp4_rl.tasks.problems import Problem, load_problems
 
-GENERATORS = {"generated:addition": addition, "generated:nim": nim}
+
+class _Generator(Protocol):
+    def problems(self, split: str) -> list[Problem]: ...
+
+    def document(self, rng: Random) -> list[tuple[str, str]]:
+        """Return the prompts and replies of one pretraining sequence."""
+
+
+GENERATORS: dict[str, _Generator] = dict(
+    zip(GENERATED, (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim), strict=True)
+)
 
 logger = logging.getLogger(__name__)
 

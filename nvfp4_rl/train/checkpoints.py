@@ -24,6 +24,7 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.megatron_checkpoint import save_megatron
 from nvfp4_rl.tasks.chat import Chat
+from nvfp4_rl.train.stopping import Stopped
 from nvfp4_rl.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,14 @@ class Checkpoints:
         self.step, self._position = step, position
         if step == self._last or (self._every and step % self._every == 0):
             self.save()
+
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopped:
+            self.save()
+            raise
 
     def save(self) -> None:
         """Save the last completed step, unless that is done."""

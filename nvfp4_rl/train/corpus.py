@@ -14,12 +14,13 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.tasks.chat import Chat
 from nvfp4_rl.tasks.task import GENERATORS
+from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.rollouts import shuffled_place
 
 
 @dataclass(frozen=True)
 class Corpus:
-    sequence: Callable[[int], np.ndarray]
+    sequence: Callable[[int], Sample]
     fingerprint: str
 
 
@@ -34,20 +35,24 @@ def load_corpus(recipe: Recipe, chat: Chat) -> Corpus:
     if not (windows := max(len(stream) - 1, 0) // length):
         raise recipe.error("pretrain.sequence_length", f"{source} has only {len(stream):,} tokens.")
 
-    def window(number: int) -> np.ndarray:
+    def window(number: int) -> Sample:
         start = shuffled_place(number, windows, recipe.seed) * length
-        return stream[start : start + length + 1].astype(np.int64)
+        return Sample(stream[start : start + length + 1].astype(np.int64), np.arange(1, length + 1))
 
     probe = stream[:: max(len(stream) >> 16, 1)]
     return Corpus(window, f"{len(stream)} {hashlib.sha256(probe.tobytes()).hexdigest()}")
 
 
-def _generated(source: str, chat: Chat, rng: Random) -> np.ndarray:
+def _generated(source: str, chat: Chat, rng: Random) -> Sample:
+    """Only the replies get a loss: the prompts are random, and predicting them would add nothing but noise."""
     tokens: list[int] = []
+    scored: list[int] = []
     for prompt, reply in GENERATORS[source].document(rng):
         tokens += chat.continuation(prompt, tokens[-1]) if tokens else chat.opening(prompt)
+        start = len(tokens)
         tokens += [*chat.tokenizer.encode(reply, add_special_tokens=False), chat.tokenizer.eos_token_id]
-    return np.array(tokens)
+        scored += range(start, len(tokens))
+    return Sample(np.array(tokens), np.array(scored))
 
 
 def _indexed(index: Path) -> np.ndarray:

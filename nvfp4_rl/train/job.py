@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import logging
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,7 +15,9 @@ from nvfp4_rl.config.run_folder import Saved, exclusive, resumable
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, start_world
 from nvfp4_rl.precision.policy import frozen_weights
-from nvfp4_rl.report.run_log import RunLog
+from nvfp4_rl.precision.table import modules
+from nvfp4_rl.report.run_log import RunLog, write_whole
+from nvfp4_rl.report.trackers import tracking
 from nvfp4_rl.tasks.task import Task, load_task
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
@@ -47,27 +50,29 @@ def train(recipe: Recipe, device_type: str) -> bool:
         start_world(ranks.part("trainer", ranks.rank, trainers), recipe.parallel, device_type) as world,
     ):
         bench = Workbench(recipe, world, stop)
-        saved, task = resumable(recipe), load_task(recipe, bench.chat)
         frozen = frozenset(frozen_weights(recipe, bench.architecture))
         if recipe.sampler_ranks:
             bridge = Bridge(to_samplers, world.device) if world.rank == 0 else None
             samplers: Samplers = RemoteSamplers(world, bridge, bench.blueprint("rollout").policy, frozen, stop)
         else:
             samplers = ColocatedSamplers(world, bench.player(), frozen, stop)
-        if world.rank == 0:
-            Path(recipe.output_dir, "recipe.yaml").write_text(
-                yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)
-            )
         try:
-            start = pretrained(bench) if recipe.pretrain.steps else bench.source
-            gc.collect()  # the pretraining stage's model and optimizer
-            _reinforce(bench, task, samplers, start, saved, frozen)
-            finished = True
+            _run_stages(bench, samplers, frozen)
         except Stopped:
             logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
-            finished = False
-        samplers.close()
-        return finished
+            return False
+        finally:
+            samplers.close()
+        return True
+
+
+def _run_stages(bench: Workbench, samplers: Samplers, frozen: frozenset[str]) -> None:
+    saved, task = resumable(bench.recipe), load_task(bench.recipe, bench.chat)
+    if bench.world.rank == 0:
+        _record_settings(bench)
+    start = pretrained(bench) if bench.recipe.pretrain.steps else bench.source
+    gc.collect()  # the pretraining stage's model and optimizer
+    _reinforce(bench, task, samplers, start, saved, frozen)
 
 
 def _reinforce(
@@ -100,17 +105,22 @@ def _reinforce(
     if saved:
         checkpoints.restore(saved)
     rollouts = Rollouts(recipe, task, samplers, saved.state["rollouts"] if saved else None)
-    log = RunLog(folder, checkpoints.step, recipe.steps, writer=world.rank == 0)
-    dist.barrier()
-    try:
+    with tracking(recipe, "rl", checkpoints.step, world.rank == 0) as track, checkpoints.saving_on_stop():
+        log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track)
+        dist.barrier()
         Loop(recipe, model, rollouts, Learner(recipe, trainer, reference), checkpoints, log, bench.chat).run()
-    except Stopped:
-        checkpoints.save()
-        raise
     if recipe.self_check and world.rank == 0:
         check_run(folder)
     before, after = log.accuracies[0], log.accuracies[max(log.accuracies)]
     logger.info(f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}")
+
+
+def _record_settings(bench: Workbench) -> None:
+    recipe, folder = bench.recipe, Path(bench.recipe.output_dir)
+    sides = {"trainer": "trainer"} | ({"sampler": "rollout"} if recipe.rollout.precision else {})
+    tables = {side: modules(bench.blueprint(stage).policy) for side, stage in sides.items()}
+    write_whole(folder / "precision.json", json.dumps(tables))
+    write_whole(folder / "recipe.yaml", yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
 
 
 def _fingerprint(model: LanguageModel, bench: Workbench) -> str:

@@ -2,20 +2,20 @@
 
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nvfp4_rl.config.run_folder import Saved, check_layout, latest
 from nvfp4_rl.report.run_log import Journal, Progress
+from nvfp4_rl.report.trackers import tracking
 from nvfp4_rl.train.checkpoints import Checkpoints, atomic_folder, save_model
 from nvfp4_rl.train.corpus import Corpus, load_corpus
 from nvfp4_rl.train.packing import MicroBatch, Sample
 from nvfp4_rl.train.passes import Passes, Scores, Statistics
-from nvfp4_rl.train.stopping import Stopped
 from nvfp4_rl.train.trainer import Trainer, lr_scale
 from nvfp4_rl.train.workbench import Workbench
 
@@ -57,29 +57,27 @@ def _train(bench: Workbench, corpus: Corpus, parent: Path, saved: Saved | None) 
         checkpoints.restore(saved)
     journal = Journal(Path(recipe.output_dir, "pretrain.jsonl"), checkpoints.step, world.rank == 0)
     progress = Progress("pretrain", checkpoints.step, settings.steps)
-    try:
+    with tracking(recipe, "pretrain", checkpoints.step, world.rank == 0) as track, checkpoints.saving_on_stop():
         for step in range(checkpoints.step + 1, settings.steps + 1):
             bench.stop.check(world)
             trainer.seed_rounding(recipe.seed, step)
             scale = lr_scale(settings.optimizer, step, settings.steps)
             metrics = trainer.step(_batch(bench, corpus, step), _cross_entropy, scale)
             journal.add(step, metrics)
+            track("pretrain", step, metrics)
             progress.show(step, {"loss": metrics["loss"], "grad norm": metrics["grad_norm"]})
             if step < settings.steps:
                 checkpoints.completed(step)
-    except Stopped:
-        checkpoints.save()
-        raise
     return trainer
 
 
 def _batch(bench: Workbench, corpus: Corpus, step: int) -> list[Sample]:
     size = bench.recipe.pretrain.batch_size
-    sequences = [corpus.sequence(number) for number in range((step - 1) * size, step * size)]
-    if (highest := max(tokens.max() for tokens in sequences)) >= bench.architecture.vocabulary:
+    samples = [corpus.sequence(number) for number in range((step - 1) * size, step * size)]
+    if (highest := max(sample.tokens.max() for sample in samples)) >= bench.architecture.vocabulary:
         raise bench.recipe.error("pretrain.data", f"it has token {highest}, which the model's vocabulary lacks.")
-    weight = torch.tensor(1 / sum(len(tokens) - 1 for tokens in sequences))
-    return [Sample(t, np.arange(1, len(t)), {"weight": weight.expand(len(t) - 1)}) for t in sequences]
+    weight = torch.tensor(1 / sum(len(sample.scored) for sample in samples))
+    return [replace(sample, columns={"weight": weight.expand(len(sample.scored))}) for sample in samples]
 
 
 def _cross_entropy(scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:

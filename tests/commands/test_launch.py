@@ -62,7 +62,10 @@ def test_ctrl_c_saves_and_leaves_no_process(tmp_path, place):
             second = run([*LAUNCH, TINY, "output_dir=run"], check=False, **place)
         finally:
             launcher.send_signal(signal.SIGINT)
-            output = launcher.communicate(timeout=60)[0]
+            try:
+                output = launcher.communicate(timeout=60)[0]
+            finally:
+                launcher.send_signal(signal.SIGINT)  # the second one kills a job that is still there
     assert "another job is using" in second.stdout
     assert (launcher.returncode, "Traceback" in output) == (130, False), output
     assert len(job) >= 3

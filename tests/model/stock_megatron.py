@@ -89,6 +89,7 @@ if __name__ == "__main__":
     if spec_name == "te":
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     else:
+        torch.cuda.Stream = object  # the token dispatcher makes one, and nothing here runs it
         cpu_device.apply()
         torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel(**layout)

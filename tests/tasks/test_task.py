@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.tasks import addition
+from nvfp4_rl.tasks.arithmetic import ADDITION, MULTIPLICATION
 from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
 from nvfp4_rl.tasks.task import load_task
 
@@ -25,19 +25,24 @@ def test_held_out_additions_are_in_neither_pretraining_nor_rl_in_either_order():
         return frozenset(prompt.removesuffix("=").split("+"))
 
     rng = Random(0)
-    pretraining = {operands(addition.document(rng)[0][0]) for _ in range(20_000)}
-    train, test = ({operands(problem.prompt) for problem in addition.problems(split)} for split in ("train", "test"))
+    pretraining = {operands(ADDITION.document(rng)[0][0]) for _ in range(20_000)}
+    train, test = ({operands(problem.prompt) for problem in ADDITION.problems(split)} for split in ("train", "test"))
     assert min(map(len, (pretraining, train, test))) > 900
     assert not test & (pretraining | train)
 
 
 def test_pretraining_answers_are_all_well_formed_and_mostly_drop_carries():
-    rng, right = Random(0), {problem.prompt: problem.answer for problem in addition.problems("pretrain")}
-    answers = [(prompt, answer) for _ in range(5000) for prompt, answer in addition.document(rng)]
+    rng, right = Random(0), {problem.prompt: problem.answer for problem in ADDITION.problems("pretrain")}
+    answers = [(prompt, answer) for _ in range(5000) for prompt, answer in ADDITION.document(rng)]
     assert all(answer.isdigit() and len(answer) == 3 for _, answer in answers)
     assert all(int(a[::-1]) == int(p[1::-1]) + int(p[4:2:-1]) for p, a in right.items())
     with_carry = [answer == right[prompt] for prompt, answer in answers if int(prompt[0]) + int(prompt[3]) > 9]
     assert sum(with_carry) / len(with_carry) == pytest.approx(0.3, abs=0.03)
+
+
+def test_generated_products_are_right_and_careless_ones_drop_carries():
+    assert all(int(p.answer[::-1]) == int(p.prompt[2::-1]) * int(p.prompt[4]) for p in MULTIPLICATION.problems("test"))
+    assert MULTIPLICATION._answer(987, 6, carry=False) == "2840"
 
 
 def test_overlong_and_leaked_prompts_are_reported(tmp_path, caplog):

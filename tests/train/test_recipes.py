@@ -54,7 +54,7 @@ def test_the_self_check_can_fail(tmp_path, change, message):
 
 def corpus_of(path):
     corpus = load_corpus(load_recipe(TINY, [f"pretrain.data={path}", "pretrain.sequence_length=3"]), CHAT)
-    return [corpus.sequence(number).tolist() for number in range(3)]
+    return [corpus.sequence(number).tokens.tolist() for number in range(3)]
 
 
 def test_pretraining_on_text_files(tmp_path):

@@ -1,0 +1,55 @@
+"""Copies of a run's metrics for TensorBoard and for Weights & Biases."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from nvfp4_rl.config.recipe import Recipe
+
+Track = Callable[[str, int, dict[str, Any]], None]  # section, step, metrics
+_Send = Callable[[int, dict[str, float]], None]
+
+
+@contextmanager
+def tracking(recipe: Recipe, stage: str, done: int, writer: bool) -> Iterator[Track]:
+    """Steps after `done` may have been sent before a crash, and are sent again."""
+    with ExitStack() as stack:
+        senders = []
+        if writer and recipe.logging.tensorboard:
+            senders.append(stack.enter_context(_tensorboard(Path(recipe.output_dir, "tensorboard", stage), done)))
+        if writer and recipe.logging.wandb_project:
+            senders.append(stack.enter_context(_wandb(recipe, stage)))
+
+        def track(section: str, step: int, metrics: dict[str, Any]) -> None:
+            for send in senders:
+                send(step, {f"{section}/{k}": float(v) for k, v in metrics.items() if isinstance(v, int | float)})
+
+        yield track
+
+
+@contextmanager
+def _tensorboard(folder: Path, done: int) -> Iterator[_Send]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def send(step: int, scalars: dict[str, float]) -> None:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, step)
+
+    with SummaryWriter(str(folder), purge_step=done + 1 if done else 0, flush_secs=10) as writer:
+        yield send
+
+
+@contextmanager
+def _wandb(recipe: Recipe, stage: str) -> Iterator[_Send]:
+    import wandb
+
+    folder = Path(recipe.output_dir)
+    if not (id_file := folder / "wandb_id").exists():
+        id_file.write_text(uuid4().hex)
+    names = {"project": recipe.logging.wandb_project, "group": folder.name, "name": f"{folder.name} {stage}"}
+    identity = {"id": f"{id_file.read_text()}-{stage}", "resume": "allow"}
+    with wandb.init(**names, **identity, dir=folder, config=recipe.model_dump(mode="json")) as run:
+        run.define_metric("*", step_metric="step")  # its own counter would drop the steps that are sent again
+        yield lambda step, scalars: run.log({"step": step} | scalars)
