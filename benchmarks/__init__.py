@@ -1,1 +1,1 @@
-"""Benchmarks for one Hopper GPU: `python -m benchmarks`."""
+"""Every figure in the docs comes from here: speed on one Hopper GPU, and the studies on a CPU."""

@@ -9,6 +9,7 @@ from benchmarks.decode import decode, transformers_generate, weights
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
 from benchmarks.stock_megatron import stock_megatron
+from benchmarks.tables import print_table
 from benchmarks.timing import bandwidth
 from benchmarks.training import rl_step, training
 from nvfp4_rl.config.recipe import Parallel
@@ -30,14 +31,8 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copies at {bandwidth() / 1e12:.2f} TB/s")
         for name in names:
             torch.manual_seed(0)
-            rows = list(benchmarks[name](world))
-            lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
-            print(f"\n## {name}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+            print_table(name, benchmarks[name](world))
             free_memory()
-
-
-def _cell(value: float | str) -> str:
-    return value if isinstance(value, str) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 main()

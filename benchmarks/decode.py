@@ -17,7 +17,8 @@ from benchmarks.models import (
     random_tokens,
     spread_routing,
 )
-from benchmarks.timing import Row, bandwidth, wall_seconds
+from benchmarks.tables import Row
+from benchmarks.timing import bandwidth, wall_seconds
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.model.language_model import EMBEDDING
 from nvfp4_rl.model.parallel import World

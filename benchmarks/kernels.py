@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from benchmarks.models import QWEN3, random_model
-from benchmarks.timing import Row, bandwidth, kernel_seconds
+from benchmarks.tables import Row
+from benchmarks.timing import bandwidth, kernel_seconds
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.kernels.combine import sum_rows
 from nvfp4_rl.kernels.decode import gemm_operand

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from benchmarks.models import FOUR_LAYERS, spread_routing
-from benchmarks.timing import Row, wall_seconds
+from benchmarks.tables import Row
+from benchmarks.timing import wall_seconds
 from benchmarks.training import MICRO_BATCHES, TOKENS
 from nvfp4_rl.model.parallel import World
 

@@ -7,8 +7,6 @@ from functools import cache
 
 import torch
 
-Row = dict[str, float | int | str]
-
 
 def kernel_seconds(work: Callable[[], object], repeats: int = 15) -> float:
     """Return the median time of `work` replayed from a CUDA graph, with a cold L2 cache."""

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from benchmarks.models import FOUR_LAYERS, free_memory, random_model, random_tokens
-from benchmarks.timing import Row, wall_seconds
+from benchmarks.tables import Row
+from benchmarks.timing import wall_seconds
 from nvfp4_rl.config.architecture import parse_architecture
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.config.recipe import Recipe

@@ -4,7 +4,6 @@ NeMo-Run reports success whatever the job does, and its own wait cannot be inter
 watches the job's state and its log.
 """
 
-import logging
 import re
 import signal
 import tempfile
@@ -25,8 +24,6 @@ _POLL_SECONDS = {"local": 0.2, "slurm": 2.0}
 _RANK_PREFIX = re.compile(r"^\[default\d+\]:", re.MULTILINE)
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-logger = logging.getLogger(__name__)
-
 
 def describe(recipe: Recipe) -> str:
     """Return the scripts that would run."""
@@ -46,7 +43,7 @@ def run(recipe: Recipe) -> int:
         experiment.run(detach=not local)
         log = _Log(Path(job.executor.job_dir))
         where = recipe.launch.slurm.ssh.job_dir if recipe.launch.slurm.ssh else job.executor.job_dir
-        logger.info(f"Launched {job.handle}, with logs in {where}")
+        _show(f"Launched {job.handle}, with logs in {where}\n")
         while not is_terminal(state := _state(experiment, job)) and not interrupts:
             log.forward()
             time.sleep(_POLL_SECONDS[recipe.launch.executor])
@@ -58,7 +55,7 @@ def run(recipe: Recipe) -> int:
     if interrupts:
         return 128 + interrupts[0]
     if state != AppState.SUCCEEDED:
-        logger.error(f"The job ended as {state.name}.")
+        _show(f"The job ended as {state.name}.\n")
     return int(state != AppState.SUCCEEDED)
 
 
@@ -88,13 +85,17 @@ class _Log:
                 file.seek(self._read.setdefault(path, 0))
                 lines, newline, _ = file.read().rpartition(b"\n")
             self._read[path] += len(lines + newline)
-            with suppress(OSError):  # with the terminal gone, the job must still be watched and stopped
-                print(_RANK_PREFIX.sub("", (lines + newline).decode(errors="replace")), end="", flush=True)
+            _show(_RANK_PREFIX.sub("", (lines + newline).decode(errors="replace")))
+
+
+def _show(text: str) -> None:
+    with suppress(OSError):  # with the terminal gone, the job must still be watched and stopped
+        print(text, end="", flush=True)
 
 
 def _stop_processes(log: _Log, interrupts: list[int]) -> None:
     """Ask the ranks to save and exit, and kill them at the next interrupt."""
-    logger.warning("Stopping after the update that is under way. Press Ctrl-C again to kill the job.")
+    _show("Stopping after the update that is under way. Press Ctrl-C again to kill the job.\n")
     seen, asked = len(interrupts), set()
     processes: set[psutil.Process] = set()
     while processes := {p for p in processes | set(psutil.Process().children(recursive=True)) if _alive(p)}:
@@ -112,7 +113,7 @@ def _stop_processes(log: _Log, interrupts: list[int]) -> None:
 def _is_rank(process: psutil.Process) -> bool:
     """Not torchrun itself, which on a signal would give its ranks only 30 seconds."""
     words = process.cmdline()
-    return words[-4:-1] == ["-m", "nvfp4_rl", "train"] and "torch.distributed.run" not in words
+    return words[-4:-1] == ["-m", "nvfp4_rl", "train"] and "--standalone" not in words
 
 
 def _alive(process: psutil.Process) -> bool:

@@ -9,5 +9,5 @@ model:
 pretrain: {steps: 1200, data: generated:multiplication, optimizer: {lr: 3e-3}}
 data: {path: generated:multiplication}
 optimizer: {lr: 3e-4}
-eval: {every: 40, prompts: 1000}
+eval: {every: 30, prompts: 1000}
 launch: {device: cpu}
