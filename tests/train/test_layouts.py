@@ -1,12 +1,14 @@
 """Parallel layouts against one process, on real processes over gloo."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tests.helpers import assert_near
-from tests.processes import python_command, records, run, train
+from tests.processes import ENVIRONMENT, python_command, records, run, train, train_command
 
 
 def measured(folder, ranks, **layout):
@@ -43,10 +45,19 @@ def test_the_norm_is_that_of_all_gradients(alone):
         assert result["grad_norm"] == pytest.approx(whole.double().norm().item(), rel=1e-4)
 
 
-def test_a_run_on_two_expert_ranks_samples_what_one_process_does(tmp_path):
+def train_on_two_nodes(folder, *settings):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--nnodes=2"]
+    torchrun, job = python_command("-m", "torch.distributed.run", *meeting), train_command(folder, *settings)[1:]
+    with ThreadPoolExecutor(2) as nodes:
+        environment = ENVIRONMENT | {"OMP_NUM_THREADS": "1"}
+        list(nodes.map(lambda node: run([*torchrun, f"--node-rank={node}", *job], env=environment), range(2)))
+
+
+def test_a_run_with_experts_on_two_nodes_samples_what_one_process_does(tmp_path):
     settings = ["algorithm.name=ppo", "algorithm.kl=0.1", "steps=2"]
     train(tmp_path / "one", *settings, "trainer.micro_batch_tokens=1000")
-    train(tmp_path / "two", *settings, "parallel.expert=2", ranks=2)
+    train_on_two_nodes(tmp_path / "two", *settings, "parallel.expert=2")
     one, two = (records(tmp_path / name) for name in ("one", "two"))
     for name in ("reward", "tokens", "loss", "value_loss", "entropy", "grad_norm"):
         assert two[0][name] == pytest.approx(one[0][name], rel=1e-3), name

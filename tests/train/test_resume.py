@@ -11,6 +11,7 @@ from nvfp4_rl.config.run_folder import resumable
 from nvfp4_rl.errors import UserError
 from tests.helpers import assert_near, assert_same_bits
 from tests.processes import (
+    ENVIRONMENT,
     TINY,
     final_weights,
     python_command,
@@ -23,14 +24,17 @@ from tests.processes import (
 )
 
 EVERYTHING = [
-    *(
-        "algorithm.name=ppo",
-        "algorithm.kl=0.1",
-        "algorithm.mini_batches=2",
-        "algorithm.drop_uniform_groups=true",
-    ),
+    *("algorithm.name=ppo", "algorithm.kl=0.1", "algorithm.mini_batches=2", "algorithm.drop_uniform_groups=true"),
     *("pretrain.steps=2", "checkpoint.every=1", "eval.every=2"),
 ]
+
+
+def assert_same_run(folder, unbroken):
+    for name in ("metrics", "eval", "episodes", "pretrain"):
+        assert without_times(records(folder, name)) == without_times(records(unbroken, name))
+    expected = final_weights(unbroken)
+    for name, tensor in final_weights(folder).items():
+        assert_same_bits(tensor, expected[name])
 
 
 @pytest.fixture(scope="module")
@@ -50,16 +54,23 @@ def test_two_steps_and_two_more_equal_four(copy, tmp_path):
     (copy / "checkpoints/step_00000003.partial").mkdir()
     train(copy, *EVERYTHING)
     train(unbroken := tmp_path / "unbroken", *EVERYTHING)
-    for name in ("metrics", "eval", "episodes", "pretrain"):
-        assert without_times(records(copy, name)) == without_times(records(unbroken, name))
+    assert_same_run(copy, unbroken)
     assert records(copy)[2]["kl"] > 0
-    expected = final_weights(unbroken)
-    for name, tensor in final_weights(copy).items():
-        assert_same_bits(tensor, expected[name])
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == [
         "step_00000003",
         "step_00000004",
     ]
+
+
+def test_a_run_that_is_killed_at_any_of_ten_moments_ends_the_same(tmp_path):
+    settings = [TINY, *EVERYTHING, "steps=3", "pretrain.checkpoint_every=1", "checkpoint.keep=1"]
+    command = python_command("-m", "tests.train.kill_worker", tmp_path, *settings)
+    output = run(command, env=ENVIRONMENT | {"OMP_NUM_THREADS": "1"}).stdout
+    moments = [line for line in output.splitlines() if line.startswith("Killed at")]
+    assert len(moments) == 10
+    assert sum(".partial" in moment for moment in moments) >= 3
+    for number in range(10):
+        assert_same_run(tmp_path / str(number), tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,168 @@
+"""What quantization does to a real MoE, Granite 3.1 1B-A400M, on a CPU. The text is GSM8K's, with its solutions."""
+
+import argparse
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.tables import Row, print_table
+from nvfp4_rl.config.load import load_precision, load_recipe
+from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.kernels.grouped import occupied
+from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.model.batch import pack
+from nvfp4_rl.model.experts import ExpertLinear
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.parallel import Rendezvous, World, start_world
+from nvfp4_rl.precision.inventory import Weight
+from nvfp4_rl.precision.policy import resolve
+from nvfp4_rl.precision.schemes import quantization
+from nvfp4_rl.train.stopping import StopSignal
+from nvfp4_rl.train.workbench import Workbench
+
+_ROW_TOKENS = 256
+_FOUR_OVER_SIX = Precision()
+
+
+@dataclass
+class Subject:
+    """One loaded model, whose projections are switched between formats."""
+
+    model: LanguageModel
+    rows: list[list[int]]
+
+    @classmethod
+    def load(cls, world: World, text: str) -> "Subject":
+        recipe = load_recipe("granite_moe_gsm8k.yaml", ["precision.overrides=[]", "rollout.exact=false"])
+        bench = Workbench(recipe, world, StopSignal())
+        tokens = bench.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        rows = [tokens[start : start + _ROW_TOKENS] for start in range(0, len(tokens) - _ROW_TOKENS, _ROW_TOKENS)]
+        model = bench.model("trainer", bench.source, recompute=True)
+        model.requantize()
+        return cls(model, rows)
+
+    @property
+    def projections(self) -> dict[Weight, ExpertLinear]:
+        return {weight: module for weight, module in self.model.holders() if isinstance(module, ExpertLinear)}
+
+    def use(self, precision: Precision, in_bf16: Collection[Weight] = ()) -> None:
+        policy = resolve(precision, self.model.blueprint.architecture)
+        for weight, linear in self.projections.items():
+            how = quantization("bf16" if weight in in_bf16 else policy.choices[weight.name].format, precision)
+            linear.quantization = how
+            if how and how.weights != linear.packed.scheme:
+                linear.packed.scheme = how.weights
+                linear.requantize()
+
+    @torch.no_grad()
+    def logprobs(self, rows: int) -> Tensor:
+        logits = self.model.logits(self.model(pack(self.rows[:rows], torch.device("cpu")))[:, 0])
+        return (logits / self.model.blueprint.architecture.logit_divisor).log_softmax(1)
+
+    def gradient(self, rows: int = 2) -> list[Tensor]:
+        hidden = self.model(pack([row[:-1] for row in self.rows[:rows]], torch.device("cpu")))[:, 0]
+        loss = self.model.logprobs(hidden, torch.tensor(self.rows[:rows])[:, 1:].flatten(), 1.0)[0].mean()
+        return list(torch.autograd.grad(loss, list(self.model.parameters())))
+
+
+def divergence(subject: Subject) -> Iterator[Row]:
+    """The KL divergence from the unquantized model, per token."""
+    cases = {
+        "per-token, 4/6": _FOUR_OVER_SIX,
+        "per-token, 4/6, first 4 layers BF16": _keeping("first 4"),
+        "per-token, 4/6, last 4 layers BF16": _keeping("last 4"),
+        "per-token": Precision(four_over_six="none"),
+        "per-tensor activation scale": Precision(four_over_six="none", activation_scale="tensor"),
+    }
+    kl = _kl_meter(subject, rows=8)
+    for name, precision in cases.items():
+        yield {"experts": name, "KL": kl(precision)}
+
+
+def overrides(subject: Subject, measured: Path) -> Iterator[Row]:
+    """Lists of projections to keep in BF16: the measured one, the rule of thumb, and random ones of its size."""
+    architecture, weights = subject.model.blueprint.architecture, list(subject.projections)
+    lists: dict[str, list[Weight]] = {"none": []}
+    for name, precision in {"last 15%": _keeping("last 15%"), "sensitivity": load_precision(measured, {})}.items():
+        choices = resolve(precision, architecture).choices
+        lists[name] = [weight for weight in weights if choices[weight.name].format == "bf16"]
+    layers = len(lists["last 15%"]) // 2
+    for seed in range(3):
+        rng = Random(seed)
+        lists[f"random {seed + 1}"] = rng.sample(weights[0::2], layers) + rng.sample(weights[1::2], layers)
+    kl, total = _kl_meter(subject, rows=16), sum(weight.size for weight in weights)
+    for name, kept in lists.items():
+        share = sum(weight.size for weight in kept) / total
+        yield {"kept in BF16": name, "share of experts": f"{share:.1%}", "KL": kl(_FOUR_OVER_SIX, kept)}
+
+
+def gradients(subject: Subject) -> Iterator[Row]:
+    """Each backward mode after the same quantized forward, as the relative distance over all parameters."""
+    subject.use(Precision(experts="bf16"))
+    references = {"unquantized": subject.gradient()}
+    subject.use(_FOUR_OVER_SIX)
+    hooks = [linear.register_forward_hook(_straight_through) for linear in subject.projections.values()]
+    references["straight-through"] = subject.gradient()
+    for hook in hooks:
+        hook.remove()
+    for mode in ("dequantized", "original", "quantized"):
+        extras = dict.fromkeys(["hadamard", "stochastic_rounding"], mode == "quantized")
+        subject.use(Precision.model_validate({"backward": mode, **extras}))
+        gradient = subject.gradient()
+        yield {"backward": mode, **{f"from {name}": _distance(gradient, other) for name, other in references.items()}}
+
+
+def _straight_through(linear: ExpertLinear, inputs: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Keep the projection's values, and take its gradient from autograd on a plain FP32 simulation."""
+    (x, dispatch), (values, row_scale) = inputs, outputs
+    assert linear.quantization and linear.quantized
+    rows = quantize_rows(x.detach(), linear.quantization.activations).dequantize() + (x - x.detach())
+    rows = rows[dispatch.groups.source] if linear.takes_tokens else rows
+    weights = (linear.quantized.dequantize().view(linear.shape) + (linear.weight - linear.weight.detach())).unbind()
+    product = torch.cat([rows[span] @ weights[expert].T for expert, span in occupied(dispatch.groups.offsets)])
+    return values.detach() + (product - product.detach()).to(values.dtype), row_scale
+
+
+def _kl_meter(subject: Subject, rows: int) -> Any:
+    subject.use(Precision(experts="bf16"))
+    unquantized = subject.logprobs(rows)
+
+    def kl(precision: Precision, in_bf16: Collection[Weight] = ()) -> float:
+        subject.use(precision, in_bf16)
+        return (unquantized.exp() * (unquantized - subject.logprobs(rows))).sum(1).mean().item()
+
+    return kl
+
+
+def _keeping(layers: str) -> Precision:
+    return Precision.model_validate({"overrides": [{"layers": layers, "format": "bf16"}]})
+
+
+def _distance(actual: list[Tensor], expected: list[Tensor]) -> float:
+    errors = sum((a.float() - b).square().sum().item() for a, b in zip(actual, expected, strict=True))
+    return (errors / sum(b.float().square().sum().item() for b in expected)) ** 0.5
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.granite", description=__doc__)
+    parser.add_argument("text", type=Path, metavar="GSM8K_TEST.jsonl")
+    parser.add_argument("overrides", type=Path, metavar="SENSITIVE.yaml", help="from `nvfp4-rl sensitivity`")
+    options = parser.parse_args()
+    problems = map(json.loads, options.text.read_text().splitlines()[:64])
+    text = "".join(f"{problem['question']}\n{problem['answer']}\n\n" for problem in problems)
+    with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
+        subject = Subject.load(world, text)
+        print_table("overrides", overrides(subject, options.overrides))
+        print_table("gradients", gradients(subject))
+        print_table("divergence", divergence(subject))
+
+
+if __name__ == "__main__":
+    main()
