@@ -18,8 +18,10 @@ def script(recipe: Recipe) -> str:
     launch = recipe.launch
     same_files = launch.executor == "local" or not (launch.slurm.container or launch.slurm.ssh)
     python = shlex.quote(sys.executable) if same_files else "python3"
+    values = recipe.model_dump(mode="json")
+    values["launch"]["slurm"]["ssh"] = None  # the job is at the tunnel's other end, and checks its paths there
     # NeMo-Run rewrites "/nemo_run" wherever a script has it, so the slash is spelt as an escape.
-    text = json.dumps(recipe.model_dump(mode="json"), ensure_ascii=False).replace("/nemo_run", r"\/nemo_run")
+    text = json.dumps(values, ensure_ascii=False).replace("/nemo_run", r"\/nemo_run")
     ranks = ""
     if launch.executor == "local" and launch.processes > 1:
         ranks = f"-m nvfp4_rl.launch.torchrun --standalone --nproc-per-node {launch.processes} "
@@ -45,7 +47,7 @@ def executor(recipe: Recipe) -> Any:
         torchrun_nproc_per_node=launch.processes,
         gpus_per_node=None if launch.device == "cpu" else launch.processes,
         exclusive=True,
-        signal=f"TERM@{slurm.save_seconds}",
+        signal=f"URG@{slurm.save_seconds}",  # torchrun ignores it. On TERM it would leave the ranks only 30 seconds
         retries=slurm.requeues,
         container_image=slurm.container,
         container_mounts=list(slurm.mounts),

@@ -49,7 +49,7 @@ def run(recipe: Recipe) -> int:
             time.sleep(_POLL_SECONDS[recipe.launch.executor])
         if interrupts and local:
             _stop_processes(log, interrupts)
-        elif interrupts:
+        elif interrupts and interrupts[0] != signal.SIGHUP:  # a lost terminal is no reason to end a cluster's job
             experiment.cancel(job.id)
         log.forward()
     if interrupts:

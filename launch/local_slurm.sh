@@ -39,7 +39,7 @@ cat >"$state/slurm.conf" <<END
 ClusterName=local
 SlurmctldHost=localhost
 SlurmUser=root
-AuthInfo=socket=$state/munge.socket
+AuthInfo=socket=$state/munge.socket,cred_expire=10
 StateSaveLocation=$state/controller
 SlurmdSpoolDir=$state/node
 SlurmctldPidFile=$state/slurmctld.pid

@@ -12,15 +12,15 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> Architecture:
     check_settings(recipe)
     for evaluating in (False, True):
         load_environment(recipe, evaluating)
+    if recipe.megatron:
+        from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
+
+        megatron_settings(recipe)
     model = recipe_architecture(recipe)
     if model.family.trainable:
         _check_model(recipe, model)
     elif not planning:
         raise recipe.error("model", f"{model.config['model_type']} can be planned, but not trained.")
-    if recipe.megatron:
-        from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
-
-        megatron_settings(recipe)
     return model
 
 
@@ -103,14 +103,13 @@ def _check_model(recipe: Recipe, model: Architecture) -> None:
         raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {model.config['model_type']}.")
     if model.experts % recipe.parallel.expert:
         raise recipe.error("parallel.expert", f"must divide the model's {model.experts} experts.")
-    uneven = any(key.startswith("num_layers_in_") for key in recipe.megatron)
-    if model.layers % recipe.parallel.pipeline and not uneven:
-        raise recipe.error("parallel.pipeline", f"must divide the model's {model.layers} layers.")
-    lengths = {
-        "rollout.max_episode_tokens"
-        if recipe.rollout.max_episode_tokens
-        else "rollout.max_tokens": recipe.longest_sequence
-    }
+    ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]
+    layers, stages = model.layers - sum(ends), recipe.parallel.pipeline - len(ends)
+    if not (0 < stages <= layers and layers % stages == 0) and (layers, stages) != (0, 0):
+        beside = " that are left beside the first and last stage's" * bool(ends)
+        raise recipe.error("parallel.pipeline", f"must divide the model's {layers} layers{beside}.")
+    longest_key = "rollout.max_episode_tokens" if recipe.rollout.max_episode_tokens else "rollout.max_tokens"
+    lengths = {longest_key: recipe.longest_sequence}
     if recipe.pretrain.steps and recipe.pretrain.data not in GENERATED:
         lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
     for key, length in lengths.items():

@@ -11,6 +11,8 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
     if settings.executor == "local" and settings.nodes > 1:
         raise recipe.error("launch.nodes", "the local executor has one node. Set launch.nodes=1, or use slurm.")
     files_are_here = settings.slurm.ssh is None
+    if not files_are_here and not recipe.output_dir.startswith(("/", "~")):
+        raise recipe.error("output_dir", "with launch.slurm.ssh, give an absolute path on the cluster.")
     check_settings(recipe)
     model = check_recipe(recipe) if files_are_here else None
     if not dry_run:

@@ -1,6 +1,7 @@
 """The two programs, `nvfp4-rl` and `nemo-run`. Each command imports what it needs, so that errors come quickly."""
 
 import argparse
+import errno
 import json
 import logging
 import os
@@ -28,7 +29,7 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     summary = "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
     sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
     sensitivity.add_argument("--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)")
-    sensitivity.add_argument("--prompts", type=_count, default=32, help="training prompts to respond to (32)")
+    sensitivity.add_argument("--prompts", type=_count, default=16, help="training prompts to respond to (16)")
     sensitivity.add_argument("--tokens", type=_count, default=64, help="the longest response (64)")
     sensitivity.add_argument("--whole-layers", action="store_true", help="as NVFP4 export needs")
     sensitivity.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`")
@@ -95,6 +96,11 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     except (UserError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_ERROR
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"error: the disk is full: {error}. Earlier checkpoints are intact.", file=sys.stderr)
+        return EXIT_ERROR
     except KeyboardInterrupt:
         return EXIT_STOPPED
 
@@ -106,7 +112,7 @@ def _log_to_terminal() -> None:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
-def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
+def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", str]:
     """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
     from nvfp4_rl.commands.checks import check_recipe
     from nvfp4_rl.commands.machine import check_machine, device_type
@@ -124,12 +130,12 @@ def _recipe_on_this_rank(arguments: argparse.Namespace) -> tuple["Recipe", str]:
     recipe = recipe.model_copy(update={"launch": launch})
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
-    check_machine(recipe, check_recipe(recipe))
+    check_machine(recipe, check_recipe(recipe), training)
     return recipe, device
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    recipe, device_type = _recipe_on_this_rank(arguments)
+    recipe, device_type = _recipe_on_this_rank(arguments, training=True)
     from nvfp4_rl.train.job import train
 
     return 0 if train(recipe, device_type) else EXIT_STOPPED

@@ -35,7 +35,7 @@ def show_and_write(harms: Mapping[Weight, float], budget: float, whole_layers: b
     lines = [f"    - {{match: {weight.label}, format: bf16}}" for weight in kept]
     header = ["# From `nvfp4-rl sensitivity`, most sensitive first.", f"# {summary}", "precision:"]
     output.write_text("\n".join([*header, "  overrides:" if kept else "  overrides: []", *lines, ""]))
-    print(f"\n{summary}\nWrote {output}. Add it to the end of your recipe's `extends`.")
+    print(f"\n{summary}\nWrote {output}. Use it in a new recipe, with `extends: [YOUR_RECIPE, {output}]`.")
 
 
 def _size(weights: Iterable[Weight]) -> int:

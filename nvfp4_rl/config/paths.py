@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from nvfp4_rl.config.recipe import GENERATED, key_error
 from nvfp4_rl.config.yaml_text import Document
@@ -33,7 +34,7 @@ def find_recipe(name: Path, folder: Path) -> Path:
 
 def resolve_paths(document: Document) -> None:
     values = document.values
-    if any(key[:3] == ("launch", "slurm", "ssh") and len(key) > 3 for key in document.origins):
+    if _through_ssh(values):
         return  # they are paths on the cluster, where the job checks them
     if isinstance(values.get("output_dir"), str):
         values["output_dir"] = str(Path(values["output_dir"]).expanduser().resolve())
@@ -46,6 +47,12 @@ def resolve_paths(document: Document) -> None:
         elif ".py:" in text:
             file, _, attribute = text.rpartition(":")
             values[section][name] = f"{_find_input(file, (section, name), document, hub=False)}:{attribute}"
+
+
+def _through_ssh(values: Any) -> bool:
+    for name in ("launch", "slurm", "ssh"):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values is not None
 
 
 def _find_input(text: str, key: tuple[str, str], document: Document, hub: bool = True) -> str:

@@ -59,8 +59,12 @@ class Saved:
         return not any(key.startswith(_PRETRAINING) for key in self.changes(recipe))
 
     def same_layout(self, recipe: Recipe) -> bool:
-        then = Recipe.model_validate(self.state["recipe"])
-        return (then.parallel, then.trainer_ranks) == (recipe.parallel, recipe.trainer_ranks)
+        """Whether the optimizer's buffers, which are saved by place and not by name, lie as they did."""
+        then, now = (
+            (each.parallel, each.trainer_ranks, each.trainer.spec, each.megatron)
+            for each in (Recipe.model_validate(self.state["recipe"]), recipe)
+        )
+        return then == now
 
     def verify(self) -> None:
         for name, size in self.state["files"].items():
@@ -88,6 +92,8 @@ def resumable(recipe: Recipe) -> Saved | None:
     saved = latest(Path(recipe.output_dir, "checkpoints"))
     if saved is None:
         return None
+    if recipe.self_check:
+        raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
     finished = saved.step >= recipe.steps
     for key, change in saved.changes(recipe).items():
         if finished or key.startswith(_BINDING):
@@ -105,8 +111,8 @@ def check_layout(saved: Saved, recipe: Recipe) -> None:
     if not saved.same_layout(recipe) and not recipe.checkpoint.reset_optimizer:
         raise recipe.error(
             "parallel",
-            f"{saved.folder} was saved under another layout. Its weights load under any, but its optimizer state "
-            "does not. Go back to that layout, or set checkpoint.reset_optimizer=true to start Adam afresh.",
+            f"{saved.folder} was saved under another layout, trainer.spec or megatron section. Its weights load under "
+            "any, but its optimizer state does not. Set checkpoint.reset_optimizer=true to start Adam afresh.",
         )
 
 
@@ -124,6 +130,9 @@ def exclusive(recipe: Recipe) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise recipe.error("output_dir", f"another job is using {folder}.") from None
+        except OSError as error:
+            problem = f"{folder} needs a file system with flock, which keeps a second job out: {error.strerror}."
+            raise recipe.error("output_dir", problem) from None
         yield
 
 

@@ -79,7 +79,10 @@ def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
             file = files.enter_context(safe_open(path, "pt"))
         except SafetensorError as error:
             raise UserError(f"{path} is damaged or incomplete: {error}.") from None
-        tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        names = file.keys()
+        if repeated := tensors.keys() & names:
+            raise UserError(f"{path} and another file both have {min(repeated)}. Remove the stale one.")
+        tensors |= {name: file.get_slice(name) for name in names}
     if not tensors:
         raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
     return tensors

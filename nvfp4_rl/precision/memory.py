@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.architecture import Architecture
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Model, Recipe
 from nvfp4_rl.precision.policy import Choice, frozen_weights, recipe_policy
 
 GIB = 1 << 30
@@ -16,25 +17,40 @@ class Memory:
 
     trainer: dict[str, float]  # held all the time, apart from "activations"
     sampler: dict[str, float]
-    peak: float
+    peak: float  # over the stages, pretraining too
 
 
-def estimate_memory(recipe: Recipe, model: Architecture, on_gpu: bool = True) -> Memory:
-    stages = (_trainer(recipe, model, stage, on_gpu) for stage in range(recipe.parallel.pipeline))
-    trainer = max(stages, key=lambda parts: sum(parts.values()))
+def estimate_memory(recipe: Recipe, model: Architecture, on_gpu: bool = True, training: bool = True) -> Memory:
+    """Without `training`, that of a job which only measures the model."""
+    trainer = _largest_stage(recipe, model, on_gpu)
     choices = recipe_policy(recipe, model, "rollout").choices.values()
     sampler = {
         "weights": sum(choice.weight.size * _gemm_bytes(choice, on_gpu) for choice in choices),
         "cache": recipe.cache_tokens * model.layers * 2 * model.kv_heads * model.head_size * 2,
     }
-    training, sampling = sum(trainer.values()), sum(sampler.values())
+    sampling = sum(sampler.values())
+    if not training:
+        return Memory(trainer, sampler, trainer["weights"] + sampling)
+    busiest = sum(trainer.values())
+    if recipe.pretrain.steps:
+        busiest = max(busiest, sum(_largest_stage(_as_pretraining(recipe), model, on_gpu).values()))
     if recipe.sampler_ranks:
-        peak = max(training, sampling)
+        peak = max(busiest, sampling)
     elif recipe.rollout.release_memory and on_gpu:
-        peak = max(training, training - trainer["activations"] + sampling)
+        peak = max(busiest, sum(trainer.values()) - trainer["activations"] + sampling)
     else:
-        peak = training + sampling
+        peak = busiest + sampling
     return Memory(trainer, sampler, peak)
+
+
+def _as_pretraining(recipe: Recipe) -> Recipe:
+    changes = {"precision": recipe.pretrain.precision, "optimizer": recipe.pretrain.optimizer}
+    return recipe.model_copy(update=changes | {"model": Model(), "algorithm": Algorithm()})  # nothing frozen, no KL
+
+
+def _largest_stage(recipe: Recipe, model: Architecture, on_gpu: bool) -> dict[str, float]:
+    stages = (_trainer(recipe, model, stage, on_gpu) for stage in range(recipe.parallel.pipeline))
+    return max(stages, key=lambda parts: sum(parts.values()))
 
 
 def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:

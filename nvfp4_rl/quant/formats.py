@@ -18,7 +18,7 @@ def encode(x: Tensor, amax: Tensor, scheme: Scheme) -> Quantized:
 
 
 def unscaled(q: Quantized) -> Tensor:
-    return nvfp4.unscaled(q) if isinstance(q, NVFP4Tensor) else q.codes.float()
+    return nvfp4.unscaled(q) if isinstance(q, NVFP4Tensor) else q.codes.bfloat16()
 
 
 def width(q: Quantized) -> int:

@@ -9,7 +9,8 @@ FP32_MAX = torch.finfo(torch.float32).max
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_VALUES = (*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES))
-_BYTE_VALUES = torch.tensor([(low, high) for high in _E2M1_VALUES for low in _E2M1_VALUES])
+# Each byte's two FP32 values as one word, which is several times faster to look up than a row.
+_BYTE_VALUES = torch.tensor([(low, high) for high in _E2M1_VALUES for low in _E2M1_VALUES]).view(torch.int64)[:, 0]
 _FP32_EXPONENT = 0x7F800000
 
 
@@ -34,7 +35,8 @@ def pack_e2m1(values: Tensor, stochastic: bool = False) -> Tensor:
 
 def unpack_e2m1(codes: Tensor) -> Tensor:
     """Return the FP32 values `[..., K]` of packed codes `[..., K/2]`."""
-    return torch.nn.functional.embedding(codes.int(), _BYTE_VALUES.to(codes.device)).flatten(-2)
+    words = _BYTE_VALUES.to(codes.device).index_select(0, codes.flatten().int())
+    return words.view(torch.float32).view(*codes.shape[:-1], 2 * codes.shape[-1])
 
 
 def round_e4m3(values: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class NVFP4Tensor:
         """Return the `[M, K]` values, rounded once to `dtype`."""
         amax = per_row(self.amax, len(self.codes))
         factors = (self.scales.float() * amax[:, None]) * (1 / (E2M1_MAX * self.bound))
-        return _scale_blocks(self.codes, factors).to(dtype)
+        return _scale_blocks(self.codes, factors, dtype)
 
 
 @dataclass(frozen=True)
@@ -112,16 +112,20 @@ def quantize(
 
 def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:
     """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows."""
-    step = len(x) if x.is_cuda else _CACHED_VALUES // x.shape[1]
-    step = max(1, step // BLOCK) * BLOCK
+    step = _rows_at_a_time(x)
     pieces = zip(x.split(step), per_row(amax, len(x)).split(step), strict=True)
     codes, scales = zip(*(_encode_rows(rows, row_amax, scheme) for rows, row_amax in pieces), strict=True)
     return NVFP4Tensor(torch.cat(codes), torch.cat(scales), amax, scheme.bound)
 
 
 def unscaled(q: NVFP4Tensor) -> Tensor:
-    """Return code times block scale in FP32. These products are exact in BF16 too."""
-    return _scale_blocks(q.codes, q.scales.float())
+    """Return code times block scale in BF16, where these products are exact."""
+    return _scale_blocks(q.codes, q.scales.float(), torch.bfloat16)
+
+
+def _rows_at_a_time(x: Tensor) -> int:
+    rows = len(x) if x.is_cuda else _CACHED_VALUES // x.shape[1]
+    return max(1, rows // BLOCK) * BLOCK
 
 
 def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme) -> tuple[Tensor, Tensor]:
@@ -170,8 +174,11 @@ def _block_error(magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor,
     return error[:, 0].repeat_interleave(BLOCK, 0)
 
 
-def _scale_blocks(codes: Tensor, factors: Tensor) -> Tensor:
-    return unpack_e2m1(codes).unflatten(1, (-1, BLOCK)).mul_(factors[..., None]).flatten(1)
+def _scale_blocks(codes: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    blocks, step = codes.new_empty(*factors.shape, BLOCK, dtype=dtype), _rows_at_a_time(codes)
+    for out, some_codes, some_factors in zip(*(x.split(step) for x in (blocks, codes, factors)), strict=True):
+        out.copy_(unpack_e2m1(some_codes).view(out.shape).mul_(some_factors[..., None]))
+    return blocks.flatten(1)
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

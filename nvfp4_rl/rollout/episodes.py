@@ -98,12 +98,8 @@ class _Episode:
 class Player:
     def __init__(self, sampler: Sampler, chat: Chat, environments: Mapping[bool, Environment], max_tokens: int) -> None:
         """`environments` has one for training and one for evaluation, by `Assignment.evaluating`."""
-        self.sampler, self._chat, self._environments, self._max_tokens = (
-            sampler,
-            chat,
-            environments,
-            max_tokens,
-        )
+        self.sampler, self._chat = sampler, chat
+        self._environments, self._max_tokens = environments, max_tokens
         self._groups: dict[Assignment, list[_Episode]] = {}
         self._waiting: dict[Completion, _Episode] = {}
         self._finished: list[Group] = []

@@ -16,6 +16,7 @@ class Chat:
     stop_tokens: frozenset[int]
     template: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
 
     def opening(self, messages: str | Sequence[Message]) -> list[int]:
         """Return the tokens that ask for a seat's first reply."""

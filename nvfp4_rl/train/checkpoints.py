@@ -55,6 +55,8 @@ class Checkpoints:
                 raise self._recipe.error(key, problem)
         for key, change in saved.changes(self._recipe).items():
             logger.warning(f"{key} changes from {change} at step {saved.step}.")
+        if self._recipe.optimizer.schedule == "cosine" and saved.state["recipe"]["steps"] != self._recipe.steps:
+            logger.warning("The cosine schedule now ends at another step, so the learning rate jumps.")
         if not (same_layout := saved.same_layout(self._recipe)):
             logger.warning("The layout has changed, so Adam's moments start afresh.")
         self._trainer.load(saved.folder / "training", with_optimizer=same_layout)
@@ -95,7 +97,8 @@ def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
     save_megatron(model, folder)
     if dist.get_rank() == 0:
         (folder / "config.json").write_text(json.dumps(model.blueprint.architecture.config, indent=2))
-        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": sorted(chat.stop_tokens)}))
+        generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}
+        (folder / "generation_config.json").write_text(json.dumps(generation))
         chat.tokenizer.save_pretrained(folder)
 
 

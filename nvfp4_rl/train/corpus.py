@@ -83,7 +83,7 @@ def _documents(source: Path) -> Iterator[str]:
             text = file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise UserError(f"{file} is not UTF-8 text.") from None
-        if file.suffix != ".jsonl":
+        if file.suffix not in (".jsonl", ".json"):
             yield text
             continue
         for number, line in enumerate(text.split("\n"), 1):

@@ -1,5 +1,6 @@
 """Jobs that measure a model and change nothing: `eval` and `sensitivity`."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import latest
+from nvfp4_rl.config.run_folder import Saved, latest
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, World, start_world
 from nvfp4_rl.precision.inventory import Weight
@@ -23,6 +24,8 @@ from nvfp4_rl.train.sensitivity import harm_by_projection
 from nvfp4_rl.train.stopping import StopSignal
 from nvfp4_rl.train.summaries import eval_metrics
 from nvfp4_rl.train.workbench import Workbench
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: 
         "precision": precision,
         "rollout": recipe.rollout.model_copy(update=short | {"prompts": prompts, "max_staleness": 0}),
         "eval": recipe.eval.model_copy(update={"samples": 1, "temperature": recipe.rollout.temperature}),
-        "trainer": recipe.trainer.model_copy(update={"recompute": False}),
+        "trainer": recipe.trainer.model_copy(update={"recompute": False, "spec": "nvfp4_rl"}),
     }
     recipe = recipe.model_copy(update=changes)
     with _subject(recipe, device_type) as subject:
@@ -68,10 +71,20 @@ def _subject(recipe: Recipe, device_type: str) -> Iterator[_Subject]:
     saved, pretrained = latest(Path(recipe.output_dir, "checkpoints")), Path(recipe.output_dir, "pretrained")
     with start_world(Rendezvous.of_job(), recipe.parallel, device_type) as world:
         bench = Workbench(recipe, world, StopSignal())
-        weights = saved.folder / "weights" if saved else pretrained if pretrained.exists() else bench.source
+        weights = _saved_weights(saved, recipe) if saved else pretrained if pretrained.exists() else bench.source
         if weights is None:
             raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
+        logger.info(f"Measuring {weights}")
         task, model = load_task(recipe, bench.chat), bench.frozen_model("rollout", weights)
         samplers = ColocatedSamplers(world, bench.player(), frozenset(), bench.stop)
         samplers.update(model, version=0)
         yield _Subject(world, weights, model, task, samplers)
+
+
+def _saved_weights(saved: Saved, recipe: Recipe) -> Path:
+    if change := saved.changes(recipe).get("model.path"):
+        raise recipe.error(
+            "model.path", f"changed from {change}. To measure it and not the run, set another output_dir."
+        )
+    saved.verify()
+    return saved.folder / "weights"

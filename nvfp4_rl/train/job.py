@@ -70,8 +70,11 @@ def _run_stages(bench: Workbench, samplers: Samplers, frozen: frozenset[str]) ->
     saved, task = resumable(bench.recipe), load_task(bench.recipe, bench.chat)
     if bench.world.rank == 0:
         _record_settings(bench)
-    start = pretrained(bench) if bench.recipe.pretrain.steps else bench.source
-    gc.collect()  # the pretraining stage's model and optimizer
+    samplers.pause()
+    start = None
+    if not saved or bench.recipe.algorithm.kl:
+        start = pretrained(bench) if bench.recipe.pretrain.steps else bench.source
+        gc.collect()  # the pretraining stage's model and optimizer
     _reinforce(bench, task, samplers, start, saved, frozen)
 
 
@@ -95,13 +98,13 @@ def _reinforce(
 
     if recipe.self_check:
         check_gradients(trainer)
+        at_start = _fingerprint(model, bench)
 
     # The reference is always read from where RL began, never from the checkpoint.
     reference = bench.frozen_model("trainer", start) if recipe.algorithm.kl else None
     inputs = {"data.path": task.fingerprint} | ({"model.path": _fingerprint(reference, bench)} if reference else {})
-    checkpoints = Checkpoints(
-        folder / "checkpoints", recipe, trainer, bench.chat, recipe.checkpoint.every, recipe.steps, **inputs
-    )
+    when = (0, None) if recipe.self_check else (recipe.checkpoint.every, recipe.steps)  # a check is never resumed
+    checkpoints = Checkpoints(folder / "checkpoints", recipe, trainer, bench.chat, *when, **inputs)
     if saved:
         checkpoints.restore(saved)
     rollouts = Rollouts(recipe, task, samplers, saved.state["rollouts"] if saved else None)
@@ -109,10 +112,13 @@ def _reinforce(
         log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track)
         dist.barrier()
         Loop(recipe, model, rollouts, Learner(recipe, trainer, reference), checkpoints, log, bench.chat).run()
-    if recipe.self_check and world.rank == 0:
-        check_run(folder)
-    before, after = log.accuracies[0], log.accuracies[max(log.accuracies)]
-    logger.info(f"Held-out accuracy: {before:.3f} before RL, {after:.3f} after {checkpoints.step} steps. See {folder}")
+    if recipe.self_check:
+        weights_changed = _fingerprint(model, bench) != at_start
+        if world.rank == 0:
+            check_run(folder, weights_changed)
+    (first, before), (last, after) = min(log.accuracies.items()), max(log.accuracies.items())
+    then = f"at step {first}" if first else "before RL"
+    logger.info(f"Held-out accuracy: {before:.3f} {then}, {after:.3f} after {last} steps. See {folder}")
 
 
 def _record_settings(bench: Workbench) -> None:

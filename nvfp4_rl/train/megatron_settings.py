@@ -1,5 +1,6 @@
 """The recipe's `megatron` section, sorted by the config class that takes each key."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
@@ -18,9 +19,11 @@ _TRANSFORMER_FIELDS = (
     "batch_p2p_comm",
     "batch_p2p_sync",
 )
+# Fields that serve other optimizers, FP16 loss scaling, FSDP or quantized parameters.
+_INERT = re.compile(r".*(sgd_|muon|lion_|soap_|layer_wise|loss_scale|hysteresis|fsdp|sharding_strategy|fp8_|fp4_).*")
 _SET_BY = {
     "lr": "optimizer.lr",
-    "min_lr": "optimizer.schedule",
+    **dict.fromkeys(["min_lr", "decoupled_lr", "decoupled_min_lr"], "optimizer.lr and optimizer.schedule"),
     "adam_beta1": "optimizer.betas",
     "adam_beta2": "optimizer.betas",
     "adam_eps": "optimizer.eps",
@@ -61,6 +64,8 @@ def megatron_settings(recipe: Recipe) -> MegatronSettings:
         key = ("megatron", name)
         if name in _SET_BY or name in _FIXED:
             raise recipe.error(key, f"cannot be set: {_FIXED[name]}" if name in _FIXED else f"use {_SET_BY[name]}.")
+        if name in known and _INERT.fullmatch(name):
+            raise recipe.error(key, "has no effect on AdamW with BF16 weights.")
         if name not in known:
             inert = name in _names(TransformerConfig)
             raise recipe.error(

@@ -8,7 +8,9 @@ without the samplers, so Megatron never waits for those.
 import pickle
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import cycle
+from threading import Thread
 from typing import Any
 from uuid import uuid4
 
@@ -16,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import TIMEOUT, Rendezvous, World
 from nvfp4_rl.precision.policy import Policy
@@ -25,6 +28,7 @@ from nvfp4_rl.train.stopping import StopSignal
 
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
 _POLL_SECONDS = 0.002
+_BEAT_SECONDS, _SILENT_SECONDS = 1.0, 60.0
 
 
 class Bridge:
@@ -34,6 +38,23 @@ class Bridge:
         self.ranks = ranks
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._backend = backend(dist.PrefixStore("weights", ranks.store), ranks.rank, ranks.size, TIMEOUT)
+        self._heard: dict[int, tuple[int, float]] = {}  # each sampler's last beat, and when it was first seen
+
+    def beat_for_ever(self) -> None:
+        """For a thread, so that a slow step or reward is not taken for death."""
+        with suppress(dist.DistError):  # the store goes away when the job ends
+            while True:
+                self.ranks.store.add(f"beat {self.ranks.rank}", 1)
+                time.sleep(_BEAT_SECONDS)
+
+    def check_beats(self) -> None:
+        """torchrun does not tell one node that another has failed."""
+        for rank in range(1, self.ranks.size):
+            beat = self.ranks.store.add(f"beat {rank}", 0)
+            if rank not in self._heard or self._heard[rank][0] != beat:
+                self._heard[rank] = beat, time.monotonic()
+            elif time.monotonic() - self._heard[rank][1] > _SILENT_SECONDS:
+                raise UserError(f"sampler {rank} has been silent for {_SILENT_SECONDS:.0f} s: see its node's log.")
 
     def send(self, rank: int, message: object) -> None:
         content, store = pickle.dumps(message), self.ranks.store
@@ -62,13 +83,8 @@ class RemoteSamplers:
         self, world: World, bridge: Bridge | None, policy: Policy, frozen: frozenset[str], stop: StopSignal
     ) -> None:
         """Only the trainer's first rank has the `bridge`."""
-        self._world, self._bridge, self._policy, self._frozen, self._stop = (
-            world,
-            bridge,
-            policy,
-            frozen,
-            stop,
-        )
+        self._world, self._bridge, self._stop = world, bridge, stop
+        self._policy, self._frozen = policy, frozen
         self._skipped: frozenset[str] = frozenset()
         self._ranks = range(1, bridge.ranks.size if bridge else 1)
         self._turns = cycle(self._ranks)
@@ -88,6 +104,7 @@ class RemoteSamplers:
     def wait(self) -> list[Group]:
         groups: list[Group] = []
         while self._bridge and not self._stop.received and not (groups := list(self._bridge.received())):
+            self._bridge.check_beats()
             time.sleep(_POLL_SECONDS)
         self._stop.check(self._world)
         return self._world.gather(groups)
@@ -106,6 +123,7 @@ class RemoteSamplers:
 
 def serve(player: Player, bridge: Bridge) -> None:
     """A sampler rank's whole life."""
+    Thread(target=bridge.beat_for_ever, daemon=True).start()
     while True:
         for kind, content in bridge.received():
             if kind == "stop":

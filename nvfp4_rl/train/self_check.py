@@ -56,14 +56,18 @@ def check_gradients(trainer: Trainer) -> None:
     )
 
 
-def check_run(folder: Path) -> None:
+def check_run(folder: Path, weights_changed: bool) -> None:
     """A gap of 0 after an update that changed the weights shows that the update reached every sampler."""
     steps = read_records(folder / "metrics.jsonl")
     gaps = [step["logprob_gap_max"] for step in steps if step["logprob_gap_tokens"]]
     tokens = sum(step["logprob_gap_tokens"] for step in steps)
     _report(len(gaps) > 1 and not any(gaps), f"the largest gap in each step is {gaps}, over {tokens:,} tokens")
     updates = sum(bool(step["grad_norm"] and step["lr"] and not step["skipped_updates"]) for step in steps)
-    _report(updates == len(steps), f"{updates} of {len(steps)} steps updated the weights")
+    outcome = "changed" if weights_changed else "stayed the same"
+    _report(
+        updates == len(steps) and weights_changed,
+        f"{updates} of {len(steps)} steps made an update, and the weights {outcome}",
+    )
 
 
 def _report(passed: bool, finding: str) -> None:

@@ -15,7 +15,7 @@ class StopSignal:
         self.received = False
 
     def listen(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGURG):
             signal.signal(number, self._receive)
 
     def check(self, world: World) -> None:
@@ -25,3 +25,4 @@ class StopSignal:
 
     def _receive(self, *_: Any) -> None:
         self.received = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # for a job that does not reach the next stop

@@ -66,8 +66,7 @@ class Trainer:
         grad_norm = float(self.optimizer.get_grad_norm())
         verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
         if not verdict.skipped:
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr_scale * (self._value_lr if group["max_lr"] == _VALUE_HEAD else self._settings.lr)
+            self._set_hyperparameters(lr_scale)
             self.optimizer.step()
             self.model.requantize()
         return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
@@ -118,6 +117,14 @@ class Trainer:
             self.optimizer.reload_model_params()
         self.model.requantize()
 
+    def _set_hyperparameters(self, lr_scale: float) -> None:
+        """Megatron leaves some to its scheduler, and a checkpoint brings back those that it was saved with."""
+        settings = self._settings
+        for group in self.optimizer.param_groups:
+            lr = lr_scale * (self._value_lr if group["max_lr"] == _VALUE_HEAD else settings.lr)
+            decay = settings.weight_decay * group["wd_mult"]
+            group.update(lr=lr, weight_decay=decay, betas=settings.betas, eps=settings.eps)
+
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
         parameters = sharded_parameters(self.model)
         metadata = {
@@ -160,10 +167,6 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) 
     }
     config = OptimizerConfig(
         lr=_POLICY,
-        adam_beta1=settings.betas[0],
-        adam_beta2=settings.betas[1],
-        adam_eps=settings.eps,
-        weight_decay=settings.weight_decay,
         clip_grad=settings.clip_grad,
         bf16=model.config.bf16,
         params_dtype=model.config.params_dtype,
@@ -178,7 +181,4 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) 
         ParamKey(attr="keeps_its_size"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": _VALUE_HEAD, "wd_mult": 0.0},
     }
-    optimizer = get_megatron_optimizer(config, [ddp], overrides)
-    for group in optimizer.param_groups:  # Megatron leaves this to its scheduler
-        group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-    return optimizer
+    return get_megatron_optimizer(config, [ddp], overrides)

@@ -54,6 +54,7 @@ class Workbench:
             ("model.tokenizer", recipe.model.tokenizer) if recipe.model.tokenizer else ("model.path", recipe.model.path)
         )
         stop_tokens = {*recipe.rollout.stop_tokens, *_as_list(self.architecture.config.get("eos_token_id"))}
+        generation: dict[str, Any] = {}
         if name == "bytes":
             tokenizer = byte_tokenizer()
         else:
@@ -61,8 +62,8 @@ class Workbench:
             if not any(folder.glob("tokenizer*")):
                 raise recipe.error(key, f"{name} has no tokenizer. Name one in model.tokenizer.")
             tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
-            if (generation := folder / "generation_config.json").exists():
-                stop_tokens.update(_as_list(json.loads(generation.read_text()).get("eos_token_id")))
+            if (file := folder / "generation_config.json").exists():
+                generation = json.loads(file.read_text())
         if len(tokenizer) > self.architecture.vocabulary:
             raise recipe.error(
                 key,
@@ -70,8 +71,9 @@ class Workbench:
             )
         if recipe.data.chat_template and tokenizer.chat_template is None:
             raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")
-        stop_tokens.update(_as_list(tokenizer.eos_token_id))
-        return Chat(tokenizer, frozenset(stop_tokens), recipe.data.chat_template, recipe.data.chat_template_kwargs)
+        stop_tokens.update(_as_list(tokenizer.eos_token_id), _as_list(generation.get("eos_token_id")))
+        template = recipe.data.chat_template, recipe.data.chat_template_kwargs
+        return Chat(tokenizer, frozenset(stop_tokens), *template, generation)
 
     def blueprint(self, stage: str) -> Blueprint:
         recipe = self.recipe
@@ -107,7 +109,7 @@ class Workbench:
             self.blueprint("rollout"),
             self.world.alone,
             limits,
-            rollout.replay_routing,
+            rollout.replay_routing and not rollout.exact,
             rollout.release_memory,
         )
         environments = {evaluating: load_environment(recipe, evaluating) for evaluating in (False, True)}

@@ -45,6 +45,10 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("megatron.bucket_size=big", "valid integer"),
         ("megatron.attention_dropout=0.1", "has no effect"),
         ("megatron.lr=1", "use optimizer.lr"),
+        ("megatron.sgd_momentum=0.5", "has no effect"),
+        ("megatron.num_layers_in_first_pipeline_stage=1", "beside the first and last stage's"),
+        ("launch.device=cpu pretrain.optimizer.offload=true", "nowhere to offload"),
+        ("launch.device=cpu trainer.spec=transformer_engine rollout.exact=false", "needs Transformer Engine and a GPU"),
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused_before_launch(capsys, tmp_path, settings, message):
@@ -85,6 +89,34 @@ def test_the_flagship_fits_the_hardware_that_it_names(monkeypatch, gpus, setting
     else:
         with pytest.raises(UserError, match=message):
             machine.check_machine(recipe, check_recipe(recipe))
+
+
+def test_pretraining_and_measuring_have_their_own_memory(monkeypatch):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: [H100] * 8)
+    settings = [f"pretrain.data={SHIPPED}", "launch.nodes=1", "parallel.expert=8", "optimizer.offload=true"]
+    recipe = load_recipe("qwen3_moe_pretrain_to_rl.yaml", settings)
+    with pytest.raises(UserError, match="This machine has 8 x H100"):
+        machine.check_machine(recipe, check_recipe(recipe))
+    machine.check_machine(recipe, check_recipe(recipe), training=False)
+
+
+def test_a_container_must_mount_the_output_folder(monkeypatch):
+    monkeypatch.setattr(machine.shutil, "which", lambda _: "sbatch")
+    site = ["launch.slurm={account: a, container: image, mounts: ['/host:/data:rw']}"]
+    machine.check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/data/run"]), None)
+    with pytest.raises(UserError, match="would vanish with the container"):
+        machine.check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/database"]), None)
+
+
+def test_the_visible_gpus_are_those_that_cuda_names(monkeypatch, tmp_path):
+    (tool := tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho 0, GPU-a1, T4, 1, 7.5; echo 1, GPU-b2, H100, 81559, 9.0"
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for names, expected in {"1": [H100], "GPU-b": [H100], "": [], "-1": []}.items():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", names)
+        assert machine.visible_gpus.__wrapped__() == expected
 
 
 def test_plan_of_the_flagship(capsys):

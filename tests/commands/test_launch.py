@@ -82,7 +82,7 @@ def test_a_dry_run_of_the_flagship_prints_its_batch_script(tmp_path, place):
         "--gpus-per-node=8",
         "--time=0:30:00",
         "--account=my-account",
-        "--signal=TERM@300",
+        "--signal=URG@300",
     ):
         assert f"#SBATCH {line}\n" in script
     assert "--container-image /shared/images/nvfp4-rl.sqsh" in script

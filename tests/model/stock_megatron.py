@@ -4,6 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+from nvfp4_rl.patches import cpu_without_fused
+
+if sys.argv[2] != "te":
+    cpu_without_fused.apply()
+
 import torch
 import transformers
 from megatron.core import dist_checkpointing, parallel_state

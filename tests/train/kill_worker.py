@@ -40,8 +40,8 @@ if __name__ == "__main__":
     cpu_without_fused.apply()
     import torch.utils.tensorboard  # noqa: F401
 
-    from nvfp4_rl.train import job  # noqa: F401
     from nvfp4_rl.commands.main import nvfp4_rl
+    from nvfp4_rl.train import job  # noqa: F401
 
     parent, settings = Path(sys.argv[1]), sys.argv[2:]
     with (parent / "operations").open("w") as log:

@@ -7,6 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nvfp4_rl.patches import cpu_without_fused
+
+cpu_without_fused.apply()
+
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.model.parallel import Rendezvous, start_world

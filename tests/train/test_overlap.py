@@ -1,8 +1,14 @@
 """Sampling and training at once, on real processes."""
 
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
 import torch
 
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.parallel import Rendezvous
+from nvfp4_rl.train import overlap
 from nvfp4_rl.train.overlap import Bridge
 from tests.processes import ROOT, records, train
 
@@ -27,6 +33,19 @@ def test_the_bridge_carries_large_messages_and_weights(world):
     bridge.send(0, message)
     assert list(bridge.received()) == [message]
     assert bridge.broadcast([torch.ones(2, device=world.device)])[0].tolist() == [1, 1]
+
+
+def test_a_sampler_that_falls_silent_is_noticed(monkeypatch):
+    store, now = torch.distributed.HashStore(), [0.0]
+    with ThreadPoolExecutor(2) as ranks:
+        trainer, _ = ranks.map(lambda rank: Bridge(Rendezvous(store, rank, 2), torch.device("cpu")), range(2))
+    monkeypatch.setattr(overlap, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for now[0] in (0.0, 100.0, 200.0):
+        store.add("beat 1", 1)
+        trainer.check_beats()
+    now[0] += 61
+    with pytest.raises(UserError, match="sampler 1 has been silent"):
+        trainer.check_beats()
 
 
 def test_the_job_fails_when_a_sampler_dies(tmp_path):

@@ -43,13 +43,14 @@ def test_the_self_check_passes_on_two_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"logprob_gap_max": 1e-7}, "largest gap"), ({"grad_norm": 0}, "1 of 2 steps")]
+    ("change", "message"),
+    [({"logprob_gap_max": 1e-7}, "largest gap"), ({"grad_norm": 0}, "1 of 2 steps"), ({}, "stayed the same")],
 )
 def test_the_self_check_can_fail(tmp_path, change, message):
     good = {"logprob_gap_max": 0, "logprob_gap_tokens": 9, "grad_norm": 1, "lr": 1, "skipped_updates": 0}
     (tmp_path / "metrics.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
     with pytest.raises(UserError, match=f"self-check failed.*{message}"):
-        check_run(tmp_path)
+        check_run(tmp_path, weights_changed=bool(change))
 
 
 def corpus_of(path):

@@ -79,6 +79,8 @@ def test_a_run_that_is_killed_at_any_of_ten_moments_ends_the_same(tmp_path):
         ("seed=2", "seed: changed from 1 to 2"),
         ("precision.experts=bf16", "precision.experts: changed from 'nvfp4' to 'bf16'"),
         ("steps=2 optimizer.lr=0", "holds a finished run"),
+        ("megatron.bucket_size=1000", "checkpoint.reset_optimizer=true"),
+        ("self_check=true", "a self-check cannot resume"),
         ("parallel.expert=2 launch.processes=2", "checkpoint.reset_optimizer=true"),
     ],
 )
@@ -96,6 +98,14 @@ def test_weights_go_on_under_another_layout_when_asked(copy):
         (3, 0),
         (4, 0),
     ]
+
+
+def test_changed_settings_of_adam_take_effect_after_a_resume(copy):
+    before = final_weights(copy)
+    output = train(copy, *EVERYTHING, "steps=3", "optimizer.weight_decay=500").stdout
+    assert "optimizer.weight_decay changes from 0.1 to 500.0" in output
+    name = "output_layer.weight"
+    assert_near(final_weights(copy)[name], before[name] / 4, 0.2)  # two updates, each by 1 - 500 * lr
 
 
 def test_a_truncated_shard_is_named_and_the_checkpoint_before_it_is_usable(copy):
