@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from nvfp4_rl.config.yaml_text import guess_types
+from nvfp4_rl.config.yaml_text import Unquoted, guess_types
 
 
 class Section(BaseModel):
@@ -12,7 +12,7 @@ class Section(BaseModel):
 
 
 def _whole_number(value: Any) -> Any:
-    number = guess_types(value)
+    number = guess_types(Unquoted(value) if isinstance(value, str) else value)
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 

@@ -79,7 +79,9 @@ def parse(content: bytes | str, file: Path | None = None, prefix: Key = ()) -> D
         root = yaml.compose(content, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         origin = Origin(file, error.problem_mark.line + 1 if error.problem_mark else 1)
-        raise UserError(f"{origin}: not valid YAML: {error.problem}.") from None
+        pasted = "\u00a0".encode() in (content if isinstance(content, bytes) else content.encode(errors="replace"))
+        hint = " The text has no-break spaces, which YAML does not take for spaces." * pasted
+        raise UserError(f"{origin}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = getattr(error, "reason", "nested too deeply")
         raise UserError(f"{file or Origin()}: not valid YAML: {cause}.") from None

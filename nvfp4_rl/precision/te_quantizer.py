@@ -44,7 +44,7 @@ class _RowQuantizer(Quantizer):
         return dst
 
     def qgemm(self, *args: Any, qresult_x: "_Packed", qresult_w: "_Packed", **_: Any) -> Tensor:
-        *_, out_dtype, _, _, bias = args
+        out_dtype, bias = args[3], args[6]  # the others repeat parts of the two operands
         (x, x_scale), (weight, weight_scale) = qresult_x.operand(), qresult_w.operand()
         product = matmul(x, weight, exact=False, dtype=torch.float32) * (x_scale[:, None] * weight_scale)
         return (product if bias is None else product + bias).to(out_dtype)

@@ -48,8 +48,14 @@ def _wandb(recipe: Recipe, stage: str) -> Iterator[_Send]:
     folder = Path(recipe.output_dir)
     if not (id_file := folder / "wandb_id").exists():
         id_file.write_text(uuid4().hex)
-    names = {"project": recipe.logging.wandb_project, "group": folder.name, "name": f"{folder.name} {stage}"}
-    identity = {"id": f"{id_file.read_text()}-{stage}", "resume": "allow"}
-    with wandb.init(**names, **identity, dir=folder, config=recipe.model_dump(mode="json")) as run:
+    with wandb.init(
+        project=recipe.logging.wandb_project,
+        group=folder.name,
+        name=f"{folder.name} {stage}",
+        id=f"{id_file.read_text()}-{stage}",
+        resume="allow",
+        dir=folder,
+        config=recipe.model_dump(mode="json"),
+    ) as run:
         run.define_metric("*", step_metric="step")  # its own counter would drop the steps that are sent again
         yield lambda step, scalars: run.log({"step": step} | scalars)

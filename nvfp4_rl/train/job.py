@@ -103,8 +103,10 @@ def _reinforce(
     # The reference is always read from where RL began, never from the checkpoint.
     reference = bench.frozen_model("trainer", start) if recipe.algorithm.kl else None
     inputs = {"data.path": task.fingerprint} | ({"model.path": _fingerprint(reference, bench)} if reference else {})
-    when = (0, None) if recipe.self_check else (recipe.checkpoint.every, recipe.steps)  # a check is never resumed
-    checkpoints = Checkpoints(folder / "checkpoints", recipe, trainer, bench.chat, *when, **inputs)
+    every, last = (
+        (0, None) if recipe.self_check else (recipe.checkpoint.every, recipe.steps)
+    )  # a check is never resumed
+    checkpoints = Checkpoints(folder / "checkpoints", recipe, trainer, bench.chat, every, last, **inputs)
     if saved:
         checkpoints.restore(saved)
     rollouts = Rollouts(recipe, task, samplers, saved.state["rollouts"] if saved else None)
