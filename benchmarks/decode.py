@@ -67,10 +67,7 @@ def weights(world: World) -> Iterator[Row]:
                 trained.requantize()
                 sampling.packed.load(trained.quantized)
 
-    yield {
-        "quantize and load, s": wall_seconds(update),
-        "sampler's weights, flagship policy, GiB": size / GIB,
-    }
+    yield {"quantize and load, s": wall_seconds(update), "sampler's weights, flagship policy, GiB": size / GIB}
 
 
 def transformers_generate(world: World) -> Iterator[Row]:

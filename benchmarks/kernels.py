@@ -26,12 +26,7 @@ def quantizer(world: World) -> Iterator[Row]:
     for name, scheme in (("plain", NVFP4Scheme()), ("four-over-six", NVFP4Scheme("mse", 256))):
         floor = sum(part.nbytes for part in [x, *formats.to_parts(quantize_rows(x, scheme))]) / bandwidth()
         seconds = kernel_seconds(partial(quantize_rows, x, scheme))
-        yield {
-            "65,536 x 2,048": name,
-            "us": seconds * 1e6,
-            "floor us": floor * 1e6,
-            "x floor": seconds / floor,
-        }
+        yield {"65,536 x 2,048": name, "us": seconds * 1e6, "floor us": floor * 1e6, "x floor": seconds / floor}
 
 
 @torch.no_grad()
@@ -60,11 +55,7 @@ def _gemm_seconds(module: Experts, x: torch.Tensor, probs: torch.Tensor, groups:
     if how := module.linear_fc1.quantization:
         (rows, scale1), (inner, scale2) = (
             gemm_operand(
-                quantize_rows(operand, how.activations),
-                None,
-                linear.packed.outer_scale,
-                groups.expert,
-                x.dtype,
+                quantize_rows(operand, how.activations), None, linear.packed.outer_scale, groups.expert, x.dtype
             )
             for operand, linear in zip((rows, inner), linears, strict=True)
         )

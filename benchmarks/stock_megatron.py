@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.models import FOUR_LAYERS, spread_routing
 from benchmarks.tables import Row
-from benchmarks.timing import wall_seconds
+from benchmarks.timing import busy_seconds, wall_seconds
 from benchmarks.training import MICRO_BATCHES, TOKENS
 from nvfp4_rl.model.parallel import World
 
@@ -17,11 +17,7 @@ def stock_megatron(world: World) -> Iterator[Row]:
     if find_spec("transformer_engine") is None:
         yield {"BF16 ms": "not measured: Transformer Engine is not installed"}
         return
-    from megatron.core.distributed import (
-        DistributedDataParallel,
-        DistributedDataParallelConfig,
-        finalize_model_grads,
-    )
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     model = stock_model(FOUR_LAYERS).to(world.device)
@@ -40,7 +36,7 @@ def stock_megatron(world: World) -> Iterator[Row]:
         finalize_model_grads([ddp])
         optimizer.step()
 
-    yield {"BF16 ms": wall_seconds(step, 5) * 1e3}
+    yield {"BF16 ms": wall_seconds(step, 5) * 1e3, "ms with the GPU busy": busy_seconds(step) * 1e3}
 
 
 def stock_model(config: dict[str, Any]) -> Any:

@@ -38,6 +38,18 @@ def wall_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(times[1:])
 
 
+def busy_seconds(work: Callable[[], object]) -> float:
+    """Return the time for which some kernel of `work` runs. In the rest, the GPU waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        work()
+        torch.cuda.synchronize()
+    kernels = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    busy = reached = 0.0
+    for start, end in sorted((kernel.time_range.start, kernel.time_range.end) for kernel in kernels):
+        busy, reached = busy + max(end - max(start, reached), 0), max(end, reached)
+    return busy / 1e6
+
+
 @cache
 def bandwidth() -> float:
     """Return the bytes read plus written per second by a large copy: the basis of every memory floor."""

@@ -91,14 +91,7 @@ def _recipe(precision: Precision) -> Recipe:
     rollout = {"prompts": 8, "samples": 8, "max_tokens": 1024, "exact": precision != BF16}
     data = {"path": "", "max_prompt_tokens": _PROMPT_TOKENS}
     return Recipe.model_validate(
-        {
-            "output_dir": "",
-            "steps": 100,
-            "model": {},
-            "data": data,
-            "rollout": rollout,
-            "precision": precision,
-        }
+        {"output_dir": "", "steps": 100, "model": {}, "data": data, "rollout": rollout, "precision": precision}
     )
 
 

@@ -36,10 +36,7 @@ def explain(error: ValidationError, within: Key = ()) -> tuple[Key, str]:
             return key, f"expected a mapping of keys to values, not {value!r}."
         case "literal_error":
             expected = first["ctx"]["expected"]
-            return (
-                key,
-                f"expected {expected}, not {value!r}.{did_you_mean(str(value), re.findall(r'\w+', expected))}",
-            )
+            return (key, f"expected {expected}, not {value!r}.{did_you_mean(str(value), re.findall(r'\w+', expected))}")
     return key, f"{first['msg'].removeprefix('Input ').split(', unable')[0]}, not {value!r}."
 
 

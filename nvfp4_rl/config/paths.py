@@ -10,13 +10,7 @@ from nvfp4_rl.errors import UserError, did_you_mean
 
 SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
 
-_INPUTS = [
-    ("model", "path"),
-    ("model", "tokenizer"),
-    ("data", "path"),
-    ("data", "eval_path"),
-    ("pretrain", "data"),
-]
+_INPUTS = [("model", "path"), ("model", "tokenizer"), ("data", "path"), ("data", "eval_path"), ("pretrain", "data")]
 _BUILT_IN = (*GENERATED, "bytes")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")

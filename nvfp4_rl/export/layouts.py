@@ -40,12 +40,7 @@ def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: f
     gain = encode_scale(amax, peak)
     if layout == "modelopt":
         inverse = divide(1.0, gain, gain.device)
-        return {
-            "weight": codes,
-            "weight_scale": scales,
-            "weight_scale_2": inverse,
-            "input_scale": torch.tensor(1.0),
-        }
+        return {"weight": codes, "weight_scale": scales, "weight_scale_2": inverse, "input_scale": torch.tensor(1.0)}
     return {
         "weight_packed": codes,
         "weight_scale": scales,
@@ -69,13 +64,7 @@ def quantization_config(layout: str, policy: Policy) -> dict[str, Any]:
     ignore = list(dict.fromkeys(ignore))
     if layout == "modelopt":
         return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": BLOCK, "ignore": ignore}
-    element = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "tensor_group",
-        "group_size": BLOCK,
-        "symmetric": True,
-    }
+    element = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
     group = {
         "targets": ["Linear"],
         "weights": element | {"dynamic": False},
@@ -98,10 +87,7 @@ def serving_advice(layout: str, precision: Precision, folder: str) -> str:
     ]
     four_over_six = precision.four_over_six != "none"
     if layout == "modelopt":
-        variables = [
-            "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION=1",
-            "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH=1",
-        ]
+        variables = ["SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION=1", "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH=1"]
         if four_over_six:
             variables += [
                 "FLASHINFER_NVFP4_4OVER6=1",

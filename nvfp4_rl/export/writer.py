@@ -106,8 +106,7 @@ def _write_config(folder: Path, model: Architecture, quantization_config: dict[s
     config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model.config["model_type"]]]} | model.config
     config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
     _write_json(
-        folder / "config.json",
-        config | ({"quantization_config": quantization_config} if quantization_config else {}),
+        folder / "config.json", config | ({"quantization_config": quantization_config} if quantization_config else {})
     )
 
 

@@ -177,11 +177,7 @@ def _attention_kernel(
     denominator = tl.maximum(tl.max(total, 1), 1e-30)  # a split may get no keys
     inside = row < count * QUERIES
     split_start = split * tokens * (GROUPS * QUERIES)
-    tl.store(
-        out_ptr + split_start * SIZE + q_index,
-        weighted * tl.div_rn(1.0, denominator)[:, None],
-        inside[:, None],
-    )
+    tl.store(out_ptr + split_start * SIZE + q_index, weighted * tl.div_rn(1.0, denominator)[:, None], inside[:, None])
     log_sum = (highest + tl.log2(denominator)) * 0.6931471805599453
     tl.store(log_sum_ptr + split_start + head * tokens + start + query, log_sum, inside)
 

@@ -33,12 +33,7 @@ class ReleasableMemory:
             tensor.data = tensor.new_empty(0)
         self.restore()
 
-        interface = {
-            "shape": (sum(sizes),),
-            "typestr": "|u1",
-            "data": (int(self._address), False),
-            "version": 2,
-        }
+        interface = {"shape": (sum(sizes),), "typestr": "|u1", "data": (int(self._address), False), "version": 2}
         memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
         for tensor, (shape, nbytes), piece in zip(tensors, layouts, memory.split(sizes), strict=True):
             tensor.data = piece[:nbytes].view(tensor.dtype).view(shape)

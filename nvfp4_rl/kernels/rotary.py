@@ -45,11 +45,7 @@ def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary, exact: bool) -> 
         first, second = wide.chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(qkv.dtype)
 
-    return (
-        rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm),
-        rotate(qkv[:, :, -2], rotary.k_norm),
-        qkv[:, :, -1],
-    )
+    return (rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm), qkv[:, :, -1])
 
 
 def split_heads_into(
@@ -71,12 +67,7 @@ def split_heads_into(
 class _SplitHeads(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        qkv: Tensor,
-        _q_norm: Tensor | None,
-        _k_norm: Tensor | None,
-        positions: Tensor,
-        rotary: Rotary,
+        ctx: Any, qkv: Tensor, _q_norm: Tensor | None, _k_norm: Tensor | None, positions: Tensor, rotary: Rotary
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(qkv, positions)
         ctx.rotary = rotary
@@ -162,10 +153,7 @@ def _forward_kernel(
     is_value = place > QUERIES
     slot = tl.load(slots_ptr + token).to(tl.int64)
     out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, GROUPS, QUERIES, SIZE)
-    first, second = (
-        tl.where(is_value, raw1, x1 * cos - x2 * sin),
-        tl.where(is_value, raw2, x2 * cos + x1 * sin),
-    )
+    first, second = (tl.where(is_value, raw1, x1 * cos - x2 * sin), tl.where(is_value, raw2, x2 * cos + x1 * sin))
     _store_halves(out, first, second, inside)
 
 

@@ -45,11 +45,7 @@ def group_by_expert(chosen: Tensor, experts: int) -> Groups:
 
 @triton.jit
 def _top_kernel(
-    logits_ptr: tl.tensor,
-    chosen_ptr: tl.tensor,
-    EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
-    COUNT: tl.constexpr,
+    logits_ptr: tl.tensor, chosen_ptr: tl.tensor, EXPERTS: tl.constexpr, LANES: tl.constexpr, COUNT: tl.constexpr
 ) -> None:
     token, expert = tl.program_id(0), tl.arange(0, LANES)
     logits = tl.load(logits_ptr + token * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))

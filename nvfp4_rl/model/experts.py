@@ -107,8 +107,7 @@ class _Projection(torch.autograd.Function):
         if linear.takes_tokens:
             *payload, amax = formats.to_parts(q)
             q = formats.from_parts(
-                [dispatch.send(part) for part in (*payload, amax.expand(len(x)).contiguous())],
-                how.activations,
+                [dispatch.send(part) for part in (*payload, amax.expand(len(x)).contiguous())], how.activations
             )
         ctx.save_for_backward(*(formats.to_parts(q) if how.backward == "dequantized" else [x]))
         source = groups.source if linear.takes_tokens else None

@@ -59,10 +59,7 @@ def load_megatron(model: LanguageModel, folder: Path) -> None:
     torch.distributed.all_gather_object(everywhere, here, group=model.pg_collection.pp)
     expected = {key: shape for stage in everywhere for key, shape in stage.items()}
     for key in {"embedding.word_embeddings.weight", "output_layer.weight"} & stored.keys() & expected.keys():
-        stored[key] = (
-            min(stored[key][0], expected[key][0]),
-            *stored[key][1:],
-        )  # Megatron pads the vocabulary
+        stored[key] = (min(stored[key][0], expected[key][0]), *stored[key][1:])  # Megatron pads the vocabulary
     check_tensors(folder, stored, expected)
 
     parameters = dict(model.named_parameters())

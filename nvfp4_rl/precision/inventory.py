@@ -103,12 +103,7 @@ def _moe(model: Architecture) -> Iterator[Weight]:
 
 
 def _mlp(
-    ours: str,
-    theirs: str,
-    count: int,
-    size: int,
-    model: Architecture,
-    kind: Literal["dense", "routed", "shared"],
+    ours: str, theirs: str, count: int, size: int, model: Architecture, kind: Literal["dense", "routed", "shared"]
 ) -> Iterator[Weight]:
     gate_up = (f"{theirs}.gate_proj", f"{theirs}.up_proj")
     yield Weight(f"{ours}.linear_fc1", (count, 2 * size, model.hidden_size), gate_up, kind)

@@ -1,5 +1,6 @@
 """One HTML page that compares runs. It has no script and loads nothing."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,14 +48,17 @@ def _summary(run: Run) -> dict[str, str]:
 
 
 def _charts(runs: list[Run]) -> dict[str, str]:
+    window = max(max(len(run.steps) for run in runs) // 20, 1)
     lines = {
-        "Reward": [Line(series(run.steps, "reward")) for run in runs],
+        "Reward" + f", mean of {window} steps" * (window > 1): [
+            Line(_smoothed(series(run.steps, "reward"), window)) for run in runs
+        ],
         "Held-out accuracy": [Line(series(run.evaluations, "accuracy")) for run in runs],
         "Largest log-probability gap": [Line(series(run.steps, "logprob_gap_max")) for run in runs],
         "Gradient norm, with spikes marked": [
             Line(series(run.steps, "grad_norm"), series(run.spikes, "grad_norm")) for run in runs
         ],
-        "Response tokens per second, over the whole step": [
+        "Response tokens per second": [
             Line([(step["step"], step["tokens"] / step["seconds"]) for step in run.steps]) for run in runs
         ],
         "Pretraining loss": [Line(series(run.pretraining, "loss")) for run in runs],
@@ -62,10 +66,19 @@ def _charts(runs: list[Run]) -> dict[str, str]:
     return {title: chart(each) for title, each in lines.items() if any(line.points for line in each)}
 
 
-def _differences(runs: list[Run]) -> dict[str, list[Any]]:
+def _smoothed(points: list[tuple[int, float]], window: int) -> list[tuple[int, float]]:
+    values = [value for _, value in points]
+    return [(step, fmean(values[max(end - window, 0) : end])) for end, (step, _) in enumerate(points, 1)]
+
+
+def _differences(runs: list[Run]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
-    values = {key: [run.settings.get(key) for run in runs] for key in keys}
-    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+    values = {key: [_as_text(run.settings.get(key)) for run in runs] for key in keys}
+    return {key: row for key, row in values.items() if len(set(row)) > 1}
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _first_and_last(records: list[Record]) -> list[Record]:

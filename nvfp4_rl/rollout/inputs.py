@@ -31,17 +31,7 @@ class Inputs:
     """Fields on the host, and their twins on the device. Unfilled rows are harmless one-token sequences."""
 
     def __init__(self, tokens: int, sequences: int, samples: int, pages: int, device: torch.device) -> None:
-        sizes = [
-            2 * samples,
-            samples,
-            samples,
-            tokens,
-            tokens,
-            tokens,
-            sequences + 1,
-            sequences,
-            sequences * pages,
-        ]
+        sizes = [2 * samples, samples, samples, tokens, tokens, tokens, sequences + 1, sequences, sequences * pages]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)
         host, self.device = (_split(buffer, sizes, pages) for buffer in (self._host, self._device))

@@ -7,12 +7,7 @@ from nvfp4_rl.errors import UserError, did_you_mean
 # The first group with a match decides. Several matches within a group must agree on every row.
 PROMPT_NAMES = [("prompt",), ("messages", "problem", "question")]
 # `solution` comes last because it is often worked text beside a short answer.
-ANSWER_NAMES = [
-    ("reward_model.ground_truth",),
-    ("final_answer",),
-    ("answer", "label", "ground_truth"),
-    ("solution",),
-]
+ANSWER_NAMES = [("reward_model.ground_truth",), ("final_answer",), ("answer", "label", "ground_truth"), ("solution",)]
 
 
 def choose_columns(names: Sequence[str], prompt: str | None, answer: str | None) -> dict[str, list[str]]:

@@ -124,10 +124,7 @@ def csv_records(lines: Iterator[str]) -> Iterator[Record]:
         if cells == header:
             logger.warning("Skipped a repeat of the header on %s.", place)
         else:
-            yield (
-                place,
-                {name: _cell(text, delimiter, place) for name, text in zip(header, cells, strict=False)},
-            )
+            yield (place, {name: _cell(text, delimiter, place) for name, text in zip(header, cells, strict=False)})
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:

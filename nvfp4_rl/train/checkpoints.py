@@ -32,14 +32,7 @@ logger = logging.getLogger(__name__)
 
 class Checkpoints:
     def __init__(
-        self,
-        parent: Path,
-        recipe: Recipe,
-        trainer: Trainer,
-        chat: Chat,
-        every: int,
-        last: int | None,
-        **inputs: str,
+        self, parent: Path, recipe: Recipe, trainer: Trainer, chat: Chat, every: int, last: int | None, **inputs: str
     ) -> None:
         """Save after each `every` steps and after step `last`. `inputs` are fingerprints of what the stage reads."""
         self._parent, self._recipe, self._trainer, self._chat = parent, recipe, trainer, chat

@@ -79,12 +79,7 @@ def _run_stages(bench: Workbench, samplers: Samplers, frozen: frozenset[str]) ->
 
 
 def _reinforce(
-    bench: Workbench,
-    task: Task,
-    samplers: Samplers,
-    start: Path | None,
-    saved: Saved | None,
-    frozen: frozenset[str],
+    bench: Workbench, task: Task, samplers: Samplers, start: Path | None, saved: Saved | None, frozen: frozenset[str]
 ) -> None:
     recipe, world, folder = bench.recipe, bench.world, Path(bench.recipe.output_dir)
     model = bench.model(

@@ -49,9 +49,7 @@ class Learner:
         if self._reference is not None:
             own_routes = [Sample(sample.tokens, sample.scored) for sample in samples]
             _set_column(
-                samples,
-                "reference",
-                [scores["logprobs"] for scores in passes.score(self._reference, own_routes)],
+                samples, "reference", [scores["logprobs"] for scores in passes.score(self._reference, own_routes)]
             )
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]

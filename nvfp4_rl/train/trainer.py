@@ -7,17 +7,8 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.optimizer import (
-    OptimizerConfig,
-    ParamKey,
-    get_megatron_optimizer,
-    get_standard_config_overrides,
-)
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.model.language_model import LanguageModel
@@ -127,10 +118,7 @@ class Trainer:
 
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
         parameters = sharded_parameters(self.model)
-        metadata = {
-            "distrib_optim_sharding_type": "dp_reshardable",
-            "dp_cp_group": self.model.pg_collection.dp_cp,
-        }
+        metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self.model.pg_collection.dp_cp}
         state = {"optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
         return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
 
@@ -160,11 +148,7 @@ _POLICY, _VALUE_HEAD = 1.0, 2.0
 
 def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) -> Any:
     model = ddp.module
-    offload = {
-        "optimizer_cpu_offload": True,
-        "optimizer_offload_fraction": 1.0,
-        "use_precision_aware_optimizer": True,
-    }
+    offload = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True}
     config = OptimizerConfig(
         lr=_POLICY,
         clip_grad=settings.clip_grad,

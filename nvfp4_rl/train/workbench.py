@@ -66,8 +66,7 @@ class Workbench:
                 generation = json.loads(file.read_text())
         if len(tokenizer) > self.architecture.vocabulary:
             raise recipe.error(
-                key,
-                f"the tokenizer has {len(tokenizer)} tokens, and vocab_size is {self.architecture.vocabulary}.",
+                key, f"the tokenizer has {len(tokenizer)} tokens, and vocab_size is {self.architecture.vocabulary}."
             )
         if recipe.data.chat_template and tokenizer.chat_template is None:
             raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")

@@ -32,10 +32,7 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("rollout.max_staleness=1", "Raise launch.processes"),
         ("rollout.samples=1", "at least 2"),
         ("rollout.max_tokens=5000", "the model has 4096 positions"),
-        (
-            "model.freeze=[lm_haed]",
-            "model.freeze[0]: 'match: lm_haed' matches nothing. The nearest names are lm_head",
-        ),
+        ("model.freeze=[lm_haed]", "model.freeze[0]: 'match: lm_haed' matches nothing. The nearest names are lm_head"),
         ("model.freeze=['*']", "nothing is left to train"),
         ("model.config.rope_scaling.type=yarn", "rope_type is 'yarn'"),
         ("model.config.quantization_config.quant_method=modelopt", "already quantized"),

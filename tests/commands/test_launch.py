@@ -25,22 +25,12 @@ def place(tmp_path):
 def test_pretraining_hands_over_to_rl_with_relative_paths_and_text_intact(tmp_path, place):
     rows = [{"question": f"{n}+1=", "answer": str(n + 1)} for n in range(20)]
     (tmp_path / "my data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    settings = [
-        "output_dir=my run",
-        "data.path=my data.jsonl",
-        "pretrain.steps=3",
-        f"data.instruction={HOSTILE}",
-    ]
+    settings = ["output_dir=my run", "data.path=my data.jsonl", "pretrain.steps=3", f"data.instruction={HOSTILE}"]
     output = run([*LAUNCH, TINY, *settings], **place).stdout
     assert "rl [####################] 4/4  reward" in output
     assert "Held-out accuracy:" in output
     folder = tmp_path / "my run"
-    assert [(row["step"], row["logprob_gap_max"]) for row in records(folder)] == [
-        (1, 0),
-        (2, 0),
-        (3, 0),
-        (4, 0),
-    ]
+    assert [(row["step"], row["logprob_gap_max"]) for row in records(folder)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
     assert [row["step"] for row in records(folder, "eval")] == [0, 4]
     assert records(folder, "episodes")[0]["prompt"].endswith(HOSTILE)
     assert load_recipe(folder / "recipe.yaml").data.instruction == HOSTILE
@@ -77,13 +67,7 @@ def test_a_dry_run_of_the_flagship_prints_its_batch_script(tmp_path, place):
     site = Path(TINY).parent.parent / "launch/sites/example.yaml"
     (tmp_path / "mine.yaml").write_text(f"extends: [recipes/qwen3_moe_nvfp4_rl.yaml, {site}]")
     script = run([*LAUNCH, "mine.yaml", "--dry-run", "launch.slurm.time=0:30:00"], **place).stdout
-    for line in (
-        "--nodes=2",
-        "--gpus-per-node=8",
-        "--time=0:30:00",
-        "--account=my-account",
-        "--signal=URG@300",
-    ):
+    for line in ("--nodes=2", "--gpus-per-node=8", "--time=0:30:00", "--account=my-account", "--signal=URG@300"):
         assert f"#SBATCH {line}\n" in script
     assert "--container-image /shared/images/nvfp4-rl.sqsh" in script
     assert "--nnodes 2 --nproc-per-node 8" in script

@@ -37,12 +37,7 @@ def test_yaml_as_people_type_it(load, encoding):
         "data: {chat_template_kwargs: {enable_thinking: off, budget: 1e3, word: 'off'}}\n"
     )
     recipe = load(text.replace("\n", "\r\n").encode(encoding))
-    assert (recipe.steps, recipe.seed, recipe.optimizer.lr, recipe.rollout.max_tokens) == (
-        3000,
-        10,
-        1e-6,
-        1000,
-    )
+    assert (recipe.steps, recipe.seed, recipe.optimizer.lr, recipe.rollout.max_tokens) == (3000, 10, 1e-6, 1000)
     assert (recipe.rollout.exact, recipe.precision.four_over_six) == (False, "none")
     slurm = recipe.launch.slurm
     assert (slurm.time, slurm.account, slurm.partition) == ("4:00:00", "007", "no")
@@ -51,11 +46,7 @@ def test_yaml_as_people_type_it(load, encoding):
 
 def test_a_preset_replaces_the_section_and_later_keys_refine_it(load):
     recipe = load(BASE, "precision=fp8", "precision.backward=original", "rollout.precision=nvfp4_rl")
-    assert (recipe.precision.experts, recipe.precision.backward, recipe.precision.overrides) == (
-        "fp8",
-        "original",
-        [],
-    )
+    assert (recipe.precision.experts, recipe.precision.backward, recipe.precision.overrides) == ("fp8", "original", [])
     assert recipe.rollout.precision == load(BASE).precision
 
 
@@ -70,10 +61,7 @@ def test_paths_are_found_in_the_working_folder_or_beside_the_recipe(load, tmp_pa
     (tmp_path / "project/train.jsonl").touch()
     (tmp_path / "test.jsonl").touch()
     recipe = load("extends: project/base.yaml", "data.eval_path=test.jsonl", "output_dir=out", "model.path=a/b")
-    assert (recipe.data.path, recipe.data.eval_path) == (
-        f"{tmp_path}/project/train.jsonl",
-        f"{tmp_path}/test.jsonl",
-    )
+    assert (recipe.data.path, recipe.data.eval_path) == (f"{tmp_path}/project/train.jsonl", f"{tmp_path}/test.jsonl")
     assert (recipe.output_dir, recipe.model.path) == (f"{tmp_path}/out", "a/b")
 
 
@@ -123,10 +111,7 @@ def test_a_missing_base_names_its_neighbour(load):
         ("extends: my.yaml", "in a circle"),
         ("precision: my.yaml", "in a circle"),
         ("a: &a [*a]", "32 levels"),
-        (
-            "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)),
-            "20,000 values",
-        ),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), "20,000 values"),
         ("a: " + "[" * 5000, "not valid YAML"),
         ("#" * 2**20 + "\n", "at most 1 MiB"),
     ],

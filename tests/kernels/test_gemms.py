@@ -62,10 +62,7 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(scheme, shap
     x = formats.unscaled(quantize_rows(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
     whole = grouped_matmul(x, decoded, offsets_of([600] * experts, device), True).view(experts, 600, -1)
     for count in (1, 8, 20, 100, 600):
-        rows, offsets = (
-            x.view(experts, 600, -1)[:, :count].flatten(0, 1),
-            offsets_of([count] * experts, device),
-        )
+        rows, offsets = (x.view(experts, 600, -1)[:, :count].flatten(0, 1), offsets_of([count] * experts, device))
         assert_same_bits(packed(rows.contiguous(), offsets, True), whole[:, :count].flatten(0, 1))
         assert_same_bits(grouped_matmul(rows.contiguous(), decoded, offsets, True), whole[:, :count].flatten(0, 1))
 

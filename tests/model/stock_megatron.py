@@ -82,10 +82,7 @@ def copy_weights(source, target):
                 fc1, fc2 = (getattr(experts.local_experts[local], name).weight for name in names)
             else:
                 fc1, fc2 = (getattr(getattr(experts, name), f"weight{local}") for name in names)
-            put(
-                fc1,
-                torch.cat([half.chunk(tp)[tp_rank] for half in theirs.mlp.experts.gate_up_proj[expert].chunk(2)]),
-            )
+            put(fc1, torch.cat([half.chunk(tp)[tp_rank] for half in theirs.mlp.experts.gate_up_proj[expert].chunk(2)]))
             put(fc2, theirs.mlp.experts.down_proj[expert], 1)
 
 

@@ -64,9 +64,7 @@ def test_a_familys_own_names_work():
 
 def test_shared_experts_stay_bf16_unless_named():
     table = formats(
-        QWEN2,
-        {"match": "*.0.mlp.shared_expert.down_proj", "format": "nvfp4"},
-        {"layers": "0-11", "format": "fp8"},
+        QWEN2, {"match": "*.0.mlp.shared_expert.down_proj", "format": "nvfp4"}, {"layers": "0-11", "format": "fp8"}
     )
     assert kept(table, "nvfp4") == {"0.mlp.shared_expert.down_proj"}
     assert len(kept(table)) == 23
@@ -76,10 +74,7 @@ def test_shared_experts_stay_bf16_unless_named():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        (
-            {"match": "*.layers.3.mlp.experts.dwn_proj"},
-            r"nearest names are model\.layers\.3\.mlp\.experts\.down_proj",
-        ),
+        ({"match": "*.layers.3.mlp.experts.dwn_proj"}, r"nearest names are model\.layers\.3\.mlp\.experts\.down_proj"),
         ({"match": "*.gate_proj"}, r"splits model\.layers\.0\.mlp\.experts\.gate_up_proj"),
         ({"match": "*.q_proj"}, r"splits model\.layers\.0\.self_attn\.qkv_proj"),
         ({"match": "*.o_proj", "format": "fp8"}, "only experts can be quantized"),

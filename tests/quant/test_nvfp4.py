@@ -33,8 +33,7 @@ def test_bytes_equal_transformer_engine(case):
 def test_dequantized_product_equals_transformer_engine(gemm):
     x, w = (
         quantize(
-            VECTORS[f"{gemm['name']}.{side}"],
-            **quantize_options(gemm[f"{side}_layout"], MODES[gemm[f"{side}_mode"]]),
+            VECTORS[f"{gemm['name']}.{side}"], **quantize_options(gemm[f"{side}_layout"], MODES[gemm[f"{side}_mode"]])
         )
         for side in "xw"
     )

@@ -56,11 +56,7 @@ def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sam
         return {"policy": 0}
 
     models = [random_model(world, BYTES, seed=seed) for seed in range(3)]
-    player, version, first_routes = (
-        start(world, long_talk, models[0], max_tokens=3, record_routes=True),
-        0,
-        None,
-    )
+    player, version, first_routes = (start(world, long_talk, models[0], max_tokens=3, record_routes=True), 0, None)
     while not (groups := player.step()):
         if first_routes is None:
             first_routes = np.stack(next(iter(player.sampler.scheduler.running)).routes)

@@ -33,13 +33,7 @@ def largest_gap(model, groups, replay=False):
 
 @pytest.mark.parametrize(
     ("config", "precision", "temperature"),
-    [
-        (QWEN3, MIXED, 1.0),
-        (QWEN3, Precision(), 0.7),
-        (QWEN3, BF16, 1.3),
-        (GRANITE, MIXED, 0.3),
-        (QWEN2, MIXED, 1.0),
-    ],
+    [(QWEN3, MIXED, 1.0), (QWEN3, Precision(), 0.7), (QWEN3, BF16, 1.3), (GRANITE, MIXED, 0.3), (QWEN2, MIXED, 1.0)],
     ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts"],
 )
 def test_no_gap_in_any_packing(world, config, precision, temperature):
@@ -106,12 +100,7 @@ def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world):
 def test_no_gap_at_the_real_widths_past_4k_tokens(world):
     widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    rest = {
-        "num_hidden_layers": 3,
-        "vocab_size": 151936,
-        "max_position_embeddings": 8192,
-        "initializer_range": 0.02,
-    }
+    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 8192, "initializer_range": 0.02}
     last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
     model = random_model(world, QWEN3 | widths | experts | rest, last_in_bf16)
     sampler = sampler_for(world, model, max_batch=64, max_length=8192, cache_tokens=65536)

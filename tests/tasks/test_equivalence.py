@@ -38,12 +38,7 @@ def has_ended(process):
 
 
 def test_a_tower_of_powers_is_wrong_and_other_threads_still_get_their_rewards(caplog):
-    responses = [
-        rf"\boxed{{{TOWER}}}",
-        r"\boxed{\frac{68}{2}}",
-        r"\boxed{\frac{69}{2}}",
-        r"\boxed{\sqrt{1156}}",
-    ]
+    responses = [rf"\boxed{{{TOWER}}}", r"\boxed{\frac{68}{2}}", r"\boxed{\frac{69}{2}}", r"\boxed{\sqrt{1156}}"]
     with ThreadPoolExecutor(2) as threads:
         rewards = list(threads.map(math_reward, responses, ["34"] * 4, timeout=60))
     assert rewards == [0.0, 1.0, 0.0, 1.0]
@@ -103,8 +98,7 @@ print(math_reward("Answer: 6/2", "3"), len(psutil.Process().children()))
 
 
 @pytest.mark.parametrize(
-    "form",
-    ["Answer: {}", r"\boxed{{\text{{{}}}}}", r"\boxed{{\begin{{pmatrix}}{}\end{{pmatrix}}}}", r"\gcd({}, 2)"],
+    "form", ["Answer: {}", r"\boxed{{\text{{{}}}}}", r"\boxed{{\begin{{pmatrix}}{}\end{{pmatrix}}}}", r"\gcd({}, 2)"]
 )
 def test_code_in_a_response_is_not_run(tmp_path, form):
     code = f"__import__('os').mkdir('{tmp_path / 'made'}')"

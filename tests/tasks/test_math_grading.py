@@ -195,8 +195,7 @@ def test_several_boxes_answer_a_question_with_several_roots():
 
 
 @pytest.mark.parametrize(
-    "unit",
-    ["\\boxed{", "\\boxed{1}", "\\boxed{1} or ", "{", "\\[", "$$", " ", "\n", "1", "1 ", "*", "Answer:"],
+    "unit", ["\\boxed{", "\\boxed{1}", "\\boxed{1} or ", "{", "\\[", "$$", " ", "\n", "1", "1 ", "*", "Answer:"]
 )
 def test_degenerate_repetition_is_graded_promptly(unit):
     started = time.process_time()

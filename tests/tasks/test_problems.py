@@ -32,14 +32,7 @@ CHAT_SHAPES = {
 }
 TEXT_SHAPES = {
     "open-r1": DAPO | {"prompt": QUESTION, "solution": "25", "source_prompt": CHAT},
-    "H4 AIME": {
-        "id": 60,
-        "problem": QUESTION,
-        "solution": WORKED,
-        "answer": "025",
-        "url": "",
-        "year": "2024",
-    },
+    "H4 AIME": {"id": 60, "problem": QUESTION, "solution": WORKED, "answer": "025", "url": "", "year": "2024"},
     "Maxwell-Jia AIME": {"ID": "2024-I-1", "Problem": QUESTION, "Solution": WORKED, "Answer": 25},
     "GSM8K": {"question": QUESTION, "answer": f"{WORKED} <<5*5=25>>25\n#### 25"},
     "AMC": {"problem": QUESTION, "question": QUESTION, "answer": 25.0},
@@ -156,11 +149,7 @@ def test_untidy_files_read_like_clean_ones(tmp_path, name):
 GOOD_LINE = b'{"question": "A", "answer": "1"}\n'
 BROKEN = [
     ("a.jsonl", GOOD_LINE + b'\n{"question": "B", "ans', "line 3, column 19 is not valid JSON"),
-    (
-        "a.jsonl",
-        GOOD_LINE + b'{"question": "B", "solution": "2"}',
-        "line 2: the answer in 'answer' is missing",
-    ),
+    ("a.jsonl", GOOD_LINE + b'{"question": "B", "solution": "2"}', "line 2: the answer in 'answer' is missing"),
     ("a.jsonl", GOOD_LINE + b'{"question": "B", "answer": NaN}', "line 2: the answer in 'answer' is missing"),
     ("a.jsonl", GOOD_LINE + b'{"question": "B", "answer": [1, 2]}', "line 2: .* must be one number or text"),
     ("a.jsonl", GOOD_LINE + b'{"question": " ", "answer": 1}', "line 2: the prompt in 'question' is missing"),

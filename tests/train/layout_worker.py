@@ -58,12 +58,7 @@ def measure(world, config, precision, recompute):
     completions = world.gather(group)
     scores = trainer.passes.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
     gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in zip(scores, completions, strict=True))
-    return {
-        "gradients": gradients,
-        "loss": metrics["loss"],
-        "grad_norm": metrics["grad_norm"],
-        "gap": gap.item(),
-    }
+    return {"gradients": gradients, "loss": metrics["loss"], "grad_norm": metrics["grad_norm"], "gap": gap.item()}
 
 
 if __name__ == "__main__":

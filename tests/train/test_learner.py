@@ -31,11 +31,7 @@ def set_up(world, *settings):
         for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
             trajectory.add(completion)
     trainer = Trainer(model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2)
-    return (
-        Learner(recipe, trainer, random_model(world, seed=5) if recipe.algorithm.kl else None),
-        groups,
-        model,
-    )
+    return (Learner(recipe, trainer, random_model(world, seed=5) if recipe.algorithm.kl else None), groups, model)
 
 
 @pytest.mark.parametrize(
@@ -102,13 +98,6 @@ def test_the_value_head_learns_the_return(world):
 
 def test_accuracy_and_pass_at_k():
     groups = [group_of(0, [Trajectory("policy", reward=r) for r in rewards]) for rewards in ([1, 0, 0, 0], [0] * 4)]
-    expected = {
-        "accuracy": 1 / 8,
-        "reward": 1 / 8,
-        "problems": 2,
-        "pass@1": 1 / 8,
-        "pass@2": 1 / 4,
-        "pass@4": 1 / 2,
-    }
+    expected = {"accuracy": 1 / 8, "reward": 1 / 8, "problems": 2, "pass@1": 1 / 8, "pass@2": 1 / 4, "pass@4": 1 / 2}
     assert eval_metrics(groups, samples=4) == expected
     assert pass_at(2, total=5, correct=2) == pytest.approx(1 - 3 / 5 * 2 / 4)

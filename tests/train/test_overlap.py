@@ -16,10 +16,7 @@ OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2",
 
 
 def test_an_episode_outlasts_dozens_of_updates(tmp_path):
-    settings = [
-        f"data.environment={ROOT}/tests/rewards.py:one_long_episode",
-        f"data.environment_kwargs.run={tmp_path}",
-    ]
+    settings = [f"data.environment={ROOT}/tests/rewards.py:one_long_episode", f"data.environment_kwargs.run={tmp_path}"]
     train(tmp_path, *OVERLAP, *settings, "steps=42", "rollout.max_episode_tokens=4000", ranks=2)
     rows = records(tmp_path)
     assert [row["step"] for row in rows] == list(range(1, 43))

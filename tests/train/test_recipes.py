@@ -61,11 +61,7 @@ def corpus_of(path):
 def test_pretraining_on_text_files(tmp_path):
     (tmp_path / "a.txt").write_text("abcd", encoding="utf-8-sig")
     (tmp_path / "b.jsonl").write_text('{"text": "ef"}\n\n{"text": "g"}\n')
-    assert sorted(map(CHAT.tokenizer.decode, corpus_of(tmp_path))) == [
-        "abcd",
-        "d<|end|>ef",
-        "f<|end|>g<|end|>",
-    ]
+    assert sorted(map(CHAT.tokenizer.decode, corpus_of(tmp_path))) == ["abcd", "d<|end|>ef", "f<|end|>g<|end|>"]
     (tmp_path / "b.jsonl").write_text('{"text": "ef"}\n{"txt": "g"}\n')
     with pytest.raises(UserError, match=r"b\.jsonl:2: expected a JSON object"):
         corpus_of(tmp_path)

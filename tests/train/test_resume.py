@@ -56,10 +56,7 @@ def test_two_steps_and_two_more_equal_four(copy, tmp_path):
     train(unbroken := tmp_path / "unbroken", *EVERYTHING)
     assert_same_run(copy, unbroken)
     assert records(copy)[2]["kl"] > 0
-    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == [
-        "step_00000003",
-        "step_00000004",
-    ]
+    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["step_00000003", "step_00000004"]
 
 
 def test_a_run_that_is_killed_at_any_of_ten_moments_ends_the_same(tmp_path):
@@ -92,12 +89,7 @@ def test_settings_that_make_the_saved_state_wrong_are_refused(halfway, settings,
 def test_weights_go_on_under_another_layout_when_asked(copy):
     output = train(copy, *EVERYTHING, "parallel.pipeline=2", "checkpoint.reset_optimizer=true", ranks=2).stdout
     assert "Adam's moments start afresh" in output
-    assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [
-        (1, 0),
-        (2, 0),
-        (3, 0),
-        (4, 0),
-    ]
+    assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
 
 
 def test_changed_settings_of_adam_take_effect_after_a_resume(copy):
@@ -109,10 +101,7 @@ def test_changed_settings_of_adam_take_effect_after_a_resume(copy):
 
 
 def test_a_truncated_shard_is_named_and_the_checkpoint_before_it_is_usable(copy):
-    recipe, newest = (
-        load_recipe(TINY, [f"output_dir={copy}", *EVERYTHING]),
-        copy / "checkpoints/step_00000002",
-    )
+    recipe, newest = (load_recipe(TINY, [f"output_dir={copy}", *EVERYTHING]), copy / "checkpoints/step_00000002")
     shard = next(newest.glob("training/*.distcp"))
     shard.write_bytes(shard.read_bytes()[:100])
     with pytest.raises(UserError, match=rf"training/{shard.name} has 100 of its"):

@@ -87,10 +87,7 @@ def test_a_spike_names_the_weights_behind_it(world, skip):
     model.decoder.layers[1].pre_mlp_layernorm.weight.register_hook(lambda grad: grad * 1e4)
     result = trainer.step(data, likelihood())
     culprit, norm = next(iter(result["spike"].items()))
-    assert (culprit, norm) == (
-        "model.layers.1.post_attention_layernorm",
-        pytest.approx(result["grad_norm"], rel=0.01),
-    )
+    assert (culprit, norm) == ("model.layers.1.post_attention_layernorm", pytest.approx(result["grad_norm"], rel=0.01))
     assert result["skipped"] == skip == (not changed(model, before))
 
 
