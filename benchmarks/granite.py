@@ -1,13 +1,14 @@
-"""What quantization does to a real MoE, Granite 3.1 1B-A400M, on a CPU. The text is GSM8K's, with its solutions."""
+"""What quantization does to a real MoE, Granite 3.1 1B-A400M, on a CPU."""
 
 import argparse
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +18,15 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.kernels.grouped import occupied
 from nvfp4_rl.kernels.quantize import quantize_rows
-from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, World, start_world
 from nvfp4_rl.precision.inventory import Weight
 from nvfp4_rl.precision.policy import resolve
 from nvfp4_rl.precision.schemes import quantization
+from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.rollout.weight_updates import update_sampler
+from nvfp4_rl.train.packing import Sample, micro_batch
 from nvfp4_rl.train.stopping import StopSignal
 from nvfp4_rl.train.workbench import Workbench
 
@@ -35,18 +38,33 @@ _FOUR_OVER_SIX = Precision()
 class Subject:
     """One loaded model, whose projections are switched between formats."""
 
+    bench: Workbench
     model: LanguageModel
-    rows: list[list[int]]
+    problems: list[dict[str, str]]
 
     @classmethod
-    def load(cls, world: World, text: str) -> "Subject":
+    def load(cls, world: World, problems: list[dict[str, str]]) -> "Subject":
         recipe = load_recipe("granite_moe_gsm8k.yaml", ["precision.overrides=[]", "rollout.exact=false"])
         bench = Workbench(recipe, world, StopSignal())
-        tokens = bench.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        rows = [tokens[start : start + _ROW_TOKENS] for start in range(0, len(tokens) - _ROW_TOKENS, _ROW_TOKENS)]
         model = bench.model("trainer", bench.source, recompute=True)
         model.requantize()
-        return cls(model, rows)
+        return cls(bench, model, problems)
+
+    def plain_text(self, rows: int, predictions: int = _ROW_TOKENS) -> list[Sample]:
+        """The problems with their published solutions, end to end, cut into rows."""
+        text = "".join(f"{problem['question']}\n{problem['answer']}\n\n" for problem in self.problems)
+        tokens = np.array(self.bench.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        starts = range(0, rows * _ROW_TOKENS, _ROW_TOKENS)
+        return [Sample(tokens[start : start + predictions + 1], np.arange(1, predictions + 1)) for start in starts]
+
+    def own_responses(self, count: int) -> list[Sample]:
+        """What the quantized policy says when it is asked as in RL."""
+        recipe, chat, sampler = self.bench.recipe, self.bench.chat, self.bench.player().sampler
+        update_sampler(sampler, self.model, version=0)
+        prompts = (chat.opening(problem["question"] + recipe.data.instruction) for problem in self.problems[:count])
+        options = (128, recipe.rollout.temperature, chat.stop_tokens)
+        groups = sampler.generate(Request(prompt, [seed], *options) for seed, prompt in enumerate(prompts))
+        return [Sample(np.array(c.tokens), np.arange(len(c.request.prompt), len(c.tokens))) for (c,) in groups]
 
     @property
     def projections(self) -> dict[Weight, ExpertLinear]:
@@ -62,14 +80,17 @@ class Subject:
                 linear.requantize()
 
     @torch.no_grad()
-    def logprobs(self, rows: int) -> Tensor:
-        logits = self.model.logits(self.model(pack(self.rows[:rows], torch.device("cpu")))[:, 0])
+    def logprobs(self, text: list[Sample]) -> Tensor:
+        logits = self.model.logits(self._forward(text)[0])
         return (logits / self.model.blueprint.architecture.logit_divisor).log_softmax(1)
 
-    def gradient(self, rows: int = 2) -> list[Tensor]:
-        hidden = self.model(pack([row[:-1] for row in self.rows[:rows]], torch.device("cpu")))[:, 0]
-        loss = self.model.logprobs(hidden, torch.tensor(self.rows[:rows])[:, 1:].flatten(), 1.0)[0].mean()
+    def gradient(self, text: list[Sample]) -> list[Tensor]:
+        loss = self.model.logprobs(*self._forward(text), temperature=1.0)[0].mean()
         return list(torch.autograd.grad(loss, list(self.model.parameters())))
+
+    def _forward(self, text: list[Sample]) -> tuple[Tensor, Tensor]:
+        micro = micro_batch(text, list(range(len(text))), self.bench.world.device)
+        return self.model(micro.batch)[micro.rows, 0], micro.targets
 
 
 def divergence(subject: Subject) -> Iterator[Row]:
@@ -81,12 +102,12 @@ def divergence(subject: Subject) -> Iterator[Row]:
         "per-token": Precision(four_over_six="none"),
         "per-tensor activation scale": Precision(four_over_six="none", activation_scale="tensor"),
     }
-    kl = _kl_meter(subject, rows=8)
+    kl = _kl_meter(subject, subject.plain_text(rows=8))
     for name, precision in cases.items():
         yield {"experts": name, "KL": kl(precision)}
 
 
-def overrides(subject: Subject, measured: Path) -> Iterator[Row]:
+def overrides(subject: Subject, measured: Path, text: list[Sample]) -> Iterator[Row]:
     """Lists of projections to keep in BF16: the measured one, the rule of thumb, and random ones of its size."""
     architecture, weights = subject.model.blueprint.architecture, list(subject.projections)
     lists: dict[str, list[Weight]] = {"none": []}
@@ -97,7 +118,7 @@ def overrides(subject: Subject, measured: Path) -> Iterator[Row]:
     for seed in range(3):
         rng = Random(seed)
         lists[f"random {seed + 1}"] = rng.sample(weights[0::2], layers) + rng.sample(weights[1::2], layers)
-    kl, total = _kl_meter(subject, rows=16), sum(weight.size for weight in weights)
+    kl, total = _kl_meter(subject, text), sum(weight.size for weight in weights)
     for name, kept in lists.items():
         share = sum(weight.size for weight in kept) / total
         yield {"kept in BF16": name, "share of experts": f"{share:.1%}", "KL": kl(_FOUR_OVER_SIX, kept)}
@@ -106,16 +127,17 @@ def overrides(subject: Subject, measured: Path) -> Iterator[Row]:
 def gradients(subject: Subject) -> Iterator[Row]:
     """Each backward mode after the same quantized forward, as the relative distance over all parameters."""
     subject.use(Precision(experts="bf16"))
-    references = {"unquantized": subject.gradient()}
+    text = subject.plain_text(rows=2, predictions=_ROW_TOKENS - 1)
+    references = {"unquantized": subject.gradient(text)}
     subject.use(_FOUR_OVER_SIX)
     hooks = [linear.register_forward_hook(_straight_through) for linear in subject.projections.values()]
-    references["straight-through"] = subject.gradient()
+    references["straight-through"] = subject.gradient(text)
     for hook in hooks:
         hook.remove()
     for mode in ("dequantized", "original", "quantized"):
         extras = dict.fromkeys(["hadamard", "stochastic_rounding"], mode == "quantized")
         subject.use(Precision.model_validate({"backward": mode, **extras}))
-        gradient = subject.gradient()
+        gradient = subject.gradient(text)
         yield {"backward": mode, **{f"from {name}": _distance(gradient, other) for name, other in references.items()}}
 
 
@@ -130,13 +152,13 @@ def _straight_through(linear: ExpertLinear, inputs: Any, outputs: tuple[Tensor, 
     return values.detach() + (product - product.detach()).to(values.dtype), row_scale
 
 
-def _kl_meter(subject: Subject, rows: int) -> Any:
+def _kl_meter(subject: Subject, text: list[Sample]) -> Callable[..., float]:
     subject.use(Precision(experts="bf16"))
-    unquantized = subject.logprobs(rows)
+    unquantized = subject.logprobs(text)
 
     def kl(precision: Precision, in_bf16: Collection[Weight] = ()) -> float:
         subject.use(precision, in_bf16)
-        return (unquantized.exp() * (unquantized - subject.logprobs(rows))).sum(1).mean().item()
+        return (unquantized.exp() * (unquantized - subject.logprobs(text))).sum(1).mean().item()
 
     return kl
 
@@ -155,11 +177,11 @@ def main() -> None:
     parser.add_argument("text", type=Path, metavar="GSM8K_TEST.jsonl")
     parser.add_argument("overrides", type=Path, metavar="SENSITIVE.yaml", help="from `nvfp4-rl sensitivity`")
     options = parser.parse_args()
-    problems = map(json.loads, options.text.read_text().splitlines()[:64])
-    text = "".join(f"{problem['question']}\n{problem['answer']}\n\n" for problem in problems)
+    problems = [json.loads(line) for line in options.text.read_text().splitlines()[:64]]
     with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
-        subject = Subject.load(world, text)
-        print_table("overrides", overrides(subject, options.overrides))
+        subject = Subject.load(world, problems)
+        print_table("overrides, own responses", overrides(subject, options.overrides, subject.own_responses(12)))
+        print_table("overrides, plain text", overrides(subject, options.overrides, subject.plain_text(rows=16)))
         print_table("gradients", gradients(subject))
         print_table("divergence", divergence(subject))
 
