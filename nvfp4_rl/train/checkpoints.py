@@ -114,10 +114,8 @@ def atomic_folder(target: Path, recipe: Recipe, state: dict[str, Any]) -> Iterat
     except (OSError, CheckpointException) as error:
         free = shutil.disk_usage(recipe.output_dir).free
         shutil.rmtree(partial, ignore_errors=True)
-        cause = str(error).strip().splitlines()[-1]
-        raise UserError(
-            f"could not write {target}, with {free:,} bytes left on the disk: {cause}. Earlier checkpoints are intact."
-        ) from None
+        cause = "the disk is full" if free < 1 << 20 else str(error).strip().splitlines()[-1]
+        raise UserError(f"could not write {target}: {cause}. Earlier checkpoints are intact.") from None
     dist.barrier()
 
 
