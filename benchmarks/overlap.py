@@ -13,25 +13,25 @@ from nvfp4_rl.tasks.environments import Episode, checksum_reward
 
 _SETTINGS = [
     *(
-        "steps=40",
+        "steps=30",
         "pretrain.steps=0",
         "eval.prompts=1",
         "launch.device=cpu",
         f"data.environment={__file__}:long_tailed",
     ),
-    *("rollout.prompts=8", "rollout.samples=4", "rollout.max_tokens=8", "rollout.max_episode_tokens=640"),
+    *("rollout.prompts=4", "rollout.samples=4", "rollout.max_tokens=8", "rollout.max_episode_tokens=160"),
 ]
 _LOOPS = {
     "synchronous": [],
-    "overlap, max_staleness 2": ["rollout.max_staleness=2", "rollout.max_in_flight=24"],
-    "overlap, max_staleness 8": ["rollout.max_staleness=8", "rollout.max_in_flight=72"],
+    "overlap, max_staleness 2": ["rollout.max_staleness=2", "rollout.max_in_flight=12"],
+    "overlap, max_staleness 8": ["rollout.max_staleness=8", "rollout.max_in_flight=36"],
 }
 
 
 def long_tailed(problem: Problem, rng: Random) -> Episode:
-    """Half of the episodes have one turn, and one in 64 has 64."""
+    """Half of the episodes have one turn, and one in 16 has 16."""
     reply = yield Turn(problem.prompt)
-    for _ in range(min(int(rng.paretovariate(1.0)), 64) - 1):
+    for _ in range(min(int(rng.paretovariate(1.0)), 16) - 1):
         reply = yield Turn("?")
     return {"policy": checksum_reward(reply, "")}
 

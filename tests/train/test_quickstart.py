@@ -14,7 +14,9 @@ def test_the_quickstart_keeps_its_curve_and_learns(tmp_path):
     train(tmp_path, "launch.device=cpu", recipe="quickstart.yaml")
     losses, steps = [row["loss"] for row in records(tmp_path, "pretrain")], records(tmp_path)
     # CPUs differ in the last bits of the backward, and that grows: only the start can be compared step by step.
-    assert losses[:40] == pytest.approx(STORED["first losses"], abs=0.01)
+    # Each tolerance is three times the difference between AVX2 and SSE kernels.
+    assert losses[:15] == pytest.approx(STORED["first losses"][:15], abs=0.012)
+    assert losses[:40] == pytest.approx(STORED["first losses"], abs=0.05)
     assert sum(losses[-100:]) / 100 == pytest.approx(STORED["mean of the last 100 losses"], abs=0.015)
     rewards = [sum(row["reward"] for row in steps[start : start + 20]) / 20 for start in range(0, 80, 20)]
     assert rewards == pytest.approx(STORED["mean reward of each 20 steps"], abs=0.1)
