@@ -7,8 +7,9 @@ UV := .venv/uv/bin/uv
 quickstart: .venv/installed
 	$(BIN)/nemo-run launch recipes/quickstart.yaml
 
+# Two workers with one thread each: threads that share a core spend their time waiting for each other.
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
