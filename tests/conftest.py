@@ -8,6 +8,11 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the whole runs, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("train", "commands"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a Hopper GPU")
