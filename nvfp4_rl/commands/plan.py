@@ -4,7 +4,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.config.recipe import Recipe
@@ -41,7 +41,7 @@ def show(summary: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, width=max(Console().width, 110))
     for key, title in (("modules", None), ("sampler_modules", "In the sampler")):
         if key in summary:
-            table = Table(*COLUMNS, title=title, box=box.SIMPLE_HEAD)
+            table = Table(*(Column(name, overflow="fold") for name in COLUMNS), title=title, box=box.SIMPLE_HEAD)
             for row in module_rows(summary[key]):
                 table.add_row(*row)
             console.print(table)
