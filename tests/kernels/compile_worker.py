@@ -1,0 +1,139 @@
+"""Compile every GPU kernel for sm_90, at Qwen3-30B-A3B's widths, on a machine with no GPU and no CUDA toolkit.
+
+The product's own launch code runs on CPU tensors that pose as CUDA ones. Each kernel is compiled, and none is run.
+"""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nvfp4_rl.kernels import attention, combine, decode, grouped, linear, logprobs, rotary, routing, sampling, swiglu
+from nvfp4_rl.kernels.packed_gemm import PackedWeights, _humming_config
+from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.fp8 import FP8Scheme
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
+
+H100 = SimpleNamespace(
+    index=0,
+    is_ppu=False,
+    sm_major=9,
+    sm_minor=0,
+    sm_version=90,
+    sm_count=132,
+    max_registers_per_sm=65536,
+    max_threads_per_sm=2048,
+    max_threads_per_block=1024,
+    max_smem_size=232448,
+)
+HIDDEN, EXPERT_SIZE, EXPERTS, VOCABULARY = 2048, 768, 128, 151936
+SCHEMES = (NVFP4Scheme("mse", 256), FP8Scheme())
+
+
+def pose_as_hopper_for_triton(compiled):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    launch = triton.JITFunction.run
+
+    def compile_only(function, *args, warmup, **kwargs):
+        kernel = launch(function, *args, warmup=True, **kwargs)
+        assert kernel.metadata.shared <= H100.max_smem_size
+        compiled[f"{function.__module__}.{function.__name__}"] = len(kernel.asm["cubin"])
+
+    triton.JITFunction.run = compile_only
+
+
+def pose_as_hopper_for_humming(compiled):
+    import humming.device
+    import humming.ops.gemm
+    import humming.utils.cuda
+    from humming.kernel.humming import HummingKernel
+    from humming.kernel.repack_weight import RepackWeightKernel
+
+    def record(kernel, **_):
+        kernel.kernel_id = 0
+        compiled.setdefault(type(kernel).__name__, set()).add(Path(kernel.kernel_filename).read_bytes())
+
+    from_pip = [tree for tree in humming.utils.cuda.find_all_cuda_paths() if tree["source"] == "pypi"]
+    humming.utils.cuda.find_all_cuda_paths = lambda: from_pip
+    humming.device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda _: H100)
+    humming.ops.gemm.launch_kernel = lambda **_: None
+    HummingKernel.register_kernel = RepackWeightKernel.__call__ = record
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.device = lambda _: nullcontext()
+    torch.Tensor.get_device = lambda _: 0
+
+
+def bf16(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def forward_and_backward(*outputs):
+    torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+
+def attention_kernels():
+    norms = rotary.Rotary(torch.zeros(4, 128), bf16(128), bf16(128), 1e-6)
+    q, k, v = rotary.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), norms, exact=True)
+    forward_and_backward(q, k, v)
+    attention.attention(q, k, v, attention.Sequences(int32(0, 16), int32(16), 16), 1.0, exact=True)
+    paged = attention.Sequences(int32(0, 1), int32(16), 1, int32(0)[None])
+    attention.attention(q[:1], k, v, paged, 1.0, exact=False)
+
+
+def token_kernels():
+    linear.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), exact=True)
+    logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
+    sampling.sample(logits, ones, tokens, int32(0))
+    logprobs.score(logits, tokens, ones)
+    logprobs._logit_gradient(logits, torch.bfloat16, tokens, *[ones] * 5)
+
+
+def expert_kernels():
+    groups = routing.group_by_expert(routing.top_experts(torch.zeros(2, EXPERTS), 8), EXPERTS)
+    for scheme in SCHEMES:
+        q = quantize_rows(bf16(2, HIDDEN), scheme)
+        decode.gemm_operand(q, groups.source, torch.ones(EXPERTS), groups.expert, torch.bfloat16)
+        decode.dequantize_rows(q, None, torch.bfloat16)
+    forward_and_backward(swiglu.swiglu(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)))
+    forward_and_backward(combine.combine(bf16(16, HIDDEN), None, groups.rows, torch.ones(2, 8)))
+    total = torch.zeros(1, HIDDEN, EXPERT_SIZE)
+    grouped.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), groups.offsets)
+
+
+def packed_gemms(scheme, row_counts):
+    """Each count of rows for one expert has a schedule of its own."""
+    shape = (1, HIDDEN, EXPERT_SIZE)
+    weights = PackedWeights(shape, scheme, torch.device("cpu"))
+    weights.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))
+    weights.operands = weights._gemm_tensors(formats.empty(HIDDEN, EXPERT_SIZE, 1, scheme, torch.device("cpu")))
+    for rows in row_counts:
+        weights(bf16(rows, EXPERT_SIZE), int32(0, rows), exact=True)
+
+
+if __name__ == "__main__":
+    triton_kernels, humming_kernels = {}, {}
+    pose_as_hopper_for_triton(triton_kernels)
+    pose_as_hopper_for_humming(humming_kernels)
+    torch.Tensor.is_cuda = property(lambda _: True)
+    attention_kernels()
+    token_kernels()
+    expert_kernels()
+    packed_gemms(SCHEMES[0], (4, 12, 24, 128, 512))
+    packed_gemms(SCHEMES[1], (4, 512))
+    counts = {name: len(cubins) for name, cubins in humming_kernels.items()}
+    Path(sys.argv[1]).write_text(json.dumps({"triton": triton_kernels, "humming": counts}))
