@@ -1,60 +1,65 @@
-"""A recipe as a NeMo-Run task and executor.
+"""A recipe's `launch` section as a NeMo-Run executor."""
 
-The job gets the resolved recipe inside its script, as one quoted word. So it needs none of the files that the
-recipe extends, later edits to those do not reach a requeued job, and nothing in it is read by a shell.
-"""
-
-import json
-import shlex
-import sys
+from dataclasses import dataclass
 from typing import Any
 
 import nemo_run
+from nemo_run.core.execution.slurm import SlurmJobDetails
 
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.launch.scripts import quote, slurm_setup
 
 
-def script(recipe: Recipe) -> str:
-    launch = recipe.launch
-    same_files = launch.executor == "local" or not (launch.slurm.container or launch.slurm.ssh)
-    python = shlex.quote(sys.executable) if same_files else "python3"
-    values = recipe.model_dump(mode="json")
-    values["launch"]["slurm"]["ssh"] = None  # the job is at the tunnel's other end, and checks its paths there
-    # NeMo-Run rewrites "/nemo_run" wherever a script has it, so the slash is spelt as an escape.
-    text = json.dumps(values, ensure_ascii=False).replace("/nemo_run", r"\/nemo_run")
-    ranks = ""
-    if launch.executor == "local" and launch.processes > 1:
-        ranks = f"-m nvfp4_rl.launch.torchrun --standalone --nproc-per-node {launch.processes} "
-    return (
-        'set -eu\nrecipe="$(mktemp -d)/recipe.yaml"\n'
-        f'printf %s {shlex.quote(text)} > "$recipe"\n'
-        f'exec {python} {ranks}-m nvfp4_rl train "$recipe"\n'
-    )
+@dataclass(kw_only=True, repr=False)
+class _OutputThroughSrun(SlurmJobDetails):
+    """The ranks' output joins the batch script's, which `batch.sh` sends to `output_dir`."""
+
+    @property
+    def srun_stdout(self) -> str:
+        return "all"
 
 
 def executor(recipe: Recipe) -> Any:
     launch, slurm = recipe.launch, recipe.launch.slurm
     if launch.executor == "local":
         return nemo_run.LocalExecutor(env_vars={"PYTHONUNBUFFERED": "1"})
-    tunnel = nemo_run.SSHTunnel(**slurm.ssh.model_dump()) if slurm.ssh else nemo_run.LocalTunnel(job_dir="")
-    own_tools = "" if slurm.container or slurm.ssh else f'export PATH={shlex.quote(sys.prefix + "/bin")}:"$PATH"'
+    defaults = {
+        "partition": slurm.partition,
+        "qos": slurm.qos,
+        "constraint": slurm.constraint,
+        "mem": slurm.memory,  # an exclusive job gets all of a node's CPUs, but only the memory that it asks for
+        "gpus-per-node": None if launch.device == "cpu" else launch.processes,
+        "exclusive": True,
+    }
+    if slurm.sbatch.keys() & {"mem-per-cpu", "mem-per-gpu"}:  # sbatch takes only one way to ask
+        del defaults["mem"]
+    # NeMo-Run quotes the options of sbatch, and none of srun.
     return nemo_run.SlurmExecutor(
         account=slurm.account or "ACCOUNT",  # only a dry run gets here without one
-        partition=slurm.partition,
         time=slurm.time,
         nodes=launch.nodes,
         ntasks_per_node=1,
         torchrun_nproc_per_node=launch.processes,
-        gpus_per_node=None if launch.device == "cpu" else launch.processes,
-        exclusive=True,
         signal=f"URG@{slurm.save_seconds}",  # torchrun ignores it. On TERM it would leave the ranks only 30 seconds
-        retries=slurm.requeues,
-        container_image=slurm.container,
-        container_mounts=list(slurm.mounts),
-        setup_lines=own_tools,
+        additional_parameters={
+            name.replace("-", "_"): value for name, value in _given(defaults | slurm.sbatch).items()
+        },
+        srun_args=[quote(_option(name, value)) for name, value in _given(slurm.srun).items()],
+        container_image=quote(slurm.container) if slurm.container else None,
+        container_mounts=[quote(mount) for mount in slurm.mounts],
+        setup_lines=slurm_setup(recipe),
         job_name_prefix="nvfp4-rl.",
+        job_details=_OutputThroughSrun(),
         launcher="torchrun",
         packager=nemo_run.Packager(),  # the package is installed where the job runs, so no code is shipped
-        tunnel=tunnel,
+        tunnel=nemo_run.SSHTunnel(**slurm.ssh.model_dump()) if slurm.ssh else nemo_run.LocalTunnel(job_dir=""),
         poll_estimated_start_time=False,
     )
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
+def _option(name: str, value: str | bool) -> str:
+    return f"--{name}" if value is True else f"--{name}={value}"

@@ -1,11 +1,17 @@
-"""The one exception that commands show as a message, without a traceback."""
+"""The exceptions that commands show as a message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+EXIT_OUTAGE, EXIT_MISTAKE, EXIT_STOPPED = 1, 2, 130
+
 
 class UserError(ValueError):
     """A recipe, file or machine that cannot work. The message names the cause."""
+
+
+class Outage(RuntimeError):
+    """A part of the job is gone. Unlike after a `UserError`, trying again may help."""
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

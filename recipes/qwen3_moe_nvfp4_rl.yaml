@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B on DAPO-math-17k with 8k-token responses, on two nodes of eight 80 GB Hopper GPUs.
-# Add your cluster's settings from a site profile: see docs/cluster.md.
+# Add your cluster's settings from a site profile, and try it with `nvfp4-rl rehearse` first: see docs/cluster.md.
 extends: precision/nvfp4_rl.yaml
 output_dir: runs/qwen3-nvfp4
 steps: 3000
@@ -14,15 +14,17 @@ data:
 algorithm: {name: grpo, clip_low: 0.2, clip_high: 0.28}
 optimizer: {lr: 1e-6, betas: [0.9, 0.98], weight_decay: 0.1}
 
-rollout:
-  prompts: 32
-  samples: 8
-  max_tokens: 8192
-  cache_tokens: 81920    # what fits beside the trainer's state; longer batches wait their turn
-  release_memory: true
-
-trainer: {micro_batch_tokens: 16384, recompute: true}
-eval: {every: 20, samples: 16, temperature: 1.0}
-parallel: {expert: 16, pipeline: 1}
+rollout: {prompts: 32, samples: 8, max_tokens: 8192, release_memory: true}
+trainer:
+  micro_batch_tokens: 17408   # two full responses, with prompts of up to 512 tokens
+  recompute: true
+eval: {every: 20, samples: 16, temperature: 1.0, max_tokens: 16384}
+parallel: {expert: auto, pipeline: 1}
 checkpoint: {every: 50}
-launch: {executor: slurm, nodes: 2, processes: 8, device: cuda}
+
+launch:
+  executor: slurm
+  nodes: 2
+  processes: 8
+  device: cuda
+  slurm: {save_seconds: 900}   # a checkpoint is 427 GB

@@ -11,6 +11,6 @@ model:
 pretrain: {steps: 0}
 data: {reward: "nvfp4_rl.tasks.environments:checksum_reward"}
 optimizer: {lr: 1e-3}
-rollout: {prompts: 16, samples: 4, max_tokens: 70, audit: true}
+rollout: {prompts: 16, samples: 4, max_tokens: 70, audit: true, release_memory: true}
 trainer: {micro_batch_tokens: 512}
 eval: {prompts: 16}

@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -18,6 +19,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("te") and not find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
+    if item.get_closest_marker("slurm") and "NVFP4_RL_THROWAWAY_SLURM" not in os.environ:
+        pytest.skip("needs a Slurm of its own: run `make test-slurm`")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -12,22 +13,41 @@ from torch.distributed.checkpoint import FileSystemReader, load
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
 TINY = str(Path(__file__).parent / "tiny.yaml")
+HANG_SECONDS = 3600  # no test is timed: this only ends one that would never end
+
+# NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own. They talk through loopback.
+_SHARING_ONE_GPU = (
+    "export NCCL_HOSTID=host-$RANK LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 NCCL_NET=Socket NCCL_IB_DISABLE=1"
+    ' NCCL_SOCKET_IFNAME=lo; exec "$@"'
+)
 
 
-def python_command(*arguments, ranks=1):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    return [sys.executable, *(torchrun if ranks > 1 else []), *map(str, arguments)]
+def python_command(*arguments, ranks=1, device="cpu"):
+    command = [sys.executable, *map(str, arguments)]
+    if ranks == 1:
+        return command
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        command = ["bash", "-c", _SHARING_ONE_GPU, "bash", *command]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    return [*torchrun, "--no-python", *command]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def run(command, check=True, **options):
-    options = {"env": ENVIRONMENT, "timeout": 280} | options
+    options = {"env": ENVIRONMENT, "timeout": HANG_SECONDS} | options
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
     assert result.returncode == 0 or not check, result.stdout[-6000:]
     return result
 
 
-def train_command(folder, *settings, recipe=TINY, ranks=1):
-    return python_command("-m", "nvfp4_rl", "train", recipe, f"output_dir={folder}", *settings, ranks=ranks)
+def train_command(folder, *settings, recipe=TINY, **options):
+    return python_command("-m", "nvfp4_rl", "train", recipe, f"output_dir={folder}", *settings, **options)
 
 
 def train(folder, *settings, check=True, **options):

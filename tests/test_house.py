@@ -11,7 +11,7 @@ from tests.processes import ROOT, run
 # A package may import only from those before it.
 ORDER = [
     *("errors", "patches", "config", "quant", "algorithms", "tasks", "kernels", "precision", "report", "model"),
-    *("rollout", "train", "export", "launch", "commands", "te"),
+    *("rollout", "train", "rehearsal", "export", "launch", "commands", "te"),
 ]
 WITHOUT_MEGATRON = ORDER[: ORDER.index("model")]
 

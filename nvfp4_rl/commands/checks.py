@@ -1,6 +1,10 @@
 """All that can be found wrong before anything large is downloaded or started."""
 
+from operator import attrgetter
+
 from nvfp4_rl.config.architecture import Architecture, recipe_architecture
+from nvfp4_rl.config.layout import expert_ranks
+from nvfp4_rl.config.paths import REVISION_KEYS, hub_inputs
 from nvfp4_rl.config.recipe import GENERATED, Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.precision.policy import frozen_weights, recipe_policy
@@ -35,6 +39,9 @@ def _check_sources(recipe: Recipe) -> None:
         raise recipe.error("model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random.")
     if recipe.pretrain.steps and recipe.pretrain.data is None:
         raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
+    for key, revision_key in REVISION_KEYS.items():
+        if attrgetter(revision_key)(recipe) and key not in hub_inputs(recipe):
+            raise recipe.error(revision_key, f"applies only to a hub name in {key}. Set it to null.")
     if not recipe.steps and not recipe.pretrain.steps:
         raise recipe.error("steps", "there is nothing to do. To measure a model, use `nvfp4-rl eval`.")
 
@@ -47,17 +54,19 @@ def _check_layout(recipe: Recipe) -> None:
             f"overlap needs at least one rank to sample and one to train, and the job has {launch.world_size} "
             "in all. Raise launch.processes.",
         )
-    if recipe.trainer_ranks % (layout.expert * layout.pipeline):
+    expert = 1 if layout.expert == "auto" else layout.expert
+    if recipe.trainer_ranks % (expert * layout.pipeline):
         raise recipe.error(
-            "parallel.expert" if layout.expert > 1 else "parallel.pipeline",
-            f"expert {layout.expert} x pipeline {layout.pipeline} needs a multiple of "
-            f"{layout.expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
+            "parallel.expert" if expert > 1 else "parallel.pipeline",
+            f"expert {expert} x pipeline {layout.pipeline} needs a multiple of "
+            f"{expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
             f"{recipe.trainer_ranks}.",
         )
     if recipe.prompts_in_flight < recipe.rollout.prompts:
         raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
-    if recipe.cache_tokens < recipe.longest_sequence:
-        raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence, {recipe.longest_sequence} tokens.")
+    if recipe.cache_tokens < (longest := recipe.longest_sampled_sequence):
+        whose = " of an evaluation" if longest > recipe.longest_sequence else ""
+        raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence{whose}, {longest} tokens.")
 
 
 def _check_exactness(recipe: Recipe) -> None:
@@ -101,7 +110,7 @@ def _check_spec(recipe: Recipe) -> None:
 def _check_model(recipe: Recipe, model: Architecture) -> None:
     if recipe.trainer.spec == "transformer_engine" and model.config["model_type"] != "qwen3_moe":
         raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {model.config['model_type']}.")
-    if model.experts % recipe.parallel.expert:
+    if model.experts % expert_ranks(recipe, model):
         raise recipe.error("parallel.expert", f"must divide the model's {model.experts} experts.")
     ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]
     layers, stages = model.layers - sum(ends), recipe.parallel.pipeline - len(ends)
@@ -109,7 +118,7 @@ def _check_model(recipe: Recipe, model: Architecture) -> None:
         beside = " that are left beside the first and last stage's" * bool(ends)
         raise recipe.error("parallel.pipeline", f"must divide the model's {layers} layers{beside}.")
     longest_key = "rollout.max_episode_tokens" if recipe.rollout.max_episode_tokens else "rollout.max_tokens"
-    lengths = {longest_key: recipe.longest_sequence}
+    lengths = {longest_key: recipe.longest_sequence, "eval.max_tokens": recipe.longest_eval_sequence}
     if recipe.pretrain.steps and recipe.pretrain.data not in GENERATED:
         lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
     for key, length in lengths.items():

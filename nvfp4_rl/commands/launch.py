@@ -1,30 +1,31 @@
 """`nemo-run launch`: check, then hand the job to NeMo-Run."""
 
+import shutil
+from pathlib import Path
+
 from nvfp4_rl.commands.checks import check_recipe, check_settings
-from nvfp4_rl.commands.machine import check_machine, check_submission
+from nvfp4_rl.commands.machine import check_disk, check_machine
+from nvfp4_rl.commands.submission import check_submission, fetched
+from nvfp4_rl.config.layout import with_settled_layout
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import exclusive, resumable
+from nvfp4_rl.config.resuming import resumable
+from nvfp4_rl.config.run_folder import RECIPE, exclusive, recipe_file
+from nvfp4_rl.launch.mounts import host_output_dir
 
 
 def launch(recipe: Recipe, dry_run: bool) -> int:
     settings = recipe.launch
     if settings.executor == "local" and settings.nodes > 1:
         raise recipe.error("launch.nodes", "the local executor has one node. Set launch.nodes=1, or use slurm.")
-    files_are_here = settings.slurm.ssh is None
-    if not files_are_here and not recipe.output_dir.startswith(("/", "~")):
-        raise recipe.error("output_dir", "with launch.slurm.ssh, give an absolute path on the cluster.")
     check_settings(recipe)
-    model = check_recipe(recipe) if files_are_here else None
-    if not dry_run:
-        if settings.executor == "slurm":
-            check_submission(recipe, model)
-        elif model is None:
-            raise recipe.error("launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null.")
-        else:
-            check_machine(recipe, model)
-        if files_are_here:
-            with exclusive(recipe):
-                resumable(recipe)
+    if settings.slurm.ssh is None:
+        recipe = _prepared(recipe, dry_run)
+    elif not recipe.output_dir.startswith(("/", "~")):
+        raise recipe.error("output_dir", "with launch.slurm.ssh, give an absolute path on the cluster.")
+    elif settings.executor != "slurm":
+        raise recipe.error("launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null.")
+    elif not dry_run:
+        check_submission(recipe, model=None)
 
     from nvfp4_rl.launch import experiment  # slow: it imports NeMo-Run
 
@@ -32,3 +33,23 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
         print(experiment.describe(recipe))
         return 0
     return experiment.run(recipe)
+
+
+def _prepared(recipe: Recipe, dry_run: bool) -> Recipe:
+    """Check a job whose files are here, and decide what the recipe leaves open."""
+    model, on_slurm = check_recipe(recipe), recipe.launch.executor == "slurm"
+    if not dry_run and on_slurm:
+        check_submission(recipe, model)
+    elif not dry_run:
+        check_machine(recipe, model)
+    # A container may know the folder by another name.
+    here = with_settled_layout(recipe.replaced({"output_dir": str(host_output_dir(recipe))}), model)
+    if not dry_run:
+        check_disk(here, model)
+        with exclusive(here):
+            resumable(here)
+            if on_slurm:
+                here = fetched(here)
+            if (file := recipe_file(here)).name != RECIPE and not file.exists():
+                shutil.copy(Path(here.output_dir, RECIPE), file)  # the job cannot know which files this one read
+    return here.replaced({"output_dir": recipe.output_dir})

@@ -1,121 +1,67 @@
-"""Whether this machine can run a recipe. It asks the driver, since importing torch takes seconds."""
+"""Whether this machine can run a recipe."""
 
 import logging
-import os
 import shutil
-import subprocess
-from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
+from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.saved import checkpoint_folders
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.precision.memory import GIB, estimate_memory
+from nvfp4_rl.precision.fitting import as_arguments, settings_that_fit
+from nvfp4_rl.precision.memory import GIB, Memory, estimate_disk, estimate_memory
 from nvfp4_rl.precision.policy import recipe_policy
 from nvfp4_rl.precision.te_recipes import check_installed
 
-_QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
+QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class GPU:
-    name: str
-    memory: int
-    capability: str
-
-
-@cache
-def visible_gpus() -> list[GPU]:
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
-    result = subprocess.run(query, capture_output=True, text=True, check=False)
-    if result.returncode:
-        logger.warning(f"Found no GPU, because nvidia-smi failed: {(result.stdout + result.stderr).strip()}")
-        return []
-    rows = [line.split(", ") for line in result.stdout.splitlines()]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        rows = [row for name in names for row in rows if name == row[0] or row[1].startswith(name)]
-    return [GPU(name, int(size) << 20 if size.isdigit() else 0, capability) for _, _, name, size, capability in rows]
 
 
 def device_type(recipe: Recipe) -> str:
     if recipe.launch.device != "auto":
         return recipe.launch.device
-    return "cuda" if visible_gpus() else "cpu"
+    return "cuda" if gpus.visible_gpus() else "cpu"
 
 
 def check_machine(recipe: Recipe, model: Architecture, training: bool = True) -> None:
     if recipe.logging.wandb_project and find_spec("wandb") is None:
         raise recipe.error("logging.wandb_project", "the wandb package is not installed.")
-    if recipe.trainer.spec == "transformer_engine":
-        _check_transformer_engine(recipe)
     on_gpu = device_type(recipe) == "cuda"
-    peak = estimate_memory(recipe, model, on_gpu, training).peak
+    memory = estimate_memory(recipe, model, on_gpu, training)
     if on_gpu:
-        _check_gpus(recipe, model, peak)
+        _check_gpu_memory(recipe, model, memory, training)
     else:
-        _check_cpu(recipe, peak)
+        _check_cpu_memory(recipe, memory.peak)
+    check_device(recipe, model)
 
 
-def _check_transformer_engine(recipe: Recipe) -> None:
+def check_device(recipe: Recipe, model: Architecture) -> None:
+    """The checks that do not rest on an estimate."""
     if device_type(recipe) == "cpu":
-        raise recipe.error("trainer.spec", "this needs Transformer Engine and a GPU, and the job would run on a CPU.")
-    try:
-        check_installed()
-    except UserError as error:
-        raise recipe.error("trainer.spec", str(error)) from None
+        _check_cpu(recipe)
+        return
+    found = gpus.visible_gpus()
+    if not found:
+        raise recipe.error("launch.device", f"this needs a Hopper GPU, and this machine has no GPU. {QUICKSTART}")
+    if found[0].capability != "9.0":
+        problem = f"the kernels need a Hopper GPU, not {found[0].name}. Set launch.device=cpu."
+        raise recipe.error("launch.device", problem)
+    gpus.check_driver()
+    gpus.check_compiler()
+    check_gpu_shapes(recipe, model)
+    if recipe.trainer.spec == "transformer_engine":
+        try:
+            check_installed()
+        except UserError as error:
+            raise recipe.error("trainer.spec", str(error)) from None
 
 
-def _check_cpu(recipe: Recipe, peak: float) -> None:
-    for key, optimizer in {"optimizer": recipe.optimizer, "pretrain.optimizer": recipe.pretrain.optimizer}.items():
-        if optimizer.offload:
-            raise recipe.error(f"{key}.offload", "on a CPU there is nowhere to offload to. Set it to false.")
-    needed, present = recipe.launch.processes * peak, psutil.virtual_memory().total
-    if needed > present:
-        raise recipe.error(
-            "launch",
-            f"on a CPU this recipe needs about {needed / GIB:.0f} GiB of memory, and this machine has "
-            f"{present / GIB:.0f} GiB. {_QUICKSTART}",
-        )
-
-
-def check_submission(recipe: Recipe, model: Architecture | None) -> None:
-    """Check that a Slurm job can be submitted from here."""
-    slurm = recipe.launch.slurm
-    if slurm.ssh is None and shutil.which("sbatch") is None:
-        needs = "" if model is None else f"{_needs(recipe, estimate_memory(recipe, model).peak)}, through Slurm. "
-        has = f"This machine has no sbatch, and {_count(visible_gpus())}."
-        raise recipe.error("launch.executor", f"{needs}{has} {_QUICKSTART}")
-    if slurm.account is None:
-        raise recipe.error(
-            "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."
-        )
-    mounted = (mount.split(":")[:2][-1] for mount in slurm.mounts)
-    if slurm.container and not any(map(Path(recipe.output_dir).is_relative_to, mounted)):
-        problem = f"{recipe.output_dir} is under none of launch.slurm.mounts, so it would vanish with the container."
-        raise recipe.error("output_dir", problem)
-
-
-def _check_gpus(recipe: Recipe, model: Architecture, peak: float) -> None:
-    gpus = visible_gpus()
-    if len(gpus) < recipe.launch.processes or min(gpu.memory for gpu in gpus) < peak:
-        advice = "A small model also runs with launch.device=cpu." if gpus else ""
-        raise recipe.error(
-            "launch",
-            f"{_needs(recipe, peak)}. This machine has {_count(gpus)}. {advice} {_QUICKSTART}".replace("  ", " "),
-        )
-    if gpus[0].capability != "9.0":
-        raise recipe.error(
-            "launch.device", f"the kernels need a Hopper GPU, not {gpus[0].name}. Set launch.device=cpu."
-        )
+def check_gpu_shapes(recipe: Recipe, model: Architecture) -> None:
     if model.head_size not in (32, 64, 128):
         raise recipe.error("model", f"on a GPU head_dim must be 32, 64 or 128, not {model.head_size}.")
     for stage in ("trainer", "rollout", "pretrain"):
@@ -127,10 +73,69 @@ def _check_gpus(recipe: Recipe, model: Architecture, peak: float) -> None:
                 raise recipe.error("model", f"{problem} multiples of {multiples[0]} x {multiples[1]}.")
 
 
-def _needs(recipe: Recipe, peak: float) -> str:
-    gpus = f"{recipe.launch.nodes} x {recipe.launch.processes} Hopper GPUs"
-    return f"this recipe needs {gpus} with about {max(peak / GIB, 1):.0f} GiB each"
+def check_disk(recipe: Recipe, model: Architecture) -> None:
+    """Refuse a run that cannot save once, and warn of one that will fill the disk later."""
+    folder, disk = Path(recipe.output_dir), estimate_disk(recipe, model)
+    free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+    stored = checkpoint_folders(folder / "checkpoints")
+    if not disk.checkpoints or (stored and stored[-1].name >= f"step_{recipe.steps:08}"):
+        return
+    problem = (
+        f"a checkpoint takes {disk.checkpoint / GIB:.3g} GiB and the run up to {disk.peak / GIB:.4g} GiB, "
+        f"and {folder} has {free / GIB:.3g} GiB free."
+    )
+    if free < disk.checkpoint:
+        raise recipe.error("output_dir", problem)
+    if free + len(stored) * disk.checkpoint < disk.peak:
+        logger.warning(f"The disk will fill up: {problem} Make room, or lower checkpoint.keep.")
 
 
-def _count(gpus: list[GPU]) -> str:
-    return f"{len(gpus)} x {gpus[0].name} with {gpus[0].memory / GIB:.0f} GiB" if gpus else "no GPU"
+def how_to_fit(recipe: Recipe, model: Architecture, card: float) -> str:
+    settings = settings_that_fit(recipe, model, card)
+    if settings is None:
+        return "No setting makes it fit: it needs more GPUs, or larger ones."
+    return f"It fits with: {as_arguments(settings)}"
+
+
+def needs(recipe: Recipe, peak: float) -> str:
+    count = f"{recipe.launch.nodes} x {recipe.launch.processes} Hopper GPUs"
+    return f"this recipe needs {count} with about {peak / GIB:.0f} GiB each"
+
+
+def gpus_here() -> str:
+    found = gpus.visible_gpus()
+    return f"{len(found)} x {found[0].name} with {found[0].memory / GIB:.0f} GiB" if found else "no GPU"
+
+
+def _check_cpu(recipe: Recipe) -> None:
+    if recipe.trainer.spec == "transformer_engine":
+        raise recipe.error("trainer.spec", "this needs Transformer Engine and a GPU, and the job would run on a CPU.")
+    for key, optimizer in {"optimizer": recipe.optimizer, "pretrain.optimizer": recipe.pretrain.optimizer}.items():
+        if optimizer.offload:
+            raise recipe.error(f"{key}.offload", "on a CPU there is nowhere to offload to. Set it to false.")
+
+
+def _check_cpu_memory(recipe: Recipe, peak: float) -> None:
+    needed, present = recipe.launch.processes * peak, psutil.virtual_memory().total
+    if needed > present:
+        raise recipe.error(
+            "launch",
+            f"on a CPU this recipe needs about {needed / GIB:.0f} GiB of memory, and this machine has "
+            f"{present / GIB:.0f} GiB. {QUICKSTART}",
+        )
+
+
+def _check_gpu_memory(recipe: Recipe, model: Architecture, memory: Memory, training: bool) -> None:
+    found, lack = gpus.visible_gpus(), f"{needs(recipe, memory.peak)}. This machine has {gpus_here()}."
+    if len(found) < recipe.launch.processes:
+        on_cpu = " A small model also runs with launch.device=cpu." if found else ""
+        raise recipe.error("launch", f"{lack}{on_cpu} {QUICKSTART}")
+    if memory.peak > (card := gpus.usable_memory(found)):
+        advice = f" {how_to_fit(recipe, model, card)}" if training else ""
+        if memory.peak - sum(memory.runtime.values()) > card:
+            raise recipe.error("launch", f"{lack}{advice}")
+        # The tensors are counted, but the rest is an allowance.
+        logger.warning(f"Memory may run out: {lack}{advice}")
+    needed, present = recipe.launch.processes * memory.host, psutil.virtual_memory().total
+    if needed > present:
+        logger.warning(f"Host memory may run out: this needs about {needed / GIB:.0f} GiB of {present / GIB:.0f}.")

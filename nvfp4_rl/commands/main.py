@@ -10,21 +10,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, UserError
 from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
 
-EXIT_ERROR, EXIT_STOPPED = 2, 130
+_HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
-    plan = _recipe_command(commands, "plan", _plan, "show each module's format and the memory per GPU")
+    plan = _recipe_command(commands, "plan", _plan, "show each module's format, and whether the job's memory fits")
     plan.add_argument("--json", action="store_true", help="print JSON")
+    summary = "run one rank's share of the job on one GPU, at full size, and show its memory and time"
+    rehearse = _recipe_command(commands, "rehearse", _rehearse, summary)
+    rehearse.add_argument("--steps", type=_count, default=2, help="RL steps to take (2)")
+    rehearse.add_argument("--json", action="store_true", help="print JSON")
     _recipe_command(commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's")
     summary = "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
     sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
@@ -95,12 +99,15 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         return arguments.command(arguments)
     except (UserError, FloatingPointError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return EXIT_ERROR
+        return EXIT_MISTAKE
+    except Outage as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_OUTAGE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         print(f"error: the disk is full: {error}. Earlier checkpoints are intact.", file=sys.stderr)
-        return EXIT_ERROR
+        return EXIT_MISTAKE
     except KeyboardInterrupt:
         return EXIT_STOPPED
 
@@ -112,13 +119,29 @@ def _log_to_terminal() -> None:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
-def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", str]:
-    """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
-    from nvfp4_rl.commands.checks import check_recipe
-    from nvfp4_rl.commands.machine import check_machine, device_type
+def _load(arguments: argparse.Namespace) -> "Recipe":
+    """The libraries read their variables when they are imported, so this comes first."""
     from nvfp4_rl.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.settings)
+    # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
+    if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if arguments.command is _launch:  # the launcher downloads to where the job will look, and is no rank otherwise
+        os.environ.update({name: value for name, value in recipe.launch.env.items() if name in _HUB_VARIABLES})
+    else:
+        os.environ.update(recipe.launch.env)
+    return recipe
+
+
+def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", str]:
+    """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
+    from nvfp4_rl.commands.checks import check_recipe
+    from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
+    from nvfp4_rl.config.layout import with_settled_layout
+    from nvfp4_rl.config.paths import hub_inputs
+
+    recipe = _load(arguments)
     size = int(os.environ.get("WORLD_SIZE", 1))
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if size == 1 and recipe.launch.world_size > 1:
@@ -126,11 +149,18 @@ def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) 
             f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
         )
         raise recipe.error("launch.processes", problem)
-    launch = recipe.launch.model_copy(update={"nodes": size // processes, "processes": processes})
-    recipe = recipe.model_copy(update={"launch": launch})
+    recipe = recipe.replaced({"launch.nodes": size // processes, "launch.processes": processes})
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
-    check_machine(recipe, check_recipe(recipe), training)
+    if hub_inputs(recipe):
+        from nvfp4_rl.train.inputs import with_commits
+
+        recipe = with_commits(recipe)
+    model = check_recipe(recipe)
+    recipe = with_settled_layout(recipe, model)
+    check_machine(recipe, model, training)
+    if training:
+        check_disk(recipe, model)
     return recipe, device
 
 
@@ -139,6 +169,13 @@ def _train(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.train.job import train
 
     return 0 if train(recipe, device_type) else EXIT_STOPPED
+
+
+def _rehearse(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.commands.rehearse import rehearse
+
+    rehearse(_load(arguments), arguments.steps, arguments.json)
+    return 0
 
 
 def _eval(arguments: argparse.Namespace) -> int:
@@ -188,9 +225,8 @@ def _check_writable(file: Path) -> None:
 def _plan(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.commands.checks import check_recipe
     from nvfp4_rl.commands.plan import plan, show
-    from nvfp4_rl.config.load import load_recipe
 
-    recipe = load_recipe(arguments.recipe, arguments.settings)
+    recipe = _load(arguments)
     summary = plan(recipe, check_recipe(recipe, planning=True))
     if arguments.json:
         print(json.dumps(summary, indent=2))
@@ -201,6 +237,5 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 def _launch(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.commands.launch import launch
-    from nvfp4_rl.config.load import load_recipe
 
-    return launch(load_recipe(arguments.recipe, arguments.settings), arguments.dry_run)
+    return launch(_load(arguments), arguments.dry_run)

@@ -1,4 +1,4 @@
-"""`nvfp4-rl plan`: what a recipe's precision policy does, and what memory it takes."""
+"""`nvfp4-rl plan`: what a recipe's precision policy does, what memory it takes, and whether that fits."""
 
 from typing import Any
 
@@ -6,11 +6,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from nvfp4_rl.commands.gpus import planned_card
 from nvfp4_rl.config.architecture import Architecture
+from nvfp4_rl.config.layout import with_settled_layout
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.precision.memory import GIB, estimate_memory
+from nvfp4_rl.precision.fitting import as_arguments, settings_that_fit
+from nvfp4_rl.precision.memory import GIB, estimate_disk, estimate_memory
 from nvfp4_rl.precision.policy import recipe_policy
 from nvfp4_rl.precision.table import COLUMNS, module_rows, modules
+
+_MOST_NODES = 64
 
 
 def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
@@ -24,17 +29,42 @@ def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
         "quantized_share": sum(choice.weight.size for choice in policy.quantized) / total,
         "modules": modules(policy),
         **(own_sampler if recipe.rollout.precision else {}),
-        "memory_gib": _memory(recipe, model) if model.family.trainable else None,
+        **(_resources(with_settled_layout(recipe, model), model) if model.family.trainable else {"memory_gib": None}),
     }
 
 
-def _memory(recipe: Recipe, model: Architecture) -> dict[str, Any]:
-    memory = estimate_memory(recipe, model)
+def _resources(recipe: Recipe, model: Architecture) -> dict[str, Any]:
+    memory, disk, card = estimate_memory(recipe, model), estimate_disk(recipe, model), planned_card(recipe)
+    launch = recipe.launch
     return {
-        "trainer": {name: size / GIB for name, size in memory.trainer.items()},
-        "sampler": {name: size / GIB for name, size in memory.sampler.items()},
-        "peak": memory.peak / GIB,
+        "layout": {"nodes": launch.nodes, "processes": launch.processes, **recipe.parallel.model_dump()},
+        "memory_gib": {
+            "trainer": {name: size / GIB for name, size in memory.trainer.items()},
+            "sampler": {name: size / GIB for name, size in memory.sampler.items()},
+            "runtime": {name: size / GIB for name, size in memory.runtime.items()},
+            "peak": memory.peak / GIB,
+            "card": card / GIB,
+            "host_per_node": launch.processes * memory.host / GIB,
+        },
+        "disk_gib": {"checkpoint": disk.checkpoint / GIB, "checkpoints": disk.checkpoints, "peak": disk.peak / GIB},
+        "fits": memory.peak <= card,
+        "fits_with": _fitting_settings(recipe, model, card),
     }
+
+
+def _fitting_settings(recipe: Recipe, model: Architecture, card: float) -> dict[str, Any] | None:
+    """On these nodes if possible, or else on more."""
+    memory = estimate_memory(recipe, model)
+    if memory.sampler["weights"] + sum(memory.runtime.values()) > card:  # every sampler holds the whole model
+        return None
+    more: dict[str, Any] = {}
+    nodes = recipe.launch.nodes
+    while nodes <= _MOST_NODES:
+        if (settings := settings_that_fit(recipe.replaced(more), model, card)) is not None:
+            return more | settings
+        nodes *= 2
+        more = {"launch.nodes": nodes} | ({"launch.executor": "slurm"} if recipe.launch.executor == "local" else {})
+    return None
 
 
 def show(summary: dict[str, Any]) -> None:
@@ -46,13 +76,29 @@ def show(summary: dict[str, Any]) -> None:
                 table.add_row(*row)
             console.print(table)
     shares = f"{summary['expert_share']:.1%} in experts, {summary['quantized_share']:.1%} quantized"
-    console.print(f"{summary['parameters']:,} parameters: {shares}\n")
+    print(f"{summary['parameters']:,} parameters: {shares}\n")
     if summary["memory_gib"] is None:
-        console.print("This family cannot be trained, so there is no estimate of memory.")
-        return
-    console.print("Memory per GPU, in GiB")
-    for side in ("trainer", "sampler"):
-        parts = summary["memory_gib"][side]
-        details = ", ".join(f"{name} {size:.1f}" for name, size in parts.items())
-        console.print(f"  {side} {sum(parts.values()):6.1f}  ({details})")
-    console.print(f"  peak    {summary['memory_gib']['peak']:6.1f}")
+        print("This family cannot be trained, so there is no estimate of memory.")
+    else:
+        _show_resources(summary)
+
+
+def _show_resources(summary: dict[str, Any]) -> None:
+    layout, memory, disk = summary["layout"], summary["memory_gib"], summary["disk_gib"]
+    print(
+        f"Memory per GPU, in GiB, on {layout['nodes']} x {layout['processes']} GPUs "
+        f"with parallel.expert={layout['expert']} and parallel.pipeline={layout['pipeline']}"
+    )
+    for side in ("trainer", "sampler", "runtime"):
+        details = ", ".join(f"{name} {size:.1f}" for name, size in memory[side].items())
+        print(f"  {side} {sum(memory[side].values()):6.1f}  ({details})")
+    print(f"  peak    {memory['peak']:6.1f}")
+    print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB")
+    print(f"Disk: {disk['peak']:,.1f} GiB, with up to {disk['checkpoints']} checkpoints of {disk['checkpoint']:,.1f}\n")
+    card = f"a card of {memory['card']:.0f} GiB"
+    if summary["fits"]:
+        print(f"It fits {card}, with {memory['card'] - memory['peak']:.1f} GiB to spare.")
+    elif summary["fits_with"] is None:
+        print(f"It does not fit {card}, whatever the settings. For another card, set launch.gpu_memory.")
+    else:
+        print(f"It does not fit {card}. It would with:\n  {as_arguments(summary['fits_with'])}")

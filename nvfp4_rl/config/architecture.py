@@ -75,6 +75,10 @@ class Architecture(Section):
     def family(self) -> Family:
         return FAMILIES[self.config["model_type"]]
 
+    def config_key(self, name: str) -> str:
+        """Return what `config.json` calls one of these fields."""
+        return (_SHARED_SETTINGS | self.family.settings).get(name, name).split()[0]
+
 
 def recipe_architecture(recipe: Recipe) -> Architecture:
     """Return the architecture of `model.path`, with `model.config` on top. Downloads a config at most."""
@@ -82,7 +86,7 @@ def recipe_architecture(recipe: Recipe) -> Architecture:
     if model.path is None and not model.config:
         raise recipe.error("model", "needs 'path', or 'config' for a model that starts at random.")
     try:
-        stored = {} if model.path is None else _stored_config(model.path)
+        stored = {} if model.path is None else _stored_config(model.path, model.revision)
     except UserError as error:
         raise recipe.error("model.path", str(error)) from None
     if not stored and not model.config:
@@ -128,25 +132,26 @@ def _check_supported(config: dict[str, Any]) -> None:
             raise UserError(f"{key} is {config[key]!r}; only {supported!r} is supported.")
 
 
-def _stored_config(path: str) -> dict[str, Any]:
+def _stored_config(path: str, revision: str | None) -> dict[str, Any]:
+    """A job always has a revision, so the shipped copies serve only commands that download nothing."""
     if Path(path).is_absolute():
         if not Path(path).is_dir():
             raise UserError(f"{path} is a file. Give the folder that holds the checkpoint.")
         file = Path(path, "config.json")
-    elif not (file := SHIPPED / "models" / f"{path}.json").exists():
-        file = hub_download(path, ["config.json"]) / "config.json"
+    elif revision or not (file := SHIPPED / "models" / f"{path}.json").exists():
+        file = hub_download(path, revision, ["config.json"]) / "config.json"
     try:
         return json.loads(file.read_text(encoding="utf-8-sig")) if file.exists() else {}
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None
 
 
-def hub_download(name: str, patterns: list[str]) -> Path:
-    """Return a folder with the hub model's files that match `patterns`."""
+def hub_download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Return a folder with the hub model's files that match `patterns`. It is named for the commit."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises those of several HTTP libraries
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"'{name}' is no local folder, and the hub did not provide it: {cause}") from None

@@ -11,12 +11,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-def _whole_number(value: Any) -> Any:
+def whole_number(value: Any) -> Any:
     number = guess_types(Unquoted(value) if isinstance(value, str) else value)
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-Whole = BeforeValidator(_whole_number)
+Whole = BeforeValidator(whole_number)
 Count = Annotated[int, Field(ge=0, strict=True), Whole]
 Positive = Annotated[int, Field(ge=1, strict=True), Whole]
 Amount = Annotated[float, Field(ge=0)]

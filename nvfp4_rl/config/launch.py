@@ -1,13 +1,67 @@
 """The `launch` section: where the job runs."""
 
-from typing import Annotated, Literal
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from nvfp4_rl.config.fields import Count, Positive, Section
+from nvfp4_rl.config.yaml_text import Unquoted
 
 # NeMo-Run writes these into the batch script unquoted.
 Word = Annotated[str, Field(pattern=r"^[\w@%+=:,./#-]+$")]
+
+# Options that the job depends on, and what to set instead.
+_SBATCH_KEYS = {
+    "nodes": "launch.nodes",
+    "ntasks": "launch.processes",
+    "ntasks-per-node": "launch.processes",
+    "signal": "launch.slurm.save_seconds",
+    "no-requeue": "launch.slurm.requeues",
+    "time": "launch.slurm.time",
+    "mem": "launch.slurm.memory",
+    "output": "output_dir",
+    "error": "output_dir",
+}
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"expected one line of printable text, not {text!r}")
+    return text
+
+
+def _flag_or_text(value: Any) -> Any:
+    """Only `true` and `false` are flags, since `no` and `off` are values of some Slurm options."""
+    if isinstance(value, Unquoted) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return value
+
+
+def _option_names(options: dict[str, Any]) -> dict[str, Any]:
+    named = {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+    for name, value in named.items():
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise ValueError(f"expected an option's long name, such as cpus-per-task, not '{name}'")
+        if name in _SBATCH_KEYS:
+            raise ValueError(f"'{name}' follows from {_SBATCH_KEYS[name]}: set that")
+        if isinstance(value, str):
+            _one_line(value)
+    return named
+
+
+def _variable_names(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"'{name}' is not the name of an environment variable")
+    return variables
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+Options = Annotated[
+    dict[str, Annotated[bool | str | None, BeforeValidator(_flag_or_text)]], AfterValidator(_option_names)
+]
 
 
 class Tunnel(Section):
@@ -16,7 +70,7 @@ class Tunnel(Section):
     user: Word
     """Your account there."""
     job_dir: Word
-    """A folder there for NeMo-Run's scripts and logs."""
+    """A folder there for NeMo-Run's scripts."""
     identity: str | None = None
     """A private key file."""
 
@@ -26,14 +80,28 @@ class Slurm(Section):
     """Required to submit a job."""
     partition: Word | None = None
     """The default is the cluster's."""
+    qos: Line | None = None
+    """The quality of service. The default is the cluster's."""
+    constraint: Line | None = None
+    """Features that the nodes must have, such as `h100&ib`."""
+    memory: Line | None = "0"
+    """Host memory per node, as `--mem` takes it. 0 is all of it, and `null` leaves the option out."""
     time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] = "4:00:00"
     """The time limit, as `sbatch` takes it."""
     container: str | None = None
     """An image for Pyxis that has this package installed."""
     mounts: list[str] = []
-    """`HOST:CONTAINER` folders. They must cover `output_dir` and any local input."""
-    requeues: Count = 0
-    """How often a job that ran out of time, or failed, is queued again. It resumes by itself."""
+    """`HOST:CONTAINER` folders. They must cover `output_dir`, any local input and the hub's cache."""
+    sbatch: Options = {}
+    """Further options by their long names, such as `{gres: "gpu:8"}`. `true` is a flag, and `null` drops a default."""
+    srun: Options = {}
+    """The same for `srun`."""
+    setup: list[str] = []
+    """Shell lines to run before the job, outside the container, such as `module load gcc`. All must succeed."""
+    requeues: Count | None = None
+    """How often the job may be queued again. By default, until the run is done."""
+    retries: Count = 2
+    """How often in a row a job that crashed or ran out of time without a new checkpoint is queued again."""
     save_seconds: Positive = 300
     """How long before the time limit the job is told to save and exit."""
     ssh: Tunnel | None = None
@@ -43,13 +111,23 @@ class Launch(Section):
     executor: Literal["local", "slurm"] = "local"
     """Where NeMo-Run starts the job."""
     nodes: Positive = 1
-    """Machines."""
+    """How many machines the job runs on."""
     processes: Positive = 1
     """Processes per node, one for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPUs if the machine has any."""
+    gpu_memory: Annotated[float, Field(gt=0)] | None = None
+    """Each GPU's GiB, for `plan` and `rehearse`. The default is this machine's for a local job, and else 79."""
+    env: Annotated[dict[str, str], AfterValidator(_variable_names)] = {}
+    """Environment variables for every rank. They are stored with the run, so keep secrets out."""
+    timeout_minutes: Positive | None = None
+    """How long a rank waits for the others. The default is 30 under Slurm, and else 120, to allow for downloads."""
     slurm: Slurm = Slurm()
 
     @property
     def world_size(self) -> int:
         return self.nodes * self.processes
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(minutes=self.timeout_minutes or (30 if self.executor == "slurm" else 120))

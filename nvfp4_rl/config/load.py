@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.messages import explain
+from nvfp4_rl.config.migrations import move_keys
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Pretrain, Recipe, key_error
@@ -23,6 +24,7 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
     document = Document({"pretrain": {"optimizer": Pretrain().optimizer.model_dump(exclude_defaults=True)}})
     _overlay(document, _read_with_bases(path, (), []))
     for setting in _parse_settings(settings):
+        move_keys(setting)
         _expand_presets(setting, Path(), (), [])
         _overlay(document, setting)
     document.origins[()] = Origin(path, 1)
@@ -39,7 +41,9 @@ def load_precision(name: str | Path, keys: Mapping[str, Any]) -> Precision:
     """Return a preset's or a file's `precision` section, with `keys` on top."""
     document = Document({"precision": str(name)})
     _expand_presets(document, Path(), (), [])
-    _overlay(document, Document({"precision": dict(keys)}))
+    given = Document({"precision": dict(keys)})
+    move_keys(given)
+    _overlay(document, given)
     try:
         return Precision.model_validate(document.values["precision"])
     except ValidationError as error:
@@ -57,6 +61,7 @@ def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]
     own = yaml_text.read_file(path)
     if not isinstance(own.values, dict):
         raise UserError(f"{path}: a recipe must be a mapping, with lines such as 'steps: 100'.")
+    move_keys(own)
     extends = own.values.pop("extends", None) or []
     document = Document({})
     for base in extends if isinstance(extends, list) else [extends]:

@@ -1,14 +1,22 @@
 """Finding the files that a recipe names. The job runs in another folder, so every path becomes absolute."""
 
 import re
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.config.recipe import GENERATED, key_error
+from nvfp4_rl.config.recipe import GENERATED, Recipe, key_error
 from nvfp4_rl.config.yaml_text import Document
 from nvfp4_rl.errors import UserError, did_you_mean
 
 SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
+
+REVISION_KEYS = {
+    "model.path": "model.revision",
+    "model.tokenizer": "model.tokenizer_revision",
+    "data.path": "data.revision",
+    "data.eval_path": "data.eval_revision",
+}
 
 _INPUTS = [("model", "path"), ("model", "tokenizer"), ("data", "path"), ("data", "eval_path"), ("pretrain", "data")]
 _BUILT_IN = (*GENERATED, "bytes")
@@ -41,6 +49,20 @@ def resolve_paths(document: Document) -> None:
         elif ".py:" in text:
             file, _, attribute = text.rpartition(":")
             values[section][name] = f"{_find_input(file, (section, name), document, hub=False)}:{attribute}"
+
+
+def local_inputs(recipe: Recipe) -> dict[str, Path]:
+    """Return the files and folders that the job reads, by the keys that name them."""
+    names = {f"{section}.{name}": getattr(getattr(recipe, section), name) for section, name in _INPUTS}
+    names["data.reward"] = recipe.data.reward.rpartition(":")[0]
+    names["data.environment"] = (recipe.data.environment or "").rpartition(":")[0]
+    return {key: Path(name) for key, name in names.items() if name and Path(name).is_absolute()}
+
+
+def hub_inputs(recipe: Recipe) -> dict[str, str]:
+    """Return the names of the hub's models and data sets that the job reads, by their keys."""
+    names = {key: attrgetter(key)(recipe) for key in REVISION_KEYS}
+    return {key: name for key, name in names.items() if name and _HUB_NAME.fullmatch(name)}
 
 
 def _through_ssh(values: Any) -> bool:

@@ -1,30 +1,46 @@
 """The recipe as one typed tree. The docstrings here are the reference in `docs/recipes.md`."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from nvfp4_rl.config.algorithm import Algorithm
-from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped
+from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
 from nvfp4_rl.config.yaml_text import Key, Origin, dotted
 from nvfp4_rl.errors import UserError
 
 GENERATED = ("generated:addition", "generated:multiplication", "generated:nim")
+PAGE_TOKENS = 64  # the KV cache is dealt out in pages
+PREFILL_TOKENS = 8192  # in one pass of the sampler, unless a single sequence is longer
 
 
 def _pattern_is_selector(value: Any) -> Any:
     return {"match": value} if isinstance(value, str) else value
 
 
+def _auto_or_positive(value: Any) -> Any:
+    if value == "auto":
+        return "auto"
+    if type(number := whole_number(value)) is not int or number < 1:
+        raise ValueError(f"expected a positive whole number or 'auto', not {value!r}")
+    return number
+
+
 class Model(Section):
     path: str | None = None
     """A hub name, a Hugging Face folder or a Megatron checkpoint. Without it, weights start at random."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model. The run records the commit, and resumes with that one."""
     config: Untyped = {}
     """Keys of a Hugging Face `config.json`, for a model that has none."""
     tokenizer: str | None = None
     """A hub name, a folder, or `bytes` for one token per byte. The default is the model's own."""
+    tokenizer_revision: str | None = None
+    """As `revision`, for `tokenizer`."""
     freeze: list[Annotated[Selector, BeforeValidator(_pattern_is_selector)]] = []
     """Parameters that RL leaves alone: name patterns, or selectors as in `precision.overrides`."""
 
@@ -74,8 +90,12 @@ class Pretrain(Section):
 class Data(Section):
     path: str
     """A hub name, a file, a folder, or `generated:NAME` for `addition`, `multiplication` or `nim`."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub data set. The run records the commit, and resumes with that one."""
     eval_path: str | None = None
     """Held-out problems. Without it, a part of `path` is held out."""
+    eval_revision: str | None = None
+    """As `revision`, for `eval_path`."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """The share of `path` to hold out if there is no `eval_path`."""
     subset: str | None = None
@@ -132,7 +152,7 @@ class Rollout(Section):
     cache_tokens: Positive | None = None
     """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
     release_memory: bool = False
-    """Free the sampler's weights and cache on the GPU while the trainer runs."""
+    """Free the sampler's weights and cache while the trainer runs, and the gradients while the sampler does."""
 
 
 class Trainer(Section):
@@ -151,6 +171,8 @@ class Eval(Section):
     """Use only this many of the held-out problems."""
     samples: Positive = 1
     """Responses per problem."""
+    max_tokens: Positive | None = None
+    """The longest response, in each turn. The default is `rollout.max_tokens`."""
     temperature: Amount = 0.0
     """0 takes the most likely token."""
     environment_kwargs: Untyped = {}
@@ -158,8 +180,8 @@ class Eval(Section):
 
 
 class Parallel(Section):
-    expert: Positive = 1
-    """Ranks that share each layer's experts. They are data-parallel in all else."""
+    expert: Annotated[int | Literal["auto"], PlainValidator(_auto_or_positive)] = 1
+    """Ranks that share each layer's experts, and are data-parallel in all else. `auto` is the most in one node."""
     pipeline: Positive = 1
     """Stages that share the layers."""
 
@@ -213,6 +235,16 @@ class Recipe(Section):
         return self.rollout.max_episode_tokens or self.data.max_prompt_tokens + self.rollout.max_tokens
 
     @property
+    def longest_eval_sequence(self) -> int:
+        rollout = self.rollout
+        growth = (self.eval.max_tokens or rollout.max_tokens) - rollout.max_tokens
+        return self.longest_sequence + (max(growth, 0) if rollout.max_episode_tokens else growth)
+
+    @property
+    def longest_sampled_sequence(self) -> int:
+        return max(self.longest_sequence, self.longest_eval_sequence)
+
+    @property
     def sampler_ranks(self) -> int:
         """Ranks that only sample. With none, every rank does both in turn."""
         overlap = self.rollout.max_staleness > 0
@@ -228,14 +260,46 @@ class Recipe(Section):
         return (rollout.max_in_flight or 2 * rollout.prompts) if rollout.max_staleness else rollout.prompts
 
     @property
+    def prompts_per_sampler(self) -> int:
+        return -(-self.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
+
+    @property
     def cache_tokens(self) -> int:
-        prompts = -(-self.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
-        sequences = min(prompts * self.rollout.samples, self.rollout.max_batch)
-        return self.rollout.cache_tokens or sequences * (self.longest_sequence + 64)  # a page is 64 tokens
+        rollout = self.rollout
+        if rollout.cache_tokens:
+            return rollout.cache_tokens
+        sequences = min(self.prompts_per_sampler * rollout.samples, rollout.max_batch)
+        # A prompt's samples share its pages, unless a later turn or new weights have each prefilled by itself.
+        shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or self.data.environment)
+        if shares_prompts and self.prompts_per_sampler * rollout.samples <= rollout.max_batch:
+            batch = self.prompts_per_sampler * self.data.max_prompt_tokens
+            batch += sequences * (rollout.max_tokens + 2 * PAGE_TOKENS)
+        else:
+            batch = sequences * (self.longest_sequence + PAGE_TOKENS)
+        return max(batch, self.longest_sampled_sequence)
+
+    @property
+    def files(self) -> set[Path]:
+        """The YAML files that it was read from."""
+        return {origin.file for origin in self._origins.values() if origin.file}
+
+    def replaced(self, settings: Mapping[str, Any]) -> Self:
+        """Return a copy with these dotted keys set. The values are not validated."""
+        recipe = self
+        for key, value in settings.items():
+            recipe = _with_value(recipe, key.split("."), value)
+        return recipe
 
     def error(self, key: str | Key, problem: str) -> UserError:
         """Return an error that names `key` and the place that set it."""
         return key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._origins)
+
+
+def _with_value(section: Any, key: list[str], value: Any) -> Any:
+    name, *rest = key
+    if isinstance(section, dict):
+        return section | {name: value}
+    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
 def key_error(key: Key, problem: str, origins: dict[Key, Origin]) -> UserError:

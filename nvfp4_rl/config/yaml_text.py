@@ -4,6 +4,7 @@ Unquoted scalars stay text until the key's own type is known. So `1e-6` is a num
 `off` is false where a flag is, and `4:00:00` is never read in base 60.
 """
 
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,6 +88,21 @@ def parse(content: bytes | str, file: Path | None = None, prefix: Key = ()) -> D
         raise UserError(f"{file or Origin()}: not valid YAML: {cause}.") from None
     builder = _Builder(file)
     return Document(None if root is None else builder.build(root, prefix), builder.origins)
+
+
+def dump(values: Any) -> str:
+    """Return ASCII text that `parse` reads back to the same values."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=math.inf)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """PyYAML would leave `1e3` unquoted, which `guess_types` takes for a number."""
+        is_word = re.fullmatch(r"[\w./-]+", text) and guess_types(Unquoted(text)) == text
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 class _Builder:

@@ -3,8 +3,8 @@
 import json
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nvfp4_rl.config.architecture import Architecture, parse_architecture
-from nvfp4_rl.config.recipe import Parallel, Recipe
-from nvfp4_rl.config.run_folder import Saved, latest
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.config.saved import Saved, latest
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.export import layouts
 from nvfp4_rl.kernels.quantize import quantize_rows
@@ -26,6 +26,7 @@ from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 
 SHARD_BYTES = 4 << 30
+_SCRATCH = ".export.partial"
 
 
 def export(run: Path, target: Path, layout: str) -> str:
@@ -33,24 +34,22 @@ def export(run: Path, target: Path, layout: str) -> str:
     saved = Saved.read(run) if (run / "training").is_dir() else latest(run / "checkpoints")
     if saved is None:
         raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (not target.is_dir() or any(entry.name != _SCRATCH for entry in target.iterdir())):
         raise UserError(f"{target} exists already. Give a new or empty folder.")
-    saved.verify()
-    source = saved.folder / "weights"
+    source = saved.weights
+    saved.verify(saved.files(source))
     model = parse_architecture(json.loads((source / "config.json").read_text()))
-    policy = recipe_policy(Recipe.model_validate(saved.state["recipe"]), model, "rollout")
+    policy = recipe_policy(saved.recipe, model, "rollout")
     if layout != "bf16":
         layouts.check_expressible(policy, model, layout)
 
     try:
-        target.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.absolute().parent, suffix=".partial") as scratch:
+        with _filling(target.resolve()) as folder:
             not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt")
-            folder = shutil.copytree(source, Path(scratch, "model"), ignore=not_for_serving)
+            shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
             _write_config(folder, model, None if layout == "bf16" else layouts.quantization_config(layout, policy))
             with start_world(Rendezvous.alone(), Parallel(), "cpu"):
                 _write_shards(folder, _tensors(source, model, policy, layout))
-            folder.rename(target)
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {target}: {error}") from None
     done = f"Wrote step {saved.step} to {target}."
@@ -59,6 +58,23 @@ def export(run: Path, target: Path, layout: str) -> str:
     return done + " These are the weights before quantization, not quite the policy that was trained." * bool(
         policy.quantized
     )
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Write inside `target`, since a working folder or a mount point cannot be replaced, and move the files up."""
+    is_new, scratch = not target.exists(), target / _SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)  # of an export that was killed
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        # Nothing loads a folder without its config, so that comes last.
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(target / file.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new and not any(target.iterdir()):
+            target.rmdir()
 
 
 def _tensors(source: Path, model: Architecture, policy: Policy, layout: str) -> Iterator[dict[str, Tensor]]:

@@ -66,5 +66,6 @@ def _round_up(size: int, multiple: int) -> int:
 def _checked(result: tuple[Any, ...]) -> Any:
     error, *values = result
     if error:
-        raise RuntimeError(f"CUDA could not map the sampler's memory: {error.name}")
+        kind = torch.OutOfMemoryError if error.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"CUDA could not map the sampler's memory: {error.name}")
     return values[0] if values else None

@@ -14,4 +14,5 @@ with warnings.catch_warnings():
     import megatron.core.pipeline_parallel  # noqa: F401
 # These concern the way in which Megatron calls PyTorch.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
+warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
 warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")

@@ -14,21 +14,17 @@ from nvfp4_rl.model.mismatch import check_tensors
 from nvfp4_rl.precision.inventory import Weight, family_name, inventory
 
 
+def check_huggingface(architecture: Architecture, folder: Path) -> None:
+    """Compare names and shapes, from the files' headers alone."""
+    with ExitStack() as files:
+        _checked_tensors(architecture, folder, files)
+
+
 @torch.no_grad()
 def load_huggingface(model: LanguageModel, folder: Path) -> None:
     architecture = model.blueprint.architecture
     with ExitStack() as files:
-        stored = _open_tensors(folder, files)
-        per_expert = any(".experts.0." in name for name in stored)
-        expected = {
-            name: shape
-            for weight in inventory(architecture).values()
-            for name, shape in stored_shapes(weight, architecture, per_expert).items()
-        }
-        if architecture.tied_embeddings:
-            stored.pop("lm_head.weight", None)  # some writers repeat the embedding under this name
-        check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
-
+        stored, per_expert = _checked_tensors(architecture, folder, files)
         experts = model.local_experts()
         for weight, module in model.holders():
             parts = [stored[name] for name in stored_shapes(weight, architecture, per_expert)]
@@ -70,6 +66,21 @@ def unfuse(weight: Weight, fused: torch.Tensor, model: Architecture, per_expert:
     else:
         pieces = [fused]
     return {name: piece.clone() for name, piece in zip(shapes, pieces, strict=True)}
+
+
+def _checked_tensors(architecture: Architecture, folder: Path, files: ExitStack) -> tuple[dict[str, Any], bool]:
+    """Return the stored tensors, and whether each expert has its own."""
+    stored = _open_tensors(folder, files)
+    per_expert = any(".experts.0." in name for name in stored)
+    expected = {
+        name: shape
+        for weight in inventory(architecture).values()
+        for name, shape in stored_shapes(weight, architecture, per_expert).items()
+    }
+    if architecture.tied_embeddings:
+        stored.pop("lm_head.weight", None)  # some writers repeat the embedding under this name
+    check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
+    return stored, per_expert
 
 
 def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.patches import cpu_device, cpu_tensor_methods
 
-# Ranks wait for the slowest rollout, and for rank 0's downloads.
-TIMEOUT = timedelta(hours=2)
+_TIMEOUT = Launch().timeout
 
 
 @dataclass(frozen=True)
@@ -49,25 +49,26 @@ class Rendezvous:
     store: dist.Store
     rank: int
     size: int
+    timeout: timedelta = _TIMEOUT  # of any wait for another rank
 
     @classmethod
     def alone(cls) -> "Rendezvous":
         return cls(dist.HashStore(), 0, 1)
 
     @classmethod
-    def of_job(cls) -> "Rendezvous":
+    def of_job(cls, timeout: timedelta = _TIMEOUT) -> "Rendezvous":
         """All ranks that torchrun started, or this process alone without it."""
         if "RANK" not in os.environ:
             return cls.alone()
-        store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-        return cls(store, rank, size)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        return cls(store, rank, size, timeout)
 
     def part(self, name: str, rank: int, size: int) -> "Rendezvous":
-        return Rendezvous(dist.PrefixStore(name, self.store), rank, size)
+        return Rendezvous(dist.PrefixStore(name, self.store), rank, size, self.timeout)
 
 
 @contextmanager
-def start_world(ranks: Rendezvous, layout: Parallel, device_type: str) -> Iterator[World]:
+def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: str | None = None) -> Iterator[World]:
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
@@ -75,12 +76,13 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str) -> Iterat
         device = torch.device("cpu")
         cpu_device.apply()
         cpu_tensor_methods.apply()
-    backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=TIMEOUT)
+    backend = backend or ("nccl" if device_type == "cuda" else "gloo")
+    dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=ranks.timeout)
     parallel_state.initialize_model_parallel(
         expert_model_parallel_size=layout.expert,
         pipeline_model_parallel_size=layout.pipeline,
-        distributed_timeout_minutes=TIMEOUT // timedelta(minutes=1),
+        distributed_timeout_minutes=ranks.timeout // timedelta(minutes=1),
+        create_gloo_process_groups=False,  # nothing uses them, and they fail where a host's name means 127.0.1.1
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
     own = groups.tp  # tensor parallelism is always 1

@@ -1,6 +1,6 @@
 """Every parameter of an architecture, with its names in Megatron and on Hugging Face. No tensor is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
@@ -25,6 +25,12 @@ class Weight:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    def stage(self, stage_of_each_layer: Sequence[int]) -> int:
+        """Return the first pipeline stage that holds it."""
+        if self.layer is not None:
+            return stage_of_each_layer[self.layer]
+        return 0 if self.name.startswith("embedding") else stage_of_each_layer[-1]
 
     @property
     def tensors(self) -> list[str]:

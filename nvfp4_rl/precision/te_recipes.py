@@ -1,8 +1,11 @@
 """From a format in the policy to a Transformer Engine recipe. The package is optional, so it is imported late."""
 
 from functools import partial
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
+
+from packaging.version import Version
 
 from nvfp4_rl.config.precision import Format, Precision
 from nvfp4_rl.errors import UserError
@@ -10,12 +13,16 @@ from nvfp4_rl.patches import te_grouped_gemm
 
 _BACKWARD_OVERRIDES = {"dequantized": "dequantized", "original": "high_precision"}
 _BLACKWELL = 10
+_OLDEST = (2, 19)  # the first whose recipes have every field that we set
 _PRETRAINING_OPTIONS = {"activation_scale": "tensor", "weight_block": "16x16", "backward": "quantized"}
 
 
 def check_installed() -> None:
     if find_spec("transformer_engine") is None:
         raise UserError("Transformer Engine is not installed. NVIDIA's PyTorch image has it: see docs/precision.md.")
+    if (version := Version(metadata.version("transformer_engine"))).release < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise UserError(f"Transformer Engine {version} is installed, and its per-token recipes need {oldest} or later.")
 
 
 def check_expressible(precision: Precision) -> None:

@@ -4,13 +4,12 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.report.files import keep_superseded, write_whole
 from nvfp4_rl.report.trackers import Track
 
 Record = dict[str, Any]
@@ -19,18 +18,6 @@ _QUIET_SECONDS = 2.0  # between two lines of progress
 _UNIFORM_STEPS = 5  # in a row, between two warnings
 
 logger = logging.getLogger(__name__)
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds = {"seconds": 0.0}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[f"seconds_{phase}"] = elapsed = time.perf_counter() - start
-        self.seconds["seconds"] += elapsed
 
 
 def read_records(path: Path) -> list[Record]:
@@ -45,21 +32,18 @@ def read_records(path: Path) -> list[Record]:
     return records
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a run after a crash, finds the old file or the new one."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 class Journal:
-    """One JSON Lines file. Opening it drops the records of steps after `done`, which will be run again."""
+    """One JSON Lines file. Opening it sets aside the records of steps after `done`, which will be run again."""
 
     def __init__(self, path: Path, done: int, writer: bool) -> None:
         self._path, self._writer = path, writer
-        self.earlier = [record for record in read_records(path) if record["step"] <= done]
-        if writer:
-            write_whole(path, "".join(map(_line, self.earlier)))
+        records = read_records(path)
+        self.earlier = [record for record in records if record["step"] <= done]
+        if not writer:
+            return
+        if len(self.earlier) < len(records):
+            logger.warning(f"{path.name} has steps that no checkpoint holds. They stay in {keep_superseded(path)}")
+        write_whole(path, "".join(map(_line, self.earlier)))
 
     def add(self, step: int, record: Record) -> None:
         if self._writer:
@@ -88,7 +72,8 @@ class Progress:
 class RunLog:
     """The RL stage's. Every rank has one, and one of them is the `writer`."""
 
-    def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track) -> None:
+    def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool) -> None:
+        self._exact = exact
         kept = done or -1  # without a checkpoint even the first evaluation may be of other weights
         self._metrics, self._evaluations, self._episodes = (
             Journal(folder / f"{name}.jsonl", kept, writer) for name in ("metrics", "eval", "episodes")
@@ -102,6 +87,12 @@ class RunLog:
         self._add_episodes(step, episodes)
         names = {"reward": "reward", "grad norm": "grad_norm", "gap": "logprob_gap_max"}
         self._progress.show(step, {label: metrics[name] for label, name in names.items()})
+        if self._exact and metrics["logprob_gap_tokens"] and metrics["logprob_gap_max"] != 0:
+            logger.warning(
+                f"WARNING: NOT EXACT. In step {step}, sampler and trainer differ by up to {metrics['logprob_gap_max']} "
+                "in a log-probability, and rollout.exact promises 0. Suspect a faulty GPU, or other versions of torch "
+                "and Triton than those in constraints.txt. recipes/self_check.yaml shows it in a minute."
+            )
         self._uniform_steps = self._uniform_steps + 1 if metrics["uniform_share"] == 1 else 0
         if self._uniform_steps and (step == 1 or self._uniform_steps == _UNIFORM_STEPS):
             logger.warning(

@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from nvfp4_rl.config.run_folder import flatten
+from nvfp4_rl.config.resuming import flatten
+from nvfp4_rl.config.run_folder import recorded_recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.run_log import Record, read_records
 
@@ -23,10 +24,10 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        if not (folder / "recipe.yaml").is_file():
+        if not recorded_recipe(folder).is_file():
             raise UserError(f"{folder} has no recipe.yaml. Give the output_dir of a run.")
         try:
-            settings = flatten(yaml.safe_load((folder / "recipe.yaml").read_text(encoding="utf-8")))
+            settings = flatten(yaml.safe_load(recorded_recipe(folder).read_text(encoding="utf-8")))
             precision = json.loads((folder / "precision.json").read_text())
         except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
             raise UserError(f"{folder}: recipe.yaml or precision.json cannot be read: {error}") from None

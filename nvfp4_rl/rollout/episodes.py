@@ -2,8 +2,10 @@
 
 import inspect
 import math
+import traceback
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
 from random import Random
@@ -30,6 +32,15 @@ class Assignment:
     temperature: float
     seed: int
     evaluating: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How episodes are played, in training or in evaluation."""
+
+    environment: Environment
+    max_tokens: int  # of one reply
+    max_length: int  # of all that one seat sees and says
 
 
 @dataclass
@@ -71,15 +82,17 @@ class Group:
 
 
 class _Episode:
-    def __init__(self, assignment: Assignment, sample: int, environment: Environment) -> None:
-        self.assignment, self.finished = assignment, False
+    def __init__(self, assignment: Assignment, sample: int, rules: Rules) -> None:
+        self.assignment, self.rules = assignment, rules
+        self.finished = False
         key = f"{assignment.seed} {assignment.evaluating} {assignment.number} {sample}"
         self.seeds = Random(f"sampler {key}")
-        self.game = environment(assignment.problem, Random(key))
+        with _running_users_code(assignment.problem):
+            self.game = rules.environment(assignment.problem, Random(key))
         if not inspect.isgenerator(self.game):
             raise UserError("data.environment must be a generator function: one that yields Turn objects.")
         self.seats: dict[str, Trajectory] = {}
-        self.replying = Trajectory("")
+        self.turn = Turn("")  # the one that waits for its reply
 
     def finish(self, rewards: object) -> None:
         self.finished = True
@@ -96,10 +109,9 @@ class _Episode:
 
 
 class Player:
-    def __init__(self, sampler: Sampler, chat: Chat, environments: Mapping[bool, Environment], max_tokens: int) -> None:
-        """`environments` has one for training and one for evaluation, by `Assignment.evaluating`."""
-        self.sampler, self._chat = sampler, chat
-        self._environments, self._max_tokens = environments, max_tokens
+    def __init__(self, sampler: Sampler, chat: Chat, rules: Mapping[bool, Rules]) -> None:
+        """`rules` are by `Assignment.evaluating`. A fault in an episode is a `UserError`, which ends all playing."""
+        self.sampler, self._chat, self._rules = sampler, chat, rules
         self._groups: dict[Assignment, list[_Episode]] = {}
         self._waiting: dict[Completion, _Episode] = {}
         self._finished: list[Group] = []
@@ -109,8 +121,8 @@ class Player:
         return bool(self._groups or self._finished)
 
     def start(self, assignment: Assignment) -> None:
-        environment = self._environments[assignment.evaluating]
-        self._groups[assignment] = [_Episode(assignment, n, environment) for n in range(assignment.samples)]
+        rules = self._rules[assignment.evaluating]
+        self._groups[assignment] = [_Episode(assignment, n, rules) for n in range(assignment.samples)]
         self._continue([(episode, None) for episode in self._groups[assignment]])
 
     def step(self) -> list[Group]:
@@ -118,30 +130,32 @@ class Player:
         replies: list[tuple[_Episode, str | None]] = []
         for completion in self.sampler.step() if self.sampler.busy else []:
             episode = self._waiting.pop(completion)
-            episode.replying.add(completion)
-            replies.append((episode, self._chat.reply(completion.response)))
+            episode.seats[episode.turn.seat].add(completion)
+            replies.append((episode, self._chat.reply_to(episode.turn.messages, completion.response)))
         self._continue(replies)
         finished, self._finished = self._finished, []
         return finished
 
     def _continue(self, replies: list[tuple[_Episode, str | None]]) -> None:
-        sharing: dict[tuple[float, tuple[int, ...]], list[_Episode]] = defaultdict(list)
+        sharing: dict[tuple[float, int, tuple[int, ...]], list[_Episode]] = defaultdict(list)
         for episode, reply in replies:
-            assignment = episode.assignment
-            if prompt := self._next_prompt(episode, reply):
-                sharing[assignment.temperature, tuple(prompt)].append(episode)
+            assignment, rules = episode.assignment, episode.rules
+            with _running_users_code(assignment.problem):
+                prompt = self._next_prompt(episode, reply)
+            if prompt:
+                room = min(rules.max_tokens, rules.max_length - len(prompt))
+                sharing[assignment.temperature, room, tuple(prompt)].append(episode)
             elif all(other.finished for other in self._groups[assignment]):
                 seats = [seat for other in self._groups.pop(assignment) for seat in other.seats.values()]
                 self._finished.append(Group(assignment, seats))
-        for (temperature, tokens), episodes in sharing.items():
+        for (temperature, room, tokens), episodes in sharing.items():
             seeds = [episode.seeds.getrandbits(63) for episode in episodes]
-            room = min(self._max_tokens, self.sampler.limits.max_length - len(tokens))
             request = Request(list(tokens), seeds, room, temperature, self._chat.stop_tokens)
             self._waiting.update(zip(self.sampler.submit(request), episodes, strict=True))
 
     def _next_prompt(self, episode: _Episode, reply: str | None) -> list[int] | None:
         """Run the environment up to its next turn. A seat that has no room left gives empty replies."""
-        limit = self.sampler.limits.max_length
+        limit = episode.rules.max_length
         for _ in range(_MAX_TURNS_WITHOUT_ROOM):
             try:
                 turn = episode.game.send(reply)  # type: ignore[arg-type]
@@ -150,7 +164,8 @@ class Player:
                 return None
             if not isinstance(turn, Turn):
                 raise UserError(f"an environment must yield nvfp4_rl.Turn objects, not {turn!r:.200}.")
-            seat = episode.replying = episode.seats.setdefault(turn.seat, Trajectory(turn.seat))
+            episode.turn = turn
+            seat = episode.seats.setdefault(turn.seat, Trajectory(turn.seat))
             if seat.tokens:
                 prompt = seat.tokens + self._chat.continuation(turn.messages, seat.tokens[-1])
             elif not 0 < len(prompt := self._chat.opening(turn.messages)) < limit:
@@ -162,3 +177,17 @@ class Player:
                 return prompt
             seat.truncated, reply = True, ""
         raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
+
+
+@contextmanager
+def _running_users_code(problem: Problem) -> Iterator[None]:
+    """Make whatever it raises a `UserError`. Even `sys.exit(0)` must not pass for the end of the run."""
+    try:
+        yield
+    except (UserError, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        details = "".join(traceback.format_exception(error)).rstrip()
+        raise UserError(
+            f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{details}"
+        ) from None

@@ -51,6 +51,7 @@ class Sampler:
         shape = (model.layers, 2, (pages + 1) * PAGE, model.kv_heads, model.head_size)
         self._cache = torch.empty(shape, dtype=blueprint.dtype, device=self.device)
         tensors = [self._cache, *self.model.parameters(), *self.model.buffers()]
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._memory = ReleasableMemory(tensors) if releasable and self.device.type == "cuda" else None
         self._graphs: dict[int, tuple[Inputs, torch.cuda.CUDAGraph, _Outputs]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None

@@ -3,12 +3,12 @@
 from collections import deque
 from dataclasses import dataclass
 
+from nvfp4_rl.config.recipe import PREFILL_TOKENS
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.kernels.attention import PAGE
 from nvfp4_rl.rollout.requests import Completion, Request
 
 SCRATCH_PAGE = 0  # takes the writes of the rows that pad a CUDA graph's batch
-_PREFILL_TOKENS = 8192
 
 
 def pages_for(tokens: int) -> int:
@@ -47,9 +47,11 @@ class Scheduler:
     def admit(self) -> list[Admission]:
         """Start as many waiting groups as fit, in order. A group is split only if it cannot fit whole."""
         admissions: list[Admission] = []
-        budget = _PREFILL_TOKENS
-        while self.waiting and budget > 0:
+        budget = PREFILL_TOKENS
+        while self.waiting:
             group = self.waiting[0]
+            if admissions and len(group[0].tokens) > budget:  # the pass's memory is planned for no more
+                break
             shared, rest = divmod(len(group[0].tokens), PAGE)
             # One spare page for each running sequence keeps a newcomer from being preempted at once.
             spare = len(self._free) - shared - len(self.running)

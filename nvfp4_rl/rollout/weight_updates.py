@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nvfp4_rl.config.layout import stage_of_each_layer
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import ExpertLinear
@@ -36,6 +37,7 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
             module.packed.load(formats.from_parts(parts, module.quantization.weights))
         else:
             module.weight.copy_(parts[0])
+        del parts  # or two gathered parameters would be alive at once
 
 
 @torch.no_grad()
@@ -45,16 +47,18 @@ def gather_weights(
     """Yield every whole parameter on every rank, in the format that `policy` gives it."""
     groups = trained.pg_collection
     holders = {weight.name: module for weight, module in trained.holders()}
-    owners = _first_stages(list(holders), groups.pp)
+    layers = stage_of_each_layer(trained.blueprint.architecture.layers, groups.pp.size(), vars(trained.config))
     for name, choice in policy.choices.items():
         if name in skipped:
             continue
-        if owners[name] == groups.pp.rank():
+        owner = choice.weight.stage(layers)
+        if owner == groups.pp.rank():
             parts = _local_parts(holders[name], _scheme(choice, policy))
         else:
             parts = empty_parts(choice, policy, trained.blueprint, groups.ep.size())
-        for part in parts if groups.pp.size() > 1 else ():
-            dist.broadcast(part, group=groups.pp, group_src=owners[name])
+        if groups.pp.size() > 1:
+            for part in parts:
+                dist.broadcast(part, group=groups.pp, group_src=owner)
         if choice.weight.kind == "routed" and groups.ep.size() > 1:
             parts = [_all_gather(part, groups.ep) for part in parts]
         yield name, parts
@@ -68,13 +72,6 @@ def empty_parts(choice: Choice, policy: Policy, blueprint: Blueprint, expert_ran
     if scheme is None:
         return [blueprint.parameter(*shape).data]
     return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
-
-
-def _first_stages(names: list[str], group: Any) -> dict[str, int]:
-    stages = [names] * group.size()
-    if group.size() > 1:
-        dist.all_gather_object(stages, names, group=group)
-    return {name: stage for stage in reversed(range(len(stages))) for name in stages[stage]}
 
 
 def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:

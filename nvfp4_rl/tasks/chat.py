@@ -1,10 +1,13 @@
 """Between text and tokens. What the policy sampled is never tokenized again."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.tasks.final_answer import THOUGHT_END, THOUGHT_START, ends_in_thought
 from nvfp4_rl.tasks.problems import Message
 
 _REPLY = "\ue000reply\ue000"  # private-use characters, which no template writes
@@ -17,6 +20,11 @@ class Chat:
     template: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
+
+    @property
+    def fingerprint(self) -> str:
+        template = self.tokenizer.chat_template if self.template else None
+        return hashlib.sha256(repr((sorted(self.tokenizer.get_vocab().items()), template)).encode()).hexdigest()
 
     def opening(self, messages: str | Sequence[Message]) -> list[int]:
         """Return the tokens that ask for a seat's first reply."""
@@ -34,6 +42,23 @@ class Chat:
 
     def reply(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens)
+
+    def reply_to(self, messages: str | Sequence[Message], tokens: list[int]) -> str:
+        """Return the text that an environment gets. It shows a thought that the prompt opened and nothing closed."""
+        text = self.reply(tokens)
+        if THOUGHT_END not in text and self._opens_thought(messages):
+            return THOUGHT_START + text
+        return text
+
+    def _opens_thought(self, messages: str | Sequence[Message]) -> bool:
+        """A prompt that merely mentions the tag opens nothing."""
+        if self.template:
+            return self._template_opens_thought
+        return self._render(messages).rstrip().endswith(THOUGHT_START)
+
+    @cached_property
+    def _template_opens_thought(self) -> bool:
+        return ends_in_thought(self._render(_REPLY).rpartition(_REPLY)[2])
 
     def _render(self, messages: str | Sequence[Message]) -> str:
         if not self.template:

@@ -61,7 +61,7 @@ def load_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
         raise UserError(f"expected {choices}, not '{name}'.{did_you_mean(name, shipped)}")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
-    except Exception as error:  # it is the user's code, and may raise anything
+    except (Exception, SystemExit) as error:  # it is the user's code, and may raise anything
         raise UserError(f"cannot import {source}: {type(error).__name__}: {error}") from error
     if not callable(function := getattr(module, attribute, None)):
         raise UserError(f"{source} has no function '{attribute}'.{did_you_mean(attribute, dir(module))}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # Bounds the time that the patterns below can take.
 TAIL_CHARACTERS = 8000
+THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -55,16 +56,22 @@ def find_boxes(text: str) -> list[Box]:
 def final_answer(response: str) -> str:
     """Return the last box or marked answer, or else the closing sentence, or else nothing.
 
-    Alternatives that are offered beside the answer come with it, joined by "or".
+    Alternatives that are offered beside the answer come with it, joined by "or". A thought commits to nothing.
     """
-    text = _tidy(response.rpartition("</think>")[2][-TAIL_CHARACTERS:])
+    if ends_in_thought(response):
+        return ""
+    text = _tidy(response.rpartition(THOUGHT_END)[2][-TAIL_CHARACTERS:])
     boxes = find_boxes(text)
     marks = list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))
     if marks and (marked := _marked_answer(text[marks[-1].end() :])):
         return marked
     if boxes:
         return _boxed_answer(text, boxes)
-    return "" if "<think>" in response and "</think>" not in response else _closing_sentence(text)
+    return _closing_sentence(text)
+
+
+def ends_in_thought(text: str) -> bool:
+    return THOUGHT_START in text.rpartition(THOUGHT_END)[2]
 
 
 def _tidy(text: str) -> str:

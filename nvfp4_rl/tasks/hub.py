@@ -9,23 +9,30 @@ from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 from nvfp4_rl.errors import UserError
 
 
-def download(name: str, choose: Callable[[list[str]], list[str]]) -> list[Path]:
+def commit_of(name: str, revision: str | None) -> str:
+    return _snapshot(name, revision, ["README.md"]).name
+
+
+def download(name: str, revision: str | None, choose: Callable[[list[str]], list[str]]) -> list[Path]:
     """Fetch the files that `choose` picks from the data set's full listing."""
     # Any download caches the listing. Choosing from that, and not from the files at hand, keeps an offline
     # run from taking the one cached split for the only one.
-    _snapshot(name, ["README.md"])
+    commit = commit_of(name, revision)
     try:
-        listing = get_cached_repo_tree(name, repo_type="dataset")
+        listing = get_cached_repo_tree(name, repo_type="dataset", revision=commit)
     except errors.CachedRepoTreeNotFoundError as error:
         raise UserError(f"The cache has no file list for {name}. Load it once with the hub in reach.") from error
     files = choose([file.path for file in listing])
-    folder = _snapshot(name, files)
+    folder = _snapshot(name, commit, files)
     return [folder / file for file in files]
 
 
-def _snapshot(name: str, files: list[str]) -> Path:
+def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
+    patterns = list(map(glob.escape, files))
     try:
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=list(map(glob.escape, files))))
+        return Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns))
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"{name} has no branch, tag or commit '{revision}'.") from error
     except errors.GatedRepoError as error:
         raise UserError(f"{name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

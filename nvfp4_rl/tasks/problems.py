@@ -40,6 +40,7 @@ def load_problems(
     *,
     split: Literal["train", "test"] = "train",
     subset: str | None = None,
+    revision: str | None = None,
     prompt_column: str | None = None,
     answer_column: str | None = None,
 ) -> list[Problem]:
@@ -50,7 +51,7 @@ def load_problems(
     rows = 0
     # For each prompt, the first problem with each label and where it was found.
     by_prompt: dict[object, dict[str, tuple[Problem, str]]] = {}
-    for path in find_files(source, split, subset):
+    for path in find_files(source, split, subset, revision):
         for problem, row in _read_problems(path, prompt_column, answer_column):
             rows += row.copies
             labels = by_prompt.setdefault(_ignoring_whitespace(problem.prompt), {})

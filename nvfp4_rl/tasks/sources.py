@@ -23,7 +23,7 @@ _SPLIT_WORDS = {
 _SPLIT_PREFERENCE = {"train": ("train", "unnamed"), "test": ("test", "validation")}
 
 
-def find_files(source: str, split: str, subset: str | None) -> list[Path]:
+def find_files(source: str, split: str, subset: str | None, revision: str | None) -> list[Path]:
     """Return local files in a fixed order, downloading them if `source` names a data set on the hub."""
     path = Path(source).expanduser()
     if source and path.is_dir():
@@ -33,7 +33,7 @@ def find_files(source: str, split: str, subset: str | None) -> list[Path]:
     if _HUB_NAME.fullmatch(source) and format_of(path) is None:
         from nvfp4_rl.tasks import hub  # huggingface_hub is slow to import.
 
-        return hub.download(source, lambda names: choose_files(source, names, split, subset))
+        return hub.download(source, revision, lambda names: choose_files(source, names, split, subset))
     neighbours = map(str, path.parent.glob("*"))
     key = "data.path" if split == "train" else "data.eval_path"
     raise UserError(

@@ -39,6 +39,10 @@ class Task:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.train).encode()).hexdigest()
 
+    @property
+    def held_out_fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.held_out).encode()).hexdigest()
+
 
 def load_task(recipe: Recipe, chat: Chat) -> Task:
     data = recipe.data
@@ -82,7 +86,8 @@ def _load(recipe: Recipe, chat: Chat, key: str, split: Literal["train", "test"])
         problems = GENERATORS[source].problems(split)
     else:
         columns = {"prompt_column": data.prompt_column, "answer_column": data.answer_column}
-        problems = load_problems(source, split=split, subset=data.subset, **columns)
+        revision = data.revision if key == "path" else data.eval_revision
+        problems = load_problems(source, split=split, subset=data.subset, revision=revision, **columns)
     problems = [replace(p, prompt=p.prompt + data.instruction) if isinstance(p.prompt, str) else p for p in problems]
     fitting = [problem for problem in problems if len(chat.opening(problem.prompt)) <= data.max_prompt_tokens]
     if not fitting:

@@ -1,65 +1,75 @@
-"""Saving a stage's state so that a crash at any moment leaves a whole checkpoint.
+"""When a stage saves, what it saves, and going on from that.
 
 step_00000050/
   weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`
   training/     optimizer and value head
-  state.json    format version, recipe, position in the data, and the size of every file
+  state.json    format version, recipe, position in the data, and the size and checksum of every file
 """
 
 import json
 import logging
-import os
-import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import FORMAT_VERSION, Saved, checkpoint_folders
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.config.resuming import changes, same_layout
+from nvfp4_rl.config.saved import Saved, checkpoint_folders
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.megatron_checkpoint import save_megatron
 from nvfp4_rl.tasks.chat import Chat
+from nvfp4_rl.train.checkpoint_files import atomic_folder, remove, verify
 from nvfp4_rl.train.stopping import Stopped
 from nvfp4_rl.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """Save after each `every` steps, unless that is 0, and after step `last`."""
+
+    every: int
+    last: int | None = None
+
+    def is_due(self, step: int) -> bool:
+        return step == self.last or bool(self.every and step % self.every == 0)
+
+
 class Checkpoints:
     def __init__(
-        self, parent: Path, recipe: Recipe, trainer: Trainer, chat: Chat, every: int, last: int | None, **inputs: str
+        self, parent: Path, recipe: Recipe, trainer: Trainer, chat: Chat, schedule: Schedule, inputs: Mapping[str, str]
     ) -> None:
-        """Save after each `every` steps and after step `last`. `inputs` are fingerprints of what the stage reads."""
-        self._parent, self._recipe, self._trainer, self._chat = parent, recipe, trainer, chat
-        self._every, self._last, self._inputs = every, last, inputs
+        """`inputs` are fingerprints of what the stage reads."""
+        self.parent = parent
+        self._recipe, self._trainer, self._chat = recipe, trainer, chat
+        self._schedule, self._inputs = schedule, inputs
+        self._world = trainer.passes.world
         self.step = self._saved_step = 0
         self._position: dict[str, Any] = {}
 
     def restore(self, saved: Saved) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
-        for key, fingerprint in self._inputs.items():
-            if saved.state["inputs"].get(key, fingerprint) != fingerprint:
-                problem = f"its content has changed since {saved.folder} was saved. Set another output_dir."
-                raise self._recipe.error(key, problem)
-        for key, change in saved.changes(self._recipe).items():
+        verify(saved, saved.files(saved.folder / "training"), self._world)
+        for key, change in changes(saved, self._recipe).items():
             logger.warning(f"{key} changes from {change} at step {saved.step}.")
-        if self._recipe.optimizer.schedule == "cosine" and saved.state["recipe"]["steps"] != self._recipe.steps:
+        if self._recipe.optimizer.schedule == "cosine" and saved.recipe.steps != self._recipe.steps:
             logger.warning("The cosine schedule now ends at another step, so the learning rate jumps.")
-        if not (same_layout := saved.same_layout(self._recipe)):
+        if not (with_optimizer := same_layout(saved, self._recipe)):
             logger.warning("The layout has changed, so Adam's moments start afresh.")
-        self._trainer.load(saved.folder / "training", with_optimizer=same_layout)
+        self._trainer.load(saved.folder / "training", with_optimizer)
         self._trainer.guard.recent_norms = saved.state["recent_norms"]
         self.step = self._saved_step = saved.step
         logger.info(f"Resuming from {saved.folder}")
 
     def completed(self, step: int, **position: Any) -> None:
         self.step, self._position = step, position
-        if step == self._last or (self._every and step % self._every == 0):
+        if self._schedule.is_due(step):
             self.save()
 
     @contextmanager
@@ -74,15 +84,26 @@ class Checkpoints:
         """Save the last completed step, unless that is done."""
         if self.step == self._saved_step:
             return
+        start, target = time.perf_counter(), self.parent / f"step_{self.step:08}"
         state = {"step": self.step, "inputs": self._inputs, "recent_norms": self._trainer.guard.recent_norms}
-        with atomic_folder(self._parent / f"step_{self.step:08}", self._recipe, state | self._position) as folder:
+        with atomic_folder(target, self._recipe, state | self._position, self._world) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
             (folder / "training").mkdir(exist_ok=True)
             self._trainer.save(folder / "training")
         self._saved_step = self.step
-        if dist.get_rank() == 0:
-            for old in checkpoint_folders(self._parent)[: -self._recipe.checkpoint.keep]:
-                _remove(old)
+        self._report(target, time.perf_counter() - start)
+        if self._world.rank == 0:
+            for old in checkpoint_folders(self.parent)[: -self._recipe.checkpoint.keep]:
+                remove(old)
+
+    def _report(self, target: Path, seconds: float) -> None:
+        logger.info(f"Saved {target} in {seconds:.1f} s")
+        launch = self._recipe.launch
+        if launch.executor == "slurm" and seconds > launch.slurm.save_seconds / 2:
+            logger.warning(
+                f"That is over half of launch.slurm.save_seconds, {launch.slurm.save_seconds}. "
+                "Raise it, or the save at a time limit may not finish."
+            )
 
 
 def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
@@ -93,47 +114,3 @@ def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
         generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}
         (folder / "generation_config.json").write_text(json.dumps(generation))
         chat.tokenizer.save_pretrained(folder)
-
-
-@contextmanager
-def atomic_folder(target: Path, recipe: Recipe, state: dict[str, Any]) -> Iterator[Path]:
-    """Let all ranks write into a folder that becomes `target` only when it is whole and on the disk."""
-    partial, leader = target.with_suffix(".partial"), dist.get_rank() == 0
-    try:
-        if leader:
-            for leftover in target.parent.glob("*.partial"):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir(parents=True)
-        dist.barrier()
-        yield partial
-        dist.barrier()
-        if leader:
-            _seal(partial, state | {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json")})
-            partial.rename(target)
-            _sync(target.parent)
-    except (OSError, CheckpointException) as error:
-        free = shutil.disk_usage(recipe.output_dir).free
-        shutil.rmtree(partial, ignore_errors=True)
-        cause = "the disk is full" if free < 1 << 20 else str(error).strip().splitlines()[-1]
-        raise UserError(f"could not write {target}: {cause}. Earlier checkpoints are intact.") from None
-    dist.barrier()
-
-
-def _remove(folder: Path) -> None:
-    """Take the name away first, so that a half-deleted folder is never taken for a checkpoint."""
-    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
-
-
-def _seal(folder: Path, state: dict[str, Any]) -> None:
-    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    (folder / "state.json").write_text(json.dumps(state | {"files": files}, indent=2))
-    for path in (*folder.rglob("*"), folder):
-        _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import Saved, latest
+from nvfp4_rl.config.resuming import changes, check_architecture
+from nvfp4_rl.config.saved import Saved, latest
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, World, start_world
 from nvfp4_rl.precision.inventory import Weight
@@ -21,7 +22,7 @@ from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.rollouts import Rollouts
 from nvfp4_rl.train.samplers import ColocatedSamplers
 from nvfp4_rl.train.sensitivity import harm_by_projection
-from nvfp4_rl.train.stopping import StopSignal
+from nvfp4_rl.train.stopping import Stopped, StopSignal
 from nvfp4_rl.train.summaries import eval_metrics
 from nvfp4_rl.train.workbench import Workbench
 
@@ -49,13 +50,15 @@ def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: 
         raise recipe.error("precision.experts", "there is nothing to measure: name the format that you plan to use.")
     precision = recipe.precision.model_copy(update={"overrides": []})
     short = {"max_tokens": min(tokens, recipe.rollout.max_tokens), "exact": False, "precision": None}
-    changes = {
+    overrides = {
         "precision": precision,
         "rollout": recipe.rollout.model_copy(update=short | {"prompts": prompts, "max_staleness": 0}),
-        "eval": recipe.eval.model_copy(update={"samples": 1, "temperature": recipe.rollout.temperature}),
+        "eval": recipe.eval.model_copy(
+            update={"samples": 1, "temperature": recipe.rollout.temperature, "max_tokens": None}
+        ),
         "trainer": recipe.trainer.model_copy(update={"recompute": False, "spec": "nvfp4_rl"}),
     }
-    recipe = recipe.model_copy(update=changes)
+    recipe = recipe.model_copy(update=overrides)
     with _subject(recipe, device_type) as subject:
         problems = Random(recipe.seed).sample(subject.task.train, min(prompts, len(subject.task.train)))
         groups = Rollouts(recipe, replace(subject.task, held_out=problems), subject.samplers).evaluate()
@@ -69,22 +72,26 @@ def measure_sensitivity(recipe: Recipe, device_type: str, prompts: int, tokens: 
 def _subject(recipe: Recipe, device_type: str) -> Iterator[_Subject]:
     """Load the run's newest weights, or without a run those of `model.path`, in the sampler's precision."""
     saved, pretrained = latest(Path(recipe.output_dir, "checkpoints")), Path(recipe.output_dir, "pretrained")
-    with start_world(Rendezvous.of_job(), recipe.parallel, device_type) as world:
+    with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         bench = Workbench(recipe, world, StopSignal())
-        weights = _saved_weights(saved, recipe) if saved else pretrained if pretrained.exists() else bench.source
+        weights = _saved_weights(saved, bench) if saved else pretrained if pretrained.exists() else bench.source
         if weights is None:
             raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
         logger.info(f"Measuring {weights}")
         task, model = load_task(recipe, bench.chat), bench.frozen_model("rollout", weights)
         samplers = ColocatedSamplers(world, bench.player(), frozenset(), bench.stop)
         samplers.update(model, version=0)
-        yield _Subject(world, weights, model, task, samplers)
+        try:
+            yield _Subject(world, weights, model, task, samplers)
+        except Stopped as stopped:
+            raise stopped.failure or stopped from None
 
 
-def _saved_weights(saved: Saved, recipe: Recipe) -> Path:
-    if change := saved.changes(recipe).get("model.path"):
+def _saved_weights(saved: Saved, bench: Workbench) -> Path:
+    recipe = bench.recipe
+    if change := changes(saved, recipe).get("model.path"):
         raise recipe.error(
             "model.path", f"changed from {change}. To measure it and not the run, set another output_dir."
         )
-    saved.verify()
-    return saved.folder / "weights"
+    check_architecture(saved, recipe, bench.architecture)
+    return saved.weights

@@ -30,17 +30,26 @@ class Learner:
     """
 
     def __init__(self, recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> None:
-        self._recipe, self._trainer, self._reference = recipe, trainer, reference
+        self._recipe, self.trainer, self._reference = recipe, trainer, reference
+
+    @property
+    def policy(self) -> LanguageModel:
+        return self.trainer.model
+
+    def pause(self) -> None:
+        """A sampler is about to run."""
+        if self._recipe.rollout.release_memory and not self._recipe.sampler_ranks:
+            self.trainer.release_gradients()
 
     def prepare(self, groups: Sequence[Group], version: int) -> list[Sample]:
-        algorithm, rollout, passes = self._recipe.algorithm, self._recipe.rollout, self._trainer.passes
+        algorithm, rollout, passes = self._recipe.algorithm, self._recipe.rollout, self.trainer.passes
         peers = [(group.assignment.number, seat) for group in groups for seat in group.by_seat()]
         samples = [_sample(trajectory, number, version) for number, seat in peers for trajectory in seat]
         several_updates = algorithm.mini_batches * algorithm.epochs > 1
         sampler_knows_old = rollout.exact and all(sample.columns["fresh"].all() for sample in samples)
 
         if algorithm.name == "ppo" or rollout.audit or (several_updates and not sampler_knows_old):
-            for sample, scores in zip(samples, passes.score(self._trainer.model, samples), strict=True):
+            for sample, scores in zip(samples, passes.score(self.trainer.model, samples), strict=True):
                 sample.columns["old"] = scores["logprobs"]
                 if "values" in scores:
                     sample.columns["value"] = scores["values"]
@@ -63,9 +72,9 @@ class Learner:
     def update(self, samples: list[Sample], step: int) -> dict[str, Any]:
         """Return the mean metrics of the step's updates, and the gap before the first of them."""
         scale = lr_scale(self._recipe.optimizer, step, self._recipe.steps)
-        self._trainer.seed_rounding(self._recipe.seed, step)
+        self.trainer.seed_rounding(self._recipe.seed, step)
         objective = partial(loss, self._recipe.algorithm)
-        updates = [self._trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
+        updates = [self.trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
         if self._recipe.rollout.audit:
             columns = [torch.cat([sample.columns[name] for sample in samples]) for name in ("old", "sampled", "fresh")]
             gap = {name: value.item() for name, value in _gap(*columns).items()}

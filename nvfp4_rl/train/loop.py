@@ -1,21 +1,37 @@
 """The RL loop."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.report.run_log import RunLog, Stopwatch
+from nvfp4_rl.report.run_log import RunLog
+from nvfp4_rl.rollout.episodes import Group
 from nvfp4_rl.tasks.chat import Chat
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.phases import AllocatorGauge, Phases
 from nvfp4_rl.train.rollouts import Rollouts
 from nvfp4_rl.train.summaries import eval_metrics, rollout_metrics, shown_episodes
+
+
+def take_step(step: int, rollouts: Rollouts, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
+    """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
+    with phase("rollout"):
+        groups, dropped = rollouts.collect(version=step - 1)
+    rollouts.samplers.pause()
+    with phase("advantages"):
+        samples = learner.prepare(groups, version=step - 1)
+    with phase("train"):
+        metrics = learner.update(samples, step)
+    learner.pause()
+    with phase("weight_update"):
+        rollouts.samplers.update(learner.policy, version=step)
+    return groups, metrics | rollout_metrics(groups, version=step - 1) | {"dropped_groups": dropped} | phase.metrics()
 
 
 @dataclass(frozen=True)
 class Loop:
     recipe: Recipe
-    policy: LanguageModel
     rollouts: Rollouts
     learner: Learner
     checkpoints: Checkpoints
@@ -23,22 +39,13 @@ class Loop:
     chat: Chat
 
     def run(self) -> None:
-        """The policy's version is the number of steps that are done."""
-        done, samplers = self.checkpoints.step, self.rollouts.samplers
-        samplers.update(self.policy, version=done)
+        done, world = self.checkpoints.step, self.learner.trainer.passes.world
+        gauge = AllocatorGauge() if world.device.type == "cuda" else None
+        self.learner.pause()
+        self.rollouts.samplers.update(self.learner.policy, version=done)
         self._evaluate_if_due(done)
         for step in range(done + 1, self.recipe.steps + 1):
-            watch = Stopwatch()
-            with watch("rollout"):
-                groups, dropped = self.rollouts.collect(version=step - 1)
-                samplers.pause()
-            with watch("advantages"):
-                samples = self.learner.prepare(groups, version=step - 1)
-            with watch("train"):
-                metrics = self.learner.update(samples, step)
-            with watch("weight_update"):
-                samplers.update(self.policy, version=step)
-            metrics |= rollout_metrics(groups, version=step - 1) | {"dropped_groups": dropped} | watch.seconds
+            groups, metrics = take_step(step, self.rollouts, self.learner, Phases(world, gauge))
             self.log.step(step, metrics, shown_episodes(groups, self.chat))
             self.checkpoints.completed(step, rollouts=self.rollouts.state())
             self._evaluate_if_due(step)

@@ -34,7 +34,7 @@ class Passes:
             return loss, {name: value.detach() for name, value in (statistics | {"loss": loss}).items()}
 
         local = self._run(model, samples, finish, forward_only=False)
-        parts = self.world.gather([{name: value.item() for name, value in part.items()} for part in local])
+        parts = self._all_statistics([{name: value.item() for name, value in part.items()} for part in local])
         return {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
 
     @torch.no_grad()
@@ -48,7 +48,13 @@ class Passes:
             return scores["logprobs"].sum(), list(zip(micro.members, each, strict=True))
 
         local = self._run(model, samples, finish, forward_only=True)
-        by_number = dict(self.world.gather([pair for part in local for pair in part]))
+        return self._all_scores([pair for part in local for pair in part], samples)
+
+    def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
+        return self.world.gather(local)
+
+    def _all_scores(self, local: list[tuple[int, Scores]], samples: Sequence[Sample]) -> list[Scores]:
+        by_number = dict(self.world.gather(local))
         return [by_number[number] for number in range(len(samples))]
 
     def _run(

@@ -1,21 +1,23 @@
 """The optional first stage: next-token training, which ends in a Megatron checkpoint for RL to start from."""
 
 import logging
-import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from nvfp4_rl.config.run_folder import Saved, check_layout, latest
+from nvfp4_rl.config.resuming import check_architecture, check_layout, has_changed, same_pretraining
+from nvfp4_rl.config.saved import Saved, checkpoint_folders, latest_pretraining
 from nvfp4_rl.report.run_log import Journal, Progress
 from nvfp4_rl.report.trackers import tracking
-from nvfp4_rl.train.checkpoints import Checkpoints, atomic_folder, save_model
+from nvfp4_rl.train.checkpoint_files import atomic_folder, remove
+from nvfp4_rl.train.checkpoints import Checkpoints, Schedule, save_model
 from nvfp4_rl.train.corpus import Corpus, load_corpus
 from nvfp4_rl.train.packing import MicroBatch, Sample
 from nvfp4_rl.train.passes import Passes, Scores, Statistics
+from nvfp4_rl.train.records import record_settings
 from nvfp4_rl.train.trainer import Trainer, lr_scale
 from nvfp4_rl.train.workbench import Workbench
 
@@ -26,35 +28,38 @@ def pretrained(bench: Workbench) -> Path:
     """Return the stage's result, and make it if it is not there."""
     recipe, corpus = bench.recipe, load_corpus(bench.recipe, bench.chat)
     result, parent = (Path(recipe.output_dir, name) for name in ("pretrained", "pretrain_checkpoints"))
-    saved = Saved.read(result) if result.exists() else latest(parent)
-    if saved:
-        if not saved.same_pretraining(recipe) or saved.state["inputs"]["pretrain.data"] != corpus.fingerprint:
+    inputs = {"pretrain.data": corpus.fingerprint}
+    if saved := latest_pretraining(Path(recipe.output_dir)):
+        if not same_pretraining(saved, recipe) or has_changed(saved, "pretrain.data", corpus.fingerprint):
             problem = f"{saved.folder} was pretrained with other settings or data. Set another output_dir."
             raise recipe.error("pretrain", problem)
-        saved.verify()
-    if saved and saved.folder == result:
-        return result
+        saved.check_sizes(saved.files())
+        check_architecture(saved, recipe, bench.architecture)
+        if saved.folder == result:
+            return result
+        check_layout(saved, recipe)
 
-    trainer = _train(bench, corpus, parent, saved)
-    state = {"step": recipe.pretrain.steps, "inputs": {"pretrain.data": corpus.fingerprint}}
-    with atomic_folder(result, recipe, state) as folder:
+    trainer = _train(bench, corpus, parent, saved, inputs)
+    with atomic_folder(result, recipe, {"step": recipe.pretrain.steps, "inputs": inputs}, bench.world) as folder:
         save_model(trainer.model, bench.chat, folder)
-    if dist.get_rank() == 0:
-        shutil.rmtree(parent, ignore_errors=True)
+    if bench.world.rank == 0:
+        for checkpoint in checkpoint_folders(parent):
+            remove(checkpoint)
+        with suppress(OSError):  # there is none, or it holds files that are not ours
+            parent.rmdir()
     logger.info(f"Saved the pretrained model in {result}")
     return result
 
 
-def _train(bench: Workbench, corpus: Corpus, parent: Path, saved: Saved | None) -> Trainer:
+def _train(bench: Workbench, corpus: Corpus, parent: Path, saved: Saved | None, inputs: dict[str, str]) -> Trainer:
     recipe, settings, world = bench.recipe, bench.recipe.pretrain, bench.world
-    model = bench.model("pretrain", saved.folder / "weights" if saved else bench.source)
+    model = bench.model("pretrain", saved.weights if saved else bench.source)
     passes = Passes(world, recipe.trainer.micro_batch_tokens, balance_loss=settings.balance_loss)
     trainer = Trainer(model, passes, settings.optimizer, bench.megatron)
-    inputs = {"pretrain.data": corpus.fingerprint}
-    checkpoints = Checkpoints(parent, recipe, trainer, bench.chat, settings.checkpoint_every, None, **inputs)
+    checkpoints = Checkpoints(parent, recipe, trainer, bench.chat, Schedule(settings.checkpoint_every), inputs)
     if saved:
-        check_layout(saved, recipe)
         checkpoints.restore(saved)
+    record_settings(bench)
     journal = Journal(Path(recipe.output_dir, "pretrain.jsonl"), checkpoints.step, world.rank == 0)
     progress = Progress("pretrain", checkpoints.step, settings.steps)
     with tracking(recipe, "pretrain", checkpoints.step, world.rank == 0) as track, checkpoints.saving_on_stop():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import World
 from nvfp4_rl.rollout.episodes import Assignment, Group, Player
@@ -16,7 +17,10 @@ class Samplers(Protocol):
     def start(self, assignments: Sequence[Assignment]) -> None: ...
 
     def wait(self) -> list[Group]:
-        """Return the groups that have finished since the last call: at least one."""
+        """Return the groups that have finished since the last call: at least one.
+
+        Only this call raises `Stopped`, so a sampler's failure always finds the trainer between two steps.
+        """
 
     def pause(self) -> None:
         """The trainer is about to run, and the next call will be `update`."""
@@ -29,23 +33,29 @@ class ColocatedSamplers:
 
     def __init__(self, world: World, player: Player, frozen: frozenset[str], stop: StopSignal) -> None:
         self._world, self._player, self._frozen, self._stop = world, player, frozen, stop
+        self.sampler = player.sampler
+        self._to_start: list[Assignment] = []
 
     def update(self, model: LanguageModel, version: int) -> None:
-        update_sampler(self._player.sampler, model, version, self._frozen)
+        update_sampler(self.sampler, model, version, self._frozen)
 
     def start(self, assignments: Sequence[Assignment]) -> None:
-        for assignment in assignments[self._world.rank :: self._world.size]:
-            self._player.start(assignment)
+        self._to_start += assignments[self._world.rank :: self._world.size]
 
     def wait(self) -> list[Group]:
-        groups = []
-        while self._player.busy and not self._stop.received:
-            groups += self._player.step()
-        self._stop.check(self._world)
+        groups, failure = [], None
+        try:
+            while self._to_start:
+                self._player.start(self._to_start.pop(0))
+            while self._player.busy and not self._stop.received:
+                groups += self._player.step()
+        except UserError as error:
+            failure = error
+        self._stop.check(self._world, failure)
         return self._world.gather(groups)
 
     def pause(self) -> None:
-        self._player.sampler.release()
+        self.sampler.release()
 
     def close(self) -> None:
         pass

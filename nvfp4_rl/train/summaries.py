@@ -29,9 +29,12 @@ def eval_metrics(groups: Sequence[Group], samples: int) -> dict[str, Any]:
     """A reward of 1 or more counts as correct."""
     counts = [(len(g.trajectories), sum(trajectory.reward >= 1 for trajectory in g.trajectories)) for g in groups]
     powers = (1 << power for power in range(samples.bit_length()))
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     return {
         "accuracy": fmean(correct / total for total, correct in counts),
-        "reward": fmean(trajectory.reward for group in groups for trajectory in group.trajectories),
+        "reward": fmean(trajectory.reward for trajectory in trajectories),
+        "response_length": fmean(len(trajectory.sampled) for trajectory in trajectories),
+        "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
         "problems": len(groups),
         **{f"pass@{k}": fmean(pass_at(k, *count) for count in counts) for k in sorted({*powers, samples})},
     }

@@ -64,9 +64,29 @@ class Trainer:
 
     def accumulate(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
         """Compute and reduce the gradient, and return the objective's statistics."""
+        self.restore_gradients()
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
         return self.passes.backward(self.ddp, samples, objective)
+
+    @property
+    def gradient_bytes(self) -> int:
+        buffers = (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)
+        return sum(buffer.grad_data.untyped_storage().nbytes() for buffer in buffers)
+
+    def release_gradients(self) -> None:
+        """Give their memory back until the next `accumulate`."""
+        self.ddp.offload_grad_buffers()
+
+    def restore_gradients(self) -> None:
+        self.ddp.restore_grad_buffers(synchronize=False)
+
+    def optimizer_tensors(self) -> Iterator[torch.Tensor]:
+        """Yield this rank's share of the weights that Adam updates, and their moments."""
+        for adam in (part.optimizer for part in self._optimizers()):
+            for group in adam.param_groups:
+                for parameter in group["params"]:
+                    yield from (parameter, adam.state[parameter]["exp_avg"], adam.state[parameter]["exp_avg_sq"])
 
     def gradient_shards(self) -> Iterator[tuple[Weight, Any, slice]]:
         """Yield the part of each flattened `main_grad` that is reduced on this rank. No two ranks overlap."""
@@ -165,4 +185,4 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) 
         ParamKey(attr="keeps_its_size"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": _VALUE_HEAD, "wd_mult": 0.0},
     }
-    return get_megatron_optimizer(config, [ddp], overrides)
+    return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)

@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nvfp4_rl.commands.main import nvfp4_rl
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.report.trackers import tracking
-from tests.processes import TINY, records, train
+from tests.forked import train
+from tests.processes import TINY, records
 
 HOSTILE = '</td><script>alert(1)</script><img src="https://example.com/x"> {{ 7 * 7 }} $x^$ &amp;'
 

@@ -7,7 +7,7 @@ import torch
 
 from nvfp4_rl import Message, Problem, Turn
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.episodes import Assignment, Player
+from nvfp4_rl.rollout.episodes import Assignment, Player, Rules
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.tasks import nim
 from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
@@ -21,7 +21,7 @@ CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
 
 def start(world, environment, model=None, samples=1, max_tokens=4, **options):
     sampler = sampler_for(world, model or random_model(world, BYTES), **options)
-    player = Player(sampler, CHAT, {False: environment}, max_tokens)
+    player = Player(sampler, CHAT, {False: Rules(environment, max_tokens, sampler.limits.max_length)})
     player.start(Assignment(0, Problem("hi", ""), samples, 1.0, seed=0))
     return player
 
@@ -113,9 +113,8 @@ def test_nim_from_five_stones(moves, winner):
 
 
 def test_against_the_fixed_opponent_the_policy_has_one_seat(world):
-    player = Player(
-        sampler_for(world, random_model(world, BYTES)), CHAT, {True: partial(nim.play, opponent="random")}, 2
-    )
+    rules = Rules(partial(nim.play, opponent="random"), max_tokens=2, max_length=256)
+    player = Player(sampler_for(world, random_model(world, BYTES)), CHAT, {True: rules})
     player.start(Assignment(0, Problem("9", ""), 12, 1.0, seed=0, evaluating=True))
     trajectories = finish(player).trajectories
     assert len(trajectories) == 12

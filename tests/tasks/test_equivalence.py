@@ -12,6 +12,7 @@ import pytest
 
 from nvfp4_rl import math_reward
 from nvfp4_rl.tasks import equivalence
+from tests.processes import HANG_SECONDS, wait_until
 
 TOWER = "9^{9^{9^9}}"
 
@@ -40,7 +41,7 @@ def has_ended(process):
 def test_a_tower_of_powers_is_wrong_and_other_threads_still_get_their_rewards(caplog):
     responses = [rf"\boxed{{{TOWER}}}", r"\boxed{\frac{68}{2}}", r"\boxed{\frac{69}{2}}", r"\boxed{\sqrt{1156}}"]
     with ThreadPoolExecutor(2) as threads:
-        rewards = list(threads.map(math_reward, responses, ["34"] * 4, timeout=60))
+        rewards = list(threads.map(math_reward, responses, ["34"] * 4, timeout=HANG_SECONDS))
     assert rewards == [0.0, 1.0, 0.0, 1.0]
     assert "counts as wrong" in caplog.text
 
@@ -49,7 +50,7 @@ def test_an_idle_worker_ends_with_its_input_and_is_replaced(pool):
     assert pool.are_equal("2", "4/2")
     (worker,) = pool.workers
     worker.requests.close()  # As when the parent is killed.
-    assert worker.process.wait(timeout=30) == 0
+    assert worker.process.wait(timeout=HANG_SECONDS) == 0
     assert pool.are_equal("2", "6/3")
 
 
@@ -78,10 +79,7 @@ sys.stdin.read()
         if ending != "exit":
             time.sleep(0.2)
             script.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while not has_ended(worker):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: has_ended(worker))
 
 
 def test_a_forked_child_starts_its_own_worker(tmp_path):

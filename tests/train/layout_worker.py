@@ -9,7 +9,8 @@ import torch
 
 from nvfp4_rl.patches import cpu_without_fused
 
-cpu_without_fused.apply()
+if sys.argv[3] == "cpu":
+    cpu_without_fused.apply()
 
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
@@ -41,7 +42,7 @@ def whole_gradients(world, trainer):
     pieces = []
     for weight, parameter, span in trainer.gradient_shards():
         first = trainer.model.local_experts().start * parameter[0].numel() if weight.kind == "routed" else 0
-        pieces.append((weight, first + span.start, parameter.main_grad.flatten()[span].clone()))
+        pieces.append((weight, first + span.start, parameter.main_grad.flatten()[span].cpu().clone()))
     gradients = {}
     for weight, start, values in world.gather(pieces):
         gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[start : start + len(values)] = values
@@ -62,7 +63,7 @@ def measure(world, config, precision, recompute):
 
 
 if __name__ == "__main__":
-    with start_world(Rendezvous.of_job(), Parallel(**json.loads(sys.argv[1])), "cpu") as world:
+    with start_world(Rendezvous.of_job(), Parallel(**json.loads(sys.argv[1])), sys.argv[3]) as world:
         results = {name: measure(world, *case) for name, case in CASES.items()}
         if world.rank == 0:
             torch.save(results, Path(sys.argv[2]))

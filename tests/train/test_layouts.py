@@ -1,4 +1,4 @@
-"""Parallel layouts against one process, on real processes over gloo."""
+"""Parallel layouts against one process, on real processes over gloo and over NCCL."""
 
 import json
 import socket
@@ -7,18 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests import forked
 from tests.helpers import assert_near
-from tests.processes import ENVIRONMENT, python_command, records, run, train, train_command
+from tests.processes import ENVIRONMENT, python_command, records, run, train_command
 
 
-def measured(folder, ranks, **layout):
-    run(python_command("-m", "tests.train.layout_worker", json.dumps(layout), folder / "out.pt", ranks=ranks))
+def measured(folder, ranks, device, **layout):
+    arguments = (json.dumps(layout), folder / "out.pt", device)
+    run(python_command("-m", "tests.train.layout_worker", *arguments, ranks=ranks, device=device))
     return torch.load(folder / "out.pt")
 
 
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return measured(tmp_path_factory.mktemp("alone"), 1)
+def alone(tmp_path_factory, device):
+    return measured(tmp_path_factory.mktemp("alone"), 1, device)
 
 
 @pytest.mark.parametrize(
@@ -26,8 +33,8 @@ def alone(tmp_path_factory):
     [(2, {"expert": 2}), (2, {}), (2, {"pipeline": 2}), (4, {"expert": 2, "pipeline": 2})],
     ids=["expert", "data", "pipeline", "expert-and-pipeline"],
 )
-def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone, tmp_path, ranks, layout):
-    for case, result in measured(tmp_path, ranks, **layout).items():
+def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone, tmp_path, device, ranks, layout):
+    for case, result in measured(tmp_path, ranks, device, **layout).items():
         expected = alone[case]
         assert result["loss"] == pytest.approx(expected["loss"], rel=1e-6)
         assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
@@ -56,7 +63,7 @@ def train_on_two_nodes(folder, *settings):
 
 def test_a_run_with_experts_on_two_nodes_samples_what_one_process_does(tmp_path):
     settings = ["algorithm.name=ppo", "algorithm.kl=0.1", "steps=2"]
-    train(tmp_path / "one", *settings, "trainer.micro_batch_tokens=1000")
+    forked.train(tmp_path / "one", *settings, "trainer.micro_batch_tokens=1000")
     train_on_two_nodes(tmp_path / "two", *settings, "parallel.expert=2")
     one, two = (records(tmp_path / name) for name in ("one", "two"))
     for name in ("reward", "tokens", "loss", "value_loss", "entropy", "grad_norm"):

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.parallel import Rendezvous
 from nvfp4_rl.train import overlap
 from nvfp4_rl.train.overlap import Bridge
+from nvfp4_rl.train.stopping import StopSignal
 from tests.processes import ROOT, records, train
 
 OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
@@ -39,10 +40,10 @@ def test_a_sampler_that_falls_silent_is_noticed(monkeypatch):
     monkeypatch.setattr(overlap, "time", SimpleNamespace(monotonic=lambda: now[0]))
     for now[0] in (0.0, 100.0, 200.0):
         store.add("beat 1", 1)
-        trainer.check_beats()
+        trainer.check_beats(StopSignal())
     now[0] += 61
-    with pytest.raises(UserError, match="sampler 1 has been silent"):
-        trainer.check_beats()
+    with pytest.raises(Outage, match="sampler 1 has been silent"):
+        trainer.check_beats(StopSignal())
 
 
 def test_the_job_fails_when_a_sampler_dies(tmp_path):

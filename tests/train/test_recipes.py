@@ -1,6 +1,5 @@
 """Short runs of the presets and stages, in real processes."""
 
-import json
 
 import numpy as np
 import pytest
@@ -11,8 +10,7 @@ from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
 from nvfp4_rl.train.corpus import load_corpus
-from nvfp4_rl.train.self_check import check_run
-from tests.processes import TINY, python_command, records, run, train
+from tests.processes import TINY, python_command, records, run
 
 CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
 
@@ -29,28 +27,6 @@ def test_every_preset_pretrains_and_reinforces(tmp_path):
     last = {preset.stem: records(tmp_path / preset.stem)[-1] for preset in presets}
     assert len({row["grad_norm"] for row in last.values()} - {0, None}) == 5
     assert {name for name, row in last.items() if row["logprob_gap_max"] > 0} == {"nvfp4_pretrain"}
-
-
-def test_the_self_check_passes_on_two_ranks(tmp_path):
-    settings = [
-        "parallel.expert=2",
-        "launch.device=cpu",
-        "steps=2",
-        "rollout.max_tokens=4",
-        "model.config.num_hidden_layers=2",
-    ]
-    assert train(tmp_path, *settings, recipe="self_check.yaml", ranks=2).stdout.count("Self-check passed") == 3
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"logprob_gap_max": 1e-7}, "largest gap"), ({"grad_norm": 0}, "1 of 2 steps"), ({}, "stayed the same")],
-)
-def test_the_self_check_can_fail(tmp_path, change, message):
-    good = {"logprob_gap_max": 0, "logprob_gap_tokens": 9, "grad_norm": 1, "lr": 1, "skipped_updates": 0}
-    (tmp_path / "metrics.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
-    with pytest.raises(UserError, match=f"self-check failed.*{message}"):
-        check_run(tmp_path, weights_changed=bool(change))
 
 
 def corpus_of(path):

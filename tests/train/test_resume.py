@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.config.run_folder import resumable
+from nvfp4_rl.config.resuming import resumable
 from nvfp4_rl.errors import UserError
+from tests import forked
 from tests.helpers import assert_near, assert_same_bits
 from tests.processes import (
     ENVIRONMENT,
@@ -39,7 +40,7 @@ def assert_same_run(folder, unbroken):
 
 @pytest.fixture(scope="module")
 def halfway(tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("halfway"), *EVERYTHING, "steps=2")
+    forked.train(folder := tmp_path_factory.mktemp("halfway"), *EVERYTHING, "steps=2")
     return folder
 
 
@@ -52,8 +53,8 @@ def test_two_steps_and_two_more_equal_four(copy, tmp_path):
     with (copy / "metrics.jsonl").open("a") as log:  # what a crash during a later step leaves
         log.write('{"step": 3, "reward": -1}\n{"step": 4, "rew')
     (copy / "checkpoints/step_00000003.partial").mkdir()
-    train(copy, *EVERYTHING)
-    train(unbroken := tmp_path / "unbroken", *EVERYTHING)
+    forked.train(copy, *EVERYTHING)
+    forked.train(unbroken := tmp_path / "unbroken", *EVERYTHING)
     assert_same_run(copy, unbroken)
     assert records(copy)[2]["kl"] > 0
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["step_00000003", "step_00000004"]
@@ -94,7 +95,7 @@ def test_weights_go_on_under_another_layout_when_asked(copy):
 
 def test_changed_settings_of_adam_take_effect_after_a_resume(copy):
     before = final_weights(copy)
-    output = train(copy, *EVERYTHING, "steps=3", "optimizer.weight_decay=500").stdout
+    output = forked.train(copy, *EVERYTHING, "steps=3", "optimizer.weight_decay=500").stdout
     assert "optimizer.weight_decay changes from 0.1 to 500.0" in output
     name = "output_layer.weight"
     assert_near(final_weights(copy)[name], before[name] / 4, 0.2)  # two updates, each by 1 - 500 * lr
@@ -142,7 +143,7 @@ def test_a_newer_format_is_refused(copy):
 
 
 def test_eval_reads_the_newest_weights(halfway):
-    command = python_command("-m", "nvfp4_rl", "eval", TINY, f"output_dir={halfway}", "eval.samples=3")
-    result = json.loads(run(command).stdout.splitlines()[-1])
+    output = forked.nvfp4_rl("eval", TINY, f"output_dir={halfway}", "eval.samples=3").stdout
+    result = json.loads(output.splitlines()[-1])
     assert result["weights"].endswith("step_00000002/weights")
     assert result["accuracy"] == result["pass@3"] == records(halfway, "eval")[-1]["accuracy"]

@@ -1,0 +1,76 @@
+# shellcheck shell=bash disable=SC2154
+# What our batch script adds to NeMo-Run's, which would requeue after every failure and never after a time-out.
+# It runs outside any container, so it is plain bash. The launcher sets run_dir, requeues and retries before it.
+
+log=$run_dir/logs/job-$SLURM_JOB_ID.log
+final=${log%.log}.final    # a rank makes it after a mistake, and the launcher on Ctrl-C
+stalls=${log%.log}.stalls  # a line for each of the last attempts that saved nothing
+
+begin_attempt() {
+    mkdir -p "$run_dir/logs" && exec >>"$log" 2>&1 || exit
+    echo "Slurm job $SLURM_JOB_ID, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date)"
+    rm -f "$final"
+    saved_before=$(saved)
+    # shellcheck disable=SC2034  # NeMo-Run's torchrun command reads it
+    head_node_ip=$(rendezvous_host "$head_node_ip")
+    export PET_RDZV_CONF=${PET_RDZV_CONF:-read_timeout=900}  # containers may start minutes apart
+}
+
+# `hostname --ip-address` may print several addresses, or only one that means the asking host.
+rendezvous_host() {
+    local address
+    for address in $1; do
+        if [[ $address =~ ^[0-9.]+$ && $address != 127.* ]]; then
+            echo "$address"
+            return
+        fi
+    done
+    hostname
+}
+
+saved() {
+    ls -d "$run_dir"/{checkpoints,pretrain_checkpoints}/step_???????? "$run_dir/pretrained" 2>/dev/null
+}
+
+requeue_unless_futile() {
+    trap - TERM  # a requeue ends this script with one
+    if [[ $(saved) == "$saved_before" ]]; then echo >>"$stalls"; else : >"$stalls"; fi
+    local stalled
+    stalled=$(wc -l <"$stalls")
+    if [[ -e $final ]]; then
+        echo "Not requeued: $(head -n 1 "$final")"
+    elif [[ -n $requeues ]] && ((${SLURM_RESTART_COUNT:-0} >= requeues)); then
+        echo "Not requeued: launch.slurm.requeues is $requeues."
+    elif ((stalled > retries)); then
+        echo "Not requeued: $stalled attempts in a row ended without a new checkpoint."
+    else
+        echo "Requeued: the run is not done."
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+
+# Slurm sends TERM at the time limit, and also to cancel or preempt a job.
+on_term() {
+    if [[ $(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%r) == TimeLimit ]]; then
+        echo "The time limit came before the job had ended."
+        requeue_unless_futile
+    fi
+    exit 143
+}
+
+# NeMo-Run's script ends with an srun, and that one is this function.
+take_over_srun() {
+    # shellcheck disable=SC2317
+    srun() {
+        trap on_term TERM
+        command srun "$@" &  # bash would put off the trap until a command in the foreground has ended
+        wait $! && return
+        local status=$?
+        # A job that is being cancelled or preempted is no longer running, and is not ours to requeue.
+        if [[ $(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%T) == @(RUNNING|"") ]]; then
+            requeue_unless_futile
+            return $status
+        fi
+        on_term
+    }
+}

@@ -1,0 +1,93 @@
+"""The shell text of a job.
+
+The job gets the resolved recipe inside its script, as one quoted word. So it needs none of the files that the
+recipe extends, later edits to those do not reach a requeued job, and nothing in it is read by a shell.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from nvfp4_rl.config import yaml_text
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.run_folder import LOGS
+from nvfp4_rl.errors import EXIT_MISTAKE
+from nvfp4_rl.launch.mounts import host_output_dir
+
+# A home folder may be read-only in a container, and Humming's file locks do not hold between nodes.
+_NODE_LOCAL_CACHES = """\
+caches="${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/nvfp4-rl-$UID-$HOSTNAME"
+mkdir -p -m 700 "$caches"
+[ -O "$caches" ] || { echo "$caches belongs to another user" >&2; exit 1; }
+export TRITON_CACHE_DIR="$caches/triton" HUMMING_CACHE_DIR="$caches/humming" HUMMING_TMP_DIR="$caches/humming-tmp"\
+"""
+
+
+def quote(text: str) -> str:
+    """NeMo-Run rewrites "/nemo_run" wherever a script has it, so an empty string breaks that up."""
+    return shlex.quote(text).replace("/nemo_run", "/''nemo_run")
+
+
+def quote_path(path: Path | str) -> str:
+    """Through a tunnel, `~` is the home folder on the cluster."""
+    if home := re.match(r"~[\w.-]*/", str(path)):
+        return home[0] + quote(str(path)[home.end() :])
+    return quote(str(path))
+
+
+def local_job(recipe: Recipe, log: Path) -> str:
+    ranks = recipe.launch.processes
+    torchrun = f"-m nvfp4_rl.launch.torchrun --standalone --nproc-per-node {ranks} " if ranks > 1 else ""
+    command = f'exec {quote(sys.executable)} {torchrun}-m nvfp4_rl train "$recipe"'
+    return _lines("set -eu", f"exec >>{quote(str(log))} 2>&1", *_variables(recipe), *_recipe_file(recipe), command)
+
+
+def slurm_rank(recipe: Recipe) -> str:
+    """What torchrun starts for each rank, inside any container."""
+    slurm = recipe.launch.slurm
+    python = "python3" if slurm.container or slurm.ssh else quote(sys.executable)
+    final = f'{quote_path(Path(recipe.output_dir, LOGS))}/"job-$SLURM_JOB_ID.final"'
+    return _lines(
+        "set -eu",
+        _NODE_LOCAL_CACHES,
+        *_variables(recipe),
+        *_recipe_file(recipe),
+        "trap : TERM INT USR1  # the rank gets these too, and must be left to save",
+        f'status=0; {python} -m nvfp4_rl train "$recipe" || status=$?',
+        f"if [ $status = {EXIT_MISTAKE} ]; then echo 'the error above would come again.' >>{final}; fi",
+        "exit $status",
+    )
+
+
+def slurm_setup(recipe: Recipe) -> str:
+    """What the batch script runs before its `srun`."""
+    slurm = recipe.launch.slurm
+    own_tools = [] if slurm.container or slurm.ssh else [f'export PATH={quote(sys.prefix + "/bin")}:"$PATH"']
+    return _lines(
+        "set +vx",
+        f"run_dir={quote_path(host_output_dir(recipe))}",
+        f"requeues={'' if slurm.requeues is None else slurm.requeues}",
+        f"retries={slurm.retries}",
+        Path(__file__).with_name("batch.sh").read_text(),
+        "begin_attempt",
+        """trap 'echo "Not requeued: launch.slurm.setup failed at: $BASH_COMMAND"; exit 2' ERR""",
+        *slurm.setup,
+        "trap - ERR",
+        *own_tools,
+        "take_over_srun",
+    )
+
+
+def _variables(recipe: Recipe) -> list[str]:
+    return [f"export {name}={quote(value)}" for name, value in recipe.launch.env.items()]
+
+
+def _recipe_file(recipe: Recipe) -> list[str]:
+    # The job is at the other end of any tunnel, and checks its paths there.
+    text = yaml_text.dump(recipe.replaced({"launch.slurm.ssh": None}).model_dump(mode="json"))
+    return ['recipe="$(mktemp -d)/recipe.yaml"', f'printf %s {quote(text)} >"$recipe"']
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,95 @@
+"""`nvfp4-rl rehearse`: checking the machine for one rank, and saying what the rehearsal saw and did not see."""
+
+import json
+import logging
+from typing import Any
+
+from nvfp4_rl.commands.checks import check_recipe
+from nvfp4_rl.commands.gpus import planned_card
+from nvfp4_rl.commands.machine import check_device, check_machine, device_type
+from nvfp4_rl.config.layout import with_settled_layout
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.patches import cpu_without_fused
+from nvfp4_rl.precision.memory import GIB, estimate_memory
+
+_PHASES = ("rollout", "advantages", "train", "weight_update")
+
+logger = logging.getLogger(__name__)
+
+
+def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
+    if (device := device_type(recipe)) == "cpu":
+        cpu_without_fused.apply()
+    model = check_recipe(recipe)
+    recipe = with_settled_layout(recipe, model).replaced({"steps": max(recipe.steps, steps)})
+    planned = estimate_memory(recipe, model)
+    if device == "cuda":
+        check_device(recipe, model)  # and not the estimate, which is what a rehearsal tests
+    else:
+        check_machine(recipe, model)
+
+    from nvfp4_rl.rehearsal import job, stand_ins  # slow: it imports Megatron
+
+    prompt, response = stand_ins.sequence_shape(recipe)
+    logger.info(
+        f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {model.layers} layers, "
+        f"{model.experts // int(recipe.parallel.expert)} of {model.experts} experts in the trainer, "
+        f"{recipe.prompts_per_sampler} x {recipe.rollout.samples} responses of {response:,} tokens "
+        f"to prompts of {prompt:,}"
+    )
+    result = job.rehearse(recipe, device, steps, planned_card(recipe), planned.runtime["nccl"])
+    summary = {
+        "steps": result.steps,
+        "sampler": result.sampler,
+        "memory_gib": None,
+        "host_gib": result.host_peak / GIB,
+        "not_seen": _not_seen(recipe, device),
+    }
+    if card := result.card:
+        sizes = {"peak": card.highest, "card": card.size, "nccl": planned.runtime["nccl"], "planned": planned.peak}
+        summary["memory_gib"] = {name: size / GIB for name, size in sizes.items()}
+    print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
+    if recipe.rollout.exact and any(step["logprob_gap_max"] for step in result.steps):
+        raise UserError("sampler and trainer differ, and rollout.exact promises a gap of 0. Do not start this job.")
+
+
+def _not_seen(recipe: Recipe, device: str) -> list[str]:
+    several = recipe.launch.world_size > 1
+    blind_spots = {
+        "a GPU's memory and speed: this ran on a CPU": device == "cpu",
+        "the time that ranks spend on the network and waiting for each other, and NCCL's real buffers": several,
+        "a rank whose experts get more than their share of the tokens, which costs memory in training": several,
+        "the later pipeline stages, and so the loss and the gap": recipe.parallel.pipeline > 1,
+        "overlap itself: a sampler and a trainer ran one after the other, so there is no gap": recipe.sampler_ranks,
+        "the pretraining stage": recipe.pretrain.steps,
+        "your weights, data and reward: real responses are often shorter": True,
+        "evaluations and checkpoints": True,
+    }
+    return [what for what, applies in blind_spots.items() if applies]
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    lines = [f"\n{'':<32}{'Seconds':>8}{'Peak GiB':>10}"]
+    for number, step in enumerate(summary["steps"], 1):
+        lines += [_phase_line(f"Step {number}: {phase}", step, phase) for phase in _PHASES]
+        gap = "" if step["logprob_gap_max"] is None else f", with a gap of {step['logprob_gap_max']:.3g}"
+        lines.append(f"{f'Step {number} in all':<32}{step['seconds']:8.1f}{gap}")
+    for phase in ("rollout", "longest_prefill"):
+        if f"seconds_{phase}" in summary["sampler"]:
+            lines.append(_phase_line(f"Sampler: {phase}", summary["sampler"], phase))
+    lines.append("")
+    if memory := summary["memory_gib"]:
+        lines.append(
+            f"The driver saw a peak of {memory['peak']:.1f} of {memory['card']:.1f} GiB, with {memory['nccl']:.1f} "
+            f"held back for NCCL. `plan` says {memory['planned']:.1f} ({memory['planned'] / memory['peak'] - 1:+.1%})."
+        )
+    lines.append(f"This process took up to {summary['host_gib']:.1f} GiB of the host's memory.")
+    lines.append("A rehearsal cannot see:")
+    lines += [f"  - {what}" for what in summary["not_seen"]]
+    return "\n".join(lines)
+
+
+def _phase_line(label: str, metrics: dict[str, Any], phase: str) -> str:
+    memory = metrics.get(f"memory_gib_{phase}")
+    return f"{label.replace('_', ' '):<32}{metrics[f'seconds_{phase}']:8.1f}" + (f"{memory:10.1f}" if memory else "")

@@ -1,0 +1,54 @@
+"""Bringing what an earlier release read or wrote up to date. `tests/released/` has a run and a recipe of each.
+
+To rename or retire a recipe key, add it to `MOVED_KEYS`. To change `state.json`, raise `FORMAT_VERSION` and add a step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from nvfp4_rl.config.yaml_text import Document, Key
+
+FORMAT_VERSION = 2
+
+# A released key -> its name today, or None if it no longer has an effect.
+MOVED_KEYS: dict[Key, Key | None] = {}
+
+# Version 1 knew the KL reference only by a few values of its dense matrices.
+REFERENCE_PROBE = "the KL reference's dense weights"
+
+
+def move_keys(document: Document) -> None:
+    """Give the keys of a recipe, a user's or a stored one, their present names."""
+    for old, new in MOVED_KEYS.items():
+        section = document.values
+        for name in old[:-1]:
+            section = section.get(name) if isinstance(section, dict) else None
+        if not isinstance(section, dict) or old[-1] not in section:
+            continue
+        value = section.pop(old[-1])
+        if new is None:
+            continue
+        section = document.values
+        for name in new[:-1]:
+            section = section.setdefault(name, {})
+        section[new[-1]] = value
+        if old in document.origins:
+            document.origins[new] = document.origins[old]
+
+
+def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's `state.json` as this release would have written it."""
+    for version in range(state["format_version"], FORMAT_VERSION):
+        state = _STEPS[version](state)
+    move_keys(Document(state["recipe"]))
+    return state
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    inputs = dict(state["inputs"])
+    if "model.path" in inputs:
+        inputs[REFERENCE_PROBE] = inputs.pop("model.path")
+    return state | {"inputs": inputs, "sha256": {}}
+
+
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}

@@ -1,0 +1,111 @@
+"""Faults that tests put into a job's processes."""
+
+import asyncio
+import math
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from nvfp4_rl import Turn
+from nvfp4_rl.tasks.environments import checksum_reward
+
+
+def failing_in_step_3(run, fault, rank=None):
+    """Return the settings for an environment that works until two steps are logged."""
+    kwargs = {"run": run, "fault": fault} | ({} if rank is None else {"rank": rank})
+    settings = [f"data.environment_kwargs.{name}={value}" for name, value in kwargs.items()]
+    return ["data.environment=tests.faults:environment", *settings]
+
+
+def environment(problem, rng, run, fault, rank=None):
+    reply = yield Turn(problem.prompt)
+    if Path(run, "metrics.jsonl").read_text().count("\n") < 2 or rank not in (None, int(os.environ.get("RANK", 0))):
+        return {"policy": checksum_reward(reply, "")}
+    if fault == "exit":
+        sys.exit(0)
+    if fault == "nan":
+        return {"policy": math.nan}
+    raise asyncio.CancelledError if fault == "cancel" else RuntimeError("the judge is down")
+
+
+def freeze_in_a_transfer(patience=3.0):
+    """A sampler gets SIGSTOP when version 2 is announced, so the trainer waits in the broadcast."""
+    _freeze_at_version_2(patience, after_the_transfer=False)
+
+
+def freeze_in_a_rollout():
+    _freeze_at_version_2(3.0, after_the_transfer=True)
+
+
+def freeze_for_ever():
+    freeze_in_a_transfer(patience=math.inf)
+
+
+def is_frozen(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def _freeze_at_version_2(patience, after_the_transfer):
+    from nvfp4_rl.train import overlap
+
+    receive, update = overlap._receive_weights, overlap.RemoteSamplers.update
+
+    def receive_or_freeze(player, bridge, version, skipped):
+        if version < 2 or after_the_transfer:
+            receive(player, bridge, version, skipped)
+        if version == 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def update_impatiently(samplers, model, version):
+        # Only from here on, so that a busy machine cannot pass for a frozen sampler before.
+        if version == 2 and not after_the_transfer:
+            overlap._SILENT_SECONDS = patience
+        update(samplers, model, version)
+        if version == 2:
+            overlap._SILENT_SECONDS = patience
+
+    overlap._receive_weights, overlap.RemoteSamplers.update = receive_or_freeze, update_impatiently
+
+
+def miscompute_in_the_sampler():
+    from nvfp4_rl.rollout import sampler
+
+    score = sampler.score
+    sampler.score = lambda logits, *rest: score(logits * 1.0001, *rest)
+
+
+def never_requantize():
+    from nvfp4_rl.model.experts import ExpertLinear
+
+    requantize = ExpertLinear.requantize
+    ExpertLinear.requantize = lambda linear: requantize(linear) if linear.quantized is None else None
+
+
+def lose_the_experts_gradients():
+    from nvfp4_rl.kernels import grouped
+    from nvfp4_rl.train.learner import Learner
+
+    prepare = Learner.prepare
+
+    def prepare_and_break(*arguments, **options):
+        grouped.add_grouped_weight_gradient = lambda *_: None
+        return prepare(*arguments, **options)
+
+    Learner.prepare = prepare_and_break
+
+
+def forget_the_optimizer():
+    from nvfp4_rl.train.trainer import Trainer
+
+    load = Trainer.load
+    Trainer.load = lambda trainer, folder, _: load(trainer, folder, with_optimizer=False)
+
+
+def cut_the_network():
+    def refuse(event, _):
+        assert event not in ("socket.getaddrinfo", "socket.connect"), "this command must not need the network"
+
+    sys.addaudithook(refuse)
