@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
 
-.PHONY: quickstart test lint constraints
+.PHONY: quickstart test test-slurm lint constraints
 
 quickstart: .venv/installed
 	$(BIN)/nemo-run launch recipes/quickstart.yaml
@@ -10,6 +10,10 @@ quickstart: .venv/installed
 # Two workers with one thread each: threads that share a core spend their time waiting for each other.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# As root on Debian 12: real time limits and requeues take a quarter of an hour.
+test-slurm: .venv/installed
+	NVFP4_RL_THROWAWAY_SLURM=1 launch/local_slurm.sh $(BIN)/pytest -m slurm tests/launch
 
 lint: .venv/installed
 	$(BIN)/ruff check .

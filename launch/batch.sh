@@ -69,7 +69,7 @@ take_over_srun() {
         # A job that is being cancelled or preempted is no longer running, and is not ours to requeue.
         if [[ $(squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%T) == @(RUNNING|"") ]]; then
             requeue_unless_futile
-            return $status
+            return "$status"
         fi
         on_term
     }

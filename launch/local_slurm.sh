@@ -49,7 +49,7 @@ TaskPlugin=task/none
 SlurmdParameters=config_overrides
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStoragePass=$state/munge.socket
-NodeName=localhost CPUs=$(nproc)
+NodeName=localhost CPUs=$(nproc) RealMemory=$(awk '/MemTotal/ {print int($2 / 1024)}' /proc/meminfo)
 PartitionName=all Nodes=localhost Default=YES
 END
 # NeMo-Run follows a job through sacct, which needs the accounting database.

@@ -51,6 +51,7 @@ def slurm_rank(recipe: Recipe) -> str:
     return _lines(
         "set -eu",
         _NODE_LOCAL_CACHES,
+        "export HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_DISABLE_TELEMETRY=1  # an offline node would wait for the hub",
         *_variables(recipe),
         *_recipe_file(recipe),
         "trap : TERM INT USR1  # the rank gets these too, and must be left to save",

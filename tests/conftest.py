@@ -11,7 +11,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """Start with the whole runs, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("train", "commands"))
+    items.sort(key=lambda item: item.path.parent.name not in ("train", "launch"))
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -109,3 +110,17 @@ def cut_the_network():
         assert event not in ("socket.getaddrinfo", "socket.connect"), "this command must not need the network"
 
     sys.addaudithook(refuse)
+
+
+def slow_until_the_third_attempt(problem, rng):
+    reply = yield Turn(problem.prompt)
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
+        time.sleep(0.2)
+    return {"policy": checksum_reward(reply, "")}
+
+
+def hanging_in_the_first_attempt(problem, rng):
+    reply = yield Turn(problem.prompt)
+    while not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        time.sleep(1)
+    return {"policy": checksum_reward(reply, "")}

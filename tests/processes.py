@@ -55,7 +55,8 @@ def train(folder, *settings, check=True, **options):
 
 
 def records(folder, name="metrics"):
-    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+    """Of a run that may be writing its last line."""
+    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().split("\n")[:-1]]
 
 
 def without_times(rows):

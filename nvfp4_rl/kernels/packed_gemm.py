@@ -30,7 +30,9 @@ class PackedWeights(torch.nn.Module):
         experts, outputs, inputs = shape
         if device.type == "cuda":
             self.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))
-            tensors = self._gemm_tensors(formats.empty(experts * outputs, inputs, experts, scheme, device))
+            examples = self._gemm_tensors(formats.empty(experts * outputs, inputs, experts, scheme, device))
+            # Some are views, and a view keeps its base alive when a sampler moves it into releasable memory.
+            tensors = {name: torch.empty_like(example) for name, example in examples.items()}
         else:
             tensors = {"decoded": torch.empty(shape, dtype=torch.bfloat16)}
         self.operands = tensors

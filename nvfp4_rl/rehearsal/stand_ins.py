@@ -1,6 +1,6 @@
 """Stand-ins for the task, and for the other ranks' share of a step's episodes and scores."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -116,8 +116,7 @@ class AbsentSamplers(_Samplers):
         ]
 
     def update(self, model: LanguageModel, version: int) -> None:
-        for _ in gather_weights(model, self._policy):
-            pass
+        deque(gather_weights(model, self._policy), maxlen=0)
 
     def wait(self) -> list[Group]:
         return self._answered_with(self._played)

@@ -40,11 +40,11 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
         del parts  # or two gathered parameters would be alive at once
 
 
-@torch.no_grad()
 def gather_weights(
     trained: LanguageModel, policy: Policy, skipped: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield every whole parameter on every rank, in the format that `policy` gives it."""
+    # Not under `torch.no_grad`, whose wrapper would hold each parameter until the next one is gathered.
     groups = trained.pg_collection
     holders = {weight.name: module for weight, module in trained.holders()}
     layers = stage_of_each_layer(trained.blueprint.architecture.layers, groups.pp.size(), vars(trained.config))
@@ -79,7 +79,7 @@ def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
         return [module.weight.data]
     if isinstance(module, ExpertLinear) and module.quantized and module.packed.scheme == scheme:
         return formats.to_parts(module.quantized)
-    return formats.to_parts(quantize_rows(module.weight.flatten(0, 1), scheme, len(module.weight)))
+    return formats.to_parts(quantize_rows(module.weight.data.flatten(0, 1), scheme, len(module.weight)))
 
 
 def _scheme(choice: Choice, policy: Policy) -> Scheme | None:

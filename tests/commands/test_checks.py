@@ -1,17 +1,12 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
-from nvfp4_rl.commands import machine
 from nvfp4_rl.commands.checks import check_recipe
-from nvfp4_rl.commands.main import nemo_run, nvfp4_rl
+from nvfp4_rl.commands.main import nemo_run
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
-from nvfp4_rl.errors import UserError
-
-H100 = machine.GPU("H100", 81559 << 20, "9.0")
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
@@ -26,6 +21,14 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("parallel.expert=2", "parallel.expert: expert 2 x pipeline 1 needs a multiple of 2 training ranks"),
         ("parallel.expert=3 launch.processes=3", "must divide the model's 4 experts"),
         ("parallel.pipeline=3 launch.processes=3", "must divide the model's 2 layers"),
+        ("parallel.expert=most", "parallel.expert: expected a positive whole number or 'auto', not 'most'"),
+        ("eval.max_tokens=5000", "eval.max_tokens: sequences reach 5120 tokens"),
+        ("eval.max_tokens=500 rollout.cache_tokens=300", "the longest sequence of an evaluation, 620 tokens"),
+        ("data.revision=v1", "data.revision: applies only to a hub name in data.path"),
+        ("launch.env.MY-NAME=1", "'MY-NAME' is not the name of an environment variable"),
+        ("launch.slurm.sbatch.nodes=4", "'nodes' follows from launch.nodes"),
+        ("launch.slurm.srun.n=4", "expected an option's long name"),
+        (r'launch.slurm.sbatch.comment="a\nb"', "expected one line"),
         ("launch.nodes=2", "the local executor has one node"),
         ("precision.activation_scale=tensor", "Set it to token. Or set rollout.exact=false."),
         ("rollout.precision=bf16", "rollout.precision: a sampler with its own policy cannot be exact"),
@@ -64,65 +67,3 @@ def test_the_flagship_on_a_small_machine_says_what_it_needs_without_importing_to
     assert result.stdout == "2 []\n"
     assert "needs 2 x 8 Hopper GPUs" in result.stderr
     assert "recipes/quickstart.yaml" in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("gpus", "settings", "message"),
-    [
-        ([H100] * 8, "", None),
-        ([H100] * 8, "launch.nodes=1 parallel.expert=8", "This machine has 8 x H100 with 80 GiB"),
-        ([H100] * 8, "launch.nodes=1 parallel.expert=8 optimizer.offload=true", None),
-        ([H100] * 4, "", "This machine has 4 x H100"),
-        ([machine.GPU("A100", 81559 << 20, "8.0")] * 8, "", "need a Hopper GPU, not A100"),
-        ([], "launch.device=auto", "on a CPU this recipe needs about"),
-    ],
-)
-def test_the_flagship_fits_the_hardware_that_it_names(monkeypatch, gpus, settings, message):
-    monkeypatch.setattr(machine, "visible_gpus", lambda: gpus)
-    recipe = load_recipe("qwen3_moe_nvfp4_rl.yaml", settings.split())
-    if message is None:
-        machine.check_machine(recipe, check_recipe(recipe))
-        assert machine.device_type(recipe) == "cuda"
-    else:
-        with pytest.raises(UserError, match=message):
-            machine.check_machine(recipe, check_recipe(recipe))
-
-
-def test_pretraining_and_measuring_have_their_own_memory(monkeypatch):
-    monkeypatch.setattr(machine, "visible_gpus", lambda: [H100] * 8)
-    settings = [f"pretrain.data={SHIPPED}", "launch.nodes=1", "parallel.expert=8", "optimizer.offload=true"]
-    recipe = load_recipe("qwen3_moe_pretrain_to_rl.yaml", settings)
-    with pytest.raises(UserError, match="This machine has 8 x H100"):
-        machine.check_machine(recipe, check_recipe(recipe))
-    machine.check_machine(recipe, check_recipe(recipe), training=False)
-
-
-def test_a_container_must_mount_the_output_folder(monkeypatch):
-    monkeypatch.setattr(machine.shutil, "which", lambda _: "sbatch")
-    site = ["launch.slurm={account: a, container: image, mounts: ['/host:/data:rw']}"]
-    machine.check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/data/run"]), None)
-    with pytest.raises(UserError, match="would vanish with the container"):
-        machine.check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/database"]), None)
-
-
-def test_the_visible_gpus_are_those_that_cuda_names(monkeypatch, tmp_path):
-    (tool := tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\necho 0, GPU-a1, T4, 1, 7.5; echo 1, GPU-b2, H100, 81559, 9.0"
-    )
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    for names, expected in {"1": [H100], "GPU-b": [H100], "": [], "-1": []}.items():
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", names)
-        assert machine.visible_gpus.__wrapped__() == expected
-
-
-def test_plan_of_the_flagship(capsys):
-    assert nvfp4_rl(["plan", "recipes/qwen3_moe_nvfp4_rl.yaml", "--json"]) == 0
-    plan = json.loads(capsys.readouterr().out)
-    assert plan["parameters"] == 30_532_122_624
-    assert plan["expert_share"] == pytest.approx(48 * 128 * 3 * 2048 * 768 / plan["parameters"])
-    assert plan["quantized_share"] == pytest.approx(plan["expert_share"] * 41 / 48)
-    assert nvfp4_rl(["plan", "recipes/qwen3_moe_nvfp4_rl.yaml"]) == 0
-    assert ["mlp.experts.down_proj", "41-47", "bf16"] in [
-        row.split()[:3] for row in capsys.readouterr().out.split("\n")
-    ]

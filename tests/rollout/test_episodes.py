@@ -119,3 +119,28 @@ def test_against_the_fixed_opponent_the_policy_has_one_seat(world):
     trajectories = finish(player).trajectories
     assert len(trajectories) == 12
     assert {trajectory.seat for trajectory in trajectories} == {"first", "second"}
+
+
+def test_evaluation_has_a_length_of_its_own(world):
+    def talk(problem, rng):
+        yield Turn(problem.prompt)
+        return {"policy": 0}
+
+    endless = Chat(byte_tokenizer(), frozenset(), template=False)
+    rules = {False: Rules(talk, max_tokens=3, max_length=5), True: Rules(talk, max_tokens=7, max_length=9)}
+    player = Player(sampler_for(world, random_model(world, BYTES)), endless, rules)
+    for evaluating, length in ((False, 3), (True, 7)):
+        player.start(Assignment(0, Problem("hi", ""), 1, 1.0, seed=0, evaluating=evaluating))
+        assert len(finish(player).trajectories[0].sampled) == length
+
+
+def test_the_reward_sees_that_a_prompts_thought_never_closed(world):
+    heard = []
+
+    def listen(problem, rng):
+        heard.append((yield Turn("Assistant: <think>")))
+        heard.append((yield Turn("And now?")))
+        return {"policy": 0}
+
+    finish(start(world, listen))
+    assert [reply.startswith("<think>") for reply in heard] == [True, False]

@@ -3,12 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.kernels.attention import PAGE
 from nvfp4_rl.rollout.requests import Request
-from nvfp4_rl.rollout.scheduler import SCRATCH_PAGE, Scheduler
+from nvfp4_rl.rollout.scheduler import SCRATCH_PAGE, Scheduler, pages_for
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import random_model, random_tokens, sampler_for
+from tests.processes import TINY
 
 
 def responses(groups):
@@ -88,3 +90,27 @@ def test_every_request_finishes_and_no_slot_has_two_writers(shapes, pages, max_b
                 scheduler.remove(completion)
     assert [[len(c.response) for c in group] for group in groups] == [[new] * size for _, size, new in shapes]
     assert sorted(scheduler._free) == list(range(1, pages + 1))
+
+
+@given(st.lists(st.integers(1, 12_000), min_size=1, max_size=8))
+def test_a_prefill_exceeds_its_budget_only_for_a_single_sequence(lengths):
+    scheduler = Scheduler(pages=2000, max_batch=8)
+    for length in lengths:
+        scheduler.add(Request([0] * length, [0], 1))
+    while scheduler.waiting:
+        admitted = [len(admission.members[0].tokens) for admission in scheduler.admit()]
+        assert len(admitted) == 1 or 0 < sum(admitted) <= 8192
+
+
+@given(st.integers(1, 300), st.integers(1, 200), st.integers(1, 4), st.integers(2, 8), st.data())
+def test_the_default_cache_holds_a_whole_batch(prompt_limit, response_limit, prompts, samples, data):
+    limits = [f"data.max_prompt_tokens={prompt_limit}", f"rollout.max_tokens={response_limit}"]
+    recipe = load_recipe(TINY, [*limits, f"rollout.prompts={prompts}", f"rollout.samples={samples}"])
+    scheduler = Scheduler(pages_for(recipe.cache_tokens), recipe.rollout.max_batch)
+    for _ in range(prompts):
+        scheduler.add(Request([0] * data.draw(st.integers(1, prompt_limit)), list(range(samples)), response_limit))
+    scheduler.admit()
+    for completion in scheduler.running:
+        completion.tokens += [0] * response_limit
+    scheduler.make_room()
+    assert (len(scheduler.running), scheduler.preemptions) == (prompts * samples, 0)

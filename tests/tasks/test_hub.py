@@ -1,18 +1,14 @@
 """The real hub client, against a server on the loopback interface."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.tasks.problems import Problem, load_problems
+from tests.hub_server import serving
 
-COMMIT = "c0ffee" + "0" * 34
 FILES = {"README.md": b"# Sums"} | {
     f"{subset}/{split}-00000.jsonl": json.dumps({"question": f"{subset} {split}", "answer": "#### 7"}).encode()
     for subset in ("main", "socratic")
@@ -20,50 +16,14 @@ FILES = {"README.md": b"# Sums"} | {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = urlsplit(self.path).path
-        name = path.removeprefix(f"/datasets/school/sums/resolve/{COMMIT}/")
-        if self.server.is_down:
-            self.reply(503)
-        elif path == "/api/datasets/school/sums/revision/main":
-            self.reply(200, json.dumps({"id": "school/sums", "sha": COMMIT}).encode())
-        elif path == f"/api/datasets/school/sums/tree/{COMMIT}":
-            tree = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in FILES.items()]
-            self.reply(200, json.dumps(tree).encode())
-        elif name in FILES:
-            self.server.fetched.add(name)
-            self.reply(200, FILES[name])
-        elif "/gated/" in path:
-            self.reply(403, error="GatedRepo")
-        else:
-            self.reply(404, error="RepoNotFound")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=""):
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | {"X-Error-Code": error}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-
-def digest(body):
-    return hashlib.sha1(body).hexdigest()
-
-
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.is_down, server.fetched = False, set()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+    with serving() as server:
+        server.push("school/sums", FILES)
         # The client reads its environment once, on import.
         settings = {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "ENDPOINT": server.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
@@ -71,9 +31,7 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
 
 
 def test_only_the_chosen_subset_and_split_are_downloaded(hub):
@@ -100,3 +58,8 @@ def test_the_cache_serves_what_it_has_and_never_another_split(hub, monkeypatch, 
 def test_a_refusal_names_the_cause(name, cause):
     with pytest.raises(UserError, match=cause):
         load_problems(name)
+
+
+def test_a_revision_that_does_not_exist_is_named():
+    with pytest.raises(UserError, match="school/sums has no branch, tag or commit 'v9'"):
+        load_problems("school/sums", revision="v9")

@@ -3,6 +3,7 @@ from random import Random
 
 import pytest
 
+from nvfp4_rl import math_reward
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.tasks.arithmetic import ADDITION, MULTIPLICATION
 from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
@@ -71,3 +72,24 @@ def test_turns_join_into_what_the_template_writes(reply):
     tokens += chat.continuation("sure?", tokens[-1])
     assert tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
     assert chat.reply(tokenizer.encode(reply)) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("ending", "question", "response", "reward"),
+    [
+        ("<think>\n", "Q", "Maybe the answer is 42. But no, I miscounted", 0),
+        ("<think>\n", "Q", r"So \boxed{42}. Let me check", 0),
+        ("<think>\nOkay,", "Q", r"so \boxed{42}. Let me check", 0),
+        ("<think>\n", "Q", r"It is 6 * 7.</think>\boxed{42}", 1),
+        ("<think>\n\n</think>\n\n", "Q", r"\boxed{42}", 1),
+        ("", "Reason after <think>", r"\boxed{42}", 1),
+        ("", "Q", r"<think>So \boxed{42}. Let me check", 0),
+    ],
+)
+def test_a_thought_that_never_closes_scores_0_wherever_it_was_opened(ending, question, response, reward):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": ending})
+    reply = chat.reply_to(question, tokenizer.encode(response))
+    assert math_reward(reply, "42") == reward
+    assert reply == response or not reward

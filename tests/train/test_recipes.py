@@ -1,6 +1,5 @@
 """Short runs of the presets and stages, in real processes."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
 from nvfp4_rl.train.corpus import load_corpus
+from tests import forked
 from tests.processes import TINY, python_command, records, run
 
 CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
@@ -51,3 +51,9 @@ def test_pretraining_on_megatrons_indexed_data(tmp_path):
         builder.add_document(torch.tensor(document), [len(document)])
     builder.finalize(str(tmp_path / "data.idx"))
     assert sorted(corpus_of(tmp_path / "data.idx")) == [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7, 8, 9]]
+
+
+def test_evaluations_are_as_long_as_asked_and_log_what_was_cut_off(tmp_path):
+    forked.train(tmp_path, "steps=1", "eval.max_tokens=20")
+    assert records(tmp_path)[0]["response_length"] <= 6
+    assert [(row["response_length"], row["truncated_share"]) for row in records(tmp_path, "eval")] == [(20, 1)] * 2

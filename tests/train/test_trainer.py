@@ -114,3 +114,19 @@ def test_packing_keeps_every_sequence_and_the_limit(lengths, limit, ranks):
     assert sorted(number for members in bins for number in members) == list(range(len(lengths)))
     assert len(bins) % ranks == 0
     assert all(len(members) == 1 or sum(lengths[number] for number in members) <= limit for members in bins)
+
+
+def test_releasing_the_gradients_frees_them_and_changes_no_update(world):
+    data, results = samples(), []
+    for release in (False, True):
+        model = random_model(world)
+        trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2))
+        for _ in range(2):
+            if release:
+                trainer.release_gradients()
+                assert trainer.gradient_bytes == 0
+            trainer.step(data, likelihood())
+            assert trainer.gradient_bytes >= 4 * sum(parameter.numel() for parameter in model.parameters())
+        results.append(weights_of(model))
+    for name, expected in results[0].items():
+        assert_near(results[1][name], expected, 0.05 if world.device.type == "cuda" else 0)

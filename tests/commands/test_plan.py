@@ -1,0 +1,96 @@
+import json
+
+import pytest
+
+from nvfp4_rl.commands.main import nvfp4_rl
+from nvfp4_rl.config.layout import stage_of_each_layer
+from tests import forked
+from tests.processes import TINY
+
+FLAGSHIP = "recipes/qwen3_moe_nvfp4_rl.yaml"
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(*settings, recipe=FLAGSHIP):
+        assert nvfp4_rl(["plan", recipe, "--json", *settings]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_the_flagships_formats(plan, capsys):
+    result = plan()
+    assert result["parameters"] == 30_532_122_624
+    assert result["expert_share"] == pytest.approx(48 * 128 * 3 * 2048 * 768 / result["parameters"])
+    assert result["quantized_share"] == pytest.approx(result["expert_share"] * 41 / 48)
+    assert nvfp4_rl(["plan", FLAGSHIP]) == 0
+    text = capsys.readouterr().out
+    assert ["mlp.experts.down_proj", "41-47", "bf16"] in [row.split()[:3] for row in text.split("\n")]
+    assert "It fits a card of 79 GiB" in text
+
+
+def test_the_flagship_keeps_its_experts_in_a_node_and_a_whole_batch_in_its_cache(plan):
+    result = plan()
+    assert (result["layout"]["expert"], result["fits"], result["fits_with"]) == (8, True, {})
+    per_token = 48 * 2 * 4 * 128 * 2
+    assert result["memory_gib"]["sampler"]["cache"] * 2**30 >= (2 * 2048 + 16 * 8192) * per_token
+    assert result["disk_gib"]["peak"] * 2**30 == pytest.approx(3 * 14 * 30_532_122_624)
+    assert result["memory_gib"]["host_per_node"] * 2**30 > 12 * 30_532_122_624 / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "expert"),
+    [
+        ("launch.nodes=1", 8),
+        ("launch.processes=6", 2),
+        ("launch.nodes=1 parallel.pipeline=2", 4),
+        ("rollout.max_staleness=1 rollout.sampler_ranks=4", 4),
+    ],
+)
+def test_auto_takes_the_most_expert_ranks_that_a_node_has(plan, settings, expert):
+    assert plan(*settings.split())["layout"]["expert"] == expert
+
+
+def test_auto_keeps_the_layout_that_a_run_was_saved_under(plan, tmp_path):
+    for rank in forked.start_ranks(2, tmp_path, "steps=1"):
+        rank.finish()
+    auto = ["parallel.expert=auto", "launch.processes=2"]
+    assert plan(*auto, recipe=TINY)["layout"]["expert"] == 2
+    assert plan(*auto, f"output_dir={tmp_path}", recipe=TINY)["layout"]["expert"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ("launch.nodes=1", {"optimizer.offload", "launch.env.OMP_NUM_THREADS"}),
+        ("rollout.release_memory=false", {"rollout.release_memory"}),
+        ("trainer.recompute=false", {"trainer.recompute"}),
+        ("parallel.expert=1", {"parallel.expert"}),
+        ("launch.nodes=1 launch.processes=1", {"launch.nodes"}),
+    ],
+)
+def test_what_plan_advises_fits_and_none_of_it_is_needless(plan, settings, keys):
+    given = dict(setting.split("=") for setting in settings.split())
+
+    def fits(advice):
+        return plan(*(f"{key}={value}" for key, value in (given | advice).items()))["fits"]
+
+    advice = plan(*settings.split())["fits_with"]
+    assert keys <= advice.keys()
+    assert fits(advice)
+    for needed in advice.keys() - {"launch.env.OMP_NUM_THREADS"}:
+        if needed != "launch.nodes":  # the other advice may be invalid without it
+            assert not fits({key: value for key, value in advice.items() if key != needed})
+
+
+def test_a_card_that_cannot_hold_the_sampler_gets_no_advice(plan):
+    result = plan("launch.gpu_memory=24")
+    assert (result["fits"], result["fits_with"]) == (False, None)
+
+
+def test_uneven_pipeline_stages():
+    assert stage_of_each_layer(7, 3, {"num_layers_in_first_pipeline_stage": 1}) == [0, 1, 1, 1, 2, 2, 2]
+    ends = {"num_layers_in_first_pipeline_stage": 1, "num_layers_in_last_pipeline_stage": 3}
+    assert stage_of_each_layer(4, 2, ends) == [0, 1, 1, 1]
+    assert stage_of_each_layer(2, 1, {}) == [0, 0]
