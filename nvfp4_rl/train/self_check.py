@@ -134,22 +134,21 @@ def check_weights(model: LanguageModel, world: World, at_start: dict[str, str], 
 
 
 def check_release(trainer: Trainer, samplers: ColocatedSamplers) -> None:
-    """Memory must go back to the driver. The gap has shown that it is right when it returns."""
+    """The memory must really be freed. The gap has shown that it is right when it returns."""
     world = trainer.passes.world
     if world.device.type == "cpu":
         return
-    lacking = []
+    trainer.restore_gradients()
+    gradient_bytes = trainer.gradient_bytes
+    gradients_freed = _fall(torch.cuda.memory_allocated, trainer.release_gradients) >= gradient_bytes
+    falls = []
     for _ in range(_REPEATS):  # another process on the card may take memory at the same moment
         samplers.update(trainer.model, version=0)
-        trainer.restore_gradients()
-        expected = samplers.sampler.nbytes + trainer.gradient_bytes
-        freed = _freed_by(samplers.pause) + _freed_by(trainer.release_gradients)
-        lacking.append(1 - freed / expected)
-    worst = max(world.gather([min(lacking)]))
+        falls.append(_fall(memory_in_use, samplers.pause))
+    passed = all(world.gather([gradients_freed and max(falls) >= samplers.sampler.nbytes]))
     free = min(world.gather([torch.cuda.mem_get_info()[0]]))
-    # PyTorch's allocator keeps a page that the gradients share with another tensor.
-    finding = f"releasing gives the driver {1 - max(worst, 0):.0%} of the sampler's and the gradients' memory"
-    _report(worst < 0.5, f"{finding}, and then the fullest card has {free / GIB:.1f} GiB free")
+    finding = f"the sampler's and the gradients' memory {'was' if passed else 'was not'} released"
+    _report(passed, f"{finding}, and the fullest card has {free / GIB:.1f} GiB free")
 
 
 def check_checkpoint(trainer: Trainer, checkpoints: Checkpoints) -> None:
@@ -180,14 +179,13 @@ def _is_stale(module: object) -> bool:
     return not all(map(torch.equal, formats.to_parts(fresh), formats.to_parts(module.quantized)))
 
 
-def _freed_by(release: Callable[[], None]) -> int:
-    torch.cuda.empty_cache()
-    dist.barrier()
-    before = memory_in_use()
+def _fall(in_use: Callable[[], int], release: Callable[[], None]) -> int:
+    dist.barrier()  # ranks may share a card
+    before = in_use()
     release()
-    freed = before - memory_in_use()
+    fall = before - in_use()
     dist.barrier()
-    return freed
+    return fall
 
 
 def _random_samples(trainer: Trainer) -> list[Sample]:

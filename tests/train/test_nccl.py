@@ -11,6 +11,7 @@ from tests.processes import ENVIRONMENT, HANG_SECONDS, TINY, final_weights, pyth
 pytestmark = pytest.mark.gpu
 ON_GPU = ["launch.device=cuda", "rollout.audit=true"]
 OVERLAP = ["rollout.max_staleness=2", "rollout.sampler_ranks=1"]
+MORE_THAN_NCCL_BUFFERS = "model.config.vocab_size=400000"
 FREEZING = """
 import sys
 from nvfp4_rl.commands.main import nvfp4_rl
@@ -44,7 +45,7 @@ def test_overlap_with_two_expert_ranks(tmp_path):
 
 def test_a_sampler_that_freezes_in_a_transfer_costs_no_step(tmp_path):
     (program := tmp_path / "freezing.py").write_text(FREEZING)
-    arguments = ["train", TINY, f"output_dir={tmp_path}/run", *ON_GPU, *OVERLAP, "steps=50"]
+    arguments = ["train", TINY, f"output_dir={tmp_path}/run", *ON_GPU, *OVERLAP, "steps=50", MORE_THAN_NCCL_BUFFERS]
     command = python_command(program, *arguments, ranks=2, device="cuda")
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, env=ENVIRONMENT, stdout=log, stderr=log) as job:
         wait_until(lambda: job.poll() is not None or "error: " in (tmp_path / "log").read_text())
@@ -52,5 +53,6 @@ def test_a_sampler_that_freezes_in_a_transfer_costs_no_step(tmp_path):
             if faults.is_frozen(process.pid):
                 process.kill()
         assert job.wait(HANG_SECONDS) != 0
-    assert "sampler 1 has been silent" in (tmp_path / "log").read_text()
-    assert (tmp_path / "run/checkpoints/step_00000002").is_dir()
+    output = (tmp_path / "log").read_text()
+    assert "the weights could not be transferred: sampler 1 has been silent" in output, output
+    assert (tmp_path / "run/checkpoints/step_00000002").is_dir(), output
