@@ -3,7 +3,7 @@
 # It runs outside any container, so it is plain bash. The launcher sets run_dir, requeues and retries before it.
 
 log=$run_dir/logs/job-$SLURM_JOB_ID.log
-final=${log%.log}.final    # a rank makes it after a mistake, and the launcher on Ctrl-C
+final=${log%.log}.final    # torchrun.py makes it after a mistake, and the launcher on Ctrl-C
 stalls=${log%.log}.stalls  # a line for each of the last attempts that saved nothing
 
 begin_attempt() {
@@ -11,8 +11,8 @@ begin_attempt() {
     echo "Slurm job $SLURM_JOB_ID, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date)"
     rm -f "$final"
     saved_before=$(saved)
-    # shellcheck disable=SC2034  # NeMo-Run's torchrun command reads it
-    head_node_ip=$(rendezvous_host "$head_node_ip")
+    RENDEZVOUS_HOST=$(rendezvous_host "$head_node_ip")
+    export RENDEZVOUS_HOST
     export PET_RDZV_CONF=${PET_RDZV_CONF:-read_timeout=900}  # containers may start minutes apart
 }
 

@@ -39,7 +39,6 @@ def executor(recipe: Recipe) -> Any:
         time=slurm.time,
         nodes=launch.nodes,
         ntasks_per_node=1,
-        torchrun_nproc_per_node=launch.processes,
         signal=f"URG@{slurm.save_seconds}",  # torchrun ignores it. On TERM it would leave the ranks only 30 seconds
         additional_parameters={
             name.replace("-", "_"): value for name, value in _given(defaults | slurm.sbatch).items()
@@ -50,7 +49,6 @@ def executor(recipe: Recipe) -> Any:
         setup_lines=slurm_setup(recipe),
         job_name_prefix="nvfp4-rl.",
         job_details=_OutputThroughSrun(),
-        launcher="torchrun",
         packager=nemo_run.Packager(),  # the package is installed where the job runs, so no code is shipped
         tunnel=nemo_run.SSHTunnel(**slurm.ssh.model_dump()) if slurm.ssh else nemo_run.LocalTunnel(job_dir=""),
         poll_estimated_start_time=False,

@@ -20,7 +20,7 @@ from nvfp4_rl.launch.executors import executor
 def describe(recipe: Recipe) -> str:
     """Return the scripts that would run."""
     on_slurm = recipe.launch.executor == "slurm"
-    script = scripts.slurm_rank(recipe) if on_slurm else scripts.local_job(recipe, local.new_log(recipe))
+    script = scripts.slurm_node(recipe) if on_slurm else scripts.local_job(recipe, local.new_log(recipe))
     with tempfile.TemporaryDirectory() as folder, _experiment(recipe, script, folder) as experiment:
         experiment.dryrun(log=False, delete_exp_dir=False)
         files = sorted(Path(folder).rglob("*.sh"), key=lambda path: len(path.parts))
@@ -30,7 +30,7 @@ def describe(recipe: Recipe) -> str:
 def run(recipe: Recipe) -> int:
     """Return an exit status."""
     if recipe.launch.executor == "slurm":
-        with _experiment(recipe, scripts.slurm_rank(recipe)) as experiment:
+        with _experiment(recipe, scripts.slurm_node(recipe)) as experiment:
             return slurm.run(experiment, recipe)
     log = local.new_log(recipe)
     log.parent.mkdir(exist_ok=True)

@@ -12,7 +12,6 @@ from pathlib import Path
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.run_folder import LOGS
-from nvfp4_rl.errors import EXIT_MISTAKE
 from nvfp4_rl.launch.mounts import host_output_dir
 
 # A home folder may be read-only in a container, and Humming's file locks do not hold between nodes.
@@ -43,27 +42,31 @@ def local_job(recipe: Recipe, log: Path) -> str:
     return _lines("set -eu", f"exec >>{quote(str(log))} 2>&1", *_variables(recipe), *_recipe_file(recipe), command)
 
 
-def slurm_rank(recipe: Recipe) -> str:
-    """What torchrun starts for each rank, inside any container."""
-    slurm = recipe.launch.slurm
-    python = "python3" if slurm.container or slurm.ssh else quote(sys.executable)
-    final = f'{quote_path(Path(recipe.output_dir, LOGS))}/"job-$SLURM_JOB_ID.final"'
+def slurm_node(recipe: Recipe) -> str:
+    """What `srun` starts on each node, inside any container."""
+    launch = recipe.launch
+    python = "python3" if launch.slurm.container or launch.slurm.ssh else quote(sys.executable)
+    meeting = '--rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS_HOST:29500" --rdzv-id "$SLURM_JOB_ID"'
+    torchrun = [
+        f"{python} -m nvfp4_rl.launch.torchrun",
+        meeting if launch.nodes > 1 else "--standalone",
+        f"--nnodes {launch.nodes} --nproc-per-node {launch.processes}",
+        f'--mistake-file {quote_path(Path(recipe.output_dir, LOGS))}/"job-$SLURM_JOB_ID.final"',
+    ]
     return _lines(
         "set -eu",
         _NODE_LOCAL_CACHES,
         "export HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_DISABLE_TELEMETRY=1  # an offline node would wait for the hub",
         *_variables(recipe),
         *_recipe_file(recipe),
-        "trap : TERM INT USR1  # the rank gets these too, and must be left to save",
-        f'status=0; {python} -m nvfp4_rl train "$recipe" || status=$?',
-        f"if [ $status = {EXIT_MISTAKE} ]; then echo 'the error above would come again.' >>{final}; fi",
-        "exit $status",
+        f'exec {" ".join(torchrun)} -m nvfp4_rl train "$recipe"',
     )
 
 
 def slurm_setup(recipe: Recipe) -> str:
     """What the batch script runs before its `srun`."""
     slurm = recipe.launch.slurm
+    # A reward may start this environment's programs.
     own_tools = [] if slurm.container or slurm.ssh else [f'export PATH={quote(sys.prefix + "/bin")}:"$PATH"']
     return _lines(
         "set +vx",

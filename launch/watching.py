@@ -1,14 +1,11 @@
 """What the launcher needs to follow a job, wherever that runs."""
 
-import re
 import signal
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torchx.specs import AppState
-
-_RANK_PREFIX = re.compile(r"^\[default\d+\]:", re.MULTILINE)
 
 
 class Log:
@@ -22,7 +19,7 @@ class Log:
             file.seek(self._read)
             lines, newline, _ = file.read().rpartition(b"\n")
             self._read += len(lines + newline)
-            show(_RANK_PREFIX.sub("", (lines + newline).decode(errors="replace")))
+            show((lines + newline).decode(errors="replace"))
 
 
 def collect_signals(*numbers: signal.Signals) -> list[int]:

@@ -15,6 +15,8 @@ from nvfp4_rl.launch.mounts import on_host
 from nvfp4_rl.patches import cpu_without_fused
 from nvfp4_rl.precision.memory import GIB, estimate_memory
 
+_EARLY_SIGNAL_SECONDS = 60  # Slurm may send a signal this much sooner than it was asked to
+
 logger = logging.getLogger(__name__)
 
 
@@ -32,6 +34,11 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
     if on_host(Path(recipe.output_dir), slurm) is None:
         problem = f"{recipe.output_dir} is under none of launch.slurm.mounts, so it would vanish with the container."
         raise recipe.error("output_dir", problem)
+    if 0 < slurm.time_limit.total_seconds() <= slurm.save_seconds + _EARLY_SIGNAL_SECONDS:
+        logger.warning(
+            f"launch.slurm.time, {slurm.time}, leaves no time before the signal to save, which comes "
+            f"launch.slurm.save_seconds={slurm.save_seconds} early. Raise the one or lower the other."
+        )
     if model is None:
         return
     for key, path in local_inputs(recipe).items():

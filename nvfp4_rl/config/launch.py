@@ -106,6 +106,14 @@ class Slurm(Section):
     """How long before the time limit the job is told to save and exit."""
     ssh: Tunnel | None = None
 
+    @property
+    def time_limit(self) -> timedelta:
+        """Slurm reads `M`, `M:S` and `H:M:S`, and after days `H`, `H:M` and `H:M:S`."""
+        days, _, clock = self.time.rpartition("-")
+        numbers = [int(number) for number in clock.split(":")]
+        units = ("hours", "minutes", "seconds") if days or len(numbers) == 3 else ("minutes", "seconds")
+        return timedelta(days=int(days or 0), **dict(zip(units, numbers, strict=False)))
+
 
 class Launch(Section):
     executor: Literal["local", "slurm"] = "local"

@@ -127,3 +127,15 @@ def test_a_container_must_mount_the_output_folder(monkeypatch):
     check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/data/run"]), None)
     with pytest.raises(UserError, match="would vanish with the container"):
         check_submission(load_recipe("quickstart.yaml", [*site, "output_dir=/database"]), None)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("10", 600), ("10:30", 630), ("4:00:01", 14401), ("1-2", 93600), ("0-0:16", 960), ("0-0:16:01", 961), ("0", 0)],
+)
+def test_a_time_limit_within_the_time_to_save_gets_a_warning(monkeypatch, caplog, time, seconds):
+    monkeypatch.setattr(shutil, "which", lambda _: "sbatch")
+    recipe = load_recipe("qwen3_moe_nvfp4_rl.yaml", ["launch.slurm.account=a", f"launch.slurm.time={time}"])
+    check_submission(recipe, None)
+    assert recipe.launch.slurm.time_limit.total_seconds() == seconds
+    assert ("leaves no time" in caplog.text) == (0 < seconds <= 960)

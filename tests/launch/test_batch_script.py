@@ -4,8 +4,10 @@ import io
 import json
 import logging
 import shlex
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.launch import scripts
-from tests.processes import ROOT, TINY, wait_until
+from tests.processes import ENVIRONMENT, ROOT, TINY, records, run, wait_until
 
 experiment = pytest.importorskip("nvfp4_rl.launch.experiment")
 
@@ -105,7 +107,7 @@ def test_requeues_still_sets_a_limit(tmp_path):
 
 
 def test_a_mistake_is_not_requeued_although_the_job_saved(tmp_path):
-    rank = scripts.slurm_rank(load_recipe(TINY, [f"output_dir={tmp_path}/run", "rollout.samples=1"]))
+    rank = scripts.slurm_node(load_recipe(TINY, [f"output_dir={tmp_path}/run", "rollout.samples=1"]))
     (tmp_path / "rank.sh").write_text(rank)
     job = Job(tmp_path)
     assert not job.is_requeued(JOB=f"bash rank.sh; {SAVES_AND_STOPS}", TMPDIR=str(tmp_path))
@@ -144,11 +146,20 @@ def test_setup_lines_reach_the_job_and_one_that_fails_ends_it(tmp_path):
 )
 def test_the_nodes_meet_at_one_address_that_all_can_reach(tmp_path, addresses, host):
     job = Job(tmp_path)
-    job.is_requeued(ADDRESSES=addresses, JOB='echo "$PET_RDZV_CONF"')
-    endpoint = job.srun.index("--rdzv-endpoint") + 1
+    job.is_requeued(ADDRESSES=addresses, JOB='echo "at $RENDEZVOUS_HOST with $PET_RDZV_CONF"')
     host = host or subprocess.check_output(["hostname"], text=True).strip()
-    assert job.srun[endpoint : endpoint + 2] == [f"{host}:29500", "--rdzv-id"]
-    assert "read_timeout=900" in job.log
+    assert f"at {host} with read_timeout=900" in job.log
+
+
+def test_the_scripts_of_two_nodes_make_one_job(tmp_path):
+    settings = [f"output_dir={tmp_path}/run", "steps=1", "launch.nodes=2", "parallel.expert=2"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        script = scripts.slurm_node(load_recipe(TINY, settings)).replace(":29500", f":{probe.getsockname()[1]}")
+    environment = ENVIRONMENT | {"TMPDIR": str(tmp_path), "SLURM_JOB_ID": "7", "RENDEZVOUS_HOST": "127.0.0.1"}
+    with ThreadPoolExecutor(2) as nodes:
+        outputs = list(nodes.map(lambda _: run(["bash", "-c", script], env=environment).stdout, range(2)))
+    assert "2 x cpu" in "".join(outputs)
+    assert records(tmp_path / "run")[0]["logprob_gap_max"] == 0
 
 
 def test_text_stays_text_in_the_batch_script(tmp_path):
@@ -172,7 +183,6 @@ def test_the_flagship_with_the_example_site(tmp_path):
     job = Job(tmp_path, recipe=tmp_path / "mine.yaml")
     expected = {"--nodes=2", "--gpus-per-node=8", "--account=my-account", "--signal=URG@900", "--mem=0", "--exclusive"}
     assert expected <= set(job.sbatch)
-    assert "--nnodes 2 --nproc-per-node 8" in job.script
 
 
 def test_a_site_can_add_and_drop_options(tmp_path):
@@ -185,11 +195,11 @@ def test_a_site_can_add_and_drop_options(tmp_path):
 
 def rank_sees(tmp_path, monkeypatch, *settings):
     """Return the recipe and the environment with which a rank's script starts Python."""
-    (python := tmp_path / "python").write_text('#!/bin/bash\ncp "$4" seen.yaml; env -0 >env')
+    (python := tmp_path / "python").write_text('#!/bin/bash\ncp "${@: -1}" seen.yaml; env -0 >env')
     python.chmod(0o755)
     recipe = load_recipe(TINY, [f"output_dir={tmp_path}/run", *settings])
     monkeypatch.setattr(sys, "executable", str(python))
-    script = scripts.slurm_rank(recipe).replace("/nemo_run", "/as/nemo/run/does")
+    script = scripts.slurm_node(recipe).replace("/nemo_run", "/as/nemo/run/does")
     subprocess.run(["bash", "-c", script], cwd=tmp_path, env={"TMPDIR": str(tmp_path), "SLURM_JOB_ID": "7"}, check=True)
     variables = dict(line.split("=", 1) for line in (tmp_path / "env").read_text().split("\0") if line)
     return load_recipe(tmp_path / "seen.yaml"), variables

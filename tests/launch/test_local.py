@@ -88,5 +88,6 @@ def test_a_dry_run_of_the_flagship_prints_its_scripts_and_writes_nothing(tmp_pat
     script = run([*LAUNCH, "mine.yaml", "--dry-run", "launch.slurm.time=0:30:00"], **place).stdout
     assert "#SBATCH --time=0:30:00\n" in script
     assert "--container-image /shared/images/nvfp4-rl.sqsh" in script
+    assert "--nnodes 2 --nproc-per-node 8" in script
     assert "\nparallel:\n  expert: 8\n" in script
     assert not (tmp_path / "runs").exists()

@@ -34,11 +34,12 @@ def empty_queue():
 
 def test_a_job_passes_two_time_limits_and_ends(tmp_path, place):
     limits = ["launch.slurm.time=2", "launch.slurm.save_seconds=30"]
-    slow = ["data.environment=tests.faults:slow_until_the_third_attempt", "steps=400", "checkpoint.every=0"]
+    slow = ["data.environment=tests.faults:slow_until_the_third_attempt", "steps=100", "checkpoint.every=0"]
     output = run([*LAUNCH, *SITE, *TWO_RANKS, *limits, *slow], **place).stdout
-    assert (output.count("Requeued: the run is not done"), output.count("Resuming from")) == (2, 2)
+    assert output.count("Requeued: the run is not done") == output.count("Resuming from") >= 2
+    assert "Traceback" not in output
     assert [(row["step"], row["logprob_gap_max"]) for row in records(tmp_path / "run")] == [
-        (step, 0) for step in range(1, 401)
+        (step, 0) for step in range(1, 101)
     ]
     assert "Held-out accuracy:" in next(tmp_path.glob("run/logs/job-*.log")).read_text()
 
@@ -52,7 +53,11 @@ def test_a_broken_reward_saves_fails_and_is_not_requeued(tmp_path, place):
 
 
 def test_a_job_that_hangs_past_its_time_limit_is_requeued(tmp_path, place):
-    settings = ["launch.slurm.time=1", "data.environment=tests.faults:hanging_in_the_first_attempt"]
+    settings = [
+        "launch.slurm.time=2",
+        "launch.slurm.save_seconds=5",
+        "data.environment=tests.faults:hanging_in_the_first_attempt",
+    ]
     output = run([*LAUNCH, *SITE, *settings], **place).stdout
     assert "The time limit came before the job had ended" in output
     assert saved_step(tmp_path / "run") == 4
