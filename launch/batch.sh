@@ -1,19 +1,25 @@
 # shellcheck shell=bash disable=SC2154
 # What our batch script adds to NeMo-Run's, which would requeue after every failure and never after a time-out.
-# It runs outside any container, so it is plain bash. The launcher sets run_dir, requeues and retries before it.
+# It runs outside any container, so it is plain bash. The launcher sets the other nvfp4_ variables.
 
-log=$run_dir/logs/job-$SLURM_JOB_ID.log
-final=${log%.log}.final    # torchrun.py makes it after a mistake, and the launcher on Ctrl-C
-stalls=${log%.log}.stalls  # a line for each of the last attempts that saved nothing
+nvfp4_log=$nvfp4_run_dir/logs/job-$SLURM_JOB_ID.log
+nvfp4_final=${nvfp4_log%.log}.final    # a rank makes it after a mistake, and the launcher on Ctrl-C
+nvfp4_stalls=${nvfp4_log%.log}.stalls  # a line for each of the last attempts that saved nothing
 
 begin_attempt() {
-    mkdir -p "$run_dir/logs" && exec >>"$log" 2>&1 || exit
+    mkdir -p "$nvfp4_run_dir/logs" && exec >>"$nvfp4_log" 2>&1 || exit
     echo "Slurm job $SLURM_JOB_ID, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date)"
-    rm -f "$final"
-    saved_before=$(saved)
+    rm -f "$nvfp4_final"
+    nvfp4_saved_before=$(saved)
     RENDEZVOUS_HOST=$(rendezvous_host "$head_node_ip")
     export RENDEZVOUS_HOST
+    export SLURM_EXPORT_ENV=ALL  # srun would take over sbatch's --export=NONE, and drop what is set here
     export PET_RDZV_CONF=${PET_RDZV_CONF:-read_timeout=900}  # containers may start minutes apart
+}
+
+setup_failed() {
+    echo "Not requeued: launch.slurm.setup failed at: $1"
+    exit 2
 }
 
 # `hostname --ip-address` may print several addresses, or only one that means the asking host.
@@ -29,23 +35,23 @@ rendezvous_host() {
 }
 
 saved() {
-    ls -d "$run_dir"/{checkpoints,pretrain_checkpoints}/step_???????? "$run_dir/pretrained" 2>/dev/null
+    ls -d "$nvfp4_run_dir"/{checkpoints,pretrain_checkpoints}/step_???????? "$nvfp4_run_dir/pretrained" 2>/dev/null
 }
 
 requeue_unless_futile() {
     trap - TERM  # a requeue ends this script with one
-    if [[ $(saved) == "$saved_before" ]]; then echo >>"$stalls"; else : >"$stalls"; fi
+    if [[ $(saved) == "$nvfp4_saved_before" ]]; then echo >>"$nvfp4_stalls"; else : >"$nvfp4_stalls"; fi
     local stalled
-    stalled=$(wc -l <"$stalls")
-    if [[ -e $final ]]; then
-        echo "Not requeued: $(head -n 1 "$final")"
-    elif [[ -n $requeues ]] && ((${SLURM_RESTART_COUNT:-0} >= requeues)); then
-        echo "Not requeued: launch.slurm.requeues is $requeues."
-    elif ((stalled > retries)); then
+    stalled=$(wc -l <"$nvfp4_stalls")
+    if [[ -e $nvfp4_final ]]; then
+        echo "Not requeued: $(head -n 1 "$nvfp4_final")"
+    elif [[ -n $nvfp4_requeues ]] && ((${SLURM_RESTART_COUNT:-0} >= nvfp4_requeues)); then
+        echo "Not requeued: launch.slurm.requeues is $nvfp4_requeues."
+    elif ((stalled > nvfp4_retries)); then
         echo "Not requeued: $stalled attempts in a row ended without a new checkpoint."
     else
-        echo "Requeued: the run is not done."
-        scontrol requeue "$SLURM_JOB_ID"
+        echo "Requeuing: the run is not done."
+        scontrol requeue "$SLURM_JOB_ID" || echo "Not requeued: Slurm refused."
     fi
 }
 

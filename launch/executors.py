@@ -7,7 +7,7 @@ import nemo_run
 from nemo_run.core.execution.slurm import SlurmJobDetails
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.launch.scripts import quote, slurm_setup
+from nvfp4_rl.launch.scripts import quote, quote_path, slurm_setup
 
 
 @dataclass(kw_only=True, repr=False)
@@ -44,7 +44,7 @@ def executor(recipe: Recipe) -> Any:
             name.replace("-", "_"): value for name, value in _given(defaults | slurm.sbatch).items()
         },
         srun_args=[quote(_option(name, value)) for name, value in _given(slurm.srun).items()],
-        container_image=quote(slurm.container) if slurm.container else None,
+        container_image=quote_path(slurm.container) if slurm.container else None,
         container_mounts=[quote(mount) for mount in slurm.mounts],
         setup_lines=slurm_setup(recipe),
         job_name_prefix="nvfp4-rl.",

@@ -29,7 +29,7 @@ def quote(text: str) -> str:
 
 
 def quote_path(path: Path | str) -> str:
-    """Through a tunnel, `~` is the home folder on the cluster."""
+    """Leave a leading `~` to the shell, since the home folder may be on another machine."""
     if home := re.match(r"~[\w.-]*/", str(path)):
         return home[0] + quote(str(path)[home.end() :])
     return quote(str(path))
@@ -51,15 +51,15 @@ def slurm_node(recipe: Recipe) -> str:
         f"{python} -m nvfp4_rl.launch.torchrun",
         meeting if launch.nodes > 1 else "--standalone",
         f"--nnodes {launch.nodes} --nproc-per-node {launch.processes}",
-        f'--mistake-file {quote_path(Path(recipe.output_dir, LOGS))}/"job-$SLURM_JOB_ID.final"',
     ]
+    final = f'{quote_path(Path(recipe.output_dir, LOGS))}/"job-$SLURM_JOB_ID.final"'
     return _lines(
         "set -eu",
         _NODE_LOCAL_CACHES,
         "export HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_DISABLE_TELEMETRY=1  # an offline node would wait for the hub",
         *_variables(recipe),
         *_recipe_file(recipe),
-        f'exec {" ".join(torchrun)} -m nvfp4_rl train "$recipe"',
+        f'exec {" ".join(torchrun)} -m nvfp4_rl train --mistake-file {final} "$recipe"',
     )
 
 
@@ -70,14 +70,12 @@ def slurm_setup(recipe: Recipe) -> str:
     own_tools = [] if slurm.container or slurm.ssh else [f'export PATH={quote(sys.prefix + "/bin")}:"$PATH"']
     return _lines(
         "set +vx",
-        f"run_dir={quote_path(host_output_dir(recipe))}",
-        f"requeues={'' if slurm.requeues is None else slurm.requeues}",
-        f"retries={slurm.retries}",
+        f"nvfp4_run_dir={quote_path(host_output_dir(recipe))}",
+        f"nvfp4_requeues={'' if slurm.requeues is None else slurm.requeues}",
+        f"nvfp4_retries={slurm.retries}",
         Path(__file__).with_name("batch.sh").read_text(),
         "begin_attempt",
-        """trap 'echo "Not requeued: launch.slurm.setup failed at: $BASH_COMMAND"; exit 2' ERR""",
-        *slurm.setup,
-        "trap - ERR",
+        *(f"{{\n{line}\n}} || setup_failed {quote(line)}" for line in slurm.setup),
         *own_tools,
         "take_over_srun",
     )

@@ -25,7 +25,8 @@ def run(experiment: Any, recipe: Recipe) -> int:
     (job,) = experiment.jobs
     cluster = _Cluster(job.executor.tunnel, host_output_dir(recipe) / LOGS)
     if queued := cluster.jobs_of_this_run():
-        raise recipe.error("output_dir", f"Slurm job {queued[0]} is running or queued for {recipe.output_dir}.")
+        problem = f"Slurm job {queued[0]} is running or queued for {recipe.output_dir}."
+        raise recipe.error("output_dir", f"{problem} {_how_to_stop(queued[0])}")
     interrupts, departures = collect_signals(signal.SIGINT), collect_signals(signal.SIGTERM, signal.SIGHUP)
     try:
         experiment.run(detach=True)
@@ -47,8 +48,12 @@ def run(experiment: Any, recipe: Recipe) -> int:
     if interrupts:
         _stop(cluster, number, log, interrupts, departures)
         return 128 + signal.SIGINT
-    show(f"The launcher is leaving, and job {number} goes on.\n")
+    show(f"The launcher is leaving, and job {number} goes on. {_how_to_stop(number)}\n")
     return 128 + departures[0]
+
+
+def _how_to_stop(number: str) -> str:
+    return f"To save and end it: scontrol update JobId={number} Requeue=0; scancel --signal=URG {number}"
 
 
 class _Cluster:

@@ -10,6 +10,10 @@ class UserError(ValueError):
     """A recipe, file or machine that cannot work. The message names the cause."""
 
 
+class PassingError(UserError):
+    """One that may be this machine's or this moment's, so that a Slurm job is worth another attempt."""
+
+
 class Outage(RuntimeError):
     """A part of the job is gone. Unlike after a `UserError`, trying again may help."""
 

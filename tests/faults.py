@@ -1,6 +1,7 @@
 """Faults that tests put into a job's processes."""
 
 import asyncio
+import errno
 import math
 import os
 import signal
@@ -27,9 +28,13 @@ def environment(problem, rng, run, fault, rank=None):
         return {"policy": checksum_reward(reply, "")}
     if fault == "exit":
         sys.exit(0)
-    if fault == "nan":
-        return {"policy": math.nan}
-    raise asyncio.CancelledError if fault == "cancel" else RuntimeError("the judge is down")
+    if fault == "vanish":
+        os._exit(0)
+    if fault in ("nan", "huge"):
+        return {"policy": math.nan if fault == "nan" else 1e300 * rng.random()}
+    raise {"cancel": asyncio.CancelledError, "interrupt": KeyboardInterrupt}.get(
+        fault, RuntimeError("the judge is down")
+    )
 
 
 def freeze_in_a_transfer(patience=3.0):
@@ -76,6 +81,30 @@ def miscompute_in_the_sampler():
 
     score = sampler.score
     sampler.score = lambda logits, *rest: score(logits * 1.0001, *rest)
+
+
+def run_out_of_memory_in_rollout_3():
+    import torch
+
+    from nvfp4_rl.rollout.sampler import Sampler
+
+    step = Sampler.step
+
+    def step_or_fail(sampler):
+        if sampler.version == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return step(sampler)
+
+    Sampler.step = step_or_fail
+
+
+def fail_to_write():
+    from nvfp4_rl.train.trainer import Trainer
+
+    def save(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    Trainer.save = save
 
 
 def never_requantize():

@@ -1,6 +1,7 @@
 """`nemo-run launch`: check, then hand the job to NeMo-Run."""
 
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 from nvfp4_rl.commands.checks import check_recipe, check_settings
@@ -10,7 +11,9 @@ from nvfp4_rl.config.layout import with_settled_layout
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.resuming import resumable
 from nvfp4_rl.config.run_folder import RECIPE, exclusive, recipe_file
+from nvfp4_rl.errors import Outage
 from nvfp4_rl.launch.mounts import host_output_dir
+from nvfp4_rl.report.run_log import read_records
 
 
 def launch(recipe: Recipe, dry_run: bool) -> int:
@@ -24,15 +27,27 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
         raise recipe.error("output_dir", "with launch.slurm.ssh, give an absolute path on the cluster.")
     elif settings.executor != "slurm":
         raise recipe.error("launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null.")
-    elif not dry_run:
-        check_submission(recipe, model=None)
+    else:
+        if not dry_run:
+            check_submission(recipe, model=None)
+        recipe = recipe.replaced({"launch.timeout_minutes": settings.timeout // timedelta(minutes=1)})
 
     from nvfp4_rl.launch import experiment  # slow: it imports NeMo-Run
 
     if dry_run:
         print(experiment.describe(recipe))
         return 0
-    return experiment.run(recipe)
+    status = experiment.run(recipe)
+    if status == 0 and settings.slurm.ssh is None:
+        _check_finished(recipe)
+    return status
+
+
+def _check_finished(recipe: Recipe) -> None:
+    """A job's last act is to evaluate its last step. Nothing in a process can catch a reward's `os._exit(0)`."""
+    evaluations = read_records(host_output_dir(recipe) / "eval.jsonl")
+    if not evaluations or evaluations[-1]["step"] < recipe.steps:
+        raise Outage("the job exited with status 0 before the run was done. Does a reward end its process?")
 
 
 def _prepared(recipe: Recipe, dry_run: bool) -> Recipe:

@@ -11,7 +11,7 @@ from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.architecture import Architecture
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.saved import checkpoint_folders
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.errors import PassingError, UserError
 from nvfp4_rl.precision.fitting import as_arguments, settings_that_fit
 from nvfp4_rl.precision.memory import GIB, Memory, estimate_disk, estimate_memory
 from nvfp4_rl.precision.policy import recipe_policy
@@ -75,14 +75,15 @@ def check_gpu_shapes(recipe: Recipe, model: Architecture) -> None:
 
 def check_disk(recipe: Recipe, model: Architecture) -> None:
     """Refuse a run that cannot save once, and warn of one that will fill the disk later."""
-    folder, disk = Path(recipe.output_dir), estimate_disk(recipe, model)
+    folder, disk = Path(recipe.output_dir, "checkpoints"), estimate_disk(recipe, model)
     free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
-    stored = checkpoint_folders(folder / "checkpoints")
+    free += sum(file.stat().st_size for file in folder.glob("step_*.partial/**/*"))  # the next save removes them
+    stored = checkpoint_folders(folder)
     if not disk.checkpoints or (stored and stored[-1].name >= f"step_{recipe.steps:08}"):
         return
     problem = (
         f"a checkpoint takes {disk.checkpoint / GIB:.3g} GiB and the run up to {disk.peak / GIB:.4g} GiB, "
-        f"and {folder} has {free / GIB:.3g} GiB free."
+        f"and {recipe.output_dir} has {free / GIB:.3g} GiB free."
     )
     if free < disk.checkpoint:
         raise recipe.error("output_dir", problem)
@@ -129,7 +130,7 @@ def _check_gpu_memory(recipe: Recipe, model: Architecture, memory: Memory, train
     found, lack = gpus.visible_gpus(), f"{needs(recipe, memory.peak)}. This machine has {gpus_here()}."
     if len(found) < recipe.launch.processes:
         on_cpu = " A small model also runs with launch.device=cpu." if found else ""
-        raise recipe.error("launch", f"{lack}{on_cpu} {QUICKSTART}")
+        raise recipe.error("launch", f"{lack}{on_cpu} {QUICKSTART}", PassingError)
     if memory.peak > (card := gpus.usable_memory(found)):
         advice = f" {how_to_fit(recipe, model, card)}" if training else ""
         if memory.peak - sum(memory.runtime.values()) > card:

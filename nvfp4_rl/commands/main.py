@@ -10,19 +10,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, UserError
+from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, PassingError, UserError
 from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
 
-_HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")
+_FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's would break the launcher's sbatch
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
+    train = _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
+    # For the batch script: the status that reaches it may be that of another rank, which was killed in response.
+    train.add_argument("--mistake-file", type=Path, help=argparse.SUPPRESS)
     plan = _recipe_command(commands, "plan", _plan, "show each module's format, and whether the job's memory fits")
     plan.add_argument("--json", action="store_true", help="print JSON")
     summary = "run one rank's share of the job on one GPU, at full size, and show its memory and time"
@@ -95,14 +97,19 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     if rest:  # argparse stops collecting settings at the first flag
         arguments.settings += rest
     _log_to_terminal()
+    status = _status_of(arguments)
+    if status == EXIT_MISTAKE and getattr(arguments, "mistake_file", None):
+        arguments.mistake_file.write_text("the error above would come again.\n")
+    return status
+
+
+def _status_of(arguments: argparse.Namespace) -> int:
     try:
         return arguments.command(arguments)
-    except (UserError, FloatingPointError) as error:
+    except (UserError, FloatingPointError, Outage) as error:
         print(f"error: {error}", file=sys.stderr)
-        return EXIT_MISTAKE
-    except Outage as error:
-        print(f"error: {error}", file=sys.stderr)
-        return EXIT_OUTAGE
+        may_be_requeued = isinstance(error, PassingError) and getattr(arguments, "mistake_file", None)
+        return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -127,10 +134,8 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
     # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
     if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if arguments.command is _launch:  # the launcher downloads to where the job will look, and is no rank otherwise
-        os.environ.update({name: value for name, value in recipe.launch.env.items() if name in _HUB_VARIABLES})
-    else:
-        os.environ.update(recipe.launch.env)
+    os.environ.update({name: value for name, value in recipe.launch.env.items() if name not in _FOR_THE_JOB_ALONE})
+    sys.path[:0] = filter(None, recipe.launch.env.get("PYTHONPATH", "").split(os.pathsep))
     return recipe
 
 

@@ -31,6 +31,10 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
         raise recipe.error(
             "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."
         )
+    for key, paths in {"container": [slurm.container or ""], "mounts": slurm.mounts}.items():
+        for path in paths:
+            if path.startswith("$") or (key == "mounts" and path.startswith("~")):
+                raise recipe.error(f"launch.slurm.{key}", f"no shell expands '{path}'. Write the path out.")
     if on_host(Path(recipe.output_dir), slurm) is None:
         problem = f"{recipe.output_dir} is under none of launch.slurm.mounts, so it would vanish with the container."
         raise recipe.error("output_dir", problem)
@@ -40,6 +44,8 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
             f"launch.slurm.save_seconds={slurm.save_seconds} early. Raise the one or lower the other."
         )
     if model is None:
+        if names := ", ".join(hub_inputs(recipe).values()):
+            logger.warning(f"Through SSH nothing is fetched beforehand, so the compute nodes will download {names}.")
         return
     for key, path in local_inputs(recipe).items():
         if on_host(path, slurm) is None:

@@ -129,7 +129,7 @@ class Launch(Section):
     env: Annotated[dict[str, str], AfterValidator(_variable_names)] = {}
     """Environment variables for every rank. They are stored with the run, so keep secrets out."""
     timeout_minutes: Positive | None = None
-    """How long a rank waits for the others. The default is 30 under Slurm, and else 120, to allow for downloads."""
+    """How long a rank waits for the others. The default is 120, or 30 where the launcher has done the downloads."""
     slurm: Slurm = Slurm()
 
     @property
@@ -138,4 +138,5 @@ class Launch(Section):
 
     @property
     def timeout(self) -> timedelta:
-        return timedelta(minutes=self.timeout_minutes or (30 if self.executor == "slurm" else 120))
+        fetched = self.executor == "slurm" and self.slurm.ssh is None
+        return timedelta(minutes=self.timeout_minutes or (30 if fetched else 120))

@@ -290,9 +290,9 @@ class Recipe(Section):
             recipe = _with_value(recipe, key.split("."), value)
         return recipe
 
-    def error(self, key: str | Key, problem: str) -> UserError:
+    def error(self, key: str | Key, problem: str, kind: type[UserError] = UserError) -> UserError:
         """Return an error that names `key` and the place that set it."""
-        return key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._origins)
+        return kind(str(key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._origins)))
 
 
 def _with_value(section: Any, key: list[str], value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from nvfp4_rl.config.architecture import Architecture, parse_architecture
 from nvfp4_rl.config.paths import REVISION_KEYS
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.saved import Saved, latest
+from nvfp4_rl.config.saved import Saved, damaged, latest
 
 # Changing these would make the saved weights, optimizer state or data position mean something else.
 _BINDING = ("seed", "model.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
@@ -79,7 +79,10 @@ def check_layout(saved: Saved, recipe: Recipe) -> None:
 
 def check_architecture(saved: Saved, recipe: Recipe, model: Architecture) -> None:
     """Refuse a `config.json` that now describes another function of the same weights."""
-    then = parse_architecture(json.loads((saved.weights / "config.json").read_text()))
+    try:
+        then = parse_architecture(json.loads((file := saved.weights / "config.json").read_text()))
+    except ValueError as error:
+        raise damaged(saved.folder, f"{file} cannot be read: {error}") from None
     for name in Architecture.model_fields:
         if name not in ("config", "init_std", "max_positions") and getattr(then, name) != getattr(model, name):
             raise recipe.error(

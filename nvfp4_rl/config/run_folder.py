@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nvfp4_rl.config.paths import local_inputs
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.errors import PassingError
 
 LOGS = "logs"  # the launcher's, as job-ID.log
 RECIPE = "recipe.yaml"
@@ -41,7 +42,7 @@ def exclusive(recipe: Recipe) -> Iterator[None]:
         except BlockingIOError:
             lock.seek(0)
             holder = lock.read() or "it has not said which it is"
-            raise recipe.error("output_dir", f"another job is using {folder}: {holder}.") from None
+            raise recipe.error("output_dir", f"another job is using {folder}: {holder}.", PassingError) from None
         except OSError as error:
             problem = f"{folder} needs a file system with flock, which keeps a second job out: {error.strerror}."
             raise recipe.error("output_dir", problem) from None
@@ -72,10 +73,13 @@ def check_ownership(recipe: Recipe) -> None:
 
 
 def recipe_file(recipe: Recipe) -> Path:
-    """Return where the run records its settings, which is never a file that they are read from."""
+    """Return where the run records its settings."""
     usual = Path(recipe.output_dir, RECIPE)
-    is_input = usual.exists() and any(file.exists() and file.samefile(usual) for file in recipe.files)
-    return usual.with_name(RESOLVED_RECIPE) if is_input else recorded_recipe(usual.parent)
+    return usual.with_name(RESOLVED_RECIPE) if is_read_from(recipe, usual) else recorded_recipe(usual.parent)
+
+
+def is_read_from(recipe: Recipe, file: Path) -> bool:
+    return file.exists() and any(source.exists() and source.samefile(file) for source in recipe.files)
 
 
 def recorded_recipe(folder: Path) -> Path:
@@ -90,6 +94,8 @@ def _foreign_entries(folder: Path) -> list[str]:
     def is_ours(entry: Path) -> bool:
         if entry.name == LOGS and entry.is_dir():
             return all(log.name.startswith("job-") for log in entry.iterdir())
+        if entry.name == "checkpoints" and entry.is_dir():  # such as a link to a larger disk
+            return not any(entry.iterdir())
         return entry.name in _BEFORE_A_RUN
 
     return sorted(entry.name for entry in folder.iterdir() if not is_ours(entry))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ from nvfp4_rl.config.migrations import FORMAT_VERSION, upgrade_state
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.yaml_text import dotted
 from nvfp4_rl.errors import UserError
+
+TENSOR_CHECKSUMS = "tensor_checksums.json"  # beside the weights, so that it stays with a copy of them
 
 _READERS = 4  # threads of one process that hash files
 
@@ -41,13 +43,6 @@ class Saved:
             raise damaged(folder, f"state.json cannot be read: {error}") from None
         raise UserError(f"{folder} has format version {version}: it needs a newer nvfp4-rl.")
 
-    @classmethod
-    def that_holds(cls, weights: Path) -> "Saved | None":
-        """Return the checkpoint of ours that a folder of weights is, or is a part of."""
-        folder = weights.parent if weights.name == "weights" else weights
-        is_ours = (folder / "state.json").is_file() and (weights / ".metadata").is_file()
-        return cls.read(folder) if is_ours else None
-
     @property
     def step(self) -> int:
         return self.state["step"]
@@ -70,9 +65,17 @@ class Saved:
         """Read these files whole. Checkpoints of format version 1 have only their sizes to compare."""
         self.check_sizes(names)
         expected = self.state["sha256"]
-        for name, found in checksums(self.folder, [name for name in names if name in expected]).items():
-            if found != expected[name]:
-                raise damaged(self.folder, f"{name} has changed since it was written, by its checksum")
+        compare_checksums(self.folder, {name: expected[name] for name in names if name in expected})
+
+
+def compare_checksums(folder: Path, expected: Mapping[str, str]) -> None:
+    try:
+        found = checksums(folder, list(expected))
+    except FileNotFoundError as error:
+        raise damaged(folder, f"{error.filename} is missing") from None
+    for name in expected:
+        if found[name] != expected[name]:
+            raise damaged(folder, f"{folder / name} has changed since it was written, by its checksum")
 
 
 def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
@@ -85,7 +88,7 @@ def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 def damaged(folder: Path, cause: str) -> UserError:
-    return UserError(f"{folder} is damaged: {cause}. Move it away to go on from the checkpoint before it.")
+    return UserError(f"{folder} is damaged: {cause}. Move that checkpoint away to go on from the one before it.")
 
 
 def checkpoint_folders(parent: Path) -> list[Path]:

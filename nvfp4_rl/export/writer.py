@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nvfp4_rl.config.architecture import Architecture, parse_architecture
 from nvfp4_rl.config.recipe import Parallel
-from nvfp4_rl.config.saved import Saved, latest
+from nvfp4_rl.config.saved import TENSOR_CHECKSUMS, Saved, latest
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.export import layouts
 from nvfp4_rl.kernels.quantize import quantize_rows
@@ -45,7 +45,7 @@ def export(run: Path, target: Path, layout: str) -> str:
 
     try:
         with _filling(target.resolve()) as folder:
-            not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt")
+            not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
             shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
             _write_config(folder, model, None if layout == "bf16" else layouts.quantization_config(layout, policy))
             with start_world(Rendezvous.alone(), Parallel(), "cpu"):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import signal
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -184,9 +185,11 @@ def _running_users_code(problem: Problem) -> Iterator[None]:
     """Make whatever it raises a `UserError`. Even `sys.exit(0)` must not pass for the end of the run."""
     try:
         yield
-    except (UserError, KeyboardInterrupt):
+    except UserError:
         raise
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            raise  # it may be a real Ctrl-C
         details = "".join(traceback.format_exception(error)).rstrip()
         raise UserError(
             f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{details}"

@@ -1,5 +1,6 @@
 """Writing a checkpoint's folder so that it is whole or absent, and proving it whole later. All ranks take part."""
 
+import errno
 import json
 import os
 import re
@@ -14,8 +15,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from nvfp4_rl.config.migrations import FORMAT_VERSION
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.saved import Saved, checksums
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.config.saved import TENSOR_CHECKSUMS, Saved, checksums, compare_checksums, damaged
+from nvfp4_rl.errors import PassingError, UserError
 from nvfp4_rl.model.parallel import World
 
 _SHARD = re.compile(r"__(?P<writer>\d+)_\d+\.distcp")
@@ -36,16 +37,13 @@ def atomic_folder(target: Path, recipe: Recipe, state: dict[str, Any], world: Wo
         listing = _listing(partial, world)
         if world.rank == 0:
             header = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json")}
-            (partial / "state.json").write_text(json.dumps(state | header | listing, indent=2))
-            for path in (*partial.rglob("*"), partial):
-                _sync(path)
+            _seal(partial, state | header | listing)
             partial.rename(target)
             _sync(target.parent)
     except (OSError, CheckpointException) as error:
-        free = shutil.disk_usage(recipe.output_dir).free
+        free = shutil.disk_usage(target.parent if target.parent.exists() else recipe.output_dir).free
         shutil.rmtree(partial, ignore_errors=True)
-        cause = "the disk is full" if free < 1 << 20 else str(error).strip().splitlines()[-1]
-        raise UserError(f"could not write {target}: {cause}. Earlier checkpoints are intact.") from None
+        raise _write_error(target, error, free) from None
     dist.barrier()
 
 
@@ -55,20 +53,50 @@ def remove(folder: Path) -> None:
 
 
 def verify(saved: Saved, names: Sequence[str], world: World) -> None:
-    """Each rank reads a share of the files, and all of them raise what any has found."""
-    found = []
-    try:
+    """Each rank reads a share of the files."""
+    with _raising_together(world):
         saved.verify(_share(names, world))
-    except UserError as error:
-        found.append(error)
-    for damage in world.gather(found):
-        raise damage
 
 
 def verify_weights(folder: Path, world: World) -> None:
     """Verify the tensors of a Megatron checkpoint, if a run wrote it. Its config and tokenizer are free to edit."""
-    if saved := Saved.that_holds(folder):
-        verify(saved, [name for name in saved.files(folder) if name.endswith((".distcp", ".metadata"))], world)
+    if not (file := folder / TENSOR_CHECKSUMS).exists():
+        return
+    try:
+        expected = json.loads(file.read_text())
+    except ValueError as error:
+        raise damaged(folder, f"{file.name} cannot be read: {error}") from None
+    with _raising_together(world):
+        compare_checksums(folder, {name: expected[name] for name in _share(list(expected), world)})
+
+
+@contextmanager
+def _raising_together(world: World) -> Iterator[None]:
+    found = []
+    try:
+        yield
+    except UserError as error:
+        found.append(error)
+    if anywhere := world.gather(found):
+        raise anywhere[0]
+
+
+def _seal(folder: Path, state: dict[str, Any]) -> None:
+    weights = folder / "weights" if (folder / "weights").is_dir() else folder
+    tensors = [file for file in weights.iterdir() if file.name.endswith((".distcp", ".metadata"))]
+    of_tensors = {file.name: state["sha256"][str(file.relative_to(folder))] for file in tensors}
+    (weights / TENSOR_CHECKSUMS).write_text(json.dumps(of_tensors, indent=2))
+    (folder / "state.json").write_text(json.dumps(state, indent=2))
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
+
+
+def _write_error(target: Path, error: OSError | CheckpointException, free: int) -> UserError:
+    causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
+    if free < 1 << 20 or any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
+        return UserError(f"could not write {target}: the disk is full. Earlier checkpoints are intact.")
+    last_line = str(error).strip().splitlines()[-1]
+    return PassingError(f"could not write {target}: {last_line}. Earlier checkpoints are intact.")
 
 
 def _listing(folder: Path, world: World) -> dict[str, dict[str, Any]]:

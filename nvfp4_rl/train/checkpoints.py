@@ -52,6 +52,7 @@ class Checkpoints:
         self._world = trainer.passes.world
         self.step = self._saved_step = 0
         self._position: dict[str, Any] = {}
+        self._updates = 0  # the trainer's, at the end of that step
 
     def restore(self, saved: Saved) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
@@ -69,18 +70,25 @@ class Checkpoints:
 
     def completed(self, step: int, **position: Any) -> None:
         self.step, self._position = step, position
+        self._updates = self._trainer.updates
         if self._schedule.is_due(step):
             self.save()
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
+        """A failure removes no older checkpoint, since the newest weights may be its cause."""
         try:
             yield
-        except Stopped:
-            self.save()
+        except Stopped as stopped:
+            self.save(remove_old=stopped.failure is None)
             raise
+        except FloatingPointError as error:  # the guard's, on every rank
+            if self._trainer.updates != self._updates:  # the weights are in the middle of a step
+                raise
+            self.save(remove_old=False)
+            raise Stopped(error) from None
 
-    def save(self) -> None:
+    def save(self, remove_old: bool = True) -> None:
         """Save the last completed step, unless that is done."""
         if self.step == self._saved_step:
             return
@@ -92,7 +100,7 @@ class Checkpoints:
             self._trainer.save(folder / "training")
         self._saved_step = self.step
         self._report(target, time.perf_counter() - start)
-        if self._world.rank == 0:
+        if self._world.rank == 0 and remove_old:
             for old in checkpoint_folders(self.parent)[: -self._recipe.checkpoint.keep]:
                 remove(old)
 

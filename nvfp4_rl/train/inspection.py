@@ -94,4 +94,5 @@ def _saved_weights(saved: Saved, bench: Workbench) -> Path:
             "model.path", f"changed from {change}. To measure it and not the run, set another output_dir."
         )
     check_architecture(saved, recipe, bench.architecture)
+    saved.check_sizes(saved.files())
     return saved.weights

@@ -19,12 +19,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nvfp4_rl.errors import Outage, UserError
+from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import Rendezvous, World
 from nvfp4_rl.precision.policy import Policy
 from nvfp4_rl.rollout.episodes import Assignment, Group, Player
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
+from nvfp4_rl.train.samplers import PLAY_FAILURES
 from nvfp4_rl.train.stopping import StopSignal
 
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
@@ -124,7 +125,7 @@ class RemoteSamplers:
         if self._bridge and not self._failure:
             try:
                 groups = self._next_groups(self._bridge)
-            except (Outage, UserError) as failure:
+            except (Outage, *PLAY_FAILURES) as failure:
                 self._failure = failure
         self._stop.check(self._world, self._failure)
         return self._world.gather(groups)
@@ -139,7 +140,7 @@ class RemoteSamplers:
         while not self._stop.received:
             if messages := list(bridge.received()):
                 for message in messages:
-                    if isinstance(message, UserError):
+                    if isinstance(message, PLAY_FAILURES):
                         raise message
                 return messages
             bridge.check_beats(self._stop)
@@ -180,7 +181,7 @@ def _serve(player: Player, bridge: Bridge) -> None:
                 player.start(assignment)
             for group in player.step():
                 bridge.send(0, group)
-        except UserError as error:
+        except PLAY_FAILURES as error:
             bridge.send(0, error)
             failed = True
 

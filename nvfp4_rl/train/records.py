@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nvfp4_rl.config import yaml_text
-from nvfp4_rl.config.run_folder import recipe_file
+from nvfp4_rl.config.run_folder import is_read_from, recipe_file
 from nvfp4_rl.precision.table import modules
 from nvfp4_rl.report.files import keep_superseded, write_whole
 from nvfp4_rl.train.workbench import Workbench
@@ -20,6 +20,8 @@ def record_settings(bench: Workbench) -> None:
         tables["sampler"] = modules(bench.blueprint("rollout").policy)
     write_whole(Path(recipe.output_dir, "precision.json"), json.dumps(tables))
     file, text = recipe_file(recipe), yaml_text.dump(recipe.model_dump(mode="json"))
+    if is_read_from(recipe, file):
+        return
     if file.exists() and file.read_bytes() != text.encode():
         keep_superseded(file)
     write_whole(file, text)

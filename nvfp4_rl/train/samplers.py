@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
+
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.parallel import World
 from nvfp4_rl.rollout.episodes import Assignment, Group, Player
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.stopping import StopSignal
+
+PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
 
 
 class Samplers(Protocol):
@@ -49,7 +53,7 @@ class ColocatedSamplers:
                 self._player.start(self._to_start.pop(0))
             while self._player.busy and not self._stop.received:
                 groups += self._player.step()
-        except UserError as error:
+        except PLAY_FAILURES as error:
             failure = error
         self._stop.check(self._world, failure)
         return self._world.gather(groups)

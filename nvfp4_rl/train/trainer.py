@@ -42,6 +42,7 @@ class Trainer:
         )
         self.optimizer = _build_optimizer(self.ddp, settings, megatron)
         self.guard = GradientGuard(settings)
+        self.updates = 0  # that have changed the weights
         self._prepare_adams()
         model.requantize()
 
@@ -59,6 +60,7 @@ class Trainer:
         if not verdict.skipped:
             self._set_hyperparameters(lr_scale)
             self.optimizer.step()
+            self.updates += 1
             self.model.requantize()
         return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
 

@@ -121,6 +121,24 @@ def test_the_disk_must_hold_three_checkpoints_of_427_gb(monkeypatch, tmp_path, c
         assert outcome == ("warned" if "The disk will fill up" in caplog.text else "accepted")
 
 
+def test_what_a_broken_save_left_counts_as_free(monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    recipe = load_recipe("quickstart.yaml", [f"output_dir={tmp_path}"])
+    (partial := tmp_path / "checkpoints/step_00000050.partial/training").mkdir(parents=True)
+    with pytest.raises(UserError, match="GiB free"):
+        machine.check_disk(recipe, check_recipe(recipe))
+    (partial / "__0_0.distcp").write_bytes(bytes(14 * 600_000))
+    machine.check_disk(recipe, check_recipe(recipe))
+
+
+def test_a_mount_that_needs_a_shell_is_refused(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: "sbatch")
+    with pytest.raises(UserError, match=r"no shell expands '\$HOME/data:/data'"):
+        check_submission(
+            load_recipe("quickstart.yaml", ["launch.slurm={account: a, mounts: ['$HOME/data:/data']}"]), None
+        )
+
+
 def test_a_container_must_mount_the_output_folder(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: "sbatch")
     site = ["launch.slurm={account: a, container: image, mounts: ['/host:/data:rw']}"]

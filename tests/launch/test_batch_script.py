@@ -133,7 +133,8 @@ def test_a_cancelled_job_whose_step_ends_first_is_not_requeued(tmp_path):
 
 
 def test_setup_lines_reach_the_job_and_one_that_fails_ends_it(tmp_path):
-    job = Job(tmp_path, """launch.slurm.setup=['export GREETING="from $SLURM_JOB_ID"', 'test -z "$BROKEN"']""")
+    (tmp_path / "site.sh").write_text('false\nlog=mine\nexport GREETING="from $SLURM_JOB_ID"')
+    job = Job(tmp_path, """launch.slurm.setup=['source site.sh  # a comment', 'test -z "$BROKEN"']""")
     assert not job.is_requeued(JOB='echo "$GREETING"')
     assert "from 7\n" in job.log
     assert (job.is_requeued(JOB="echo started", BROKEN="1"), job.status) == (False, 2)
@@ -176,6 +177,12 @@ def test_text_stays_text_in_the_batch_script(tmp_path):
     assert {f"--comment={HOSTILE}", "--overlap"} <= set(job.srun)
     assert "attempt 1" in job.log
     assert not list(tmp_path.rglob("pwned"))
+
+
+def test_an_image_may_be_in_the_home_folder(tmp_path):
+    job = Job(tmp_path, "launch.slurm.container=~/my image.sqsh")
+    job.is_requeued(HOME="/home/me")
+    assert "/home/me/my image.sqsh" in job.srun
 
 
 def test_the_flagship_with_the_example_site(tmp_path):

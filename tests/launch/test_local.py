@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from nvfp4_rl.config.load import load_recipe
+from tests import faults
 from tests.launch.launcher import LAUNCH, Launcher
 from tests.processes import ROOT, TINY, records, run, wait_until
 
@@ -36,6 +37,12 @@ def test_a_failing_job_gives_its_log_and_a_non_zero_status(place):
     result = run([*LAUNCH, TINY, "output_dir=run", "data.reward=tests.rewards:broken"], check=False, **place)
     assert result.returncode == 1
     assert "this reward is broken" in result.stdout
+
+
+def test_a_job_that_vanishes_with_status_0_has_failed(tmp_path, place):
+    settings = faults.failing_in_step_3(tmp_path / "run", "vanish")
+    result = run([*LAUNCH, TINY, "output_dir=run", *settings], check=False, **place)
+    assert (result.returncode, "before the run was done" in result.stdout) == (1, True)
 
 
 def is_alive(process):

@@ -36,7 +36,7 @@ def test_a_job_passes_two_time_limits_and_ends(tmp_path, place):
     limits = ["launch.slurm.time=2", "launch.slurm.save_seconds=30"]
     slow = ["data.environment=tests.faults:slow_until_the_third_attempt", "steps=100", "checkpoint.every=0"]
     output = run([*LAUNCH, *SITE, *TWO_RANKS, *limits, *slow], **place).stdout
-    assert output.count("Requeued: the run is not done") == output.count("Resuming from") >= 2
+    assert output.count("Requeuing: the run is not done") == output.count("Resuming from") >= 2
     assert "Traceback" not in output
     assert [(row["step"], row["logprob_gap_max"]) for row in records(tmp_path / "run")] == [
         (step, 0) for step in range(1, 101)
@@ -68,7 +68,7 @@ def test_ctrl_c_waits_for_the_save(tmp_path, place):
     launcher.wait_for("rl [")
     assert launcher.end_with(signal.SIGINT) == 130
     assert saved_step(tmp_path / "run") == records(tmp_path / "run")[-1]["step"]
-    assert (queue(), "Requeued" in launcher.output) == ([], False)
+    assert (queue(), "Requeuing" in launcher.output) == ([], False)
 
 
 def test_the_job_outlives_its_launcher_and_keeps_a_second_one_out(tmp_path, place):

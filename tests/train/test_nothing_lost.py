@@ -95,6 +95,9 @@ def test_a_run_from_its_own_recipe_file_leaves_that_as_it_is(home):
     forked.nvfp4_rl("train", file, "steps=3")
     assert file.read_text() == text
     assert Run.read(home / "run").settings["steps"] == 3
+    text = (file := home / "run/recipe.resolved.yaml").read_text()
+    forked.nvfp4_rl("train", file, "steps=4")
+    assert file.read_text() == text
 
 
 @pytest.mark.parametrize("setting", ["data.path={}/episodes.jsonl", "model.path={}/checkpoints/step_00000002/weights"])
@@ -127,14 +130,31 @@ def test_a_damaged_shard_is_neither_exported_nor_measured_nor_started_from(home)
     weights = home / "run/checkpoints/step_00000002/weights"
     write_zeros(weights / "__0_0.distcp")
     recipe = home / "recipe.yaml"
+    (home / "best").symlink_to(weights)
+    shutil.copytree(weights, home / "copy")
     for arguments in (
         ["export", home / "run", home / "out", "--format=bf16"],
         ["eval", recipe, f"output_dir={home}/run"],
-        ["train", recipe, f"output_dir={home}/next", f"model.path={weights}"],
+        ["train", recipe, f"output_dir={home}/next", f"model.path={home}/best"],
+        ["train", recipe, f"output_dir={home}/next", f"model.path={home}/copy"],
     ):
         result = forked.nvfp4_rl(*arguments, check=False)
-        assert (result.returncode, "weights/__0_0.distcp has changed" in result.stdout) == (2, True)
+        assert (result.returncode, "/__0_0.distcp has changed" in result.stdout) == (2, True)
     assert not (home / "out").exists()
+
+
+def test_a_damaged_config_in_a_checkpoint_is_named(home):
+    file = home / "run/checkpoints/step_00000002/weights/config.json"
+    file.write_bytes(bytes(file.stat().st_size))
+    assert_refused(home, "weights/config.json cannot be read")
+
+
+def test_checkpoints_may_be_a_link_to_another_disk(tmp_path):
+    for name in ("run", "scratch"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "run/checkpoints").symlink_to(tmp_path / "scratch")
+    forked.train(tmp_path / "run", "steps=1")
+    assert (tmp_path / "scratch/step_00000001/state.json").exists()
 
 
 def test_every_rank_hears_of_a_shard_that_one_finds_damaged(tmp_path):
@@ -152,6 +172,7 @@ def test_every_rank_hears_of_a_shard_that_one_finds_damaged(tmp_path):
         ("nan", "needs a finite number"),
         ("exit", "SystemExit: 0"),
         ("cancel", "CancelledError"),
+        ("interrupt", "KeyboardInterrupt"),
     ],
 )
 def test_a_reward_that_fails_in_step_3_saves_step_2_and_fails_the_job(tmp_path, fault, message):
@@ -159,6 +180,28 @@ def test_a_reward_that_fails_in_step_3_saves_step_2_and_fails_the_job(tmp_path, 
     result = forked.train(tmp_path / "run", "steps=6", *settings, check=False)
     assert (result.returncode, message in result.stdout) == (2, True), result.stdout
     assert saved_steps(tmp_path / "run") == [2]
+
+
+def test_gradients_that_stay_infinite_save_the_weights_and_remove_no_checkpoint(tmp_path):
+    settings = [*faults.failing_in_step_3(tmp_path / "run", "huge"), "checkpoint.every=3", "checkpoint.keep=1"]
+    result = forked.train(tmp_path / "run", "steps=6", *settings, check=False)
+    assert (result.returncode, "3 times in a row" in result.stdout) == (2, True)
+    assert saved_steps(tmp_path / "run") == [3, 4]
+
+
+def test_a_sampler_that_runs_out_of_memory_costs_no_step(tmp_path):
+    result = forked.train(tmp_path, before=faults.run_out_of_memory_in_rollout_3, check=False)
+    assert (result.returncode, "the GPU's memory ran out" in result.stdout) == (2, True)
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_only_a_mistake_that_would_recur_is_marked_for_the_batch_script(tmp_path):
+    mark = f"--mistake-file={tmp_path}/final"
+    passing = forked.train(tmp_path / "run", "steps=1", mark, before=faults.fail_to_write, check=False)
+    assert (passing.returncode, "Stale file handle" in passing.stdout) == (1, True)
+    assert not (tmp_path / "final").exists()
+    assert forked.train(tmp_path / "run", "rollout.samples=1", mark, check=False).returncode == 2
+    assert (tmp_path / "final").exists()
 
 
 def test_the_step_that_a_failure_saves_is_the_one_that_an_unbroken_run_has(tmp_path):
@@ -179,6 +222,13 @@ def test_a_reward_that_fails_on_a_sampler_rank_saves_and_fails_the_job(tmp_path)
     assert (result.returncode, "SystemExit: 0" in result.stdout) == (2, True)
     assert saved_steps(tmp_path / "run") == [records(tmp_path / "run")[-1]["step"]]
     assert "Traceback" not in sampler.finish(check=False).stdout
+
+
+def test_the_recipes_variables_reach_a_reward_as_it_is_imported(tmp_path):
+    (tmp_path / "mine.py").write_text("import os\nVALUE = float(os.environ['PAY'])\nf = lambda *_: VALUE")
+    variables = [f"launch.env.PYTHONPATH={tmp_path}", "launch.env.PAY=0.25"]
+    forked.train(tmp_path / "run", "steps=1", "data.reward=mine:f", *variables)
+    assert records(tmp_path / "run")[0]["reward"] == 0.25
 
 
 def test_a_reward_file_that_exits_on_import_is_a_failure(tmp_path):
