@@ -31,10 +31,10 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
         raise recipe.error(
             "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."
         )
-    for key, paths in {"container": [slurm.container or ""], "mounts": slurm.mounts}.items():
-        for path in paths:
-            if path.startswith("$") or (key == "mounts" and path.startswith("~")):
-                raise recipe.error(f"launch.slurm.{key}", f"no shell expands '{path}'. Write the path out.")
+    for key, texts in {"container": [slurm.container or ""], "mounts": slurm.mounts}.items():
+        for text in texts:
+            if text.startswith("$") or (key == "mounts" and text.startswith("~")):
+                raise recipe.error(f"launch.slurm.{key}", f"no shell expands '{text}'. Write the path out.")
     if on_host(Path(recipe.output_dir), slurm) is None:
         problem = f"{recipe.output_dir} is under none of launch.slurm.mounts, so it would vanish with the container."
         raise recipe.error("output_dir", problem)
