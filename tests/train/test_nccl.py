@@ -1,6 +1,7 @@
 """Whole jobs over NCCL. `test_layouts.py` and `test_self_check.py` have GPU cases too."""
 
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -49,9 +50,10 @@ def test_a_sampler_that_freezes_in_a_transfer_costs_no_step(tmp_path):
     command = python_command(program, *arguments, ranks=2, device="cuda")
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, env=ENVIRONMENT, stdout=log, stderr=log) as job:
         wait_until(lambda: job.poll() is not None or "error: " in (tmp_path / "log").read_text())
-        for process in psutil.Process(job.pid).children(recursive=True):
-            if faults.is_frozen(process.pid):
-                process.kill()
+        with suppress(psutil.NoSuchProcess):  # torchrun would end it too, but only after 30 seconds
+            for process in reversed(psutil.Process(job.pid).children()):
+                if faults.is_frozen(process.pid):
+                    process.kill()
         assert job.wait(HANG_SECONDS) != 0
     output = (tmp_path / "log").read_text()
     assert "the weights could not be transferred: sampler 1 has been silent" in output, output
