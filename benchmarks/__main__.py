@@ -13,7 +13,7 @@ from benchmarks.tables import print_table
 from benchmarks.timing import bandwidth
 from benchmarks.training import rl_step, training
 from nvfp4_rl.config.recipe import Parallel
-from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, start_world
 
 _ALL = [quantizer, experts, decode, weights, training, rl_step, transformers_generate, stock_megatron]
 

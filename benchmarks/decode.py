@@ -19,12 +19,12 @@ from benchmarks.models import (
 )
 from benchmarks.tables import Row
 from benchmarks.timing import bandwidth, wall_seconds
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.precision import BF16, Precision
-from nvfp4_rl.model.language_model import EMBEDDING
-from nvfp4_rl.model.parallel import World
-from nvfp4_rl.precision.memory import GIB
-from nvfp4_rl.rollout.requests import Request
-from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.families.weights import EMBEDDING
 
 CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
 _STEPS = 8
@@ -32,7 +32,8 @@ _STEPS = 8
 
 def decode(world: World) -> Iterator[Row]:
     """Whole sampler steps, the host's work included."""
-    seconds, floors = {}, {}
+    seconds = {}
+    floors = {}
     for name, precision in (("BF16", BF16), ("NVFP4", FLAGSHIP)):
         sampler = full_sampler(world, precision, Limits(256, 8256, 150_000))
         for case in CASES:
@@ -126,7 +127,7 @@ def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
 def _floor_seconds(sampler: Sampler, offsets: dict[int, torch.Tensor], batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that the last step chose."""
     total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
-    for weight, module in sampler.model.holders():
+    for weight, module in sampler.model.named_weights():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
         if weight.kind == "routed" and weight.layer is not None:
             size *= int(offsets[weight.layer].diff().count_nonzero()) / QWEN3["num_experts"]

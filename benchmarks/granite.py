@@ -15,20 +15,23 @@ from torch import Tensor
 from benchmarks.tables import Row, print_table
 from nvfp4_rl.config.load import load_precision, load_recipe
 from nvfp4_rl.config.precision import Precision
-from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.config.recipe import Parallel, Recipe
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.jobs.assembly import build_model, build_sampler
+from nvfp4_rl.jobs.inputs import load_chat, model_folder, with_commits
+from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.kernels.grouped import occupied
 from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.parallel import Rendezvous, World, start_world
-from nvfp4_rl.precision.inventory import Weight
-from nvfp4_rl.precision.policy import resolve
+from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.precision.schemes import quantization
-from nvfp4_rl.rollout.requests import Request
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.packing import Sample, micro_batch
-from nvfp4_rl.train.stopping import StopSignal
-from nvfp4_rl.train.workbench import Workbench
 
 _ROW_TOKENS = 256
 _FOUR_OVER_SIX = Precision()
@@ -38,28 +41,35 @@ _FOUR_OVER_SIX = Precision()
 class Subject:
     """One loaded model, whose projections are switched between formats."""
 
-    bench: Workbench
+    recipe: Recipe
+    world: World
+    chat: Chat
     model: LanguageModel
     problems: list[dict[str, str]]
 
     @classmethod
     def load(cls, world: World, problems: list[dict[str, str]]) -> "Subject":
         recipe = load_recipe("granite_moe_gsm8k.yaml", ["precision.overrides=[]", "rollout.exact=false"])
-        bench = Workbench(recipe, world, StopSignal())
-        model = bench.model("trainer", bench.source, recompute=True)
+        recipe = with_commits(recipe)
+        spec = model_spec(recipe)
+        blueprint = Blueprint(spec, resolve(recipe.precision, spec), world.device, exact=False, recompute=True)
+        model = build_model(recipe, blueprint, world, model_folder(recipe))
         model.requantize()
-        return cls(bench, model, problems)
+        return cls(recipe, world, load_chat(recipe, spec), model, problems)
 
     def plain_text(self, rows: int, predictions: int = _ROW_TOKENS) -> list[Sample]:
         """The problems with their published solutions, end to end, cut into rows."""
         text = "".join(f"{problem['question']}\n{problem['answer']}\n\n" for problem in self.problems)
-        tokens = np.array(self.bench.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        tokens = np.array(self.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         starts = range(0, rows * _ROW_TOKENS, _ROW_TOKENS)
         return [Sample(tokens[start : start + predictions + 1], np.arange(1, predictions + 1)) for start in starts]
 
     def own_responses(self, count: int) -> list[Sample]:
         """What the quantized policy says when it is asked as in RL."""
-        recipe, chat, sampler = self.bench.recipe, self.bench.chat, self.bench.player().sampler
+        recipe = self.recipe
+        chat = self.chat
+        blueprint = self.model.blueprint
+        sampler = build_sampler(recipe, blueprint.spec, blueprint.plan, self.world)
         update_sampler(sampler, self.model, version=0)
         prompts = (chat.opening(problem["question"] + recipe.data.instruction) for problem in self.problems[:count])
         options = (128, recipe.rollout.temperature, chat.stop_tokens)
@@ -68,12 +78,12 @@ class Subject:
 
     @property
     def projections(self) -> dict[Weight, ExpertLinear]:
-        return {weight: module for weight, module in self.model.holders() if isinstance(module, ExpertLinear)}
+        return {weight: module for weight, module in self.model.named_weights() if isinstance(module, ExpertLinear)}
 
     def use(self, precision: Precision, in_bf16: Collection[Weight] = ()) -> None:
-        policy = resolve(precision, self.model.blueprint.architecture)
+        plan = resolve(precision, self.model.blueprint.spec)
         for weight, linear in self.projections.items():
-            how = quantization("bf16" if weight in in_bf16 else policy.choices[weight.name].format, precision)
+            how = quantization("bf16" if weight in in_bf16 else plan.choices[weight.name].format, precision)
             linear.quantization = how
             if how and how.weights != linear.packed.scheme:
                 linear.packed.scheme = how.weights
@@ -82,14 +92,14 @@ class Subject:
     @torch.no_grad()
     def logprobs(self, text: list[Sample]) -> Tensor:
         logits = self.model.logits(self._forward(text)[0])
-        return (logits / self.model.blueprint.architecture.logit_divisor).log_softmax(1)
+        return (logits / self.model.blueprint.spec.logit_divisor).log_softmax(1)
 
     def gradient(self, text: list[Sample]) -> list[Tensor]:
         loss = self.model.logprobs(*self._forward(text), temperature=1.0)[0].mean()
         return list(torch.autograd.grad(loss, list(self.model.parameters())))
 
     def _forward(self, text: list[Sample]) -> tuple[Tensor, Tensor]:
-        micro = micro_batch(text, list(range(len(text))), self.bench.world.device)
+        micro = micro_batch(text, list(range(len(text))), self.world.device)
         return self.model(micro.batch)[micro.rows, 0], micro.targets
 
 
@@ -109,16 +119,18 @@ def divergence(subject: Subject) -> Iterator[Row]:
 
 def overrides(subject: Subject, measured: Path, text: list[Sample]) -> Iterator[Row]:
     """Lists of projections to keep in BF16: the measured one, the rule of thumb, and random ones of its size."""
-    architecture, weights = subject.model.blueprint.architecture, list(subject.projections)
+    spec = subject.model.blueprint.spec
+    weights = list(subject.projections)
     lists: dict[str, list[Weight]] = {"none": []}
     for name, precision in {"last 15%": _keeping("last 15%"), "sensitivity": load_precision(measured, {})}.items():
-        choices = resolve(precision, architecture).choices
+        choices = resolve(precision, spec).choices
         lists[name] = [weight for weight in weights if choices[weight.name].format == "bf16"]
     layers = len(lists["last 15%"]) // 2
     for seed in range(3):
         rng = Random(seed)
         lists[f"random {seed + 1}"] = rng.sample(weights[0::2], layers) + rng.sample(weights[1::2], layers)
-    kl, total = _kl_meter(subject, text), sum(weight.size for weight in weights)
+    kl = _kl_meter(subject, text)
+    total = sum(weight.size for weight in weights)
     for name, kept in lists.items():
         share = sum(weight.size for weight in kept) / total
         yield {"kept in BF16": name, "share of experts": f"{share:.1%}", "KL": kl(_FOUR_OVER_SIX, kept)}
@@ -143,7 +155,8 @@ def gradients(subject: Subject) -> Iterator[Row]:
 
 def _straight_through(linear: ExpertLinear, inputs: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Keep the projection's values, and take its gradient from autograd on a plain FP32 simulation."""
-    (x, dispatch), (values, row_scale) = inputs, outputs
+    x, dispatch = inputs
+    values, row_scale = outputs
     assert linear.quantization and linear.quantized
     rows = quantize_rows(x.detach(), linear.quantization.activations).dequantize() + (x - x.detach())
     rows = rows[dispatch.groups.source] if linear.takes_tokens else rows

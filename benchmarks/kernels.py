@@ -9,14 +9,14 @@ from benchmarks.models import QWEN3, random_model
 from benchmarks.tables import Row
 from benchmarks.timing import bandwidth, kernel_seconds
 from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.distributed.dispatch import Dispatch
+from nvfp4_rl.distributed.world import World
 from nvfp4_rl.kernels.combine import sum_rows
-from nvfp4_rl.kernels.decode import gemm_operand
+from nvfp4_rl.kernels.dequantize import gemm_operand
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.kernels.routing import Groups, top_experts
 from nvfp4_rl.kernels.swiglu import swiglu
-from nvfp4_rl.model.dispatch import Dispatch
 from nvfp4_rl.model.experts import Experts
-from nvfp4_rl.model.parallel import World
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
@@ -51,7 +51,8 @@ def experts(world: World) -> Iterator[Row]:
 
 def _gemm_seconds(module: Experts, x: torch.Tensor, probs: torch.Tensor, groups: Groups) -> float:
     rows = x[groups.source]
-    inner, linears = rows[:, :768].contiguous(), (module.linear_fc1, module.linear_fc2)
+    inner = rows[:, :768].contiguous()
+    linears = (module.linear_fc1, module.linear_fc2)
     if how := module.linear_fc1.quantization:
         (rows, scale1), (inner, scale2) = (
             gemm_operand(

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from nvfp4_rl.config.architecture import parse_architecture
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.parallel import World
-from nvfp4_rl.precision.policy import resolve
-from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.rollout.weight_updates import gather_weights, load_weights
 
 QWEN3 = json.loads((SHIPPED / "models/Qwen/Qwen3-30B-A3B.json").read_text())
@@ -25,8 +25,8 @@ FLAGSHIP = load_recipe("qwen3_moe_nvfp4_rl.yaml").precision
 
 def blueprint(world: World, config: dict[str, Any], precision: Precision) -> Blueprint:
     """Quantized models are exact. BF16 is not, so that it has the fastest kernels."""
-    architecture = parse_architecture(config)
-    return Blueprint(architecture, resolve(precision, architecture), world.device, exact=precision != BF16)
+    spec = describe(config)
+    return Blueprint(spec, resolve(precision, spec), world.device, exact=precision != BF16)
 
 
 def spread_routing(embedding: torch.Tensor) -> None:
@@ -51,12 +51,13 @@ def full_sampler(world: World, precision: Precision, limits: Limits) -> Sampler:
 
 
 def repeated_weights(one_layer: LanguageModel, target: LanguageModel) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    policy, small = target.blueprint.policy, one_layer.blueprint.architecture
+    plan = target.blueprint.plan
+    small = one_layer.blueprint.spec
     versions = {
         format: dict(gather_weights(one_layer, resolve(Precision(experts=format), small)))
-        for format in {choice.format for choice in policy.choices.values()}
+        for format in {choice.format for choice in plan.choices.values()}
     }
-    for name, choice in policy.choices.items():
+    for name, choice in plan.choices.items():
         yield name, versions[choice.format][name.replace(f".layers.{choice.weight.layer}.", ".layers.0.")]
 
 

@@ -9,17 +9,18 @@ from statistics import fmean
 from benchmarks.jobs import train
 from benchmarks.tables import Row, print_table
 from nvfp4_rl import Problem, Turn
-from nvfp4_rl.tasks.environments import Episode, checksum_reward
+from nvfp4_rl.envs.environments import Episode, checksum_reward
 
 _SETTINGS = [
-    *(
-        "steps=30",
-        "pretrain.steps=0",
-        "eval.prompts=1",
-        "launch.device=cpu",
-        f"data.environment={__file__}:long_tailed",
-    ),
-    *("rollout.prompts=4", "rollout.samples=4", "rollout.max_tokens=8", "rollout.max_episode_tokens=160"),
+    "steps=30",
+    "pretrain.steps=0",
+    "eval.prompts=1",
+    "launch.device=cpu",
+    f"data.environment={__file__}:long_tailed",
+    "rollout.prompts=4",
+    "rollout.samples=4",
+    "rollout.max_tokens=8",
+    "rollout.max_episode_tokens=160",
 ]
 _LOOPS = {
     "synchronous": [],

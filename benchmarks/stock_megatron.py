@@ -10,7 +10,7 @@ from benchmarks.models import FOUR_LAYERS, spread_routing
 from benchmarks.tables import Row
 from benchmarks.timing import busy_seconds, wall_seconds
 from benchmarks.training import MICRO_BATCHES, TOKENS
-from nvfp4_rl.model.parallel import World
+from nvfp4_rl.distributed.world import World
 
 
 def stock_megatron(world: World) -> Iterator[Row]:

@@ -46,7 +46,8 @@ def busy_seconds(work: Callable[[], object]) -> float:
     kernels = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
     busy = reached = 0.0
     for start, end in sorted((kernel.time_range.start, kernel.time_range.end) for kernel in kernels):
-        busy, reached = busy + max(end - max(start, reached), 0), max(end, reached)
+        busy = busy + max(end - max(start, reached), 0)
+        reached = max(end, reached)
     return busy / 1e6
 
 

@@ -11,22 +11,24 @@ import torch
 from benchmarks.models import FOUR_LAYERS, free_memory, random_model, random_tokens
 from benchmarks.tables import Row
 from benchmarks.timing import wall_seconds
-from nvfp4_rl.config.architecture import parse_architecture
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.model.parallel import World
-from nvfp4_rl.precision.memory import GIB, estimate_memory
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.families.registry import describe
+from nvfp4_rl.jobs.assembly import build_learner
+from nvfp4_rl.jobs.memory import estimate_memory
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
-from nvfp4_rl.rollout.requests import Request
-from nvfp4_rl.rollout.sampler import Limits, Sampler
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from nvfp4_rl.tasks.problems import Problem
-from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
 
-MICRO_BATCHES, TOKENS = 4, 8192
+MICRO_BATCHES = 4
+TOKENS = 8192
 _PROMPT_TOKENS = 128
 
 
@@ -52,9 +54,13 @@ def rl_step(world: World) -> Iterator[Row]:
 
 def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
-    recipe, steps, gaps = _recipe(precision), count(1), []
-    trainer, rollout = _trainer(world, recipe), recipe.rollout
-    learner, limits = Learner(recipe, trainer, None), Limits(64, recipe.longest_sequence, recipe.cache_tokens)
+    recipe = _recipe(precision)
+    steps = count(1)
+    gaps = []
+    trainer = _trainer(world, recipe)
+    rollout = recipe.rollout
+    learner = build_learner(recipe, trainer, None)
+    limits = Limits(64, recipe.longest_sequence, recipe.cache_tokens)
     sampler = Sampler(trainer.model.blueprint, world.alone, limits)
     update_sampler(sampler, trainer.model, 0)
 
@@ -75,7 +81,7 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
         "s": wall_seconds(step, 2),
         "largest gap": max(gaps),
         "peak GiB": torch.cuda.max_memory_allocated() / GIB,
-        "planned GiB": estimate_memory(recipe, parse_architecture(FOUR_LAYERS)).peak / GIB,
+        "planned GiB": estimate_memory(recipe, describe(FOUR_LAYERS)).peak / GIB,
     }
 
 

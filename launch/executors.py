@@ -20,7 +20,8 @@ class _OutputThroughSrun(SlurmJobDetails):
 
 
 def executor(recipe: Recipe) -> Any:
-    launch, slurm = recipe.launch, recipe.launch.slurm
+    launch = recipe.launch
+    slurm = recipe.launch.slurm
     if launch.executor == "local":
         return nemo_run.LocalExecutor(env_vars={"PYTHONUNBUFFERED": "1"})
     defaults = {

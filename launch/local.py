@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 from torchx.specs import is_terminal
 
+from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import LOGS
 from nvfp4_rl.launch.watching import Log, collect_signals, exit_status, job_state, show
 
 _POLL_SECONDS = 0.2
@@ -23,7 +23,8 @@ def new_log(recipe: Recipe) -> Path:
 
 
 def run(experiment: Any, log_file: Path) -> int:
-    interrupts, log = collect_signals(signal.SIGINT, signal.SIGTERM), Log(log_file)
+    interrupts = collect_signals(signal.SIGINT, signal.SIGTERM)
+    log = Log(log_file)
     collect_signals(signal.SIGHUP)  # a lost terminal is no reason to end a job
     experiment.run(detach=False)
     show(f"Launched {experiment.jobs[0].handle}, with its log in {log_file}\n")
@@ -39,7 +40,8 @@ def run(experiment: Any, log_file: Path) -> int:
 def _stop_processes(log: Log, interrupts: list[int]) -> None:
     """Ask the ranks to save and exit, and kill them at the next interrupt."""
     show("Stopping after the update that is under way. Press Ctrl-C again to kill the job.\n")
-    seen, asked = len(interrupts), set()
+    seen = len(interrupts)
+    asked = set()
     processes: set[psutil.Process] = set()
     while processes := {p for p in processes | set(psutil.Process().children(recursive=True)) if _alive(p)}:
         for process in processes:

@@ -9,9 +9,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import LOGS
 from nvfp4_rl.launch.mounts import host_output_dir
 
 # A home folder may be read-only in a container, and Humming's file locks do not hold between nodes.

@@ -8,8 +8,8 @@ from typing import Any
 from invoke.exceptions import UnexpectedExit
 from torchx.specs import is_terminal
 
+from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.run_folder import LOGS
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.launch.mounts import host_output_dir
 from nvfp4_rl.launch.scripts import quote, quote_path
@@ -27,7 +27,8 @@ def run(experiment: Any, recipe: Recipe) -> int:
     if queued := cluster.jobs_of_this_run():
         problem = f"Slurm job {queued[0]} is running or queued for {recipe.output_dir}."
         raise recipe.error("output_dir", f"{problem} {_how_to_stop(queued[0])}")
-    interrupts, departures = collect_signals(signal.SIGINT), collect_signals(signal.SIGTERM, signal.SIGHUP)
+    interrupts = collect_signals(signal.SIGINT)
+    departures = collect_signals(signal.SIGTERM, signal.SIGHUP)
     try:
         experiment.run(detach=True)
     except UnexpectedExit as error:
@@ -60,7 +61,8 @@ class _Cluster:
     """Slurm's commands and a run's logs, here or through SSH."""
 
     def __init__(self, tunnel: Any, logs: Path) -> None:
-        self._tunnel, self._logs = tunnel, logs
+        self._tunnel = tunnel
+        self._logs = logs
 
     def call(self, command: str) -> Any:
         return self._tunnel.run(command, hide=True, warn=True, in_stream=False)
@@ -87,7 +89,8 @@ class _Cluster:
 def _stop(cluster: _Cluster, number: str, log: Log, interrupts: list[int], departures: list[int]) -> None:
     """Ask the ranks to save and exit. `scancel` alone would leave them 30 seconds."""
     show("Stopping after the update that is under way. Press Ctrl-C again to cancel the job without a save.\n")
-    seen, next_question = len(interrupts), 0.0
+    seen = len(interrupts)
+    next_question = 0.0
     while len(interrupts) == seen and not departures:
         if time.monotonic() >= next_question:
             if (state := cluster.state(number)) in ("", "PENDING"):

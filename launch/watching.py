@@ -12,7 +12,8 @@ class Log:
     """Copies what the job writes to this terminal."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._read = path, 0
+        self.path = path
+        self._read = 0
 
     def forward(self) -> None:
         with suppress(FileNotFoundError), self.path.open("rb") as file:

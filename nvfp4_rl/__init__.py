@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nvfp4_rl.envs.environments import Turn
+    from nvfp4_rl.envs.math.grading import math_reward
+    from nvfp4_rl.envs.problem import Message, Problem
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
-    from nvfp4_rl.tasks.environments import Turn
-    from nvfp4_rl.tasks.math_grading import math_reward
-    from nvfp4_rl.tasks.problems import Message, Problem
 
 __all__ = ["Message", "NVFP4Tensor", "Problem", "Turn", "math_reward", "quantize"]
 
 _HOMES = {
-    "Message": "tasks.problems",
-    "Problem": "tasks.problems",
-    "Turn": "tasks.environments",
+    "Message": "envs.problem",
+    "Problem": "envs.problem",
+    "Turn": "envs.environments",
     "NVFP4Tensor": "quant.nvfp4",
     "quantize": "quant.nvfp4",
-    "math_reward": "tasks.math_grading",
+    "math_reward": "envs.math.grading",
 }
 
 

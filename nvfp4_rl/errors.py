@@ -1,13 +1,30 @@
 """The exceptions that commands show as a message, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
-EXIT_OUTAGE, EXIT_MISTAKE, EXIT_STOPPED = 1, 2, 130
+EXIT_OUTAGE = 1
+EXIT_MISTAKE = 2
+EXIT_STOPPED = 130
+
+Key = tuple[str | int, ...]  # a place in a recipe
 
 
 class UserError(ValueError):
     """A recipe, file or machine that cannot work. The message names the cause."""
+
+
+class SettingError(UserError):
+    """A problem with one key. A part raises it without knowing the recipe, and the command adds file and line."""
+
+    def __init__(self, key: str | Key, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key: Key = tuple(key.split(".")) if isinstance(key, str) else key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{dotted(self.key)}: {self.problem}"
 
 
 class PassingError(UserError):
@@ -16,6 +33,19 @@ class PassingError(UserError):
 
 class Outage(RuntimeError):
     """A part of the job is gone. Unlike after a `UserError`, trying again may help."""
+
+
+@contextmanager
+def blaming(key: str | Key) -> Iterator[None]:
+    """Lay a `UserError` at the door of one key."""
+    try:
+        yield
+    except UserError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

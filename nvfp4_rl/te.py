@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from nvfp4_rl.config.architecture import parse_architecture
 from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.precision.policy import resolve
-from nvfp4_rl.precision.te_recipes import check_installed, te_recipe
+from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec, MoE
+from nvfp4_rl.integrations.te_recipes import check_installed, te_recipe
+from nvfp4_rl.precision.plan import resolve
 
 __all__ = ["layer_spec", "recipe"]
 
@@ -33,16 +33,24 @@ def layer_spec(config: Any, precision: str | Path = "nvfp4_rl", **keys: Any) -> 
     """
     settings = load_precision(precision, keys)
     check_installed()
-    from nvfp4_rl.model.te_spec import te_block_spec
+    from nvfp4_rl.integrations.te_spec import te_block_spec
 
-    dimensions = {
-        "model_type": "qwen3_moe",  # only the experts' names and shapes are read
-        "vocab_size": 1,
-        "num_hidden_layers": config.num_layers,
-        "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
-        "num_experts": config.num_moe_experts,
-        "num_experts_per_tok": config.moe_router_topk,
-        "moe_intermediate_size": config.moe_ffn_hidden_size,
-    }
-    return te_block_spec(config, resolve(settings, parse_architecture(dimensions)))
+    if not config.num_moe_experts:
+        raise UserError("the layer spec quantizes routed experts, and this config has no num_moe_experts.")
+    # Only the routed experts' names and shapes are read from this spec.
+    attention = GroupedAttention(
+        config.num_attention_heads, config.num_query_groups, config.kv_channels, scale=1.0, qk_norm=True
+    )
+    moe = MoE(config.num_moe_experts, config.moe_router_topk, config.moe_ffn_hidden_size, normalize_top_k=True)
+    spec = ModelSpec(
+        family="megatron",
+        layers=(LayerSpec(attention, moe),) * config.num_layers,
+        hidden_size=config.hidden_size,
+        vocabulary=1,
+        max_positions=1,
+        rope_theta=1.0,
+        norm_eps=config.layernorm_epsilon,
+        tied_embeddings=False,
+        init_std=config.init_method_std,
+    )
+    return te_block_spec(config, resolve(settings, spec))

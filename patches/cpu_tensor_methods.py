@@ -13,7 +13,8 @@ import torch
 
 @cache
 def apply() -> None:
-    real_type, real_cuda = torch.Tensor.type, torch.Tensor.cuda
+    real_type = torch.Tensor.type
+    real_cuda = torch.Tensor.cuda
 
     def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = real_type(self, *args, **kwargs)
@@ -22,7 +23,8 @@ def apply() -> None:
     def cuda(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self if _from_megatron() else real_cuda(self, *args, **kwargs)
 
-    torch.Tensor.type, torch.Tensor.cuda = type_, cuda  # type: ignore[method-assign, assignment]
+    torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = cuda  # type: ignore[method-assign, assignment]
 
 
 def _from_megatron() -> bool:

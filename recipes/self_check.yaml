@@ -9,7 +9,7 @@ model:
   config: {num_hidden_layers: 8, num_experts: 32, num_experts_per_tok: 4}
 
 pretrain: {steps: 0}
-data: {reward: "nvfp4_rl.tasks.environments:checksum_reward"}
+data: {reward: checksum}
 optimizer: {lr: 1e-3}
 rollout: {prompts: 16, samples: 4, max_tokens: 70, audit: true, release_memory: true}
 trainer: {micro_batch_tokens: 512}

@@ -11,7 +11,7 @@ settings.load_profile("quick")
 
 def pytest_collection_modifyitems(items):
     """Start with the whole runs, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("train", "launch"))
+    items.sort(key=lambda item: item.path.parent.name not in ("jobs", "train", "launch"))
 
 
 def pytest_runtest_setup(item):
@@ -37,7 +37,7 @@ def device(request):
 def world():
     """One rank: on the GPU if there is one, so that the same tests cover both."""
     from nvfp4_rl.config.recipe import Parallel
-    from nvfp4_rl.model.parallel import Rendezvous, start_world
+    from nvfp4_rl.distributed.world import Rendezvous, start_world
 
     with start_world(Rendezvous.alone(), Parallel(), "cuda" if torch.cuda.is_available() else "cpu") as started:
         yield started

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from nvfp4_rl import Turn
-from nvfp4_rl.tasks.environments import checksum_reward
+from nvfp4_rl.envs.environments import checksum_reward
 
 
 def failing_in_step_3(run, fault, rank=None):
@@ -55,29 +55,30 @@ def is_frozen(pid):
 
 
 def _freeze_at_version_2(patience, after_the_transfer):
-    from nvfp4_rl.train import overlap
+    from nvfp4_rl.distributed import transport
+    from nvfp4_rl.rollout import overlap
 
     receive, update = overlap._receive_weights, overlap.RemoteSamplers.update
 
-    def receive_or_freeze(player, bridge, version, skipped):
+    def receive_or_freeze(runner, bridge, version, skipped):
         if version < 2 or after_the_transfer:
-            receive(player, bridge, version, skipped)
+            receive(runner, bridge, version, skipped)
         if version == 2:
             os.kill(os.getpid(), signal.SIGSTOP)
 
     def update_impatiently(samplers, model, version):
         # Only from here on, so that a busy machine cannot pass for a frozen sampler before.
         if version == 2 and not after_the_transfer:
-            overlap._SILENT_SECONDS = patience
+            transport._SILENT_SECONDS = patience
         update(samplers, model, version)
         if version == 2:
-            overlap._SILENT_SECONDS = patience
+            transport._SILENT_SECONDS = patience
 
     overlap._receive_weights, overlap.RemoteSamplers.update = receive_or_freeze, update_impatiently
 
 
 def miscompute_in_the_sampler():
-    from nvfp4_rl.rollout import sampler
+    from nvfp4_rl.engine import sampler
 
     score = sampler.score
     sampler.score = lambda logits, *rest: score(logits * 1.0001, *rest)
@@ -86,7 +87,7 @@ def miscompute_in_the_sampler():
 def run_out_of_memory_in_rollout_3():
     import torch
 
-    from nvfp4_rl.rollout.sampler import Sampler
+    from nvfp4_rl.engine.sampler import Sampler
 
     step = Sampler.step
 

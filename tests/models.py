@@ -3,12 +3,12 @@
 import torch
 import transformers
 
-from nvfp4_rl.config.architecture import parse_architecture
 from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.precision.policy import resolve
-from nvfp4_rl.rollout.sampler import Limits, Sampler
+from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.rollout.weight_updates import update_sampler
 
 QWEN3 = {
@@ -49,12 +49,25 @@ QWEN2 = {key: value for key, value in QWEN3.items() if key != "head_dim"} | {
     "shared_expert_intermediate_size": 256,
     "norm_topk_prob": False,
 }
+MIXTRAL = {
+    "model_type": "mixtral",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 256,
+    "vocab_size": 67,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
 
 def blueprint_for(world, config=QWEN3, precision=MIXED, **options):
-    architecture = parse_architecture(config)
-    return Blueprint(architecture, resolve(precision, architecture), world.device, **options)
+    spec = describe(config)
+    return Blueprint(spec, resolve(precision, spec), world.device, **options)
 
 
 def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from nvfp4_rl import Turn
-from nvfp4_rl.tasks.environments import checksum_reward
+from nvfp4_rl.envs.environments import checksum_reward
 
 
 def broken(response, answer):

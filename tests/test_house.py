@@ -10,14 +10,16 @@ from tests.processes import ROOT, run
 
 # A package may import only from those before it.
 ORDER = [
-    *("errors", "patches", "config", "quant", "algorithms", "tasks", "kernels", "precision", "report", "model"),
-    *("rollout", "train", "rehearsal", "export", "launch", "commands", "te"),
+    *("errors", "patches", "config", "quant", "algorithms", "families", "envs", "data", "kernels", "precision"),
+    *("distributed", "model", "integrations", "engine", "checkpoint", "report", "rollout", "train", "jobs"),
+    *("launch", "commands", "te"),
 ]
-WITHOUT_MEGATRON = ORDER[: ORDER.index("model")]
+WITHOUT_MEGATRON = set(ORDER[: ORDER.index("distributed")]) - {"data"}  # which reads Megatron's corpus format
+READ_THE_WHOLE_RECIPE = ("config", "jobs", "launch", "commands")
 
 
 def imports_of(package):
-    for path in (ROOT / "nvfp4_rl" / package).glob("*.py"):
+    for path in (ROOT / "nvfp4_rl" / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
@@ -31,6 +33,7 @@ def test_imports_run_one_way(package):
     for top, *rest in imports_of(package):
         assert top != "nvfp4_rl" or rest[0] in allowed
         assert top != "megatron" or package not in WITHOUT_MEGATRON
+        assert rest[-1:] != ["Recipe"] or top != "nvfp4_rl" or package in READ_THE_WHOLE_RECIPE
 
 
 def test_the_public_interface_loads_neither_megatron_nor_nemo_run():

@@ -3,7 +3,7 @@ extends: recipes/quickstart.yaml
 steps: 4
 model: {config: {initializer_range: 0.05}}
 pretrain: {steps: 0, batch_size: 8}
-data: {reward: "nvfp4_rl.tasks.environments:checksum_reward"}
+data: {reward: checksum}
 optimizer: {lr: 1e-3}
 rollout: {prompts: 4, samples: 4}
 trainer: {micro_batch_tokens: 64}

@@ -12,9 +12,9 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.precision.memory import GIB
 
 _H100_GIB = 79
 _DRIVER_RESERVE = GIB // 2  # nvidia-smi counts it, and no program can have it

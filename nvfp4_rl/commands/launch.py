@@ -4,14 +4,15 @@ import shutil
 from datetime import timedelta
 from pathlib import Path
 
-from nvfp4_rl.commands.checks import check_recipe, check_settings
+from nvfp4_rl.checkpoint.run_folder import RECIPE, recipe_file
 from nvfp4_rl.commands.machine import check_disk, check_machine
 from nvfp4_rl.commands.submission import check_submission, fetched
-from nvfp4_rl.config.layout import with_settled_layout
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.resuming import resumable
-from nvfp4_rl.config.run_folder import RECIPE, exclusive, recipe_file
 from nvfp4_rl.errors import Outage
+from nvfp4_rl.jobs.checks import check_recipe, check_settings
+from nvfp4_rl.jobs.planning import with_settled_layout
+from nvfp4_rl.jobs.records import hold_folder
+from nvfp4_rl.jobs.resuming import resumable
 from nvfp4_rl.launch.mounts import host_output_dir
 from nvfp4_rl.report.run_log import read_records
 
@@ -29,7 +30,7 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
         raise recipe.error("launch.slurm.ssh", "needs launch.executor=slurm. To run here, set it to null.")
     else:
         if not dry_run:
-            check_submission(recipe, model=None)
+            check_submission(recipe, spec=None)
         recipe = recipe.replaced({"launch.timeout_minutes": settings.timeout // timedelta(minutes=1)})
 
     from nvfp4_rl.launch import experiment  # slow: it imports NeMo-Run
@@ -52,19 +53,20 @@ def _check_finished(recipe: Recipe) -> None:
 
 def _prepared(recipe: Recipe, dry_run: bool) -> Recipe:
     """Check a job whose files are here, and decide what the recipe leaves open."""
-    model, on_slurm = check_recipe(recipe), recipe.launch.executor == "slurm"
+    spec = check_recipe(recipe)
+    on_slurm = recipe.launch.executor == "slurm"
     if not dry_run and on_slurm:
-        check_submission(recipe, model)
+        check_submission(recipe, spec)
     elif not dry_run:
-        check_machine(recipe, model)
+        check_machine(recipe, spec)
     # A container may know the folder by another name.
-    here = with_settled_layout(recipe.replaced({"output_dir": str(host_output_dir(recipe))}), model)
+    here = with_settled_layout(recipe.replaced({"output_dir": str(host_output_dir(recipe))}), spec)
     if not dry_run:
-        check_disk(here, model)
-        with exclusive(here):
+        check_disk(here, spec)
+        with hold_folder(here):
             resumable(here)
             if on_slurm:
                 here = fetched(here)
-            if (file := recipe_file(here)).name != RECIPE and not file.exists():
+            if (file := recipe_file(Path(here.output_dir), here.files)).name != RECIPE and not file.exists():
                 shutil.copy(Path(here.output_dir, RECIPE), file)  # the job cannot know which files this one read
     return here.replaced({"output_dir": recipe.output_dir})

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import psutil
 
+from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
-from nvfp4_rl.config.architecture import Architecture
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.saved import checkpoint_folders
 from nvfp4_rl.errors import PassingError, UserError
-from nvfp4_rl.precision.fitting import as_arguments, settings_that_fit
-from nvfp4_rl.precision.memory import GIB, Memory, estimate_disk, estimate_memory
-from nvfp4_rl.precision.policy import recipe_policy
-from nvfp4_rl.precision.te_recipes import check_installed
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.integrations.te_recipes import check_installed
+from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
+from nvfp4_rl.jobs.memory import Memory, estimate_disk, estimate_memory
+from nvfp4_rl.jobs.planning import precision_plans
 
 QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
 
@@ -28,19 +29,19 @@ def device_type(recipe: Recipe) -> str:
     return "cuda" if gpus.visible_gpus() else "cpu"
 
 
-def check_machine(recipe: Recipe, model: Architecture, training: bool = True) -> None:
+def check_machine(recipe: Recipe, spec: ModelSpec, training: bool = True) -> None:
     if recipe.logging.wandb_project and find_spec("wandb") is None:
         raise recipe.error("logging.wandb_project", "the wandb package is not installed.")
     on_gpu = device_type(recipe) == "cuda"
-    memory = estimate_memory(recipe, model, on_gpu, training)
+    memory = estimate_memory(recipe, spec, on_gpu, training)
     if on_gpu:
-        _check_gpu_memory(recipe, model, memory, training)
+        _check_gpu_memory(recipe, spec, memory, training)
     else:
         _check_cpu_memory(recipe, memory.peak)
-    check_device(recipe, model)
+    check_device(recipe, spec)
 
 
-def check_device(recipe: Recipe, model: Architecture) -> None:
+def check_device(recipe: Recipe, spec: ModelSpec) -> None:
     """The checks that do not rest on an estimate."""
     if device_type(recipe) == "cpu":
         _check_cpu(recipe)
@@ -53,7 +54,7 @@ def check_device(recipe: Recipe, model: Architecture) -> None:
         raise recipe.error("launch.device", problem)
     gpus.check_driver()
     gpus.check_compiler()
-    check_gpu_shapes(recipe, model)
+    check_gpu_shapes(recipe, spec)
     if recipe.trainer.spec == "transformer_engine":
         try:
             check_installed()
@@ -61,21 +62,23 @@ def check_device(recipe: Recipe, model: Architecture) -> None:
             raise recipe.error("trainer.spec", str(error)) from None
 
 
-def check_gpu_shapes(recipe: Recipe, model: Architecture) -> None:
-    if model.head_size not in (32, 64, 128):
-        raise recipe.error("model", f"on a GPU head_dim must be 32, 64 or 128, not {model.head_size}.")
-    for stage in ("trainer", "rollout", "pretrain"):
-        for choice in recipe_policy(recipe, model, stage).choices.values():
+def check_gpu_shapes(recipe: Recipe, spec: ModelSpec) -> None:
+    if spec.attention.head_size not in (32, 64, 128):
+        raise recipe.error("model", f"on a GPU head_dim must be 32, 64 or 128, not {spec.attention.head_size}.")
+    plans = precision_plans(recipe, spec)
+    for plan in (plans.trainer, plans.sampler, plans.pretraining):
+        for choice in plan.choices.values():
             multiples = (8, 8) if choice.format == "bf16" else (128, 64)
             sizes = choice.weight.shape[1:]
-            if choice.weight.kind != "dense" and any(size % step for size, step in zip(sizes, multiples, strict=True)):
+            if choice.weight.kind != "other" and any(size % step for size, step in zip(sizes, multiples, strict=True)):
                 problem = f"{choice.weight.label} is {sizes[0]} x {sizes[1]}, and the GPU's {choice.format} GEMM needs"
                 raise recipe.error("model", f"{problem} multiples of {multiples[0]} x {multiples[1]}.")
 
 
-def check_disk(recipe: Recipe, model: Architecture) -> None:
+def check_disk(recipe: Recipe, spec: ModelSpec) -> None:
     """Refuse a run that cannot save once, and warn of one that will fill the disk later."""
-    folder, disk = Path(recipe.output_dir, "checkpoints"), estimate_disk(recipe, model)
+    folder = Path(recipe.output_dir, "checkpoints")
+    disk = estimate_disk(recipe, spec)
     free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
     free += sum(file.stat().st_size for file in folder.glob("step_*.partial/**/*"))  # the next save removes them
     stored = checkpoint_folders(folder)
@@ -91,8 +94,8 @@ def check_disk(recipe: Recipe, model: Architecture) -> None:
         logger.warning(f"The disk will fill up: {problem} Make room, or lower checkpoint.keep.")
 
 
-def how_to_fit(recipe: Recipe, model: Architecture, card: float) -> str:
-    settings = settings_that_fit(recipe, model, card)
+def how_to_fit(recipe: Recipe, spec: ModelSpec, card: float) -> str:
+    settings = settings_that_fit(recipe, spec, card)
     if settings is None:
         return "No setting makes it fit: it needs more GPUs, or larger ones."
     return f"It fits with: {as_arguments(settings)}"
@@ -117,7 +120,8 @@ def _check_cpu(recipe: Recipe) -> None:
 
 
 def _check_cpu_memory(recipe: Recipe, peak: float) -> None:
-    needed, present = recipe.launch.processes * peak, psutil.virtual_memory().total
+    needed = recipe.launch.processes * peak
+    present = psutil.virtual_memory().total
     if needed > present:
         raise recipe.error(
             "launch",
@@ -126,17 +130,19 @@ def _check_cpu_memory(recipe: Recipe, peak: float) -> None:
         )
 
 
-def _check_gpu_memory(recipe: Recipe, model: Architecture, memory: Memory, training: bool) -> None:
-    found, lack = gpus.visible_gpus(), f"{needs(recipe, memory.peak)}. This machine has {gpus_here()}."
+def _check_gpu_memory(recipe: Recipe, spec: ModelSpec, memory: Memory, training: bool) -> None:
+    found = gpus.visible_gpus()
+    lack = f"{needs(recipe, memory.peak)}. This machine has {gpus_here()}."
     if len(found) < recipe.launch.processes:
         on_cpu = " A small model also runs with launch.device=cpu." if found else ""
         raise recipe.error("launch", f"{lack}{on_cpu} {QUICKSTART}", PassingError)
     if memory.peak > (card := gpus.usable_memory(found)):
-        advice = f" {how_to_fit(recipe, model, card)}" if training else ""
+        advice = f" {how_to_fit(recipe, spec, card)}" if training else ""
         if memory.peak - sum(memory.runtime.values()) > card:
             raise recipe.error("launch", f"{lack}{advice}")
         # The tensors are counted, but the rest is an allowance.
         logger.warning(f"Memory may run out: {lack}{advice}")
-    needed, present = recipe.launch.processes * memory.host, psutil.virtual_memory().total
+    needed = recipe.launch.processes * memory.host
+    present = psutil.virtual_memory().total
     if needed > present:
         logger.warning(f"Host memory may run out: this needs about {needed / GIB:.0f} GiB of {present / GIB:.0f}.")

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, PassingError, UserError
+from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, PassingError, SettingError, UserError
 from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
+    from nvfp4_rl.families.spec import ModelSpec
 
 _FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's would break the launcher's sbatch
 
@@ -107,7 +108,9 @@ def _status_of(arguments: argparse.Namespace) -> int:
     try:
         return arguments.command(arguments)
     except (UserError, FloatingPointError, Outage) as error:
-        print(f"error: {error}", file=sys.stderr)
+        recipe = getattr(arguments, "loaded", None)
+        located = recipe.error(error.key, error.problem) if recipe and isinstance(error, SettingError) else error
+        print(f"error: {located}", file=sys.stderr)
         may_be_requeued = isinstance(error, PassingError) and getattr(arguments, "mistake_file", None)
         return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
     except OSError as error:
@@ -131,6 +134,7 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
     from nvfp4_rl.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.settings)
+    arguments.loaded = recipe  # it knows the file and line of a key that a part finds fault with
     # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
     if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -139,12 +143,12 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
     return recipe
 
 
-def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", str]:
-    """Return the checked recipe and the device type. The ranks that really run replace those in `launch`."""
-    from nvfp4_rl.commands.checks import check_recipe
+def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", "ModelSpec", str]:
+    """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
-    from nvfp4_rl.config.layout import with_settled_layout
     from nvfp4_rl.config.paths import hub_inputs
+    from nvfp4_rl.jobs.checks import check_recipe
+    from nvfp4_rl.jobs.planning import with_settled_layout
 
     recipe = _load(arguments)
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -158,22 +162,22 @@ def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) 
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
     if hub_inputs(recipe):
-        from nvfp4_rl.train.inputs import with_commits
+        from nvfp4_rl.jobs.inputs import with_commits
 
         recipe = with_commits(recipe)
-    model = check_recipe(recipe)
-    recipe = with_settled_layout(recipe, model)
-    check_machine(recipe, model, training)
+    spec = check_recipe(recipe)
+    recipe = with_settled_layout(recipe, spec)
+    check_machine(recipe, spec, training)
     if training:
-        check_disk(recipe, model)
-    return recipe, device
+        check_disk(recipe, spec)
+    return recipe, spec, device
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    recipe, device_type = _recipe_on_this_rank(arguments, training=True)
-    from nvfp4_rl.train.job import train
+    recipe, spec, device_type = _recipe_on_this_rank(arguments, training=True)
+    from nvfp4_rl.jobs.rl import train
 
-    return 0 if train(recipe, device_type) else EXIT_STOPPED
+    return 0 if train(recipe, spec, device_type) else EXIT_STOPPED
 
 
 def _rehearse(arguments: argparse.Namespace) -> int:
@@ -184,10 +188,10 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
 
 def _eval(arguments: argparse.Namespace) -> int:
-    recipe, device_type = _recipe_on_this_rank(arguments)
-    from nvfp4_rl.train.inspection import evaluate
+    recipe, spec, device_type = _recipe_on_this_rank(arguments)
+    from nvfp4_rl.jobs.evaluate import evaluate
 
-    metrics = evaluate(recipe, device_type)
+    metrics = evaluate(recipe, spec, device_type)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(metrics))
     return 0
@@ -195,11 +199,11 @@ def _eval(arguments: argparse.Namespace) -> int:
 
 def _sensitivity(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.output)
-    recipe, device_type = _recipe_on_this_rank(arguments)
+    recipe, spec, device_type = _recipe_on_this_rank(arguments)
     from nvfp4_rl.commands.sensitivity import show_and_write
-    from nvfp4_rl.train.inspection import measure_sensitivity
+    from nvfp4_rl.jobs.sensitivity import measure_sensitivity
 
-    harms = measure_sensitivity(recipe, device_type, arguments.prompts, arguments.tokens)
+    harms = measure_sensitivity(recipe, spec, device_type, arguments.prompts, arguments.tokens)
     if os.environ.get("RANK", "0") == "0":
         show_and_write(harms, arguments.budget, arguments.whole_layers, arguments.output)
     return 0
@@ -207,7 +211,7 @@ def _sensitivity(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     cpu_without_fused.apply()
-    from nvfp4_rl.export.writer import export
+    from nvfp4_rl.jobs.export import export
 
     print(export(arguments.run, arguments.output, arguments.format))
     return 0
@@ -228,8 +232,8 @@ def _check_writable(file: Path) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    from nvfp4_rl.commands.checks import check_recipe
     from nvfp4_rl.commands.plan import plan, show
+    from nvfp4_rl.jobs.checks import check_recipe
 
     recipe = _load(arguments)
     summary = plan(recipe, check_recipe(recipe, planning=True))

@@ -7,34 +7,36 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from nvfp4_rl.commands.gpus import planned_card
-from nvfp4_rl.config.architecture import Architecture
-from nvfp4_rl.config.layout import with_settled_layout
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.precision.fitting import as_arguments, settings_that_fit
-from nvfp4_rl.precision.memory import GIB, estimate_disk, estimate_memory
-from nvfp4_rl.precision.policy import recipe_policy
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
+from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
+from nvfp4_rl.jobs.planning import precision_plans, with_settled_layout
 from nvfp4_rl.precision.table import COLUMNS, module_rows, modules
 
 _MOST_NODES = 64
 
 
-def plan(recipe: Recipe, model: Architecture) -> dict[str, Any]:
-    policy = recipe_policy(recipe, model)
-    weights = [choice.weight for choice in policy.choices.values()]
+def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
+    plans = precision_plans(recipe, spec)
+    weights = [choice.weight for choice in plans.trainer.choices.values()]
     total = sum(weight.size for weight in weights)
-    own_sampler = {"sampler_modules": modules(recipe_policy(recipe, model, "rollout"))}
+    own_sampler = {"sampler_modules": modules(plans.sampler)}
     return {
         "parameters": total,
-        "expert_share": sum(weight.size for weight in weights if weight.kind != "dense") / total,
-        "quantized_share": sum(choice.weight.size for choice in policy.quantized) / total,
-        "modules": modules(policy),
+        "expert_share": sum(weight.size for weight in weights if weight.kind != "other") / total,
+        "quantized_share": sum(choice.weight.size for choice in plans.trainer.quantized) / total,
+        "modules": modules(plans.trainer),
         **(own_sampler if recipe.rollout.precision else {}),
-        **(_resources(with_settled_layout(recipe, model), model) if model.family.trainable else {"memory_gib": None}),
+        **(_resources(with_settled_layout(recipe, spec), spec) if spec.trainable else {"memory_gib": None}),
     }
 
 
-def _resources(recipe: Recipe, model: Architecture) -> dict[str, Any]:
-    memory, disk, card = estimate_memory(recipe, model), estimate_disk(recipe, model), planned_card(recipe)
+def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
+    memory = estimate_memory(recipe, spec)
+    disk = estimate_disk(recipe, spec)
+    card = planned_card(recipe)
     launch = recipe.launch
     return {
         "layout": {"nodes": launch.nodes, "processes": launch.processes, **recipe.parallel.model_dump()},
@@ -48,19 +50,19 @@ def _resources(recipe: Recipe, model: Architecture) -> dict[str, Any]:
         },
         "disk_gib": {"checkpoint": disk.checkpoint / GIB, "checkpoints": disk.checkpoints, "peak": disk.peak / GIB},
         "fits": memory.peak <= card,
-        "fits_with": _fitting_settings(recipe, model, card),
+        "fits_with": _fitting_settings(recipe, spec, card),
     }
 
 
-def _fitting_settings(recipe: Recipe, model: Architecture, card: float) -> dict[str, Any] | None:
+def _fitting_settings(recipe: Recipe, spec: ModelSpec, card: float) -> dict[str, Any] | None:
     """On these nodes if possible, or else on more."""
-    memory = estimate_memory(recipe, model)
+    memory = estimate_memory(recipe, spec)
     if memory.sampler["weights"] + sum(memory.runtime.values()) > card:  # every sampler holds the whole model
         return None
     more: dict[str, Any] = {}
     nodes = recipe.launch.nodes
     while nodes <= _MOST_NODES:
-        if (settings := settings_that_fit(recipe.replaced(more), model, card)) is not None:
+        if (settings := settings_that_fit(recipe.replaced(more), spec, card)) is not None:
             return more | settings
         nodes *= 2
         more = {"launch.nodes": nodes} | ({"launch.executor": "slurm"} if recipe.launch.executor == "local" else {})
@@ -84,7 +86,9 @@ def show(summary: dict[str, Any]) -> None:
 
 
 def _show_resources(summary: dict[str, Any]) -> None:
-    layout, memory, disk = summary["layout"], summary["memory_gib"], summary["disk_gib"]
+    layout = summary["layout"]
+    memory = summary["memory_gib"]
+    disk = summary["disk_gib"]
     print(
         f"Memory per GPU, in GiB, on {layout['nodes']} x {layout['processes']} GPUs "
         f"with parallel.expert={layout['expert']} and parallel.pipeline={layout['pipeline']}"

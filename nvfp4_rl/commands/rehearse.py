@@ -4,14 +4,15 @@ import json
 import logging
 from typing import Any
 
-from nvfp4_rl.commands.checks import check_recipe
 from nvfp4_rl.commands.gpus import planned_card
 from nvfp4_rl.commands.machine import check_device, check_machine, device_type
-from nvfp4_rl.config.layout import with_settled_layout
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.jobs.checks import check_recipe
+from nvfp4_rl.jobs.memory import estimate_memory
+from nvfp4_rl.jobs.planning import with_settled_layout
 from nvfp4_rl.patches import cpu_without_fused
-from nvfp4_rl.precision.memory import GIB, estimate_memory
 
 _PHASES = ("rollout", "advantages", "train", "weight_update")
 
@@ -21,24 +22,24 @@ logger = logging.getLogger(__name__)
 def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
-    model = check_recipe(recipe)
-    recipe = with_settled_layout(recipe, model).replaced({"steps": max(recipe.steps, steps)})
-    planned = estimate_memory(recipe, model)
+    spec = check_recipe(recipe)
+    recipe = with_settled_layout(recipe, spec).replaced({"steps": max(recipe.steps, steps)})
+    planned = estimate_memory(recipe, spec)
     if device == "cuda":
-        check_device(recipe, model)  # and not the estimate, which is what a rehearsal tests
+        check_device(recipe, spec)  # and not the estimate, which is what a rehearsal tests
     else:
-        check_machine(recipe, model)
+        check_machine(recipe, spec)
 
-    from nvfp4_rl.rehearsal import job, stand_ins  # slow: it imports Megatron
+    from nvfp4_rl.jobs.rehearse import rank, stand_ins
 
     prompt, response = stand_ins.sequence_shape(recipe)
     logger.info(
-        f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {model.layers} layers, "
-        f"{model.experts // int(recipe.parallel.expert)} of {model.experts} experts in the trainer, "
+        f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {len(spec.layers)} layers, "
+        f"{spec.moe.experts // int(recipe.parallel.expert)} of {spec.moe.experts} experts in the trainer, "
         f"{recipe.prompts_per_sampler} x {recipe.rollout.samples} responses of {response:,} tokens "
         f"to prompts of {prompt:,}"
     )
-    result = job.rehearse(recipe, device, steps, planned_card(recipe), planned.runtime["nccl"])
+    result = rank.rehearse(recipe, spec, device, steps, planned_card(recipe), planned.runtime["nccl"])
     summary = {
         "steps": result.steps,
         "sampler": result.sampler,

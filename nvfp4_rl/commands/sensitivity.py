@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from nvfp4_rl.precision.inventory import Weight
+from nvfp4_rl.families.weights import Weight
 
 
 def choose(harms: Mapping[Weight, float], budget: float, whole_layers: bool) -> list[Weight]:
@@ -12,7 +12,8 @@ def choose(harms: Mapping[Weight, float], budget: float, whole_layers: bool) -> 
     units = defaultdict(list)
     for weight in harms:
         units[weight.layer if whole_layers else weight.name].append(weight)
-    room, kept = round(budget * _size(harms)), []
+    room = round(budget * _size(harms))
+    kept = []
     for unit in sorted(units.values(), key=lambda unit: -sum(harms[weight] for weight in unit) / _size(unit)):
         if _size(unit) <= room:
             room -= _size(unit)
@@ -21,13 +22,13 @@ def choose(harms: Mapping[Weight, float], budget: float, whole_layers: bool) -> 
 
 
 def show_and_write(harms: Mapping[Weight, float], budget: float, whole_layers: bool, output: Path) -> None:
-    kept, total = choose(harms, budget, whole_layers), sum(harms.values()) or 1.0
+    kept = choose(harms, budget, whole_layers)
+    total = sum(harms.values()) or 1.0
     width = max(len(weight.label) for weight in harms)
     print(f"{'Projection, by harm per parameter':<{width}}  {'KL':>9}  Share")
     for weight in choose(harms, 1.0, whole_layers):
-        print(
-            f"{weight.label:<{width}}  {harms[weight]:9.2e}  {harms[weight] / total:5.1%}{'  bf16' * (weight in kept)}"
-        )
+        mark = "  bf16" if weight in kept else ""
+        print(f"{weight.label:<{width}}  {harms[weight]:9.2e}  {harms[weight] / total:5.1%}{mark}")
 
     size = _size(kept) / _size(harms)
     removed = sum(harms[weight] for weight in kept) / total

@@ -5,26 +5,27 @@ import shutil
 from pathlib import Path
 
 from nvfp4_rl.commands import machine
-from nvfp4_rl.commands.checks import check_recipe
 from nvfp4_rl.commands.gpus import planned_card
-from nvfp4_rl.config.architecture import Architecture
+from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.paths import hub_inputs, local_inputs
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.resuming import resumable
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.checks import check_recipe
+from nvfp4_rl.jobs.memory import estimate_memory
+from nvfp4_rl.jobs.resuming import resumable
 from nvfp4_rl.launch.mounts import on_host
 from nvfp4_rl.patches import cpu_without_fused
-from nvfp4_rl.precision.memory import GIB, estimate_memory
 
 _EARLY_SIGNAL_SECONDS = 60  # Slurm may send a signal this much sooner than it was asked to
 
 logger = logging.getLogger(__name__)
 
 
-def check_submission(recipe: Recipe, model: Architecture | None) -> None:
-    """There is no `model` if the recipe's files are at the other end of a tunnel."""
+def check_submission(recipe: Recipe, spec: ModelSpec | None) -> None:
+    """There is no `spec` if the recipe's files are at the other end of a tunnel."""
     slurm = recipe.launch.slurm
     if slurm.ssh is None and shutil.which("sbatch") is None:
-        needs = f"{machine.needs(recipe, estimate_memory(recipe, model).peak)}, through Slurm. " if model else ""
+        needs = f"{machine.needs(recipe, estimate_memory(recipe, spec).peak)}, through Slurm. " if spec else ""
         has = f"This machine has no sbatch, and {machine.gpus_here()}."
         raise recipe.error("launch.executor", f"{needs}{has} {machine.QUICKSTART}")
     if slurm.account is None:
@@ -43,7 +44,7 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
             f"launch.slurm.time, {slurm.time}, leaves no time before the signal to save, which comes "
             f"launch.slurm.save_seconds={slurm.save_seconds} early. Raise the one or lower the other."
         )
-    if model is None:
+    if spec is None:
         if names := ", ".join(hub_inputs(recipe).values()):
             logger.warning(f"Through SSH nothing is fetched beforehand, so the compute nodes will download {names}.")
         return
@@ -52,11 +53,11 @@ def check_submission(recipe: Recipe, model: Architecture | None) -> None:
             # It may be in the image, as the shipped recipes' files are.
             logger.warning(f"{key}: {path} is under none of launch.slurm.mounts, so the image must have it.")
     if recipe.launch.device == "cuda":
-        machine.check_gpu_shapes(recipe, model)
-        if (peak := estimate_memory(recipe, model).peak) > (card := planned_card(recipe)):
+        machine.check_gpu_shapes(recipe, spec)
+        if (peak := estimate_memory(recipe, spec).peak) > (card := planned_card(recipe)):
             logger.warning(
                 f"Memory may run out: {machine.needs(recipe, peak)}, and launch.gpu_memory is {card / GIB:.0f}. "
-                f"{machine.how_to_fit(recipe, model, card)}"
+                f"{machine.how_to_fit(recipe, spec, card)}"
             )
 
 
@@ -65,7 +66,7 @@ def fetched(recipe: Recipe) -> Recipe:
     if hub_inputs(recipe):
         recipe = _with_hub_cache(recipe)
     cpu_without_fused.apply()
-    from nvfp4_rl.train.inputs import fetch_and_check, with_commits  # slow: it imports torch
+    from nvfp4_rl.jobs.inputs import fetch_and_check, with_commits  # slow: it imports torch
 
     logger.info("Fetching and checking the model and the data")
     recipe = with_commits(recipe)
@@ -76,7 +77,8 @@ def fetched(recipe: Recipe) -> Recipe:
 def _with_hub_cache(recipe: Recipe) -> Recipe:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cache, slurm = Path(HF_HUB_CACHE).resolve(), recipe.launch.slurm
+    cache = Path(HF_HUB_CACHE).resolve()
+    slurm = recipe.launch.slurm
     if on_host(cache, slurm) != cache:
         raise recipe.error(
             "launch.slurm.mounts",

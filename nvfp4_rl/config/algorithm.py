@@ -37,7 +37,7 @@ class Algorithm(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """GRPO: compare a reward with the whole group, or with the rest of it."""
     normalize: bool = True
-    """Divide advantages by their standard deviation: the group's in GRPO, the step's in PPO."""
+    """Divide advantages by the standard deviation of the rewards in their baseline, or in PPO by the step's."""
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` is GSPO's ratio, the geometric mean over a response. It wants far narrower clipping."""
     clip_low: Fraction = 0.2

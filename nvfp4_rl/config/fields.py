@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from nvfp4_rl.config.yaml_text import Unquoted, guess_types
 
+GIB = 1 << 30  # the unit of every size of memory in a recipe or a message
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)

@@ -12,8 +12,8 @@ from nvfp4_rl.config.migrations import move_keys
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Pretrain, Recipe, key_error
-from nvfp4_rl.config.yaml_text import Document, Key, Origin, dotted
-from nvfp4_rl.errors import UserError, did_you_mean
+from nvfp4_rl.config.yaml_text import Document, Origin
+from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
 MAX_EXTENDS_DEPTH = 8
 MAX_FILES = 64
@@ -35,6 +35,15 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
         raise key_error(*explain(error), document.origins) from None
     recipe._origins = document.origins
     return recipe
+
+
+def stored_recipe(values: dict[str, Any], checkpoint: Path) -> Recipe:
+    """Return the recipe that a checkpoint was saved with. Its keys have been migrated."""
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        key, problem = explain(error)
+        raise UserError(f"{checkpoint} has a recipe that this release cannot read: {dotted(key)}: {problem}") from None
 
 
 def load_precision(name: str | Path, keys: Mapping[str, Any]) -> Precision:
@@ -119,7 +128,8 @@ def _overlay(document: Document, newer: Document) -> None:
 def _expand_presets(document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]) -> None:
     """Where a `precision` is a preset's name or a file, put that one's whole `precision` in its place."""
     for prefix in ((), ("pretrain",), ("rollout",)):
-        values, key = document.values.get(prefix[0]) if prefix else document.values, (*prefix, "precision")
+        values = document.values.get(prefix[0]) if prefix else document.values
+        key = (*prefix, "precision")
         if not isinstance(values, dict) or not isinstance(name := values.get("precision"), str):
             continue
         presets = {path.stem: path for path in sorted((SHIPPED / "precision").glob("*.yaml"))}

@@ -7,8 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.yaml_text import Key, dotted
-from nvfp4_rl.errors import did_you_mean
+from nvfp4_rl.errors import Key, did_you_mean, dotted
 
 _TRUNCATION = "not supported: the sampler would follow another policy than the one that is trained."
 _LEFT_OUT: dict[Key, str] = {
@@ -24,7 +23,8 @@ _LEFT_OUT: dict[Key, str] = {
 def explain(error: ValidationError, within: Key = ()) -> tuple[Key, str]:
     """Return the key and the problem to report. A misspelt key comes before the missing one that it causes."""
     first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    key, value = (*within, *first["loc"]), first["input"]
+    key = (*within, *first["loc"])
+    value = first["input"]
     match first["type"]:
         case "extra_forbidden":
             return key, _LEFT_OUT.get(key) or f"unknown key.{_nearest_key(key)}"

@@ -6,12 +6,19 @@ To rename or retire a recipe key, add it to `MOVED_KEYS`. To change `state.json`
 from collections.abc import Callable
 from typing import Any
 
-from nvfp4_rl.config.yaml_text import Document, Key
+from nvfp4_rl.config.yaml_text import Document
+from nvfp4_rl.errors import Key
 
 FORMAT_VERSION = 2
 
 # A released key -> its name today, or None if it no longer has an effect.
 MOVED_KEYS: dict[Key, Key | None] = {}
+
+# Released recipes name these by a private path.
+_MOVED_FUNCTIONS = {"nvfp4_rl.tasks.environments:checksum_reward": "checksum"}
+
+# Version 1 had its own defaults for these keys of a `config.json`, and not those of transformers.
+IMPLIED_CONFIG_KEYS = ("num_key_value_heads", "max_position_embeddings", "shared_expert_intermediate_size")
 
 # Version 1 knew the KL reference only by a few values of its dense matrices.
 REFERENCE_PROBE = "the KL reference's dense weights"
@@ -19,6 +26,9 @@ REFERENCE_PROBE = "the KL reference's dense weights"
 
 def move_keys(document: Document) -> None:
     """Give the keys of a recipe, a user's or a stored one, their present names."""
+    data = document.values.get("data")
+    if isinstance(data, dict) and isinstance(reward := data.get("reward"), str):
+        data["reward"] = _MOVED_FUNCTIONS.get(reward, reward)
     for old, new in MOVED_KEYS.items():
         section = document.values
         for name in old[:-1]:
@@ -36,8 +46,18 @@ def move_keys(document: Document) -> None:
             document.origins[new] = document.origins[old]
 
 
+def upgrade_model_config(config: dict[str, Any], format_version: int) -> dict[str, Any]:
+    """Return a checkpoint's `config.json` with what its release took for granted written out."""
+    if format_version > 1:
+        return config
+    implied = {"num_key_value_heads": config["num_attention_heads"], "max_position_embeddings": 32768}
+    if config["model_type"] == "qwen2_moe":
+        implied["shared_expert_intermediate_size"] = 0
+    return config | {key: value for key, value in implied.items() if config.get(key) is None}
+
+
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint's `state.json` as this release would have written it."""
+    """Return a checkpoint's `state.json` as this release would have written it. Its version stays on record."""
     for version in range(state["format_version"], FORMAT_VERSION):
         state = _STEPS[version](state)
     move_keys(Document(state["recipe"]))

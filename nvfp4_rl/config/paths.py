@@ -73,7 +73,8 @@ def _through_ssh(values: Any) -> bool:
 
 def _find_input(text: str, key: tuple[str, str], document: Document, hub: bool = True) -> str:
     """Look in the working folder, then beside the file that names it. What is in neither may be on the hub."""
-    path, origin = Path(text).expanduser(), document.origins.get(key)
+    path = Path(text).expanduser()
+    origin = document.origins.get(key)
     candidates = [path, *([origin.file.parent / path] if origin and origin.file else [])]
     for candidate in candidates:
         if text and candidate.exists():

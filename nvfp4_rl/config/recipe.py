@@ -10,8 +10,8 @@ from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
-from nvfp4_rl.config.yaml_text import Key, Origin, dotted
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.config.yaml_text import Origin
+from nvfp4_rl.errors import Key, UserError, dotted
 
 GENERATED = ("generated:addition", "generated:multiplication", "generated:nim")
 PAGE_TOKENS = 64  # the KV cache is dealt out in pages
@@ -113,7 +113,7 @@ class Data(Section):
     max_prompt_tokens: Positive = 2048
     """Longer prompts are counted, reported and left out."""
     reward: str = "math"
-    """`math`, `exact`, or your own `f(response, answer)` as `package.module:f` or `file.py:f`."""
+    """`math`, `exact`, `checksum` (a toy), or your own `f(response, answer)` as `package.module:f` or `file.py:f`."""
     environment: str | None = None
     """Multi-turn episodes in place of `reward`: `nim`, or your own generator as `package.module:f` or `file.py:f`."""
     environment_kwargs: Untyped = {}
@@ -138,7 +138,7 @@ class Rollout(Section):
     precision: Precision | None = None
     """Another policy for the sampler: a preset's name, a file, or keys as in `precision`. Needs `exact: false`."""
     replay_routing: bool = False
-    """Make the trainer use the experts that the sampler chose. With `exact` it does so anyway."""
+    """Make the trainer use the experts that the sampler chose. With `exact` its own choice is the same."""
     audit: bool = False
     """Measure the gap on every sample, in a pass of its own, rather than on the first mini-batch."""
     max_staleness: Count = 0
@@ -153,6 +153,10 @@ class Rollout(Section):
     """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
     release_memory: bool = False
     """Free the sampler's weights and cache while the trainer runs, and the gradients while the sampler does."""
+
+    @property
+    def prompts_in_flight(self) -> int:
+        return (self.max_in_flight or 2 * self.prompts) if self.max_staleness else self.prompts
 
 
 class Trainer(Section):
@@ -255,13 +259,8 @@ class Recipe(Section):
         return self.launch.world_size - self.sampler_ranks
 
     @property
-    def prompts_in_flight(self) -> int:
-        rollout = self.rollout
-        return (rollout.max_in_flight or 2 * rollout.prompts) if rollout.max_staleness else rollout.prompts
-
-    @property
     def prompts_per_sampler(self) -> int:
-        return -(-self.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
+        return -(-self.rollout.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
 
     @property
     def cache_tokens(self) -> int:

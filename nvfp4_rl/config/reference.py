@@ -20,7 +20,8 @@ def with_current_table(page: str) -> str:
 
 def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
-        key, inner = prefix + name, sections_in(field.annotation)
+        key = prefix + name
+        inner = sections_in(field.annotation)
         if field.description:
             default = "required" if field.is_required() else _default(field.default)
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
@@ -28,7 +29,7 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
             yield f"| `{key}` | {default} | {listed}{field.description} |\n"
         # A section that has a description of its own repeats one that is listed elsewhere.
         if inner and (not field.description or key in ("precision", "precision.overrides")):
-            yield from _rows(inner[0], f"{key}{'[]' * (get_origin(field.annotation) is list)}.")
+            yield from _rows(inner[0], f"{key}[]." if get_origin(field.annotation) is list else f"{key}.")
 
 
 def _default(value: Any) -> str:

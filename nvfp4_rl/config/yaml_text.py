@@ -12,13 +12,11 @@ from typing import Any
 
 import yaml
 
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.errors import Key, UserError, dotted
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # counted with aliases expanded
 MAX_NESTING = 32
-
-Key = tuple[str | int, ...]
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -45,8 +43,12 @@ class Document:
     origins: dict[Key, Origin] = field(default_factory=dict)
 
 
-def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested mappings as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
 
 
 def guess_types(value: Any) -> Any:
@@ -81,7 +83,7 @@ def parse(content: bytes | str, file: Path | None = None, prefix: Key = ()) -> D
     except yaml.MarkedYAMLError as error:
         origin = Origin(file, error.problem_mark.line + 1 if error.problem_mark else 1)
         pasted = "\u00a0".encode() in (content if isinstance(content, bytes) else content.encode(errors="replace"))
-        hint = " The text has no-break spaces, which YAML does not take for spaces." * pasted
+        hint = " The text has no-break spaces, which YAML does not take for spaces." if pasted else ""
         raise UserError(f"{origin}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = getattr(error, "reason", "nested too deeply")
@@ -107,7 +109,8 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 class _Builder:
     def __init__(self, file: Path | None) -> None:
-        self.file, self.count = file, 0
+        self.file = file
+        self.count = 0
         self.origins: dict[Key, Origin] = {}
 
     def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
@@ -129,7 +132,8 @@ class _Builder:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
-            name, origin = name_node.value, self._origin(name_node)
+            name = name_node.value
+            origin = self._origin(name_node)
             if not isinstance(name, str):
                 raise UserError(f"{origin}: a key must be a name, not a list or a mapping.")
             if name in own:

@@ -45,16 +45,28 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
         out, log_sum = _launch(q, k, v, sequences, scale, 1)
         ctx.save_for_backward(q, k, v, out, log_sum[0])
-        ctx.sequences, ctx.scale = sequences, scale
+        ctx.sequences = sequences
+        ctx.scale = scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        starts, longest = ctx.sequences.starts, ctx.sequences.most_queries
-        no_dropout_state = grad.new_zeros(2, dtype=torch.uint64)
+        q, k, v, out, log_sum = ctx.saved_tensors
         grads = torch.ops.aten._flash_attention_backward(
-            *(grad.contiguous(), *ctx.saved_tensors, starts, starts, longest, longest),
-            *(0.0, True, no_dropout_state, grad.new_empty(0)),
+            grad_out=grad.contiguous(),
+            query=q,
+            key=k,
+            value=v,
+            out=out,
+            logsumexp=log_sum,
+            cum_seq_q=ctx.sequences.starts,
+            cum_seq_k=ctx.sequences.starts,
+            max_q=ctx.sequences.most_queries,
+            max_k=ctx.sequences.most_queries,
+            dropout_p=0.0,
+            is_causal=True,
+            rng_state=grad.new_zeros(2, dtype=torch.uint64),
+            unused=grad.new_empty(0),
             scale=ctx.scale,
         )
         return *grads, None, None
@@ -62,10 +74,13 @@ class _Attention(torch.autograd.Function):
 
 def _padded_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, wide: torch.dtype) -> Tensor:
     """Pad each sequence with repeats of its own last token, so that none sees another's values."""
-    starts, lengths = sequences.starts[:-1, None].long(), sequences.lengths[:, None].long()
+    starts = sequences.starts[:-1, None].long()
+    lengths = sequences.lengths[:, None].long()
     counts = sequences.starts.diff()[:, None]
-    place, key_position = torch.arange(sequences.most_queries), torch.arange(int(lengths.max()))
-    query, key = place.minimum(counts - 1), key_position.minimum(lengths - 1)
+    place = torch.arange(sequences.most_queries)
+    key_position = torch.arange(int(lengths.max()))
+    query = place.minimum(counts - 1)
+    key = key_position.minimum(lengths - 1)
     slots = starts + key if sequences.pages is None else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
 
     def gather(x: Tensor, index: Tensor) -> Tensor:
@@ -87,23 +102,40 @@ def _tile(rows: int, programs: int) -> tuple[int, int, int]:
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int) -> tuple[Tensor, Tensor]:
-    (tokens, heads, size), groups, pages = q.shape, k.shape[1], sequences.pages
+    tokens, heads, size = q.shape
+    groups = k.shape[1]
+    pages = sequences.pages
     rows = sequences.most_queries * (heads // groups)
     tile, warps, stages = _tile(rows, len(sequences.lengths) * groups * splits)
     parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
     log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
     _attention_kernel[(triton.cdiv(rows, tile) * groups, len(sequences.lengths), splits)](
-        *(q, k, v, sequences.starts, sequences.lengths, pages, parts, log_sum),
-        *(scale * math.log2(math.e), tokens, 0 if pages is None else pages.stride(0)),
-        *(groups, heads // groups, size, tile, PAGE),
+        q_ptr=q,
+        k_ptr=k,
+        v_ptr=v,
+        starts_ptr=sequences.starts,
+        lengths_ptr=sequences.lengths,
+        pages_ptr=pages,
+        out_ptr=parts,
+        log_sum_ptr=log_sum,
+        scale=scale * math.log2(math.e),
+        tokens=tokens,
+        pages_stride=0 if pages is None else pages.stride(0),
+        GROUPS=groups,
+        QUERIES=heads // groups,
+        SIZE=size,
+        ROWS=tile,
+        KEYS=PAGE,
         num_warps=warps,
         num_stages=stages,
-        enable_fp_fusion=False,  # or the compiler could fuse differently for each tile shape
+        enable_fp_fusion=False,
     )
     if splits == 1:
         return parts[0], log_sum
     out = torch.empty_like(q)
-    _merge_kernel[(tokens, heads)](parts, log_sum, out, splits, size, num_warps=1)
+    _merge_kernel[(tokens, heads)](
+        parts_ptr=parts, log_sum_ptr=log_sum, out_ptr=out, SPLITS=splits, SIZE=size, num_warps=1
+    )
     return out, log_sum
 
 
@@ -130,15 +162,20 @@ def _attention_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """A row is one query head of one token. A program's rows share a key/value head."""
-    group, sequence, split = tl.program_id(0) % GROUPS, tl.program_id(1), tl.program_id(2)
+    group = tl.program_id(0) % GROUPS
+    sequence = tl.program_id(1)
+    split = tl.program_id(2)
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // GROUPS * ROWS  # the longest work starts first
-    start, length = tl.load(starts_ptr + sequence), tl.load(lengths_ptr + sequence)
+    start = tl.load(starts_ptr + sequence)
+    length = tl.load(lengths_ptr + sequence)
     count = tl.load(starts_ptr + sequence + 1) - start
     if first_row >= count * QUERIES:
         return
     row = first_row + tl.arange(0, ROWS)
-    query, head = tl.minimum(row // QUERIES, count - 1), group * QUERIES + row % QUERIES
-    position, column = length - count + query, tl.arange(0, SIZE)
+    query = tl.minimum(row // QUERIES, count - 1)
+    head = group * QUERIES + row % QUERIES
+    position = length - count + query
+    column = tl.arange(0, SIZE)
     q_index = ((start + query).to(tl.int64) * (GROUPS * QUERIES) + head)[:, None] * SIZE + column
     q = tl.load(q_ptr + q_index)
 
@@ -150,7 +187,8 @@ def _attention_kernel(
     kv_index = (tl.arange(0, KEYS)[:, None] * GROUPS + group) * SIZE + column
     ones = tl.full((KEYS, 16), 1.0, q.dtype)
     highest = tl.full((ROWS,), -float("inf"), tl.float32)
-    weighted, total = tl.zeros((ROWS, SIZE), tl.float32), tl.zeros((ROWS, 16), tl.float32)
+    weighted = tl.zeros((ROWS, SIZE), tl.float32)
+    total = tl.zeros((ROWS, 16), tl.float32)
     for masked in tl.static_range(2):
         for tile in range(
             tl.maximum(begin, diagonal) if masked else begin, end if masked else tl.minimum(end, diagonal)
@@ -186,8 +224,12 @@ def _attention_kernel(
 def _merge_kernel(
     parts_ptr: tl.tensor, log_sum_ptr: tl.tensor, out_ptr: tl.tensor, SPLITS: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
-    token, head, tokens, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0), tl.num_programs(1)
-    split, index = tl.arange(0, SPLITS), (token * heads + head) * SIZE + tl.arange(0, SIZE)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    tokens = tl.num_programs(0)
+    heads = tl.num_programs(1)
+    split = tl.arange(0, SPLITS)
+    index = (token * heads + head) * SIZE + tl.arange(0, SIZE)
     log_sum = tl.load(log_sum_ptr + (split * heads + head) * tokens + token)
     weights = tl.exp(log_sum - tl.max(log_sum))
     parts = tl.load(parts_ptr + split[:, None] * (tokens * heads * SIZE) + index)

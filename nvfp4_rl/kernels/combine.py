@@ -18,11 +18,22 @@ def combine(values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tenso
 
 def sum_rows(values: Tensor, rows: Tensor, probs: Tensor | None = None, row_scale: Tensor | None = None) -> Tensor:
     """`combine` without autograd. A missing factor is 1."""
-    (tokens, count), width = rows.shape, values.shape[1]
+    tokens, count = rows.shape
+    width = values.shape[1]
     if values.is_cuda:
         out = values.new_empty(tokens, width)
         grid = (tokens, triton.cdiv(width, 512))
-        _sum_kernel[grid](values, row_scale, rows, probs, out, count, width, 512, num_warps=2)
+        _sum_kernel[grid](
+            values_ptr=values,
+            row_scale_ptr=row_scale,
+            rows_ptr=rows,
+            probs_ptr=probs,
+            out_ptr=out,
+            COUNT=count,
+            WIDTH=width,
+            LANES=512,
+            num_warps=2,
+        )
         return out
     weights = torch.ones(rows.shape) if probs is None else probs
     if row_scale is not None:
@@ -47,8 +58,15 @@ class _Combine(torch.autograd.Function):
             grad_probs = torch.empty_like(probs)
             width = values.shape[1]
             _backward_kernel[(len(rows),)](
-                *(grad.contiguous(), values, rows, probs, grad_values, grad_probs),
-                *(rows.shape[1], width, triton.next_power_of_2(width)),
+                grad_ptr=grad.contiguous(),
+                values_ptr=values,
+                rows_ptr=rows,
+                probs_ptr=probs,
+                grad_values_ptr=grad_values,
+                grad_probs_ptr=grad_probs,
+                COUNT=rows.shape[1],
+                WIDTH=width,
+                LANES=triton.next_power_of_2(width),
             )
         else:
             grad_values[rows] = (grad[:, None] * probs[..., None]).to(values.dtype)
@@ -91,7 +109,8 @@ def _backward_kernel(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, LANES)
     grad = tl.load(grad_ptr + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     for rank in tl.static_range(COUNT):
         choice = token * COUNT + rank

@@ -38,7 +38,18 @@ def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets:
     elif len(grad):
         experts, outputs, inputs = total.shape
         grid = (triton.cdiv(inputs, 128), triton.cdiv(outputs, 128), experts)
-        _weight_gradient_kernel[grid](total, grad, x, offsets, outputs, inputs, 128, 128, 64, num_warps=4)
+        _weight_gradient_kernel[grid](
+            total_ptr=total,
+            grad_ptr=grad,
+            x_ptr=x,
+            offsets_ptr=offsets,
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            TILE_OUT=128,
+            TILE_IN=128,
+            TILE_ROWS=64,
+            num_warps=4,
+        )
 
 
 def occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:

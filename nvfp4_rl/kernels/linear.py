@@ -34,12 +34,20 @@ def matmul(x: Tensor, weight: Tensor, exact: bool, dtype: torch.dtype | None = N
         return _widened_matmul(x, weight, torch.float64 if exact else torch.float32, dtype)
     if not exact:
         return x @ weight.T if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
-    (rows, depth), columns = x.shape, len(weight)
+    rows, depth = x.shape
+    columns = len(weight)
     out = x.new_empty(rows, columns, dtype=dtype)
     tile_m, tile_n, tile_k, warps, stages = _tile(rows, columns)
     _matmul_kernel[(triton.cdiv(rows, tile_m) * triton.cdiv(columns, tile_n),)](
-        *(x.contiguous(), weight, out, rows, columns, depth),
-        *(tile_m, tile_n, min(tile_k, triton.next_power_of_2(depth))),
+        x_ptr=x.contiguous(),
+        weight_ptr=weight,
+        out_ptr=out,
+        rows=rows,
+        COLUMNS=columns,
+        DEPTH=depth,
+        TILE_M=tile_m,
+        TILE_N=tile_n,
+        TILE_K=min(tile_k, triton.next_power_of_2(depth)),
         num_warps=warps,
         num_stages=stages,
     )
@@ -68,7 +76,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        grad, grad_weight = grad.to(x.dtype), None
+        grad = grad.to(x.dtype)
+        grad_weight = None
         if ctx.needs_input_grad[1]:
             total = gradients.accumulator(ctx.weight)
             add_weight_gradient(total, grad, x)
@@ -110,7 +119,8 @@ def _matmul_kernel(
 ) -> None:
     # Programs go down a band of 8 row tiles before they move right, so that they share operands in L2.
     band_programs = 8 * tl.cdiv(COLUMNS, TILE_N)
-    band, place = tl.program_id(0) // band_programs, tl.program_id(0) % band_programs
+    band = tl.program_id(0) // band_programs
+    place = tl.program_id(0) % band_programs
     height = tl.minimum(tl.cdiv(rows, TILE_M) - 8 * band, 8)
     row = (8 * band + place % height) * TILE_M + tl.arange(0, TILE_M)
     column = (place // height) * TILE_N + tl.arange(0, TILE_N)

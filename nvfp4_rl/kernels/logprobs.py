@@ -1,6 +1,6 @@
 """Log-probabilities of given tokens. Sampler and trainer both get theirs from `score`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -27,13 +27,31 @@ def score(logits: Tensor, tokens: Tensor, temperature: Tensor) -> tuple[Tensor, 
     """Return the token's log-probability, the entropy and the log-normalizer of `logits / temperature`."""
     if logits.is_cuda:
         logprobs, entropy, log_norm = logits.new_empty(3, len(logits))
-        arguments = (logits, tokens, temperature, logprobs, entropy, log_norm, logits.shape[1], _LANES)
-        _score_kernel[(len(logits),)](*arguments, num_warps=16)
+        _score_kernel[(len(logits),)](
+            logits_ptr=logits,
+            tokens_ptr=tokens,
+            temperature_ptr=temperature,
+            logprobs_ptr=logprobs,
+            entropy_ptr=entropy,
+            log_norm_ptr=log_norm,
+            VOCABULARY=logits.shape[1],
+            LANES=_LANES,
+            num_warps=16,
+        )
         return logprobs, entropy, log_norm
     scaled = logits.double() / temperature[:, None]
     every = scaled.log_softmax(1)
     logprobs = every.gather(1, tokens[:, None].long())[:, 0]
     return logprobs.float(), -(every.exp() * every).sum(1).float(), (scaled[:, 0] - every[:, 0]).float()
+
+
+class _PerToken(NamedTuple):
+    tokens: Tensor
+    temperature: Tensor
+    entropy: Tensor
+    log_norm: Tensor
+    grad_logprob: Tensor
+    grad_entropy: Tensor
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -50,14 +68,17 @@ class _TokenLogprobs(torch.autograd.Function):
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, *per_token), weight = ctx.saved_tensors, ctx.weight
-        per_token += [grad.contiguous() for grad in grads]
+    def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, tokens, temperature, entropy, log_norm = ctx.saved_tensors
+        weight = ctx.weight
+        per_token = _PerToken(
+            tokens, temperature, entropy, log_norm, grad_logprob.contiguous(), grad_entropy.contiguous()
+        )
         grad_hidden = torch.empty_like(hidden)
         total = gradients.accumulator(weight) if ctx.needs_input_grad[1] else None
         for rows in _chunks(hidden, weight):
             logits = linear.matmul(hidden[rows], weight, False, torch.float32)
-            grad = _logit_gradient(logits, hidden.dtype, *(values[rows] for values in per_token))
+            grad = _logit_gradient(logits, hidden.dtype, _PerToken._make(values[rows] for values in per_token))
             grad_hidden[rows] = linear.input_gradient(grad, weight)
             if total is not None:
                 linear.add_weight_gradient(total, grad, hidden[rows])
@@ -70,11 +91,23 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(hidden), step)]
 
 
-def _logit_gradient(logits: Tensor, dtype: torch.dtype, *per_token: Tensor) -> Tensor:
+def _logit_gradient(logits: Tensor, dtype: torch.dtype, per_token: _PerToken) -> Tensor:
     if logits.is_cuda:
         grad = torch.empty_like(logits, dtype=dtype)
         grid = (len(logits), triton.cdiv(logits.shape[1], _LANES))
-        _gradient_kernel[grid](logits, grad, *per_token, logits.shape[1], _LANES, num_warps=8)
+        _gradient_kernel[grid](
+            logits_ptr=logits,
+            grad_ptr=grad,
+            tokens_ptr=per_token.tokens,
+            temperature_ptr=per_token.temperature,
+            entropy_ptr=per_token.entropy,
+            log_norm_ptr=per_token.log_norm,
+            grad_logprob_ptr=per_token.grad_logprob,
+            grad_entropy_ptr=per_token.grad_entropy,
+            VOCABULARY=logits.shape[1],
+            LANES=_LANES,
+            num_warps=8,
+        )
         return grad
     tokens, temperature, entropy, log_norm, grad_logprob, grad_entropy = (x[:, None] for x in per_token)
     logprobs = logits / temperature - log_norm
@@ -93,7 +126,8 @@ def _score_kernel(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0), tl.arange(0, LANES)
+    row = tl.program_id(0)
+    lane = tl.arange(0, LANES)
     logits_ptr += row.to(tl.int64) * VOCABULARY
     inverse = 1 / tl.load(temperature_ptr + row)
     lane_highest = tl.full((LANES,), -float("inf"), tl.float32)
@@ -101,12 +135,14 @@ def _score_kernel(
         logits = tl.load(logits_ptr + start + lane, start + lane < VOCABULARY, -float("inf"))
         lane_highest = tl.maximum(lane_highest, logits)
     highest = tl.max(lane_highest)
-    mass, moment = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    mass = tl.zeros((LANES,), tl.float32)
+    moment = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, LANES):
         inside = start + lane < VOCABULARY
         shifted = (tl.load(logits_ptr + start + lane, inside, 0.0) - highest) * inverse
         weight = tl.where(inside, tl.exp(shifted), 0.0)
-        mass, moment = mass + weight, moment + weight * shifted
+        mass = mass + weight
+        moment = moment + weight * shifted
     total = tl.sum(mass)
     chosen = tl.load(logits_ptr + tl.load(tokens_ptr + row))
     tl.store(logprobs_ptr + row, (chosen - highest) * inverse - tl.log(total))
@@ -127,9 +163,12 @@ def _gradient_kernel(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    index, inside = row.to(tl.int64) * VOCABULARY + column, column < VOCABULARY
-    inverse, grad_logprob = 1 / tl.load(temperature_ptr + row), tl.load(grad_logprob_ptr + row)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    index = row.to(tl.int64) * VOCABULARY + column
+    inside = column < VOCABULARY
+    inverse = 1 / tl.load(temperature_ptr + row)
+    grad_logprob = tl.load(grad_logprob_ptr + row)
     logprobs = tl.load(logits_ptr + index, inside) * inverse - tl.load(log_norm_ptr + row)
     through_entropy = tl.load(grad_entropy_ptr + row) * (logprobs + tl.load(entropy_ptr + row))
     grad = tl.where(column == tl.load(tokens_ptr + row), grad_logprob, 0.0)

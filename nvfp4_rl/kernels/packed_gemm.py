@@ -26,7 +26,8 @@ class PackedWeights(torch.nn.Module):
 
     def __init__(self, shape: tuple[int, int, int], scheme: Scheme, device: torch.device) -> None:
         super().__init__()
-        self.shape, self.scheme = shape, scheme
+        self.shape = shape
+        self.scheme = scheme
         experts, outputs, inputs = shape
         if device.type == "cuda":
             self.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))

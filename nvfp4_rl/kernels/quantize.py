@@ -36,11 +36,23 @@ def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantiz
         "enable_fp_fusion": False,
     }
     if isinstance(q, NVFP4Tensor) and isinstance(scheme, NVFP4Scheme):
-        codes, scales = q.codes.view(torch.int32), q.scales.view(torch.uint8)
+        codes = q.codes.view(torch.int32)
+        scales = q.scales.view(torch.uint8)
         error = scheme.four_over_six or "none"
-        _nvfp4_kernel[(rows,)](x, codes, scales, q.amax, BLOCKS=blocks, PEAK=scheme.peak, ERROR=error, **options)
+        _nvfp4_kernel[(rows,)](
+            x_ptr=x,
+            codes_ptr=codes,
+            scales_ptr=scales,
+            amax_ptr=q.amax,
+            BLOCKS=blocks,
+            PEAK=scheme.peak,
+            ERROR=error,
+            **options,
+        )
     else:
-        _fp8_kernel[(rows,)](x, q.codes.view(torch.uint8), q.amax, LANES=blocks * BLOCK, **options)
+        _fp8_kernel[(rows,)](
+            x_ptr=x, codes_ptr=q.codes.view(torch.uint8), amax_ptr=q.amax, LANES=blocks * BLOCK, **options
+        )
     return q
 
 

@@ -58,8 +58,20 @@ def split_heads_into(
     tokens, groups, heads, size = qkv.shape
     queries = qkv.new_empty(tokens, groups * (heads - 2), size)
     _forward_kernel[(tokens,)](
-        *(qkv, positions, slots, rotary.table, rotary.q_norm, rotary.k_norm, queries, keys, values),
-        *(rotary.eps, groups, heads - 2, size, triton.next_power_of_2(groups * heads)),
+        qkv_ptr=qkv,
+        positions_ptr=positions,
+        slots_ptr=slots,
+        table_ptr=rotary.table,
+        q_norm_ptr=rotary.q_norm,
+        k_norm_ptr=rotary.k_norm,
+        q_ptr=queries,
+        k_ptr=keys,
+        v_ptr=values,
+        eps=rotary.eps,
+        GROUPS=groups,
+        QUERIES=heads - 2,
+        SIZE=size,
+        LANES=triton.next_power_of_2(groups * heads),
     )
     return queries
 
@@ -76,15 +88,31 @@ class _SplitHeads(torch.autograd.Function):
         return split_heads_into(qkv, positions, rotary, True, keys, values, slots), keys, values
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (qkv, positions), rotary = ctx.saved_tensors, ctx.rotary
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, positions = ctx.saved_tensors
+        rotary = ctx.rotary
         tokens, groups, heads, size = qkv.shape
         programs = triton.cdiv(tokens, _BACKWARD_TOKENS)
-        grad_qkv, grad_norms = torch.empty_like(qkv), qkv.new_empty(programs, 2, size, dtype=torch.float32)
+        grad_qkv = torch.empty_like(qkv)
+        grad_norms = qkv.new_empty(programs, 2, size, dtype=torch.float32)
         _backward_kernel[(programs,)](
-            *(qkv, positions, rotary.table, rotary.q_norm, rotary.k_norm),
-            *(*(grad.contiguous() for grad in grads), grad_qkv, grad_norms, tokens, rotary.eps),
-            *(groups, heads - 2, size, triton.next_power_of_2(groups * heads), _BACKWARD_TOKENS),
+            qkv_ptr=qkv,
+            positions_ptr=positions,
+            table_ptr=rotary.table,
+            q_norm_ptr=rotary.q_norm,
+            k_norm_ptr=rotary.k_norm,
+            grad_q_ptr=grad_q.contiguous(),
+            grad_k_ptr=grad_k.contiguous(),
+            grad_v_ptr=grad_v.contiguous(),
+            grad_qkv_ptr=grad_qkv,
+            grad_norms_ptr=grad_norms,
+            tokens=tokens,
+            eps=rotary.eps,
+            GROUPS=groups,
+            QUERIES=heads - 2,
+            SIZE=size,
+            LANES=triton.next_power_of_2(groups * heads),
+            TOKENS=_BACKWARD_TOKENS,
             num_warps=8,
         )
         grad_q_norm, grad_k_norm = (None, None) if rotary.q_norm is None else grad_norms.sum(0).to(qkv.dtype)
@@ -104,7 +132,8 @@ def _head_pointers(
     SIZE: tl.constexpr,
 ) -> tl.tensor:
     """Return where each head of the fused projection begins in the three separate tensors."""
-    group, place = head // (QUERIES + 2), head % (QUERIES + 2)
+    group = head // (QUERIES + 2)
+    place = head % (QUERIES + 2)
     query = q_ptr + ((token * GROUPS + group) * QUERIES + place) * SIZE
     cached = (slot * GROUPS + group) * SIZE
     return tl.where(place < QUERIES, query, tl.where(place == QUERIES, k_ptr + cached, v_ptr + cached))
@@ -141,8 +170,10 @@ def _forward_kernel(
     LANES: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
-    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[:, None]
-    place, inside = head % (QUERIES + 2), head < HEADS
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, LANES)[:, None]
+    place = head % (QUERIES + 2)
+    inside = head < HEADS
     raw1, raw2 = _load_halves(qkv_ptr + (token * HEADS + head) * SIZE, inside, SIZE)
     x1, x2 = raw1, raw2
     if q_norm_ptr is not None:
@@ -178,8 +209,10 @@ def _backward_kernel(
     TOKENS: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
-    program, head = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[:, None]
-    place, inside = head % (QUERIES + 2), head < HEADS
+    program = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, LANES)[:, None]
+    place = head % (QUERIES + 2)
+    inside = head < HEADS
     total1, total2 = tl.zeros((LANES, SIZE // 2), tl.float32), tl.zeros((LANES, SIZE // 2), tl.float32)
     for token in range(program * TOKENS, tl.minimum((program + 1) * TOKENS, tokens)):
         grads = _head_pointers(grad_q_ptr, grad_k_ptr, grad_v_ptr, token, token, head, GROUPS, QUERIES, SIZE)

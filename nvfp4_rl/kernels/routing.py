@@ -24,30 +24,54 @@ def top_experts(logits: Tensor, count: int) -> Tensor:
         return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
     tokens, experts = logits.shape
     chosen = logits.new_empty(tokens, count, dtype=torch.int64)
-    _top_kernel[(tokens,)](logits, chosen, experts, triton.next_power_of_2(experts), count, num_warps=1)
+    _top_kernel[(tokens,)](
+        logits_ptr=logits,
+        chosen_ptr=chosen,
+        EXPERTS=experts,
+        LANES=triton.next_power_of_2(experts),
+        COUNT=count,
+        num_warps=1,
+    )
     return chosen
 
 
 def group_by_expert(chosen: Tensor, experts: int) -> Groups:
     """Sort the `[T, k]` choices among `experts`."""
-    choices, per_token = chosen.numel(), chosen.shape[1]
+    choices = chosen.numel()
+    per_token = chosen.shape[1]
     if not chosen.is_cuda or not choices:
         sorted_experts, order = chosen.flatten().sort(stable=True)
         bounds = torch.arange(experts + 1, device=chosen.device)
-        offsets, rows = torch.searchsorted(sorted_experts, bounds), order.argsort().view_as(chosen)
+        offsets = torch.searchsorted(sorted_experts, bounds)
+        rows = order.argsort().view_as(chosen)
         return Groups(offsets.int(), (order // per_token).int(), sorted_experts.int(), rows.int())
-    shapes = (experts + 1, choices, choices, chosen.shape)
-    outputs = [chosen.new_empty(shape, dtype=torch.int32) for shape in shapes]
+    groups = Groups(
+        offsets=chosen.new_empty(experts + 1, dtype=torch.int32),
+        source=chosen.new_empty(choices, dtype=torch.int32),
+        expert=chosen.new_empty(choices, dtype=torch.int32),
+        rows=chosen.new_empty(chosen.shape, dtype=torch.int32),
+    )
     lanes, warps = (512, 4) if choices <= 2048 else (4096, 16)
-    _sort_kernel[(experts,)](chosen.contiguous(), *outputs, choices, per_token, lanes, num_warps=warps)
-    return Groups(*outputs)
+    _sort_kernel[(experts,)](
+        chosen_ptr=chosen.contiguous(),
+        offsets_ptr=groups.offsets,
+        source_ptr=groups.source,
+        expert_ptr=groups.expert,
+        rows_ptr=groups.rows,
+        choices=choices,
+        PER_TOKEN=per_token,
+        LANES=lanes,
+        num_warps=warps,
+    )
+    return groups
 
 
 @triton.jit
 def _top_kernel(
     logits_ptr: tl.tensor, chosen_ptr: tl.tensor, EXPERTS: tl.constexpr, LANES: tl.constexpr, COUNT: tl.constexpr
 ) -> None:
-    token, expert = tl.program_id(0), tl.arange(0, LANES)
+    token = tl.program_id(0)
+    expert = tl.arange(0, LANES)
     logits = tl.load(logits_ptr + token * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
     for rank in tl.static_range(COUNT):
         # With NaN logits nothing equals the maximum. The choice must be a real expert all the same.
@@ -68,7 +92,8 @@ def _sort_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """Each program counts the choices of lower experts, and then places those of its own."""
-    expert, lane = tl.program_id(0), tl.arange(0, LANES)
+    expert = tl.program_id(0)
+    lane = tl.arange(0, LANES)
     lower = tl.zeros((LANES,), tl.int32)
     for start in range(0, choices, LANES):
         lower += (tl.load(chosen_ptr + start + lane, start + lane < choices, expert) < expert).to(tl.int32)

@@ -17,8 +17,18 @@ def sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor
         noise = np.stack([np.random.default_rng(key).gumbel(size=vocabulary) for key in keys])
         return (logits + torch.from_numpy(noise) * temperature[:, None]).argmax(1)
     pieces = triton.cdiv(vocabulary, _LANES)
-    best, tokens = logits.new_empty(rows, pieces), logits.new_empty(rows, pieces, dtype=torch.int64)
-    _gumbel_kernel[(rows, pieces)](logits, temperature, seeds, positions, best, tokens, vocabulary, _LANES)
+    best = logits.new_empty(rows, pieces)
+    tokens = logits.new_empty(rows, pieces, dtype=torch.int64)
+    _gumbel_kernel[(rows, pieces)](
+        logits_ptr=logits,
+        temperature_ptr=temperature,
+        seeds_ptr=seeds,
+        positions_ptr=positions,
+        best_ptr=best,
+        tokens_ptr=tokens,
+        VOCABULARY=vocabulary,
+        LANES=_LANES,
+    )
     return tokens.gather(1, best.argmax(1, keepdim=True))[:, 0]
 
 
@@ -33,7 +43,8 @@ def _gumbel_kernel(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    row, piece = tl.program_id(0), tl.program_id(1)
+    row = tl.program_id(0)
+    piece = tl.program_id(1)
     token = piece * LANES + tl.arange(0, LANES)
     logits = tl.load(logits_ptr + row.to(tl.int64) * VOCABULARY + token, token < VOCABULARY, -float("inf"))
     bits = tl.randint(tl.load(seeds_ptr + row), (tl.load(positions_ptr + row).to(tl.int64) << 32) + token)

@@ -42,8 +42,11 @@ def _halves(gate_up: Tensor, row_scale: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    _swiglu_kernel[(triton.cdiv(rows * width, _LANES),)](gate_up, row_scale, grad, out, rows, width, _LANES)
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
+    _swiglu_kernel[(triton.cdiv(rows * width, _LANES),)](
+        gate_up_ptr=gate_up, row_scale_ptr=row_scale, grad_ptr=grad, out_ptr=out, rows=rows, WIDTH=width, LANES=_LANES
+    )
     return out
 
 

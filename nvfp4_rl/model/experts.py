@@ -11,14 +11,14 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
+from nvfp4_rl.distributed.dispatch import Dispatch
 from nvfp4_rl.kernels import gradients, grouped
 from nvfp4_rl.kernels.combine import combine, sum_rows
-from nvfp4_rl.kernels.decode import dequantize_rows, gemm_operand
+from nvfp4_rl.kernels.dequantize import dequantize_rows, gemm_operand
 from nvfp4_rl.kernels.packed_gemm import PackedWeights
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.kernels.swiglu import swiglu
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.dispatch import Dispatch
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized
@@ -42,19 +42,21 @@ class ExpertLinear(torch.nn.Module):
 
     def __init__(self, blueprint: Blueprint, name: str, groups: Any, takes_tokens: bool) -> None:
         super().__init__()
-        choice = blueprint.policy.choices[name]
+        choice = blueprint.plan.choices[name]
         experts, outputs, inputs = choice.weight.shape
         self.shared = choice.weight.kind == "shared"  # every rank has the whole of it
         self.shape = (1 if self.shared else experts // groups.ep.size(), outputs, inputs)
-        self.groups, self.takes_tokens, self.exact = groups, takes_tokens, blueprint.exact
-        self.quantization = quantization(choice.format, blueprint.policy.precision)
+        self.groups = groups
+        self.takes_tokens = takes_tokens
+        self.exact = blueprint.exact
+        self.quantization = quantization(choice.format, blueprint.plan.precision)
         self.quantized: Quantized | None = None
         if self.quantization:
             self.packed = PackedWeights(self.shape, self.quantization.weights, blueprint.device)
         if self.quantization and blueprint.packed_only:
             self.register_parameter("weight", None)
         else:
-            self.weight = blueprint.parameter(*self.shape)
+            self.weight = torch.nn.Parameter(blueprint.empty(*self.shape))
             self.weight.allreduce = self.shared or groups.ep.size() == 1  # type: ignore[attr-defined]
 
     @torch.no_grad()
@@ -94,8 +96,10 @@ class _Projection(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, linear: ExpertLinear, dispatch: Dispatch
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.linear, ctx.dispatch = linear, dispatch
-        how, groups = linear.quantization, dispatch.groups
+        ctx.linear = linear
+        ctx.dispatch = dispatch
+        how = linear.quantization
+        groups = dispatch.groups
         if how is None:
             arrived = dispatch.send(x) if linear.takes_tokens else x
             ctx.save_for_backward(arrived)
@@ -117,8 +121,12 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        linear, dispatch, saved = ctx.linear, ctx.dispatch, ctx.saved_tensors
-        offsets, grad_x, grad_weight = dispatch.groups.offsets, None, None
+        linear = ctx.linear
+        dispatch = ctx.dispatch
+        saved = ctx.saved_tensors
+        offsets = dispatch.groups.offsets
+        grad_x = None
+        grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_x = _input_gradient(grad, linear, offsets)
             if linear.takes_tokens:
@@ -135,7 +143,8 @@ def _sorted(arrived: Tensor, linear: ExpertLinear, dispatch: Dispatch) -> Tensor
 
 
 def _input_gradient(grad: Tensor, linear: ExpertLinear, offsets: Tensor) -> Tensor:
-    mode, weights = linear.quantization and linear.quantization.backward, linear.weight.data
+    mode = linear.quantization and linear.quantization.backward
+    weights = linear.weight.data
     if isinstance(mode, QuantizedBackward):
         parts = [mode.input_gradient(grad[rows], weights[expert]) for expert, rows in grouped.occupied(offsets)]
         return torch.cat([grad.new_empty(0, linear.shape[2]), *parts]).to(grad.dtype)

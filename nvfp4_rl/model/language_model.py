@@ -11,41 +11,43 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
+from nvfp4_rl.families.weights import EMBEDDING, Weight
 from nvfp4_rl.kernels import linear, logprobs
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.dense import RMSNorm
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.precision.inventory import Weight
-
-EMBEDDING = "embedding.word_embeddings.weight"
+from nvfp4_rl.model.unquantized import RMSNorm
 
 
 class LanguageModel(GPTModel):
     """This rank's part of the model. Its weights are undefined until they are loaded or initialized."""
 
     def __init__(self, blueprint: Blueprint, groups: Any, settings: Mapping[str, Any] | None = None) -> None:
-        model, stage = blueprint.architecture, groups.pp.rank()
+        spec = blueprint.spec
+        stage = groups.pp.rank()
         config = _transformer_config(blueprint, groups, settings or {})
         super().__init__(
-            *(config, self._block_spec(blueprint, config, stage), model.vocabulary, model.max_positions),
+            config=config,
+            transformer_layer_spec=self._block_spec(blueprint, config, stage),
+            vocab_size=spec.vocabulary,
+            max_sequence_length=spec.max_positions,
             pre_process=stage == 0,
             post_process=stage == groups.pp.size() - 1,
-            share_embeddings_and_output_weights=model.tied_embeddings,
+            share_embeddings_and_output_weights=spec.tied_embeddings,
             position_embedding_type="none",  # the attention rotates by itself
             pg_collection=groups,
         )
         self.blueprint = blueprint
         if blueprint.value_head and self.post_process:
-            self.value_head = torch.nn.Parameter(blueprint.parameter(1, model.hidden_size).data.zero_())
+            self.value_head = torch.nn.Parameter(blueprint.empty(1, spec.hidden_size).zero_())
 
     def forward(self, batch: Batch) -> Tensor:
         """Return this stage's `[T, 1, H]` hidden states: on the last stage, those that predict the next token."""
         embedded = None
         if self.pre_process:
             embedded = self.embedding(batch.tokens[None], position_ids=None)
-            if (scale := self.blueprint.architecture.embedding_scale) != 1:
+            if (scale := self.blueprint.spec.embedding_scale) != 1:
                 embedded = embedded * scale
         return self.decoder(embedded, attention_mask=None, packed_seq_params=batch)
 
@@ -54,7 +56,7 @@ class LanguageModel(GPTModel):
         return linear.matmul(hidden, self.shared_or_own_head(), self.blueprint.exact, torch.float32)
 
     def logit_temperature(self, temperature: Tensor) -> Tensor:
-        return temperature * self.blueprint.architecture.logit_divisor
+        return temperature * self.blueprint.spec.logit_divisor
 
     def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return the differentiable log-probabilities of `tokens`, and the entropies."""
@@ -68,17 +70,17 @@ class LanguageModel(GPTModel):
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
-    def holders(self) -> Iterator[tuple[Weight, Any]]:
+    def named_weights(self) -> Iterator[tuple[Weight, Any]]:
         """Yield each weight that this rank has a part of, and the module whose `weight` that part is."""
         first_layer = self.decoder.layers[0].layer_number - 1
         for local_name, module in self._weighted_modules():
             name = re.sub(r"(?<=layers\.)\d+", lambda found: str(int(found[0]) + first_layer), local_name)
             tied = name == "output_layer" and self.share_embeddings_and_output_weights
-            yield self.blueprint.policy.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
+            yield self.blueprint.plan.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
 
     def local_experts(self) -> range:
         group = self.pg_collection.ep
-        share = self.blueprint.architecture.experts // group.size()
+        share = self.blueprint.spec.moe.experts // group.size()
         return range(group.rank() * share, (group.rank() + 1) * share)
 
     def requantize(self) -> None:
@@ -90,9 +92,9 @@ class LanguageModel(GPTModel):
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
         """Draw random weights. Each matrix has a stream of its own, so the layout does not change them."""
-        numbers = {name: number for number, name in enumerate(self.blueprint.policy.choices)}
+        numbers = {name: number for number, name in enumerate(self.blueprint.plan.choices)}
         generator = torch.Generator(self.blueprint.device)
-        for weight, module in self.holders():
+        for weight, module in self.named_weights():
             if len(weight.shape) == 1:
                 module.weight.fill_(0.0 if weight.role == "bias" else 1.0)
                 continue
@@ -105,14 +107,14 @@ class LanguageModel(GPTModel):
                 generator.manual_seed(
                     int(np.random.SeedSequence([seed, numbers[weight.name], expert]).generate_state(1)[0])
                 )
-                matrix.normal_(std=self.blueprint.architecture.init_std, generator=generator)
+                matrix.normal_(std=self.blueprint.spec.init_std, generator=generator)
 
     @staticmethod
     def _block_spec(blueprint: Blueprint, config: Any, stage: int) -> Any:
         layer = ModuleSpec(module=DecoderLayer, params={"blueprint": blueprint})
         return TransformerBlockSubmodules(
             layer_specs=[layer] * get_num_layers_to_build(config, pp_rank=stage),
-            layer_norm=lambda hidden_size, **_: RMSNorm(blueprint, hidden_size),
+            layer_norm=lambda **_: RMSNorm(blueprint, "decoder.final_layernorm"),
         )
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
@@ -123,13 +125,13 @@ class LanguageModel(GPTModel):
 
 def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str, Any]) -> TransformerConfig:
     """Our layers take their dimensions from the blueprint. This is for Megatron's embedding, DDP and schedules."""
-    model = blueprint.architecture
+    spec = blueprint.spec
     return TransformerConfig(
-        num_layers=model.layers,
-        hidden_size=model.hidden_size,
-        num_attention_heads=model.heads,
-        num_moe_experts=model.experts,
-        moe_ffn_hidden_size=model.expert_size,
+        num_layers=len(spec.layers),
+        hidden_size=spec.hidden_size,
+        num_attention_heads=spec.attention.heads,
+        num_moe_experts=spec.moe.experts,
+        moe_ffn_hidden_size=spec.moe.expert_size,
         moe_token_dispatcher_type="alltoall",
         moe_router_dtype="fp32",
         add_bias_linear=False,

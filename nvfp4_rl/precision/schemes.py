@@ -23,7 +23,8 @@ class Quantization:
 def quantization(format: Format, precision: Precision) -> Quantization | None:
     if format == "bf16":
         return None
-    per_token, mode = precision.activation_scale == "token", precision.backward
+    per_token = precision.activation_scale == "token"
+    mode = precision.backward
     if format == "fp8":
         assert mode != "quantized", "the policy refuses this"
         return Quantization(FP8Scheme(), FP8Scheme(), per_token, mode)

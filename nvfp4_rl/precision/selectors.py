@@ -1,34 +1,49 @@
 """Which of a model's named modules a selector picks."""
 
 import re
-from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from fractions import Fraction
 
 from nvfp4_rl.config.precision import LAYER_RANGE, Selector
 from nvfp4_rl.errors import UserError
-
-_LAYER = re.compile(r"\.layers\.(\d+)\.")
-
-
-def layer_of(name: str) -> int | None:
-    found = _LAYER.search(name)
-    return int(found[1]) if found else None
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weights import Weight, weights_of
 
 
-def select(selector: Selector, aliases: Mapping[str, Collection[str]], layer_count: int) -> set[str]:
-    """Return the chosen keys of `aliases`, whose values are further names that a pattern may match."""
-    names = set(aliases)
+def select_weights(selector: Selector, spec: ModelSpec) -> list[Weight]:
+    """Return the selected parameters. One that is fused must be selected whole."""
+    weights = list(weights_of(spec).values())
     if selector.layers is not None:
-        layers = parse_layers(selector.layers, layer_count)
-        names = {name for name in names if layer_of(name) in layers}
+        layers = parse_layers(selector.layers, len(spec.layers))
+        weights = [weight for weight in weights if weight.layer in layers]
     if selector.match is None:
-        return names
+        return weights
     pattern = _compile(selector.match)
-    if chosen := {name for name in names if any(map(pattern.fullmatch, (name, *aliases[name])))}:
-        return chosen
-    near = get_close_matches(selector.match.replace("*", ""), sorted(names), n=3, cutoff=0)
+    selected = []
+    for weight in weights:
+        left_out = [
+            module for module in weight.modules if not any(map(pattern.fullmatch, _names(weight, module, spec)))
+        ]
+        if not left_out:
+            selected.append(weight)
+        elif len(left_out) < len(weight.modules):
+            problem = f"splits {weight.label}, which is one fused matrix: it leaves out {min(left_out)}.{weight.role}"
+            raise UserError(f"'{selector}' {problem}.")
+    if selected:
+        return selected
+    tensors = sorted(f"{module}.{weight.role}" for weight in weights for module in weight.modules)
+    near = get_close_matches(selector.match.replace("*", ""), tensors, n=3, cutoff=0)
     raise UserError(f"'{selector}' matches nothing. The nearest names are {', '.join(near)}.")
+
+
+def _names(weight: Weight, module: str, spec: ModelSpec) -> list[str]:
+    """Return all that a pattern may call one part of a weight: it or the whole, in Qwen's spelling or the family's."""
+    tensor = f"{module}.{weight.role}"
+    whole = f"{weight.label}.weight" if weight.kind != "routed" and weight.role == "weight" else weight.label
+    names = [tensor, module, weight.label, spec.spelling.of(whole)]
+    if not spec.spelling.stacked_experts:
+        names += [spec.spelling.of(tensor), spec.spelling.of(tensor).removesuffix(".weight")]
+    return names
 
 
 def parse_layers(text: str, count: int) -> set[int]:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
-from nvfp4_rl.precision.policy import Policy
+from nvfp4_rl.precision.plan import PrecisionPlan
 
 COLUMNS = ("Module", "Layers", "Format", "Parameters", "Rule")
 
 
-def modules(policy: Policy) -> list[dict[str, Any]]:
+def modules(plan: PrecisionPlan) -> list[dict[str, Any]]:
     return [
         {
             "name": c.weight.label,
@@ -18,7 +18,7 @@ def modules(policy: Policy) -> list[dict[str, Any]]:
             "rule": c.rule,
             "parameters": c.weight.size,
         }
-        for c in policy.choices.values()
+        for c in plan.choices.values()
     ]
 
 

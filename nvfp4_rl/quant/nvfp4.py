@@ -175,7 +175,8 @@ def _block_error(magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor,
 
 
 def _scale_blocks(codes: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    blocks, step = codes.new_empty(*factors.shape, BLOCK, dtype=dtype), _rows_at_a_time(codes)
+    blocks = codes.new_empty(*factors.shape, BLOCK, dtype=dtype)
+    step = _rows_at_a_time(codes)
     for out, some_codes, some_factors in zip(*(x.split(step) for x in (blocks, codes, factors)), strict=True):
         out.copy_(unpack_e2m1(some_codes).view(out.shape).mul_(some_factors[..., None]))
     return blocks.flatten(1)

@@ -49,10 +49,9 @@ def _summary(run: Run) -> dict[str, str]:
 
 def _charts(runs: list[Run]) -> dict[str, str]:
     window = max(max(len(run.steps) for run in runs) // 20, 1)
+    reward_title = f"Reward, mean of {window} steps" if window > 1 else "Reward"
     lines = {
-        "Reward" + f", mean of {window} steps" * (window > 1): [
-            Line(_smoothed(series(run.steps, "reward"), window)) for run in runs
-        ],
+        reward_title: [Line(_smoothed(series(run.steps, "reward"), window)) for run in runs],
         "Held-out accuracy": [Line(series(run.evaluations, "accuracy")) for run in runs],
         "Largest log-probability gap": [Line(series(run.steps, "logprob_gap_max")) for run in runs],
         "Gradient norm, with spikes marked": [

@@ -36,7 +36,8 @@ class Journal:
     """One JSON Lines file. Opening it sets aside the records of steps after `done`, which will be run again."""
 
     def __init__(self, path: Path, done: int, writer: bool) -> None:
-        self._path, self._writer = path, writer
+        self._path = path
+        self._writer = writer
         records = read_records(path)
         self.earlier = [record for record in records if record["step"] <= done]
         if not writer:
@@ -55,14 +56,18 @@ class Progress:
     """Plain lines, since they reach the terminal through a log file."""
 
     def __init__(self, stage: str, done: int, steps: int) -> None:
-        self._stage, self._done, self._steps = stage, done, steps
-        self._start, self._shown = time.monotonic(), -math.inf
+        self._stage = stage
+        self._done = done
+        self._steps = steps
+        self._start = time.monotonic()
+        self._shown = -math.inf
 
     def show(self, step: int, figures: dict[str, float | None]) -> None:
         now = time.monotonic()
         if now - self._shown < _QUIET_SECONDS and step < self._steps:
             return
-        self._shown, filled = now, 20 * step // self._steps
+        self._shown = now
+        filled = 20 * step // self._steps
         left = timedelta(seconds=round((now - self._start) / (step - self._done) * (self._steps - step)))
         shown = "  ".join(f"{name} {'-' if value is None else f'{value:.3g}':<6}" for name, value in figures.items())
         counter = f"{step:>{len(str(self._steps))}}/{self._steps}"
@@ -74,12 +79,14 @@ class RunLog:
 
     def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool) -> None:
         self._exact = exact
-        kept = done or -1  # without a checkpoint even the first evaluation may be of other weights
+        kept = done if done > 0 else -1  # without a checkpoint even the first evaluation may be of other weights
         self._metrics, self._evaluations, self._episodes = (
             Journal(folder / f"{name}.jsonl", kept, writer) for name in ("metrics", "eval", "episodes")
         )
         self.accuracies = {record["step"]: record["accuracy"] for record in self._evaluations.earlier}
-        self._progress, self._track, self._uniform_steps = Progress("rl", done, steps), track, 0
+        self._progress = Progress("rl", done, steps)
+        self._track = track
+        self._uniform_steps = 0
 
     def step(self, step: int, metrics: Record, episodes: list[Record]) -> None:
         self._metrics.add(step, metrics)

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from nvfp4_rl.config.resuming import flatten
-from nvfp4_rl.config.run_folder import recorded_recipe
+from nvfp4_rl.checkpoint.run_folder import recorded_recipe
+from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.run_log import Record, read_records
 

@@ -6,21 +6,23 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Logging
 
 Track = Callable[[str, int, dict[str, Any]], None]  # section, step, metrics
 _Send = Callable[[int, dict[str, float]], None]
 
 
 @contextmanager
-def tracking(recipe: Recipe, stage: str, done: int, writer: bool) -> Iterator[Track]:
-    """Steps after `done` may have been sent before a crash, and are sent again."""
+def tracking(
+    folder: Path, settings: Logging, config: dict[str, Any], stage: str, done: int, writer: bool
+) -> Iterator[Track]:
+    """Steps after `done` may have been sent before a crash, and are sent again. `config` describes the run."""
     with ExitStack() as stack:
         senders = []
-        if writer and recipe.logging.tensorboard:
-            senders.append(stack.enter_context(_tensorboard(Path(recipe.output_dir, "tensorboard", stage), done)))
-        if writer and recipe.logging.wandb_project:
-            senders.append(stack.enter_context(_wandb(recipe, stage)))
+        if writer and settings.tensorboard:
+            senders.append(stack.enter_context(_tensorboard(folder / "tensorboard" / stage, done)))
+        if writer and settings.wandb_project:
+            senders.append(stack.enter_context(_wandb(folder, settings.wandb_project, config, stage)))
 
         def track(section: str, step: int, metrics: dict[str, Any]) -> None:
             for send in senders:
@@ -42,20 +44,19 @@ def _tensorboard(folder: Path, done: int) -> Iterator[_Send]:
 
 
 @contextmanager
-def _wandb(recipe: Recipe, stage: str) -> Iterator[_Send]:
+def _wandb(folder: Path, project: str, config: dict[str, Any], stage: str) -> Iterator[_Send]:
     import wandb
 
-    folder = Path(recipe.output_dir)
     if not (id_file := folder / "wandb_id").exists():
         id_file.write_text(uuid4().hex)
     with wandb.init(
-        project=recipe.logging.wandb_project,
+        project=project,
         group=folder.name,
         name=f"{folder.name} {stage}",
         id=f"{id_file.read_text()}-{stage}",
         resume="allow",
         dir=folder,
-        config=recipe.model_dump(mode="json"),
+        config=config,
     ) as run:
         run.define_metric("*", step_metric="step")  # its own counter would drop the steps that are sent again
         yield lambda step, scalars: run.log({"step": step} | scalars)

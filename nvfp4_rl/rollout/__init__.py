@@ -1,1 +1,1 @@
-"""The sampler, its KV cache and its weight updates."""
+"""Episodes, the buffer of their groups, and where the samplers that play them are placed."""

@@ -13,12 +13,12 @@ from random import Random
 
 import numpy as np
 
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.engine.requests import Completion, Request
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.envs.environments import Environment, Turn
+from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.requests import Completion, Request
-from nvfp4_rl.rollout.sampler import Sampler
-from nvfp4_rl.tasks.chat import Chat
-from nvfp4_rl.tasks.environments import Environment, Turn
-from nvfp4_rl.tasks.problems import Problem
 
 _MAX_TURNS_WITHOUT_ROOM = 1000
 
@@ -57,6 +57,7 @@ class Trajectory:
     longest_reply: int = 0
     truncated: bool = False
     reward: float = math.nan
+    opened: bool = True  # whether it had the episode's first turn
 
     def add(self, completion: Completion) -> None:
         self.sampled += range(len(completion.request.prompt), len(completion.tokens))
@@ -84,7 +85,8 @@ class Group:
 
 class _Episode:
     def __init__(self, assignment: Assignment, sample: int, rules: Rules) -> None:
-        self.assignment, self.rules = assignment, rules
+        self.assignment = assignment
+        self.rules = rules
         self.finished = False
         key = f"{assignment.seed} {assignment.evaluating} {assignment.number} {sample}"
         self.seeds = Random(f"sampler {key}")
@@ -109,10 +111,12 @@ class _Episode:
             trajectory.reward = float(reward)
 
 
-class Player:
+class EpisodeRunner:
     def __init__(self, sampler: Sampler, chat: Chat, rules: Mapping[bool, Rules]) -> None:
         """`rules` are by `Assignment.evaluating`. A fault in an episode is a `UserError`, which ends all playing."""
-        self.sampler, self._chat, self._rules = sampler, chat, rules
+        self.sampler = sampler
+        self._chat = chat
+        self._rules = rules
         self._groups: dict[Assignment, list[_Episode]] = {}
         self._waiting: dict[Completion, _Episode] = {}
         self._finished: list[Group] = []
@@ -134,13 +138,15 @@ class Player:
             episode.seats[episode.turn.seat].add(completion)
             replies.append((episode, self._chat.reply_to(episode.turn.messages, completion.response)))
         self._continue(replies)
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     def _continue(self, replies: list[tuple[_Episode, str | None]]) -> None:
         sharing: dict[tuple[float, int, tuple[int, ...]], list[_Episode]] = defaultdict(list)
         for episode, reply in replies:
-            assignment, rules = episode.assignment, episode.rules
+            assignment = episode.assignment
+            rules = episode.rules
             with _running_users_code(assignment.problem):
                 prompt = self._next_prompt(episode, reply)
             if prompt:
@@ -166,7 +172,7 @@ class Player:
             if not isinstance(turn, Turn):
                 raise UserError(f"an environment must yield nvfp4_rl.Turn objects, not {turn!r:.200}.")
             episode.turn = turn
-            seat = episode.seats.setdefault(turn.seat, Trajectory(turn.seat))
+            seat = episode.seats.setdefault(turn.seat, Trajectory(turn.seat, opened=not episode.seats))
             if seat.tokens:
                 prompt = seat.tokens + self._chat.continuation(turn.messages, seat.tokens[-1])
             elif not 0 < len(prompt := self._chat.opening(turn.messages)) < limit:
@@ -176,7 +182,8 @@ class Player:
                 )
             if len(prompt) < limit:
                 return prompt
-            seat.truncated, reply = True, ""
+            seat.truncated = True
+            reply = ""
         raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
 
 

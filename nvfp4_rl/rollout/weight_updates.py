@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nvfp4_rl.config.layout import stage_of_each_layer
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.precision.policy import Choice, Policy
+from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Scheme
-from nvfp4_rl.rollout.sampler import Sampler
 
 
 def update_sampler(
@@ -25,12 +25,12 @@ def update_sampler(
     """Every trainer rank must call this. `frozen` weights are sent only to a sampler that has none."""
     skipped = frozenset() if sampler.version is None else frozen
     with sampler.updating(version) as model:
-        load_weights(model, gather_weights(trained, model.blueprint.policy, skipped))
+        load_weights(model, gather_weights(trained, model.blueprint.plan, skipped))
 
 
 @torch.no_grad()
 def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]]]) -> None:
-    holders = {weight.name: module for weight, module in model.holders()}
+    holders = {weight.name: module for weight, module in model.named_weights()}
     for name, parts in weights:
         module = holders[name]
         if isinstance(module, ExpertLinear) and module.quantization:
@@ -41,21 +41,21 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
 
 
 def gather_weights(
-    trained: LanguageModel, policy: Policy, skipped: frozenset[str] = frozenset()
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield every whole parameter on every rank, in the format that `policy` gives it."""
     # Not under `torch.no_grad`, whose wrapper would hold each parameter until the next one is gathered.
     groups = trained.pg_collection
-    holders = {weight.name: module for weight, module in trained.holders()}
-    layers = stage_of_each_layer(trained.blueprint.architecture.layers, groups.pp.size(), vars(trained.config))
-    for name, choice in policy.choices.items():
+    holders = {weight.name: module for weight, module in trained.named_weights()}
+    layers = stage_of_each_layer(len(trained.blueprint.spec.layers), groups.pp.size(), vars(trained.config))
+    for name, choice in plan.choices.items():
         if name in skipped:
             continue
         owner = choice.weight.stage(layers)
         if owner == groups.pp.rank():
-            parts = _local_parts(holders[name], _scheme(choice, policy))
+            parts = _local_parts(holders[name], _scheme(choice, plan))
         else:
-            parts = empty_parts(choice, policy, trained.blueprint, groups.ep.size())
+            parts = empty_parts(choice, plan, trained.blueprint, groups.ep.size())
         if groups.pp.size() > 1:
             for part in parts:
                 dist.broadcast(part, group=groups.pp, group_src=owner)
@@ -64,13 +64,14 @@ def gather_weights(
         yield name, parts
 
 
-def empty_parts(choice: Choice, policy: Policy, blueprint: Blueprint, expert_ranks: int = 1) -> list[Tensor]:
+def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, expert_ranks: int = 1) -> list[Tensor]:
     """Allocate the tensors in which one rank's share of a parameter travels."""
-    shape, scheme = choice.weight.shape, _scheme(choice, policy)
+    shape = choice.weight.shape
+    scheme = _scheme(choice, plan)
     if choice.weight.kind == "routed":
         shape = (shape[0] // expert_ranks, *shape[1:])
     if scheme is None:
-        return [blueprint.parameter(*shape).data]
+        return [blueprint.empty(*shape)]
     return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
 
 
@@ -82,8 +83,8 @@ def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
     return formats.to_parts(quantize_rows(module.weight.data.flatten(0, 1), scheme, len(module.weight)))
 
 
-def _scheme(choice: Choice, policy: Policy) -> Scheme | None:
-    how = quantization(choice.format, policy.precision)
+def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:
+    how = quantization(choice.format, plan.precision)
     return how.weights if how else None
 
 

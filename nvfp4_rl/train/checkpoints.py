@@ -9,7 +9,7 @@ step_00000050/
 import json
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,25 +17,25 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.config.resuming import changes, same_layout
-from nvfp4_rl.config.saved import Saved, checkpoint_folders
+from nvfp4_rl.checkpoint.files import atomic_folder, remove, verify
+from nvfp4_rl.checkpoint.megatron import save_megatron
+from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.megatron_checkpoint import save_megatron
-from nvfp4_rl.tasks.chat import Chat
-from nvfp4_rl.train.checkpoint_files import atomic_folder, remove, verify
-from nvfp4_rl.train.stopping import Stopped
 from nvfp4_rl.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Save after each `every` steps, unless that is 0, and after step `last`."""
+class Retention:
+    """Save after each `every` steps, unless that is 0, and after step `last`. The newest `keep` stay."""
 
     every: int
-    last: int | None = None
+    last: int | None
+    keep: int
+    seconds_to_save: int | None = None  # between a batch system's warning and its time limit
 
     def is_due(self, step: int) -> bool:
         return step == self.last or bool(self.every and step % self.every == 0)
@@ -43,35 +43,32 @@ class Schedule:
 
 class Checkpoints:
     def __init__(
-        self, parent: Path, recipe: Recipe, trainer: Trainer, chat: Chat, schedule: Schedule, inputs: Mapping[str, str]
+        self, parent: Path, trainer: Trainer, chat: Chat, retention: Retention, header: dict[str, Any]
     ) -> None:
-        """`inputs` are fingerprints of what the stage reads."""
+        """`header` goes into every `state.json`: the recipe, and fingerprints of what the stage reads."""
         self.parent = parent
-        self._recipe, self._trainer, self._chat = recipe, trainer, chat
-        self._schedule, self._inputs = schedule, inputs
+        self._trainer = trainer
+        self._chat = chat
+        self._retention = retention
+        self._header = header
         self._world = trainer.passes.world
         self.step = self._saved_step = 0
         self._position: dict[str, Any] = {}
         self._updates = 0  # the trainer's, at the end of that step
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
         verify(saved, saved.files(saved.folder / "training"), self._world)
-        for key, change in changes(saved, self._recipe).items():
-            logger.warning(f"{key} changes from {change} at step {saved.step}.")
-        if self._recipe.optimizer.schedule == "cosine" and saved.recipe.steps != self._recipe.steps:
-            logger.warning("The cosine schedule now ends at another step, so the learning rate jumps.")
-        if not (with_optimizer := same_layout(saved, self._recipe)):
-            logger.warning("The layout has changed, so Adam's moments start afresh.")
         self._trainer.load(saved.folder / "training", with_optimizer)
         self._trainer.guard.recent_norms = saved.state["recent_norms"]
         self.step = self._saved_step = saved.step
         logger.info(f"Resuming from {saved.folder}")
 
     def completed(self, step: int, **position: Any) -> None:
-        self.step, self._position = step, position
+        self.step = step
+        self._position = position
         self._updates = self._trainer.updates
-        if self._schedule.is_due(step):
+        if self._retention.is_due(step):
             self.save()
 
     @contextmanager
@@ -92,24 +89,25 @@ class Checkpoints:
         """Save the last completed step, unless that is done."""
         if self.step == self._saved_step:
             return
-        start, target = time.perf_counter(), self.parent / f"step_{self.step:08}"
-        state = {"step": self.step, "inputs": self._inputs, "recent_norms": self._trainer.guard.recent_norms}
-        with atomic_folder(target, self._recipe, state | self._position, self._world) as folder:
+        start = time.perf_counter()
+        target = self.parent / f"step_{self.step:08}"
+        state = self._header | {"step": self.step, "recent_norms": self._trainer.guard.recent_norms}
+        with atomic_folder(target, state | self._position, self._world) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
             (folder / "training").mkdir(exist_ok=True)
             self._trainer.save(folder / "training")
         self._saved_step = self.step
         self._report(target, time.perf_counter() - start)
         if self._world.rank == 0 and remove_old:
-            for old in checkpoint_folders(self.parent)[: -self._recipe.checkpoint.keep]:
+            for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
                 remove(old)
 
     def _report(self, target: Path, seconds: float) -> None:
         logger.info(f"Saved {target} in {seconds:.1f} s")
-        launch = self._recipe.launch
-        if launch.executor == "slurm" and seconds > launch.slurm.save_seconds / 2:
+        allowed = self._retention.seconds_to_save
+        if allowed and seconds > allowed / 2:
             logger.warning(
-                f"That is over half of launch.slurm.save_seconds, {launch.slurm.save_seconds}. "
+                f"That is over half of launch.slurm.save_seconds, {allowed}. "
                 "Raise it, or the save at a time limit may not finish."
             )
 
@@ -118,7 +116,7 @@ def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     save_megatron(model, folder)
     if dist.get_rank() == 0:
-        (folder / "config.json").write_text(json.dumps(model.blueprint.architecture.config, indent=2))
+        (folder / "config.json").write_text(json.dumps(model.blueprint.spec.config, indent=2))
         generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}
         (folder / "generation_config.json").write_text(json.dumps(generation))
         chat.tokenizer.save_pretrained(folder)

@@ -5,14 +5,14 @@ import hashlib
 import torch
 from torch import Tensor
 
+from nvfp4_rl.distributed.world import World
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.parallel import World
 
 
 def fingerprint_of_each(model: LanguageModel, world: World) -> dict[str, str]:
     """By the weight's name."""
     local = []
-    for weight, module in model.holders():
+    for weight, module in model.named_weights():
         if weight.kind == "routed":
             matrices = zip(model.local_experts(), module.weight, strict=True)
             local += [(weight.name, expert, digest(matrix)) for expert, matrix in matrices]
@@ -30,7 +30,9 @@ def fingerprint(model: LanguageModel, world: World) -> str:
 
 def dense_probe(model: LanguageModel, world: World) -> str:
     """What a checkpoint of format version 1 has in place of `fingerprint`."""
-    probes = [(w.name, module.weight.flatten()[:64].tolist()) for w, module in model.holders() if w.kind == "dense"]
+    probes = [
+        (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.named_weights() if w.kind == "other"
+    ]
     return _of_text(sorted(dict(world.gather(probes)).items()))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nvfp4_rl.algorithms import advantages, losses
 from nvfp4_rl.config.algorithm import Algorithm
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Group, Trajectory
 from nvfp4_rl.train.packing import MicroBatch, Sample
@@ -29,8 +29,21 @@ class Learner:
     - `advantage`; for PPO `value` and `return`; for the KL term `reference`.
     """
 
-    def __init__(self, recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> None:
-        self._recipe, self.trainer, self._reference = recipe, trainer, reference
+    def __init__(
+        self,
+        trainer: Trainer,
+        reference: LanguageModel | None,
+        algorithm: Algorithm,
+        rollout: Rollout,
+        seed: int,
+        steps: int,
+    ) -> None:
+        self.trainer = trainer
+        self.reference = reference
+        self._algorithm = algorithm
+        self._rollout = rollout
+        self._seed = seed
+        self._steps = steps
 
     @property
     def policy(self) -> LanguageModel:
@@ -38,11 +51,13 @@ class Learner:
 
     def pause(self) -> None:
         """A sampler is about to run."""
-        if self._recipe.rollout.release_memory and not self._recipe.sampler_ranks:
+        if self._rollout.release_memory and not self._rollout.max_staleness:
             self.trainer.release_gradients()
 
     def prepare(self, groups: Sequence[Group], version: int) -> list[Sample]:
-        algorithm, rollout, passes = self._recipe.algorithm, self._recipe.rollout, self.trainer.passes
+        algorithm = self._algorithm
+        rollout = self._rollout
+        passes = self.trainer.passes
         peers = [(group.assignment.number, seat) for group in groups for seat in group.by_seat()]
         samples = [_sample(trajectory, number, version) for number, seat in peers for trajectory in seat]
         several_updates = algorithm.mini_batches * algorithm.epochs > 1
@@ -55,10 +70,10 @@ class Learner:
                     sample.columns["value"] = scores["values"]
         elif several_updates:
             _set_column(samples, "old", [sample.columns["sampled"] for sample in samples])
-        if self._reference is not None:
+        if self.reference is not None:
             own_routes = [Sample(sample.tokens, sample.scored) for sample in samples]
             _set_column(
-                samples, "reference", [scores["logprobs"] for scores in passes.score(self._reference, own_routes)]
+                samples, "reference", [scores["logprobs"] for scores in passes.score(self.reference, own_routes)]
             )
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
@@ -71,11 +86,11 @@ class Learner:
 
     def update(self, samples: list[Sample], step: int) -> dict[str, Any]:
         """Return the mean metrics of the step's updates, and the gap before the first of them."""
-        scale = lr_scale(self._recipe.optimizer, step, self._recipe.steps)
-        self.trainer.seed_rounding(self._recipe.seed, step)
-        objective = partial(loss, self._recipe.algorithm)
+        scale = lr_scale(self.trainer.settings, step, self._steps)
+        self.trainer.seed_rounding(self._seed, step)
+        objective = partial(loss, self._algorithm)
         updates = [self.trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
-        if self._recipe.rollout.audit:
+        if self._rollout.audit:
             columns = [torch.cat([sample.columns[name] for sample in samples]) for name in ("old", "sampled", "fresh")]
             gap = {name: value.item() for name, value in _gap(*columns).items()}
         else:
@@ -83,7 +98,7 @@ class Learner:
         averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
         return {
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
-            "lr": scale * self._recipe.optimizer.lr,
+            "lr": scale * self.trainer.settings.lr,
             "logprob_gap_mean": gap["gap_sum"] / gap["gap_tokens"] if gap["gap_tokens"] else None,
             "logprob_gap_max": gap["gap_max"] if gap["gap_tokens"] else None,
             "logprob_gap_tokens": int(gap["gap_tokens"]),
@@ -92,13 +107,16 @@ class Learner:
         }
 
     def _shaped_rewards(self, peers: list[Trajectory]) -> Tensor:
-        algorithm, lengths = self._recipe.algorithm, torch.tensor([peer.longest_reply for peer in peers])
-        ramp = (self._recipe.rollout.max_tokens, algorithm.overlong_tokens, algorithm.overlong_penalty)
-        return torch.tensor([peer.reward for peer in peers]) - advantages.overlong_penalty(lengths, *ramp)
+        lengths = torch.tensor([peer.longest_reply for peer in peers])
+        penalties = advantages.overlong_penalty(
+            lengths, self._rollout.max_tokens, self._algorithm.overlong_tokens, self._algorithm.overlong_penalty
+        )
+        return torch.tensor([peer.reward for peer in peers]) - penalties
 
     def _mini_batches(self, samples: list[Sample], step: int) -> Iterator[list[Sample]]:
         """A prompt's samples stay together."""
-        algorithm, rng = self._recipe.algorithm, Random(f"mini-batches {self._recipe.seed} {step}")
+        algorithm = self._algorithm
+        rng = Random(f"mini-batches {self._seed} {step}")
         prompt_of = [int(sample.columns["prompt"][0]) for sample in samples]
         prompts = sorted(set(prompt_of))
         for _ in range(algorithm.epochs):
@@ -114,13 +132,16 @@ class Learner:
 
 def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
     """Return this micro-batch's part of the mini-batch's loss and metrics."""
-    logprobs, columns, importance = scores["logprobs"], micro.columns, algorithm.importance
+    logprobs = scores["logprobs"]
+    columns = micro.columns
+    importance = algorithm.importance
     old = columns.get("old", logprobs.detach())
     log_ratio = logprobs - old
     if algorithm.ratio == "sequence":
         log_ratio = losses.sequence_log_ratio(log_ratio, micro.sequence)
-    clipping = (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip)
-    per_token, clipped = losses.policy_loss(log_ratio, columns["advantage"], *clipping)
+    per_token, clipped = losses.policy_loss(
+        log_ratio, columns["advantage"], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+    )
     logged = {"entropy": scores["entropy"], "clipped_share": clipped}
 
     if importance.mode != "none":

@@ -1,58 +1,63 @@
 """The RL loop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Eval
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.report.run_log import RunLog
+from nvfp4_rl.rollout.buffer import GroupBuffer
 from nvfp4_rl.rollout.episodes import Group
-from nvfp4_rl.tasks.chat import Chat
+from nvfp4_rl.rollout.summaries import eval_metrics, rollout_metrics, shown_episodes
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.phases import AllocatorGauge, Phases
-from nvfp4_rl.train.rollouts import Rollouts
-from nvfp4_rl.train.summaries import eval_metrics, rollout_metrics, shown_episodes
 
 
-def take_step(step: int, rollouts: Rollouts, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
+def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
     """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
     with phase("rollout"):
-        groups, dropped = rollouts.collect(version=step - 1)
-    rollouts.samplers.pause()
+        groups, dropped = buffer.collect(version=step - 1)
+    buffer.samplers.pause()
     with phase("advantages"):
         samples = learner.prepare(groups, version=step - 1)
     with phase("train"):
         metrics = learner.update(samples, step)
     learner.pause()
     with phase("weight_update"):
-        rollouts.samplers.update(learner.policy, version=step)
+        buffer.samplers.update(learner.policy, version=step)
     return groups, metrics | rollout_metrics(groups, version=step - 1) | {"dropped_groups": dropped} | phase.metrics()
 
 
 @dataclass(frozen=True)
 class Loop:
-    recipe: Recipe
-    rollouts: Rollouts
+    steps: int
+    buffer: GroupBuffer
     learner: Learner
     checkpoints: Checkpoints
     log: RunLog
     chat: Chat
+    held_out: Sequence[Problem]
+    evaluation: Eval
 
     def run(self) -> None:
-        done, world = self.checkpoints.step, self.learner.trainer.passes.world
+        done = self.checkpoints.step
+        world = self.learner.trainer.passes.world
         gauge = AllocatorGauge() if world.device.type == "cuda" else None
         self.learner.pause()
-        self.rollouts.samplers.update(self.learner.policy, version=done)
+        self.buffer.samplers.update(self.learner.policy, version=done)
         self._evaluate_if_due(done)
-        for step in range(done + 1, self.recipe.steps + 1):
-            groups, metrics = take_step(step, self.rollouts, self.learner, Phases(world, gauge))
+        for step in range(done + 1, self.steps + 1):
+            groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge))
             self.log.step(step, metrics, shown_episodes(groups, self.chat))
-            self.checkpoints.completed(step, rollouts=self.rollouts.state())
+            self.checkpoints.completed(step, rollouts=self.buffer.state())
             self._evaluate_if_due(step)
 
     def _evaluate_if_due(self, step: int) -> None:
-        settings = self.recipe.eval
-        due = step in (0, self.recipe.steps) or (settings.every and step % settings.every == 0)
+        settings = self.evaluation
+        due = step in (0, self.steps) or (settings.every and step % settings.every == 0)
         if due and step not in self.log.accuracies:
-            groups = self.rollouts.evaluate()
+            groups = self.buffer.evaluate(self.held_out, settings.samples, settings.temperature)
             self.log.evaluation(step, eval_metrics(groups, settings.samples), shown_episodes(groups, self.chat))

@@ -1,6 +1,7 @@
 """The recipe's `megatron` section, sorted by the config class that takes each key."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
@@ -9,8 +10,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.errors import did_you_mean
+from nvfp4_rl.errors import SettingError, did_you_mean
 
 # Our layers read nothing else from a TransformerConfig, so any other field would be ignored.
 _TRANSFORMER_FIELDS = (
@@ -52,7 +52,7 @@ class MegatronSettings:
     optimizer: dict[str, Any] = field(default_factory=dict)
 
 
-def megatron_settings(recipe: Recipe) -> MegatronSettings:
+def megatron_settings(section: Mapping[str, Any]) -> MegatronSettings:
     settings = MegatronSettings()
     owners: list[tuple[Any, list[str], dict[str, Any]]] = [
         (TransformerConfig, list(_TRANSFORMER_FIELDS), settings.transformer),
@@ -60,15 +60,15 @@ def megatron_settings(recipe: Recipe) -> MegatronSettings:
         (OptimizerConfig, _names(OptimizerConfig), settings.optimizer),
     ]
     known = [name for _, names, _ in owners for name in names]
-    for name, value in recipe.megatron.items():
+    for name, value in section.items():
         key = ("megatron", name)
         if name in _SET_BY or name in _FIXED:
-            raise recipe.error(key, f"cannot be set: {_FIXED[name]}" if name in _FIXED else f"use {_SET_BY[name]}.")
+            raise SettingError(key, f"cannot be set: {_FIXED[name]}" if name in _FIXED else f"use {_SET_BY[name]}.")
         if name in known and _INERT.fullmatch(name):
-            raise recipe.error(key, "has no effect on AdamW with BF16 weights.")
+            raise SettingError(key, "has no effect on AdamW with BF16 weights.")
         if name not in known:
             inert = name in _names(TransformerConfig)
-            raise recipe.error(
+            raise SettingError(
                 key, "has no effect on our layers." if inert else f"unknown key.{did_you_mean(name, known)}"
             )
         for config_class, names, values in owners:
@@ -76,7 +76,7 @@ def megatron_settings(recipe: Recipe) -> MegatronSettings:
                 try:
                     values[name] = _adapter(config_class, name).validate_python(value)
                 except ValidationError as error:
-                    raise recipe.error(key, f"{error.errors()[0]['msg']}, not {value!r}.") from None
+                    raise SettingError(key, f"{error.errors()[0]['msg']}, not {value!r}.") from None
     return settings
 
 

@@ -8,8 +8,8 @@ import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nvfp4_rl.distributed.world import World
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.parallel import World
 from nvfp4_rl.train.packing import MicroBatch, Sample, micro_batch, split
 
 Scores = dict[str, Tensor]  # per scored token: "logprobs", "entropy", and with a value head "values"
@@ -65,7 +65,8 @@ class Passes:
         forward_only: bool,
     ) -> list[Any]:
         model: LanguageModel = getattr(runner, "module", runner)
-        ranks, lengths = self.world.groups.dp, [len(sample.tokens) - 1 for sample in samples]
+        ranks = self.world.groups.dp
+        lengths = [len(sample.tokens) - 1 for sample in samples]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
 
         def forward_step(members: Iterator[list[int]], runner: Any) -> tuple[Tensor, Callable[..., Any]]:

@@ -7,9 +7,9 @@ from typing import Protocol
 
 import torch
 
+from nvfp4_rl.config.fields import GIB
+from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.model.parallel import World
-from nvfp4_rl.precision.memory import GIB
 
 
 class Gauge(Protocol):
@@ -33,7 +33,8 @@ class Phases:
     """One step's. Without a `gauge`, as on a CPU, there are only times."""
 
     def __init__(self, world: World, gauge: Gauge | None) -> None:
-        self._world, self._gauge = world, gauge
+        self._world = world
+        self._gauge = gauge
         self._start = time.perf_counter()
         self._seconds: dict[str, float] = {}
         self._peaks: dict[str, int] = {}

@@ -13,21 +13,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.kernels.grouped import grouped_matmul
 from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.precision.inventory import Weight
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 
 
 def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[Sample]) -> dict[Weight, float]:
     """Return the KL divergence per sampled token that each quantized projection of a frozen `model` adds."""
-    weights = [choice.weight for choice in model.blueprint.policy.quantized]
+    weights = [choice.weight for choice in model.blueprint.plan.quantized]
     totals = torch.zeros(len(weights), dtype=torch.float64, device=model.blueprint.device)
     hooks = [
         module.register_forward_hook(partial(_watch, totals[weights.index(weight)]))
-        for weight, module in model.holders()
+        for weight, module in model.named_weights()
         if weight in weights
     ]
     if model.pre_process:  # no weight needs a gradient, so the activations must ask for one
@@ -40,7 +40,8 @@ def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[S
 
 
 def _watch(total: Tensor, linear: ExpertLinear, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
-    (x, dispatch), (values, row_scale) = inputs, outputs
+    x, dispatch = inputs
+    values, row_scale = outputs
     with torch.no_grad():
         rows = dispatch.send(x)[dispatch.groups.source] if linear.takes_tokens else x
         unquantized = grouped_matmul(rows, linear.weight, dispatch.groups.offsets, exact=False)

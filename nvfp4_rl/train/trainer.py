@@ -9,12 +9,13 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
+from nvfp4_rl.checkpoint.megatron import sharded_parameters
 from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.megatron_checkpoint import sharded_parameters
 from nvfp4_rl.patches import adam_state
-from nvfp4_rl.precision.inventory import Weight
 from nvfp4_rl.train.guards import GradientGuard
 from nvfp4_rl.train.megatron_settings import MegatronSettings
 from nvfp4_rl.train.packing import Sample
@@ -31,7 +32,10 @@ class Trainer:
         value_lr: float = 0.0,
     ) -> None:
         """The model's weights must be loaded, and those to freeze must have `requires_grad` off."""
-        self.model, self.passes, self._settings, self._value_lr = model, passes, settings, value_lr
+        self.model = model
+        self.passes = passes
+        self.settings = settings
+        self._value_lr = value_lr
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, **megatron.ddp
         )
@@ -57,12 +61,14 @@ class Trainer:
         self.optimizer.prepare_grads()
         grad_norm = float(self.optimizer.get_grad_norm())
         verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
-        if not verdict.skipped:
+        skipped = verdict.skipped or grad_norm > self.optimizer.config.grad_norm_skip_threshold
+        if not skipped:
             self._set_hyperparameters(lr_scale)
-            self.optimizer.step()
+            self._clip(grad_norm)
+            self.optimizer.step_with_ready_grads()  # `step` would prepare the gradients and take their norm again
             self.updates += 1
             self.model.requantize()
-        return statistics | {"grad_norm": grad_norm, "skipped": verdict.skipped, "spike": verdict.spike}
+        return statistics | {"grad_norm": grad_norm, "skipped": skipped, "spike": verdict.spike}
 
     def accumulate(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
         """Compute and reduce the gradient, and return the objective's statistics."""
@@ -92,7 +98,7 @@ class Trainer:
 
     def gradient_shards(self) -> Iterator[tuple[Weight, Any, slice]]:
         """Yield the part of each flattened `main_grad` that is reduced on this rank. No two ranks overlap."""
-        for weight, module in self.model.holders():
+        for weight, module in self.model.named_weights():
             for part in self._optimizers():
                 if module.weight in part.model_param_gbuf_map and not getattr(module.weight, "shared", False):
                     span = part._get_model_param_range_map(module.weight)["param"]
@@ -100,7 +106,7 @@ class Trainer:
 
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter's. Every rank must call this."""
-        weights = [choice.weight for choice in self.model.blueprint.policy.choices.values()]
+        weights = [choice.weight for choice in self.model.blueprint.plan.choices.values()]
         squares = torch.zeros(len(weights), device=self.passes.world.device)
         for weight, parameter, span in self.gradient_shards():
             squares[weights.index(weight)] = parameter.main_grad.flatten()[span].norm().square()
@@ -130,9 +136,20 @@ class Trainer:
             self.optimizer.reload_model_params()
         self.model.requantize()
 
+    def _clip(self, grad_norm: float) -> None:
+        if not self.settings.clip_grad:
+            return
+        for part in self._optimizers():
+            clip_grad_by_total_norm_fp32(
+                part.get_parameters(),
+                max_norm=self.settings.clip_grad,
+                total_norm=grad_norm,
+                use_decoupled_grad=part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8,
+            )
+
     def _set_hyperparameters(self, lr_scale: float) -> None:
         """Megatron leaves some to its scheduler, and a checkpoint brings back those that it was saved with."""
-        settings = self._settings
+        settings = self.settings
         for group in self.optimizer.param_groups:
             lr = lr_scale * (self._value_lr if group["max_lr"] == _VALUE_HEAD else settings.lr)
             decay = settings.weight_decay * group["wd_mult"]
@@ -165,7 +182,8 @@ def lr_scale(settings: Optimizer, step: int, steps: int) -> float:
 
 
 # Megatron tells parameter groups apart by their limits. We set the rates ourselves, so these are only labels.
-_POLICY, _VALUE_HEAD = 1.0, 2.0
+_POLICY = 1.0
+_VALUE_HEAD = 2.0
 
 
 def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) -> Any:
@@ -179,12 +197,12 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) 
         use_distributed_optimizer=True,
         **(offload if settings.offload else {}) | megatron.optimizer,
     )
-    policy = model.blueprint.policy
-    for weight, module in model.holders():
-        quantized = policy.choices[weight.name].format != "bf16"
-        module.weight.keeps_its_size = quantized and not policy.precision.weight_decay
+    plan = model.blueprint.plan
+    for weight, module in model.named_weights():
+        quantized = plan.choices[weight.name].format != "bf16"
+        module.weight.no_weight_decay = quantized and not plan.precision.weight_decay
     overrides = get_standard_config_overrides(config) | {
-        ParamKey(attr="keeps_its_size"): {"wd_mult": 0.0},
+        ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": _VALUE_HEAD, "wd_mult": 0.0},
     }
     return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)

@@ -3,16 +3,16 @@ import sys
 
 import pytest
 
-from nvfp4_rl.commands.checks import check_recipe
 from nvfp4_rl.commands.main import nemo_run
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
+from nvfp4_rl.jobs.checks import check_recipe
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_recipe_passes_its_checks(path):
     corpus = [f"pretrain.data={SHIPPED}"] if "pretrain_to_rl" in path.name else []
-    assert check_recipe(load_recipe(path, corpus)).experts > 1
+    assert check_recipe(load_recipe(path, corpus)).moe.experts > 1
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("rollout.max_tokens=5000", "the model has 4096 positions"),
         ("model.freeze=[lm_haed]", "model.freeze[0]: 'match: lm_haed' matches nothing. The nearest names are lm_head"),
         ("model.freeze=['*']", "nothing is left to train"),
-        ("model.config.rope_scaling.type=yarn", "rope_type is 'yarn'"),
+        ("model.config.rope_scaling.type=yarn model.config.rope_scaling.factor=4.0", "rope_type is 'yarn'"),
         ("model.config.quantization_config.quant_method=modelopt", "already quantized"),
         ("data.reward=maths", "Did you mean 'math'?"),
         ("data.reward=os:getcwd", "it is called with (response, answer)"),

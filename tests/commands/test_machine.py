@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from nvfp4_rl.commands import gpus, machine
-from nvfp4_rl.commands.checks import check_recipe
 from nvfp4_rl.commands.submission import check_submission
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.precision import te_recipes
+from nvfp4_rl.integrations import te_recipes
+from nvfp4_rl.jobs.checks import check_recipe
 
 H100 = gpus.GPU("H100", 81559 << 20, "9.0")
 ONE_NODE = ["launch.executor=local", "launch.nodes=1"]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nvfp4_rl.commands.main import nvfp4_rl
-from nvfp4_rl.config.layout import stage_of_each_layer
+from nvfp4_rl.families.weights import stage_of_each_layer
 from tests import forked
 from tests.processes import TINY
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.rehearsal.stand_ins import sequence_shape
+from nvfp4_rl.jobs.rehearse.stand_ins import sequence_shape
 from tests import faults, forked
 from tests.processes import TINY, python_command, run
 

@@ -13,7 +13,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nvfp4_rl.kernels import attention, combine, decode, grouped, linear, logprobs, rotary, routing, sampling, swiglu
+from nvfp4_rl.kernels import (
+    attention,
+    combine,
+    dequantize,
+    grouped,
+    linear,
+    logprobs,
+    rotary,
+    routing,
+    sampling,
+    swiglu,
+)
 from nvfp4_rl.kernels.packed_gemm import PackedWeights, _humming_config
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.quant import formats
@@ -100,15 +111,15 @@ def token_kernels():
     logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
     sampling.sample(logits, ones, tokens, int32(0))
     logprobs.score(logits, tokens, ones)
-    logprobs._logit_gradient(logits, torch.bfloat16, tokens, *[ones] * 5)
+    logprobs._logit_gradient(logits, torch.bfloat16, logprobs._PerToken(tokens, *[ones] * 5))
 
 
 def expert_kernels():
     groups = routing.group_by_expert(routing.top_experts(torch.zeros(2, EXPERTS), 8), EXPERTS)
     for scheme in SCHEMES:
         q = quantize_rows(bf16(2, HIDDEN), scheme)
-        decode.gemm_operand(q, groups.source, torch.ones(EXPERTS), groups.expert, torch.bfloat16)
-        decode.dequantize_rows(q, None, torch.bfloat16)
+        dequantize.gemm_operand(q, groups.source, torch.ones(EXPERTS), groups.expert, torch.bfloat16)
+        dequantize.dequantize_rows(q, None, torch.bfloat16)
     forward_and_backward(swiglu.swiglu(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)))
     forward_and_backward(combine.combine(bf16(16, HIDDEN), None, groups.rows, torch.ones(2, 8)))
     total = torch.zeros(1, HIDDEN, EXPERT_SIZE)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nvfp4_rl.kernels.decode import gemm_operand
+from nvfp4_rl.kernels.dequantize import gemm_operand
 from nvfp4_rl.kernels.grouped import add_grouped_weight_gradient, grouped_input_gradient, grouped_matmul
 from nvfp4_rl.kernels.linear import linear, matmul
 from nvfp4_rl.kernels.packed_gemm import PackedWeights

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.kernels import linear, logprobs
-from nvfp4_rl.kernels.releasable import ReleasableMemory
 from nvfp4_rl.kernels.sampling import sample
 from tests.helpers import assert_same_function, randn, wide_copies
 
@@ -57,7 +57,7 @@ def test_released_memory_is_free_and_graphs_survive():
         y.copy_(x[-15:].view(3, 5))
     memory.release()
     with pytest.raises(RuntimeError, match="INVALID_VALUE"):  # nothing is mapped there any more
-        from nvfp4_rl.kernels.releasable import _checked
+        from nvfp4_rl.engine.releasable import _checked
 
         _checked(memory._driver.cuMemRetainAllocationHandle(x.data_ptr()))
     memory.restore()

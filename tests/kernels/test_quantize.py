@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nvfp4_rl.kernels.decode import dequantize_rows, gemm_operand
+from nvfp4_rl.kernels.dequantize import dequantize_rows, gemm_operand
 from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme

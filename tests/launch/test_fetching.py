@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.tasks.chat import byte_tokenizer
+from nvfp4_rl.data.chat import byte_tokenizer
 from tests.hub_server import serving
 from tests.launch.launcher import LAUNCH
 from tests.models import QWEN3, reference_model

@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 from nvfp4_rl import quantize
 from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.distributed.dispatch import Dispatch
 from nvfp4_rl.model.batch import pack
-from nvfp4_rl.model.dispatch import Dispatch
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import random_model, random_tokens
 

@@ -8,7 +8,7 @@ from tests.processes import ENVIRONMENT, python_command, run, train_command
 
 WITHOUT = """
 from nvfp4_rl.config.recipe import Optimizer, Parallel
-from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.patches import {patch}
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
@@ -22,7 +22,7 @@ OPTIMIZER_NAME = """
 import sys
 sys.modules["transformer_engine"] = None
 from nvfp4_rl.config.recipe import Optimizer, Parallel
-from nvfp4_rl.model.parallel import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
 from tests.models import random_model

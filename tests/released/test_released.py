@@ -13,8 +13,10 @@ from safetensors.torch import load_file
 from nvfp4_rl.commands.main import nvfp4_rl
 from nvfp4_rl.config import migrations
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.config.resuming import flatten, resumable
+from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.jobs.planning import recipe_of
+from nvfp4_rl.jobs.resuming import resumable
 from tests import forked
 from tests.processes import final_weights, records
 
@@ -96,7 +98,7 @@ def test_renamed_and_retired_keys_are_migrated(release, run, tmp_path, monkeypat
 
     moved = {("rollout", "group_size"): ("rollout", "samples"), ("old_section",): None}
     monkeypatch.setattr(migrations, "MOVED_KEYS", moved)
-    assert resumable(recipe).recipe.rollout.samples == 4
+    assert recipe_of(resumable(recipe)).rollout.samples == 4
     (tmp_path / "old.yaml").write_text(f"extends: {release}/run.yaml\nrollout: {{group_size: 6}}\nold_section: 1")
     assert load_recipe(tmp_path / "old.yaml").rollout.samples == 6
     assert load_recipe(release / "run.yaml", ["rollout.group_size=5"]).rollout.samples == 5

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nvfp4_rl.commands.main import nvfp4_rl
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.report.trackers import tracking
+from nvfp4_rl.jobs.records import track_metrics
 from tests.forked import train
 from tests.processes import TINY, records
 
@@ -90,7 +90,7 @@ def test_trackers_go_on_after_a_crash(tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", value)
     recipe = load_recipe(TINY, [f"output_dir={tmp_path}", "logging.wandb_project=test"])
     for done, rewards in [(0, [0.125, 0.25]), (1, [0.375, 0.625])]:
-        with tracking(recipe, "rl", done, writer=True) as track:
+        with track_metrics(recipe, "rl", done, writer=True) as track:
             for step, reward in enumerate(rewards, done + 1):
                 track("rl", step, {"reward": reward, "spike": None})
     assert scalars(tmp_path / "tensorboard/rl", "rl/reward") == [(1, 0.125), (2, 0.375), (3, 0.625)]

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from nvfp4_rl import Message, Problem, Turn
+from nvfp4_rl.data.chat import Chat, byte_tokenizer
+from nvfp4_rl.envs import nim
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.episodes import Assignment, Player, Rules
+from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Rules
+from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from nvfp4_rl.tasks import nim
-from nvfp4_rl.tasks.chat import Chat, byte_tokenizer
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from tests.models import QWEN3, random_model, sampler_for
@@ -21,13 +22,13 @@ CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
 
 def start(world, environment, model=None, samples=1, max_tokens=4, **options):
     sampler = sampler_for(world, model or random_model(world, BYTES), **options)
-    player = Player(sampler, CHAT, {False: Rules(environment, max_tokens, sampler.limits.max_length)})
-    player.start(Assignment(0, Problem("hi", ""), samples, 1.0, seed=0))
-    return player
+    runner = EpisodeRunner(sampler, CHAT, {False: Rules(environment, max_tokens, sampler.limits.max_length)})
+    runner.start(Assignment(0, Problem("hi", ""), samples, 1.0, seed=0))
+    return runner
 
 
-def finish(player):
-    while not (groups := player.step()):
+def finish(runner):
+    while not (groups := runner.step()):
         pass
     return groups[0]
 
@@ -56,11 +57,11 @@ def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sam
         return {"policy": 0}
 
     models = [random_model(world, BYTES, seed=seed) for seed in range(3)]
-    player, version, first_routes = (start(world, long_talk, models[0], max_tokens=3, record_routes=True), 0, None)
-    while not (groups := player.step()):
+    runner, version, first_routes = (start(world, long_talk, models[0], max_tokens=3, record_routes=True), 0, None)
+    while not (groups := runner.step()):
         if first_routes is None:
-            first_routes = np.stack(next(iter(player.sampler.scheduler.running)).routes)
-        update_sampler(player.sampler, models[(version := version + 1) % 3], version)
+            first_routes = np.stack(next(iter(runner.sampler.scheduler.running)).routes)
+        update_sampler(runner.sampler, models[(version := version + 1) % 3], version)
     (trajectory,) = groups[0].trajectories
     assert trajectory.versions == list(range(version + 1))
     assert version >= 24
@@ -114,9 +115,9 @@ def test_nim_from_five_stones(moves, winner):
 
 def test_against_the_fixed_opponent_the_policy_has_one_seat(world):
     rules = Rules(partial(nim.play, opponent="random"), max_tokens=2, max_length=256)
-    player = Player(sampler_for(world, random_model(world, BYTES)), CHAT, {True: rules})
-    player.start(Assignment(0, Problem("9", ""), 12, 1.0, seed=0, evaluating=True))
-    trajectories = finish(player).trajectories
+    runner = EpisodeRunner(sampler_for(world, random_model(world, BYTES)), CHAT, {True: rules})
+    runner.start(Assignment(0, Problem("9", ""), 12, 1.0, seed=0, evaluating=True))
+    trajectories = finish(runner).trajectories
     assert len(trajectories) == 12
     assert {trajectory.seat for trajectory in trajectories} == {"first", "second"}
 
@@ -128,10 +129,10 @@ def test_evaluation_has_a_length_of_its_own(world):
 
     endless = Chat(byte_tokenizer(), frozenset(), template=False)
     rules = {False: Rules(talk, max_tokens=3, max_length=5), True: Rules(talk, max_tokens=7, max_length=9)}
-    player = Player(sampler_for(world, random_model(world, BYTES)), endless, rules)
+    runner = EpisodeRunner(sampler_for(world, random_model(world, BYTES)), endless, rules)
     for evaluating, length in ((False, 3), (True, 7)):
-        player.start(Assignment(0, Problem("hi", ""), 1, 1.0, seed=0, evaluating=evaluating))
-        assert len(finish(player).trajectories[0].sampled) == length
+        runner.start(Assignment(0, Problem("hi", ""), 1, 1.0, seed=0, evaluating=evaluating))
+        assert len(finish(runner).trajectories[0].sampled) == length
 
 
 def test_the_reward_sees_that_a_prompts_thought_never_closed(world):
@@ -144,3 +145,13 @@ def test_the_reward_sees_that_a_prompts_thought_never_closed(world):
 
     finish(start(world, listen))
     assert [reply.startswith("<think>") for reply in heard] == [True, False]
+
+
+def test_accuracy_counts_episodes_and_not_seats(world):
+    def solver_and_checker(problem, rng):
+        yield Turn(problem.prompt, "solver")
+        yield Turn("is it right?", "checker")
+        return {"solver": 0, "checker": 1}
+
+    metrics = eval_metrics([finish(start(world, solver_and_checker, samples=2))], samples=2)
+    assert (metrics["accuracy"], metrics["pass@2"], metrics["reward"]) == (0, 0, 0.5)

@@ -14,8 +14,8 @@ if sys.argv[3] == "cpu":
 
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
-from nvfp4_rl.model.parallel import Rendezvous, start_world
-from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer

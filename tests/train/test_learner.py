@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.jobs.assembly import build_learner
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
-from nvfp4_rl.rollout.requests import Request
-from nvfp4_rl.tasks.problems import Problem
-from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.rollout.summaries import eval_metrics, pass_at
 from nvfp4_rl.train.passes import Passes
-from nvfp4_rl.train.summaries import eval_metrics, pass_at
 from nvfp4_rl.train.trainer import Trainer
 from tests.helpers import assert_near
 from tests.models import random_model, sampler_for
@@ -31,7 +31,8 @@ def set_up(world, *settings):
         for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
             trajectory.add(completion)
     trainer = Trainer(model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2)
-    return (Learner(recipe, trainer, random_model(world, seed=5) if recipe.algorithm.kl else None), groups, model)
+    reference = random_model(world, seed=5) if recipe.algorithm.kl else None
+    return build_learner(recipe, trainer, reference), groups, model
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from nvfp4_rl.commands.sensitivity import choose, show_and_write
-from nvfp4_rl.config.architecture import recipe_architecture
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.model.batch import pack
-from nvfp4_rl.precision.policy import recipe_policy
-from nvfp4_rl.rollout.requests import Request
+from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.sensitivity import harm_by_projection
@@ -42,13 +42,13 @@ def test_the_estimate_is_near_the_kl_of_quantizing_each_projection_alone(world):
 
 def test_the_written_file_is_a_policy_within_the_budget(tmp_path):
     recipe = load_recipe("quickstart.yaml", ["precision.overrides=[]"])
-    model = recipe_architecture(recipe)
-    weights = [choice.weight for choice in recipe_policy(recipe, model).quantized]  # of sizes 2, 1, 2 and 1
+    model = model_spec(recipe)
+    weights = [choice.weight for choice in resolve(recipe.precision, model).quantized]  # of sizes 2, 1, 2 and 1
     harms = dict(zip(weights, [3.0, 0.1, 1.0, 2.0], strict=True))
     assert choose(harms, 0.4, whole_layers=False) == [weights[3], weights[1]]
     assert choose(harms, 0.5, whole_layers=True) == weights[:2]
 
     show_and_write(harms, 0.5, False, tmp_path / "kept.yaml")
     (tmp_path / "mine.yaml").write_text("extends: [recipes/quickstart.yaml, kept.yaml]")
-    quantized = recipe_policy(load_recipe(tmp_path / "mine.yaml"), model).quantized
+    quantized = resolve(load_recipe(tmp_path / "mine.yaml").precision, model).quantized
     assert [choice.weight for choice in quantized] == weights[1:3]

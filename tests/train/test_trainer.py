@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.model.batch import pack
+from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.packing import Sample, split
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer, lr_scale
@@ -130,3 +131,24 @@ def test_releasing_the_gradients_frees_them_and_changes_no_update(world):
         results.append(weights_of(model))
     for name, expected in results[0].items():
         assert_near(results[1][name], expected, 0.05 if world.device.type == "cuda" else 0)
+
+
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("limit", [0.0, 0.5, 1e9])
+def test_adam_sees_the_clipped_gradient(world, limit, offload):
+    settings = Optimizer(clip_grad=limit, betas=(0.9, 0.99), offload=offload)
+    trainer = Trainer(random_model(world), Passes(world, 64), settings)
+    norm = trainer.step(samples(), likelihood())["grad_norm"]
+    first_moments = list(trainer.optimizer_tensors())[1::3]
+    seen = torch.cat([moment.flatten().cpu() for moment in first_moments]).norm().item() / (1 - 0.9)
+    assert norm > 1
+    assert seen == pytest.approx(0.5 if limit == 0.5 else norm, rel=1e-3)
+
+
+def test_megatrons_own_skip_threshold_counts_as_a_skip(world):
+    model = random_model(world)
+    before = weights_of(model)
+    megatron = megatron_settings({"grad_norm_skip_threshold": 1e-3})
+    trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2), megatron)
+    assert trainer.step(samples(), likelihood())["skipped"]
+    assert (changed(model, before), trainer.updates) == (set(), 0)

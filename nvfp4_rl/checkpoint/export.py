@@ -1,0 +1,119 @@
+"""Writing a run's newest weights as a Hugging Face folder, with one shard in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nvfp4_rl.checkpoint import export_formats
+from nvfp4_rl.checkpoint.huggingface import Naming
+from nvfp4_rl.checkpoint.megatron import read_weight
+from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.precision.schemes import quantization
+from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
+
+SHARD_BYTES = 4 << 30
+_SCRATCH = ".export.partial"
+
+
+def write_export(saved: Saved, spec: ModelSpec, plan: PrecisionPlan, layout: str, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(entry.name != _SCRATCH for entry in target.iterdir())):
+        raise UserError(f"{target} exists already. Give a new or empty folder.")
+    if layout != "bf16":
+        export_formats.check_expressible(plan, spec, layout)
+    source = saved.weights
+    saved.verify(saved.files(source))
+    try:
+        with _filling(target.resolve()) as folder:
+            not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
+            shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
+            _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan))
+            with start_world(Rendezvous.alone(), Parallel(), "cpu"):
+                _write_shards(folder, _tensors(source, spec, plan, layout))
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"could not write {target}: {error}") from None
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Write inside `target`, since a working folder or a mount point cannot be replaced, and move the files up."""
+    is_new = not target.exists()
+    scratch = target / _SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)  # of an export that was killed
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        # Nothing loads a folder without its config, so that comes last.
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(target / file.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_new and not any(target.iterdir()):
+            target.rmdir()
+
+
+def _tensors(source: Path, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> Iterator[dict[str, Tensor]]:
+    naming = Naming(spec.spelling)
+    for choice in plan.choices.values():
+        weight = choice.weight
+        how = quantization(choice.format, plan.precision)
+        values = read_weight(source, weight, len(spec.layers))
+        if layout == "bf16" or how is None:
+            yield naming.split(weight, values)
+            continue
+        # The call that the trainer makes, so these are the bytes that its sampler had.
+        q = quantize_rows(values.flatten(0, 1), how.weights, len(values))
+        assert isinstance(q, NVFP4Tensor)
+        codes, scales = (naming.split(weight, part) for part in (q.codes, q.scales))
+        tensors: dict[str, Tensor] = {}
+        for name, amax in zip(codes, q.amax.repeat_interleave(len(weight.modules)), strict=True):
+            parts = export_formats.projection(layout, codes[name], scales[name], amax, how.weights.peak)
+            tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
+        yield tensors
+
+
+def _write_shards(folder: Path, parameters: Iterator[dict[str, Tensor]]) -> None:
+    index: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(_batched(parameters), 1):
+        save_file(shard, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
+        index |= dict.fromkeys(shard, file)
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})
+
+
+def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for tensors in parameters:
+        if shard and sum(tensor.nbytes for tensor in (shard | tensors).values()) > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard |= tensors
+    yield shard
+
+
+def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, Any] | None) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.config["model_type"]]]} | spec.config
+    config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    _write_json(
+        folder / "config.json", config | ({"quantization_config": quantization_config} if quantization_config else {})
+    )
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,118 @@
+"""Hugging Face checkpoints. Each rank reads only the layers and experts that it holds."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nvfp4_rl.checkpoint.tensor_check import check_tensors
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.spec import ModelSpec, Spelling
+from nvfp4_rl.families.weights import Source, Weight, weights_of
+from nvfp4_rl.model.language_model import LanguageModel
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How one checkpoint names and cuts its tensors."""
+
+    spelling: Spelling
+
+    def is_stacked(self, weight: Weight) -> bool:
+        return weight.kind == "routed" and self.spelling.stacked_experts
+
+    def shapes(self, weight: Weight) -> dict[str, tuple[int, ...]]:
+        """Return the tensors that make up `weight`, in the order in which they are fused."""
+        if self.is_stacked(weight):
+            return {self.spelling.of(weight.label): weight.shape}
+        count = weight.shape[0] if weight.kind == "routed" else 1
+        return {name: shape for expert in range(count) for name, shape in self.parts(weight, expert).items()}
+
+    def parts(self, weight: Weight, expert: int = 0) -> dict[str, tuple[int, ...]]:
+        """The same for one matrix of `weight`."""
+        columns = weight.shape[1:] if weight.kind == "other" else weight.shape[2:]
+        shapes = {}
+        for module, rows in weight.source.parts:
+            numbered = module.replace(".experts.", f".experts.{expert}.")
+            shapes[self.spelling.of(f"{numbered}.{weight.role}")] = (rows, *columns)
+        return shapes
+
+    def split(self, weight: Weight, fused: Tensor) -> dict[str, Tensor]:
+        """The inverse of loading. `fused` may have another last dimension, as packed codes and scales do."""
+        if self.is_stacked(weight):
+            pieces = [fused]
+        elif weight.kind == "other":
+            pieces = _unfuse(weight.source, fused)
+        else:
+            matrices = fused.reshape(*weight.shape[:2], -1)
+            pieces = [piece for matrix in matrices for piece in _unfuse(weight.source, matrix)]
+        return {name: piece.clone() for name, piece in zip(self.shapes(weight), pieces, strict=True)}
+
+
+def check_huggingface(spec: ModelSpec, folder: Path) -> None:
+    """Compare names and shapes, from the files' headers alone."""
+    with ExitStack() as files:
+        _checked_tensors(spec, folder, files)
+
+
+@torch.no_grad()
+def load_huggingface(model: LanguageModel, folder: Path) -> None:
+    with ExitStack() as files:
+        stored, naming = _checked_tensors(model.blueprint.spec, folder, files)
+
+        def matrix(weight: Weight, expert: int = 0) -> Tensor:
+            return _fuse(weight.source, [stored[name][:] for name in naming.parts(weight, expert)])
+
+        experts = model.local_experts()
+        for weight, module in model.named_weights():
+            if naming.is_stacked(weight):
+                (name,) = naming.shapes(weight)
+                module.weight.copy_(stored[name][experts.start : experts.stop])
+            elif weight.kind == "routed":
+                for expert, target in zip(experts, module.weight, strict=True):
+                    target.copy_(matrix(weight, expert))
+            else:
+                module.weight.copy_(matrix(weight).view(weight.shape))
+
+
+def _fuse(source: Source, parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.unflatten(0, (source.runs, -1)) for part in parts], 1).flatten(0, 1)
+
+
+def _unfuse(source: Source, fused: Tensor) -> list[Tensor]:
+    sizes = [rows // source.runs for _, rows in source.parts]
+    return [piece.flatten(0, 1) for piece in fused.unflatten(0, (source.runs, -1)).split(sizes, 1)]
+
+
+def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[dict[str, Any], Naming]:
+    stored = _open_tensors(folder, files)
+    if any(".mlp.experts.gate_up_proj" in name for name in stored):  # as transformers holds every family in memory
+        naming = Naming(Spelling(stacked_experts=True))
+    else:
+        naming = Naming(replace(spec.spelling, stacked_experts=not any(".experts.0." in name for name in stored)))
+    expected = {name: shape for weight in weights_of(spec).values() for name, shape in naming.shapes(weight).items()}
+    if spec.tied_embeddings:
+        stored.pop("lm_head.weight", None)  # some writers repeat the embedding under this name
+    check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
+    return stored, naming
+
+
+def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            file = files.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete: {error}.") from None
+        names = file.keys()
+        if repeated := tensors.keys() & names:
+            raise UserError(f"{path} and another file both have {min(repeated)}. Remove the stale one.")
+        tensors |= {name: file.get_slice(name) for name in names}
+    if not tensors:
+        raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
+    return tensors

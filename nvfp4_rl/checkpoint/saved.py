@@ -1,0 +1,116 @@
+"""A run's checkpoints as files: finding them, and finding out whether they are whole."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nvfp4_rl.config.migrations import FORMAT_VERSION, upgrade_model_config, upgrade_state
+from nvfp4_rl.errors import UserError
+
+TENSOR_CHECKSUMS = "tensor_checksums.json"  # beside the weights, so that it stays with a copy of them
+
+_READERS = 4  # threads of one process that hash files
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A whole checkpoint. One that is still being written has another name."""
+
+    folder: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Saved":
+        try:
+            state = json.loads((folder / "state.json").read_text())
+            if (version := state["format_version"]) <= FORMAT_VERSION:
+                return cls(folder, upgrade_state(state))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(folder, f"state.json cannot be read: {error}") from None
+        raise UserError(f"{folder} has format version {version}: it needs a newer nvfp4-rl.")
+
+    @classmethod
+    def that_holds(cls, weights: Path) -> "Saved | None":
+        """Return the checkpoint of ours that a folder of weights is, or is a part of."""
+        weights = weights.resolve()
+        folder = weights.parent if weights.name == "weights" else weights
+        is_ours = (folder / "state.json").is_file() and (weights / ".metadata").is_file()
+        return cls.read(folder) if is_ours else None
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    @property
+    def weights(self) -> Path:
+        """The folder with the model. The result of pretraining has nothing else."""
+        return self.folder / "weights" if "weights/config.json" in self.state["files"] else self.folder
+
+    def model_config(self) -> dict[str, Any]:
+        file = self.weights / "config.json"
+        try:
+            return upgrade_model_config(json.loads(file.read_text()), self.state["format_version"])
+        except (OSError, ValueError) as error:
+            raise damaged(self.folder, f"{file} cannot be read: {error}") from None
+
+    def files(self, part: Path | None = None) -> list[str]:
+        return [name for name in self.state["files"] if (self.folder / name).is_relative_to(part or self.folder)]
+
+    def check_sizes(self, names: Sequence[str]) -> None:
+        for name in names:
+            file = self.folder / name
+            size = self.state["files"][name]
+            if (found := file.stat().st_size if file.exists() else 0) != size:
+                raise damaged(self.folder, f"{name} has {found:,} of its {size:,} bytes")
+
+    def verify(self, names: Sequence[str]) -> None:
+        """Read these files whole. Checkpoints of format version 1 have only their sizes to compare."""
+        self.check_sizes(names)
+        expected = self.state["sha256"]
+        compare_checksums(self.folder, {name: expected[name] for name in names if name in expected})
+
+
+def compare_checksums(folder: Path, expected: Mapping[str, str]) -> None:
+    try:
+        found = checksums(folder, list(expected))
+    except FileNotFoundError as error:
+        raise damaged(folder, f"{error.filename} is missing") from None
+    for name in expected:
+        if found[name] != expected[name]:
+            raise damaged(folder, f"{folder / name} has changed since it was written, by its checksum")
+
+
+def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        with (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        return dict(zip(names, readers.map(checksum, names), strict=True))
+
+
+def damaged(folder: Path, cause: str) -> UserError:
+    return UserError(f"{folder} is damaged: {cause}. Move that checkpoint away to go on from the one before it.")
+
+
+def checkpoint_folders(parent: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(parent.glob("step_" + "[0-9]" * 8))
+
+
+def latest(parent: Path) -> Saved | None:
+    folders = checkpoint_folders(parent)
+    return Saved.read(folders[-1]) if folders else None
+
+
+def latest_pretraining(run: Path) -> Saved | None:
+    result = run / "pretrained"
+    return Saved.read(result) if result.exists() else latest(run / "pretrain_checkpoints")
+
+
+def latest_of_any_stage(run: Path) -> Saved | None:
+    return latest(run / "checkpoints") or latest_pretraining(run)

@@ -1,0 +1,1 @@
+"""The sampler: its scheduler, its KV cache and its passes."""

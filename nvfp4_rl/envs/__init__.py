@@ -1,0 +1,1 @@
+"""Rewards and environments: their interface, and the ones that are built in."""

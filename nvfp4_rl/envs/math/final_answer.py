@@ -1,0 +1,128 @@
+"""Finds the place where a response commits to its answer."""
+
+import re
+from typing import NamedTuple
+
+# Bounds the time that the patterns below can take.
+TAIL_CHARACTERS = 8000
+THOUGHT_START = "<think>"
+THOUGHT_END = "</think>"
+
+_BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_DISPLAY_MATH = re.compile(r"\\\[.{0,500}?\\\]|\$\$.{0,500}?\$\$", re.DOTALL)
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\bM[rs]\.)(?<!\bMrs\.) (?=[A-Z])|\n")
+_ALTERNATIVE_BELOW = re.compile(r"[.,]?[ \n]+(?=(?:or|alternatively)\b)", re.IGNORECASE)
+_ANSWER_MARK = re.compile(
+    r"""
+    \banswer [*}]{0,3} \ ? [:\uff1a] \}?
+    | ^[#*\ ]{0,8} (?:final\ )? answer [*\ ]{0,3} $
+    | \banswer\ is\b :? (?= [*\ \n]{0,4} (?: [-$(\\\d] | [^\ \n]{1,40} \Z ) )
+    | ^\#\#\#\# (?= \ ? [-$]{0,2} [\d,./]+ \ ? $ )
+    | <answer>
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_MARKUP = re.compile(r"<\|\w+\|>|</s>|</answer>|```\w*")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
+# Closing punctuation, or a number and a few words that start no new clause.
+_FINISHED = re.compile(r"(?:[.!*$%})\]]|\d[a-z/]*(?: (?!(?:and|but|so|then|which|we)\b)[a-zA-Z/]+){0,5})\Z")
+_BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,;$]|\\[][(),;]|\\q?quad|\\text\{|\}|and|\w ?=)*")
+_OR_BEFORE = re.compile(r"([^ ]*\d[^ ]*) or (?:maybe |perhaps )?[$\\(\[ ]*\Z")
+_DOUBT_BEFORE = re.compile(r"\b(?:not|maybe|perhaps)[$\\(\[ ]*\Z|n't[$\\(\[ ]*\Z", re.IGNORECASE)
+_OR_AFTER = re.compile(r"[^\d\n]{0,30}?\b(?:or|alternatively|maybe|perhaps|possibly)\b(.*)", re.IGNORECASE)
+
+
+class Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def find_boxes(text: str) -> list[Box]:
+    r"""Return the outermost `\boxed{...}` groups. One that is never closed comes last, with no content."""
+    boxes: list[Box] = []
+    while opening := _BOX_OPENING.search(text, boxes[-1].end if boxes else 0):
+        depth = 1
+        for brace in _BRACE.finditer(text, opening.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                boxes.append(Box(opening.start(), brace.end(), text[opening.end() : brace.start()].strip()))
+                break
+        else:
+            boxes.append(Box(opening.start(), len(text), ""))
+    return boxes
+
+
+def final_answer(response: str) -> str:
+    """Return the last box or marked answer, or else the closing sentence, or else nothing.
+
+    Alternatives that are offered beside the answer come with it, joined by "or". A thought commits to nothing.
+    """
+    if ends_in_thought(response):
+        return ""
+    text = _tidy(response.rpartition(THOUGHT_END)[2][-TAIL_CHARACTERS:])
+    boxes = find_boxes(text)
+    marks = list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))
+    if marks and (marked := _marked_answer(text[marks[-1].end() :])):
+        return marked
+    if boxes:
+        return _boxed_answer(text, boxes)
+    return _closing_sentence(text)
+
+
+def ends_in_thought(text: str) -> bool:
+    return THOUGHT_START in text.rpartition(THOUGHT_END)[2]
+
+
+def _tidy(text: str) -> str:
+    """Leave single spaces, no blank lines, and each formula or list of alternatives on one line."""
+    lines = (" ".join(line.split()) for line in _MARKUP.sub("", text).splitlines())
+    text = _DISPLAY_MATH.sub(lambda math: math[0].replace("\n", " "), "\n".join(filter(None, lines)))
+    return _ALTERNATIVE_BELOW.sub(" ", text)
+
+
+def _marked_answer(after_mark: str) -> str:
+    """Return what follows a mark such as "Answer:", or nothing if the mark only heads the working."""
+    answer, *later = _SENTENCE_END.split(after_mark.lstrip("* \n"))
+    is_below_mark = after_mark.lstrip("* ").startswith("\n")
+    is_preamble = len(_WORD.findall(answer)) > 1 and (is_below_mark or not _has_digit(answer))
+    return "" if is_preamble and any(map(_has_digit, later)) else answer
+
+
+def _boxed_answer(text: str, boxes: list[Box]) -> str:
+    """Return the last box with the boxes and alternatives that stand beside it."""
+    *earlier, box = boxes
+    answer = box.content
+    if (alternative := _OR_AFTER.match(text, box.end)) and _has_digit(alternative[1]):
+        answer += f" or {alternative[1]}"
+    while earlier:
+        between = text[earlier[-1].end : box.start]
+        if _OR_AFTER.match(between) and not _SENTENCE_END.search(between.strip()):
+            joint = " or "
+        elif _BETWEEN_LISTED_BOXES.fullmatch(between):
+            joint = ", "
+        else:
+            break
+        if earlier[-1].content != box.content:
+            answer = earlier[-1].content + joint + answer
+        box = earlier.pop()
+    before = text[: box.start][-80:]
+    if alternative := _OR_BEFORE.search(before):
+        return f"{alternative[1]} or {answer}"
+    return "" if _DOUBT_BEFORE.search(before) else answer
+
+
+def _closing_sentence(text: str) -> str:
+    """Return the conclusion of an unmarked response, unless it was cut off before reaching one."""
+    sentences = _SENTENCE_END.split(text)
+    if len(sentences) == 1 and len(_WORD.findall(text)) <= 1:
+        return text
+    if not _FINISHED.search(text):
+        return ""
+    # The very last sentence may be a sign-off.
+    return next(filter(_has_digit, reversed(sentences[-2:])), "")
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))

@@ -1,0 +1,57 @@
+"""The reward for a math problem: find the final answer, read its value, compare that with the label."""
+
+import re
+
+from nvfp4_rl.envs.math.equivalence import are_equal
+from nvfp4_rl.envs.math.final_answer import final_answer
+from nvfp4_rl.envs.math.numerals import plain_numeral
+from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, respell
+
+MAX_ANSWER_CHARACTERS = 1000
+
+_NAME = re.compile(r"[^\W\d_]{3,}[^\d\\+*/^=]*")
+_PERCENT = r"\%"
+
+
+def math_reward(response: str, answer: str) -> float:
+    r"""Return 1.0 if the response's final answer equals `answer`, and 0.0 if it is wrong, hedged or absent.
+
+    The final answer is the last `\boxed{X}` or `Answer: X`, or else the number in the closing sentence.
+    Equivalent forms count. Any thread may call this, it is bounded in time, and it executes nothing.
+    """
+    label = respell(str(answer).rpartition("####")[2])
+    given = final_answer(response)
+    if not label or not given or len(given) > MAX_ANSWER_CHARACTERS:
+        return 0.0
+    return float(_is_right(respell(given), label))
+
+
+def _is_right(given: str, label: str) -> bool:
+    if given.casefold().strip(".* ") == label.casefold().strip(".* "):
+        return True
+    if _NAME.fullmatch(label):  # As a product of letters, "east" would equal "seat".
+        return False
+    expected = expected_value(label)
+    offered = offered_values(given, expected)
+    # "0.5 or 1/2" says one thing twice, and "2 or 3" is right when the label lists both.
+    if len(offered) > 1 and plain_numeral(expected) is None and "," in expected:
+        return _same_value(", ".join(offered), expected)
+    return len(offered) in (1, 2) and all(_same_value(value, expected) for value in offered)
+
+
+def _same_value(value: str, expected: str) -> bool:
+    # "9 * 2 = 18" states 18, but "x = 1, x = 2" and "x >= 2" do not state 2.
+    if "=" not in expected and not re.search(r"=.*[,;].*=|[<>!]=", value):
+        value = value.rpartition("=")[2]
+    # Of "1/3 \approx 0.33", grade the side that is written like the label.
+    sides = value.split(r"\approx")
+    value = (sides[-1] if plain_numeral(expected) else sides[0] or sides[-1]).strip()
+
+    number, expected_number = (plain_numeral(text.removesuffix(_PERCENT)) for text in (value, expected))
+    if number is None or expected_number is None:
+        value = plain_numeral(value) or value
+        expected = plain_numeral(expected) or expected
+        return bool(value) and (value == expected or are_equal(expected, value))
+    # Labels give percentages both ways, so 25% matches 25 as well as 0.25.
+    shift = 2 * (value.endswith(_PERCENT) - expected.endswith(_PERCENT))
+    return number in (expected_number, plain_numeral(f"{expected_number}e{shift}"))

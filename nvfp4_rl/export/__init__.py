@@ -1,1 +1,0 @@
-"""From a run to a checkpoint that transformers, vLLM or SGLang can load."""

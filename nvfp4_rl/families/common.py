@@ -1,0 +1,41 @@
+"""The keys of a transformers config that the families have in common."""
+
+from typing import Any
+
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec
+
+Config = Any  # a `transformers.PretrainedConfig`, which is slow to import
+
+
+def model_spec(config: Config, layers: list[LayerSpec], **particular: Any) -> ModelSpec:
+    return ModelSpec(
+        family=config.model_type,
+        layers=tuple(layers),
+        hidden_size=config.hidden_size,
+        vocabulary=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+        rope_theta=config.rope_parameters["rope_theta"],
+        norm_eps=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        init_std=config.initializer_range,
+        **particular,
+    )
+
+
+def grouped_attention(config: Config, scale: float | None = None, **particular: bool) -> GroupedAttention:
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return GroupedAttention(
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        scale=head_size**-0.5 if scale is None else scale,
+        **particular,
+    )
+
+
+def require(config: Config, **supported: Any) -> None:
+    """Refuse a config in which one of these keys has another value."""
+    for key, value in supported.items():
+        if (given := getattr(config, key, value)) != value:
+            raise UserError(f"{key} is {given!r}; only {value!r} is supported.")

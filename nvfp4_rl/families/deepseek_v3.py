@@ -1,0 +1,28 @@
+"""DeepSeek-V3: latent attention, dense first layers and ungated shared experts. It can be planned, and not trained."""
+
+from nvfp4_rl.families.common import Config, model_spec
+from nvfp4_rl.families.spec import DenseMLP, LatentAttention, LayerSpec, ModelSpec, MoE, SharedExpert, Spelling
+
+
+def describe(config: Config) -> ModelSpec:
+    attention = LatentAttention(
+        heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        kv_rank=config.kv_lora_rank,
+        plain_size=config.qk_nope_head_dim,
+        rotary_size=config.qk_rope_head_dim,
+        value_size=config.v_head_dim,
+    )
+    shared_size = config.n_shared_experts * config.moe_intermediate_size
+    moe = MoE(
+        experts=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        normalize_top_k=config.norm_topk_prob,
+        shared=SharedExpert(shared_size, gated=False) if shared_size else None,
+    )
+    layers = [
+        LayerSpec(attention, DenseMLP(config.intermediate_size) if number < config.first_k_dense_replace else moe)
+        for number in range(config.num_hidden_layers)
+    ]
+    return model_spec(config, layers, spelling=Spelling(renames=(("shared_expert.", "shared_experts."),)))

@@ -1,0 +1,1 @@
+"""Transformer Engine, and stock Megatron's layers."""

@@ -1,0 +1,115 @@
+"""Building one rank's parts from a recipe. Each part is handed only its own settings."""
+
+from pathlib import Path
+
+from nvfp4_rl.checkpoint.loading import load_or_initialize
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.task import Task
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.envs.loading import load_environment
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer
+from nvfp4_rl.rollout.episodes import EpisodeRunner, Rules
+from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.train.checkpoints import Retention
+from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.megatron_settings import megatron_settings
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.trainer import Trainer
+
+
+def build_model(
+    recipe: Recipe, blueprint: Blueprint, world: World, weights: Path | None, kind: type[LanguageModel] = LanguageModel
+) -> LanguageModel:
+    """Return this rank's part, with the weights in a folder or with random ones."""
+    model = kind(blueprint, world.groups, megatron_settings(recipe.megatron).transformer)
+    load_or_initialize(model, weights, recipe.seed, world)
+    return model
+
+
+def freeze(model: LanguageModel) -> LanguageModel:
+    model.requires_grad_(False)
+    model.requantize()
+    return model
+
+
+def build_trainer(
+    recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, passes: type[Passes] = Passes
+) -> Trainer:
+    """RL's."""
+    policy = _trainers_model(recipe, spec, world, weights, value_head=recipe.algorithm.name == "ppo")
+    frozen = precision_plans(recipe, spec).frozen
+    for weight, module in policy.named_weights():
+        module.weight.requires_grad_(weight.name not in frozen)
+    return Trainer(
+        policy,
+        passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
+        recipe.optimizer,
+        megatron_settings(recipe.megatron),
+        value_lr=recipe.algorithm.value.lr,
+    )
+
+
+def build_reference(recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None) -> LanguageModel | None:
+    if not recipe.algorithm.kl:
+        return None
+    return freeze(_trainers_model(recipe, spec, world, weights, value_head=False))
+
+
+def build_learner(recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> Learner:
+    return Learner(trainer, reference, recipe.algorithm, recipe.rollout, seed=recipe.seed, steps=recipe.steps)
+
+
+def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: World) -> Sampler:
+    rollout = recipe.rollout
+    return Sampler(
+        Blueprint(spec, plan, world.device, exact=rollout.exact),
+        world.alone,
+        Limits(rollout.max_batch, recipe.longest_sampled_sequence, recipe.cache_tokens),
+        record_routes=rollout.replay_routing and not rollout.exact,
+        releasable=rollout.release_memory,
+    )
+
+
+def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat) -> EpisodeRunner:
+    training = Rules(load_environment(recipe.data), recipe.rollout.max_tokens, recipe.longest_sequence)
+    evaluation = Rules(
+        load_environment(recipe.data, recipe.eval.environment_kwargs),
+        recipe.eval.max_tokens or recipe.rollout.max_tokens,
+        recipe.longest_eval_sequence,
+    )
+    return EpisodeRunner(sampler, chat, {False: training, True: evaluation})
+
+
+def build_buffer(recipe: Recipe, task: Task, samplers: Samplers, state: BufferState | None = None) -> GroupBuffer:
+    return GroupBuffer(samplers, task.train, recipe.rollout, recipe.algorithm, recipe.seed, state)
+
+
+def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:
+    launch = recipe.launch
+    seconds_to_save = launch.slurm.save_seconds if launch.executor == "slurm" else None
+    return Retention(every, last, recipe.checkpoint.keep, seconds_to_save)
+
+
+def _trainers_model(
+    recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, value_head: bool
+) -> LanguageModel:
+    blueprint = Blueprint(
+        spec,
+        precision_plans(recipe, spec).trainer,
+        world.device,
+        exact=recipe.rollout.exact,
+        recompute=recipe.trainer.recompute,
+        value_head=value_head,
+    )
+    if recipe.trainer.spec == "transformer_engine":
+        from nvfp4_rl.integrations.te_model import TELanguageModel  # the package is optional
+
+        return build_model(recipe, blueprint, world, weights, TELanguageModel)
+    return build_model(recipe, blueprint, world, weights)

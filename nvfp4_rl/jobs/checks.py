@@ -1,0 +1,131 @@
+"""All that can be found wrong before anything large is downloaded or started."""
+
+from operator import attrgetter
+
+from nvfp4_rl.config.paths import REVISION_KEYS, hub_inputs
+from nvfp4_rl.config.recipe import GENERATED, Recipe
+from nvfp4_rl.envs.loading import load_environment
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.integrations.te_recipes import check_expressible
+from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
+
+
+def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
+    check_settings(recipe)
+    load_environment(recipe.data)
+    load_environment(recipe.data, recipe.eval.environment_kwargs)
+    if recipe.megatron:
+        from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
+
+        megatron_settings(recipe.megatron)
+    spec = model_spec(recipe)
+    if spec.trainable:
+        _check_model(recipe, spec)
+    elif not planning:
+        raise recipe.error("model", f"{spec.family} can be planned, but not trained.")
+    return spec
+
+
+def check_settings(recipe: Recipe) -> None:
+    """The checks that need no file."""
+    for check in (_check_sources, _check_layout, _check_exactness, _check_algorithm, _check_spec):
+        check(recipe)
+
+
+def _check_sources(recipe: Recipe) -> None:
+    if recipe.model.path is None and recipe.model.tokenizer is None:
+        raise recipe.error("model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random.")
+    if recipe.pretrain.steps and recipe.pretrain.data is None:
+        raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
+    for key, revision_key in REVISION_KEYS.items():
+        if attrgetter(revision_key)(recipe) and key not in hub_inputs(recipe):
+            raise recipe.error(revision_key, f"applies only to a hub name in {key}. Set it to null.")
+    if not recipe.steps and not recipe.pretrain.steps:
+        raise recipe.error("steps", "there is nothing to do. To measure a model, use `nvfp4-rl eval`.")
+
+
+def _check_layout(recipe: Recipe) -> None:
+    launch = recipe.launch
+    layout = recipe.parallel
+    if recipe.rollout.max_staleness and not 0 < recipe.sampler_ranks < launch.world_size:
+        raise recipe.error(
+            "rollout.sampler_ranks" if recipe.rollout.sampler_ranks else "rollout.max_staleness",
+            f"overlap needs at least one rank to sample and one to train, and the job has {launch.world_size} "
+            "in all. Raise launch.processes.",
+        )
+    expert = 1 if layout.expert == "auto" else layout.expert
+    if recipe.trainer_ranks % (expert * layout.pipeline):
+        raise recipe.error(
+            "parallel.expert" if expert > 1 else "parallel.pipeline",
+            f"expert {expert} x pipeline {layout.pipeline} needs a multiple of "
+            f"{expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
+            f"{recipe.trainer_ranks}.",
+        )
+    if recipe.rollout.prompts_in_flight < recipe.rollout.prompts:
+        raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
+    if recipe.cache_tokens < (longest := recipe.longest_sampled_sequence):
+        whose = " of an evaluation" if longest > recipe.longest_sequence else ""
+        raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence{whose}, {longest} tokens.")
+
+
+def _check_exactness(recipe: Recipe) -> None:
+    if not recipe.rollout.exact:
+        return
+    way_out = "Or set rollout.exact=false."
+    if recipe.precision.activation_scale == "tensor":
+        raise recipe.error(
+            "precision.activation_scale",
+            "a per-tensor scale makes a token depend on its batch and on later tokens, so sampler and trainer "
+            f"cannot agree. Set it to token. {way_out}",
+        )
+    if recipe.trainer.spec == "transformer_engine":
+        raise recipe.error("trainer.spec", f"stock layers differ from the sampler's in rounding. Remove it. {way_out}")
+    if recipe.rollout.precision not in (None, recipe.precision):
+        raise recipe.error("rollout.precision", f"a sampler with its own policy cannot be exact. Remove it. {way_out}")
+
+
+def _check_algorithm(recipe: Recipe) -> None:
+    algorithm = recipe.algorithm
+    rollout = recipe.rollout
+    if rollout.samples < 2 and (algorithm.name == "grpo" or algorithm.drop_uniform_groups):
+        raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
+    if algorithm.mini_batches > rollout.prompts:
+        raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
+    if algorithm.overlong_tokens > rollout.max_tokens:
+        raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
+
+
+def _check_spec(recipe: Recipe) -> None:
+    if recipe.trainer.spec != "transformer_engine":
+        return
+    for key, used in {"rollout.replay_routing": recipe.rollout.replay_routing, "self_check": recipe.self_check}.items():
+        if used:
+            raise recipe.error(key, "needs trainer.spec=nvfp4_rl.")
+    try:
+        check_expressible(recipe.precision)
+    except UserError as error:
+        raise recipe.error("trainer.spec", str(error)) from None
+
+
+def _check_model(recipe: Recipe, spec: ModelSpec) -> None:
+    if recipe.trainer.spec == "transformer_engine" and spec.family != "qwen3_moe":
+        raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")
+    if spec.moe.experts % expert_ranks(recipe, spec):
+        raise recipe.error("parallel.expert", f"must divide the model's {spec.moe.experts} experts.")
+    ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]
+    layers = len(spec.layers) - sum(ends)
+    stages = recipe.parallel.pipeline - len(ends)
+    if not (0 < stages <= layers and layers % stages == 0) and (layers, stages) != (0, 0):
+        beside = " that are left beside the first and last stage's" if ends else ""
+        raise recipe.error("parallel.pipeline", f"must divide the model's {layers} layers{beside}.")
+    longest_key = "rollout.max_episode_tokens" if recipe.rollout.max_episode_tokens else "rollout.max_tokens"
+    lengths = {longest_key: recipe.longest_sequence, "eval.max_tokens": recipe.longest_eval_sequence}
+    if recipe.pretrain.steps and recipe.pretrain.data not in GENERATED:
+        lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
+    for key, length in lengths.items():
+        if length > spec.max_positions:
+            raise recipe.error(
+                key, f"sequences reach {length} tokens, and the model has {spec.max_positions} positions."
+            )
+    precision_plans(recipe, spec)

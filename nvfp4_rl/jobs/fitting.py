@@ -1,0 +1,68 @@
+"""Settings that make a job fit its GPUs, and leave what it learns as it is."""
+
+from collections.abc import Iterator
+from math import gcd
+from typing import Any
+
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.memory import estimate_memory
+from nvfp4_rl.jobs.planning import expert_ranks
+
+Settings = dict[str, Any]  # by dotted key
+
+_OFFLOAD_THREADS = "8"  # torchrun would leave the host's Adam one for each rank
+
+
+def settings_that_fit(recipe: Recipe, spec: ModelSpec, card: float) -> Settings | None:
+    """Return the cheapest that bring the peak to `card` bytes or under, or None if none on these GPUs do."""
+
+    def fits(remedies: list[Settings]) -> bool:
+        return estimate_memory(recipe.replaced(_merged(remedies)), spec).peak <= card
+
+    taken: list[Settings] = []
+    remedies = _remedies(recipe, spec)
+    while not fits(taken):
+        if (remedy := next(remedies, None)) is None:
+            return None
+        taken.append(remedy)
+    for remedy in taken[::-1]:  # a costly one may have made a cheaper one needless
+        if fits(others := [other for other in taken if other is not remedy]):
+            taken = others
+    return _merged(taken)
+
+
+def as_arguments(settings: Settings) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+
+
+def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
+    """From the least loss of speed to the most."""
+    if not recipe.rollout.release_memory and not recipe.sampler_ranks:
+        yield {"rollout.release_memory": True}
+    if recipe.trainer.micro_batch_tokens > recipe.longest_sequence:
+        yield {"trainer.micro_batch_tokens": recipe.longest_sequence}
+    in_a_node = expert_ranks(recipe.replaced({"parallel.expert": "auto"}), spec)
+    if in_a_node > expert_ranks(recipe, spec):
+        yield {"parallel.expert": in_a_node}
+    if not recipe.trainer.recompute:
+        yield {"trainer.recompute": True}
+    everywhere = gcd(spec.moe.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
+    if everywhere > max(in_a_node, expert_ranks(recipe, spec)):
+        yield {"parallel.expert": everywhere}
+    stages = {"optimizer.offload": recipe.optimizer}
+    if recipe.pretrain.steps:
+        stages["pretrain.optimizer.offload"] = recipe.pretrain.optimizer
+    offload: Settings = {key: True for key, optimizer in stages.items() if not optimizer.offload}
+    if offload and "OMP_NUM_THREADS" not in recipe.launch.env:
+        offload["launch.env.OMP_NUM_THREADS"] = _OFFLOAD_THREADS
+    if offload:
+        yield offload
+    tokens = recipe.cache_tokens
+    while tokens > recipe.longest_sampled_sequence:
+        tokens = max(tokens * 3 // 4, recipe.longest_sampled_sequence)
+        yield {"rollout.cache_tokens": tokens}
+
+
+def _merged(remedies: list[Settings]) -> Settings:
+    return {key: value for remedy in remedies for key, value in remedy.items()}

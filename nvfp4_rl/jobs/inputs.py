@@ -1,0 +1,97 @@
+"""Fetching what a job reads. A launcher calls this too, so that a queued job finds everything in the hub's cache."""
+
+import json
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from nvfp4_rl.checkpoint.huggingface import check_huggingface
+from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
+from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
+from nvfp4_rl.config.paths import REVISION_KEYS, hub_inputs
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data import hub
+from nvfp4_rl.data.chat import Chat, byte_tokenizer
+from nvfp4_rl.data.task import Task, load_task
+from nvfp4_rl.errors import blaming
+from nvfp4_rl.families.loading import hub_download
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.planning import recipe_of
+from nvfp4_rl.jobs.resuming import check_content, check_same_model
+
+_TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHT_FILES = ["*.json", "model*.safetensors"]
+
+
+def with_commits(recipe: Recipe) -> Recipe:
+    """Pin each hub input to a commit: that of the revision it is given, else the run's, else the newest."""
+    saved = latest_of_any_stage(Path(recipe.output_dir))
+    commits = {}
+    for key, name in hub_inputs(recipe).items():
+        revision_key = REVISION_KEYS[key]
+        revision = attrgetter(revision_key)(recipe)
+        if revision is None and saved and attrgetter(key)(recipe_of(saved)) == name:
+            revision = attrgetter(revision_key)(recipe_of(saved))
+        with blaming(key):
+            if key.startswith("model."):
+                commits[revision_key] = hub_download(name, revision, ["*config.json"]).name
+            else:
+                commits[revision_key] = hub.commit_of(name, revision)
+    return recipe.replaced(commits)
+
+
+def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> None:
+    """Download all that the job will read, and raise what it would raise about that."""
+    chat = load_chat(recipe, spec)
+    task = load_task(recipe.data, recipe.eval.prompts, chat)
+    if saved:
+        check_unchanged(saved, recipe, spec, task, chat)
+    if not saved or recipe.algorithm.kl:
+        folder = model_folder(recipe)
+        if folder and not is_megatron_checkpoint(folder):
+            check_huggingface(spec, folder)
+
+
+def fingerprints(task: Task, chat: Chat) -> dict[str, str]:
+    """Of the inputs that must stay as they are for the whole run, by their keys."""
+    return {"model.tokenizer": chat.fingerprint, "data.path": task.fingerprint}
+
+
+def check_unchanged(saved: Saved, recipe: Recipe, spec: ModelSpec, task: Task, chat: Chat) -> None:
+    check_same_model(saved, recipe, spec)
+    check_content(saved, recipe, fingerprints(task, chat))
+
+
+def model_folder(recipe: Recipe) -> Path | None:
+    return None if recipe.model.path is None else _folder(recipe, "model.path", _WEIGHT_FILES)
+
+
+def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
+    key = "model.tokenizer" if recipe.model.tokenizer else "model.path"
+    generation: dict[str, Any] = {}
+    if recipe.model.tokenizer == "bytes":
+        tokenizer = byte_tokenizer()
+    else:
+        folder = _folder(recipe, key, _TOKENIZER_FILES)
+        if not any(folder.glob("tokenizer*")):
+            raise recipe.error(key, f"{attrgetter(key)(recipe)} has no tokenizer. Name one in model.tokenizer.")
+        tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
+        if (file := folder / "generation_config.json").exists():
+            generation = json.loads(file.read_text())
+    if len(tokenizer) > spec.vocabulary:
+        raise recipe.error(key, f"the tokenizer has {len(tokenizer)} tokens, and vocab_size is {spec.vocabulary}.")
+    if recipe.data.chat_template and tokenizer.chat_template is None:
+        raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")
+    stop_tokens = set(recipe.rollout.stop_tokens)
+    for ids in (spec.config.get("eos_token_id"), tokenizer.eos_token_id, generation.get("eos_token_id")):
+        stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
+    data = recipe.data
+    return Chat(tokenizer, frozenset(stop_tokens), data.chat_template, data.chat_template_kwargs, generation)
+
+
+def _folder(recipe: Recipe, key: str, patterns: list[str]) -> Path:
+    name, revision = attrgetter(key, REVISION_KEYS[key])(recipe)
+    with blaming(key):
+        return hub_download(name, revision, patterns) if key in hub_inputs(recipe) else Path(name)

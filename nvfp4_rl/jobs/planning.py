@@ -1,0 +1,68 @@
+"""What follows from a recipe before any tensor exists: its model, the precision of each weight, and the layout."""
+
+from dataclasses import dataclass
+from math import gcd
+from pathlib import Path
+from typing import Any
+
+from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
+from nvfp4_rl.config.load import stored_recipe
+from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.families.loading import load_spec
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.precision.plan import PrecisionPlan, frozen_weights, resolve
+
+
+@dataclass(frozen=True)
+class Plans:
+    trainer: PrecisionPlan
+    sampler: PrecisionPlan
+    pretraining: PrecisionPlan
+    frozen: frozenset[str]  # the names of the weights that RL leaves alone
+
+
+def model_spec(recipe: Recipe) -> ModelSpec:
+    return load_spec(recipe.model, _settled_config_keys(recipe))
+
+
+def precision_plans(recipe: Recipe, spec: ModelSpec) -> Plans:
+    trainer = resolve(recipe.precision, spec)
+    samplers_own = recipe.rollout.precision
+    return Plans(
+        trainer=trainer,
+        sampler=resolve(samplers_own, spec, ("rollout", "precision")) if samplers_own else trainer,
+        pretraining=resolve(recipe.pretrain.precision, spec, ("pretrain", "precision")),
+        frozen=frozen_weights(recipe.model.freeze, spec),
+    )
+
+
+def recipe_of(saved: Saved) -> Recipe:
+    return stored_recipe(saved.state["recipe"], saved.folder)
+
+
+def expert_ranks(recipe: Recipe, spec: ModelSpec) -> int:
+    """`auto` is as many as fit into one node, so that no token crosses the network on its way to an expert."""
+    if recipe.parallel.expert != "auto":
+        return recipe.parallel.expert
+    return gcd(spec.moe.experts, recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
+
+
+def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
+    """Replace `parallel.expert: auto` by a number. A run keeps the one that its optimizer was saved under."""
+    if recipe.parallel.expert != "auto":
+        return recipe
+    if saved := latest_of_any_stage(Path(recipe.output_dir)):
+        then = recipe_of(saved)
+        if (then.trainer_ranks, then.parallel.pipeline) == (recipe.trainer_ranks, recipe.parallel.pipeline):
+            return recipe.replaced({"parallel.expert": then.parallel.expert})
+    return recipe.replaced({"parallel.expert": expert_ranks(recipe, spec)})
+
+
+def _settled_config_keys(recipe: Recipe) -> dict[str, Any]:
+    """Return what the weights that the job starts from took for keys that a config may leave out."""
+    saved = latest_of_any_stage(Path(recipe.output_dir))
+    if saved is None or saved.state["recipe"]["model"]["path"] != recipe.model.path:
+        saved = Saved.that_holds(Path(recipe.model.path)) if recipe.model.path else None
+    config = saved.model_config() if saved else {}
+    return {key: config[key] for key in IMPLIED_CONFIG_KEYS if key in config}

@@ -1,0 +1,116 @@
+"""The job's own sampler, trainer and RL step, run as rank 0 of many."""
+
+import gc
+import logging
+import resource
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.assembly import build_buffer, build_learner, build_reference, build_sampler, build_trainer
+from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.jobs.rehearse import stand_ins
+from nvfp4_rl.jobs.rehearse.card import Card
+from nvfp4_rl.jobs.rehearse.collectives import BACKEND, fill_at_random
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights
+from nvfp4_rl.train.loop import take_step
+from nvfp4_rl.train.phases import Phases, explaining_full_memory
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    steps: list[dict[str, Any]]  # the metrics of each
+    sampler: dict[str, Any]  # with overlap a sampler rank's rollout, and always the longest prefill
+    card: Card | None
+    host_peak: int  # bytes
+
+
+def rehearse(
+    recipe: Recipe, spec: ModelSpec, device_type: str, steps: int, card_size: float, held_for_nccl: float
+) -> Rehearsal:
+    ranks = Rendezvous(dist.HashStore(), 0, recipe.trainer_ranks)
+    plans = precision_plans(recipe, spec)
+    with explaining_full_memory(), start_world(ranks, recipe.parallel, device_type, BACKEND) as world:
+        card = Card(card_size, held_for_nccl) if device_type == "cuda" else None
+        with card.watching() if card else nullcontext():
+            sampler_phase = Phases(world, card)
+            if recipe.sampler_ranks:
+                played = _as_a_sampler_rank(recipe, build_sampler(recipe, spec, plans.sampler, world), sampler_phase)
+                _free_memory()
+                metrics = _train(recipe, spec, world, stand_ins.AbsentSamplers(played, plans.sampler), steps, card)
+            else:
+                sampler = build_sampler(recipe, spec, plans.sampler, world)
+                samplers = stand_ins.OneOfManySamplers(stand_ins.runner(recipe, sampler), world.size, plans.frozen)
+                metrics = _train(recipe, spec, world, samplers, steps, card)
+                _prefill_the_longest(sampler, sampler_phase)
+        host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return Rehearsal(metrics, sampler_phase.metrics(), card, host_peak)
+
+
+def _train(
+    recipe: Recipe, spec: ModelSpec, world: World, samplers: Samplers, steps: int, card: Card | None
+) -> list[dict[str, Any]]:
+    samplers.pause()
+    trainer = build_trainer(recipe, spec, world, weights=None, passes=stand_ins.OneOfManyPasses)
+    _spread_routing(trainer.model)
+    trainer.optimizer.reload_model_params()
+    learner = build_learner(recipe, trainer, build_reference(recipe, spec, world, weights=None))
+    learner.pause()
+    samplers.update(learner.policy, version=0)
+    buffer = build_buffer(recipe, stand_ins.TASK, samplers)
+    results = []
+    for step in range(1, steps + 1):
+        logger.info(f"Step {step} of {steps}")
+        _, metrics = take_step(step, buffer, learner, Phases(world, card))
+        results.append(metrics)
+    return results
+
+
+def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Group]:
+    with sampler.updating(version=0) as model:
+        plan = model.blueprint.plan
+        arriving = ((name, empty_parts(choice, plan, model.blueprint)) for name, choice in plan.choices.items())
+        load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
+        _spread_routing(model)
+    rollout = recipe.rollout
+    problems = stand_ins.TASK.train[: recipe.prompts_per_sampler]
+    assignments = [
+        Assignment(n, problem, rollout.samples, rollout.temperature, 0) for n, problem in enumerate(problems)
+    ]
+    logger.info("A sampler rank's rollout")
+    with phase("rollout"):
+        groups = stand_ins.play(stand_ins.runner(recipe, sampler), assignments)
+    _prefill_the_longest(sampler, phase)
+    return groups
+
+
+def _prefill_the_longest(sampler: Sampler, phase: Phases) -> None:
+    """The sampler's largest pass, as when an evaluation's preempted sequences return."""
+    length = sampler.limits.max_length - 1
+    vocabulary = sampler.model.blueprint.spec.vocabulary
+    prompts = torch.randint(vocabulary, (max(PREFILL_TOKENS // length, 1), length)).tolist()
+    with phase("longest_prefill"):
+        sampler.generate(Request(prompt, seeds=[0], max_tokens=1) for prompt in prompts)
+
+
+def _spread_routing(model: LanguageModel) -> None:
+    """With small embeddings, random layers give all tokens nearly the same state, and so the same few experts."""
+    model.embedding.word_embeddings.weight.data.normal_()
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,144 @@
+"""Stand-ins for the task, and for the other ranks' share of a step's episodes and scores."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from random import Random
+
+import torch
+
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.task import Task
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.envs.environments import Episode, Turn
+from nvfp4_rl.envs.problem import Message, Problem
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group, Rules
+from nvfp4_rl.rollout.weight_updates import gather_weights, update_sampler
+from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.passes import Passes, Scores
+
+TASK = Task([Problem(str(number), "") for number in range(1 << 12)], held_out=[])
+
+
+def sequence_shape(recipe: Recipe) -> tuple[int, int]:
+    """Return the tokens of each prompt and response: the longest response, and a prompt that fills micro-batches."""
+    longest = recipe.longest_sequence
+    budget = recipe.trainer.micro_batch_tokens
+    prompt = min(recipe.data.max_prompt_tokens, longest - 1)
+    response = longest - prompt
+    # A sequence's last token is never an input.
+    filling = budget // -(-budget // (longest - 1)) + 1 - response
+    return (filling if 0 < filling < prompt else prompt), response
+
+
+def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
+    """Every response runs to its limit, and every group has two rewards, so that none is dropped."""
+    prompt, response = sequence_shape(recipe)
+    episodes: Counter[Problem] = Counter()
+
+    def environment(problem: Problem, _: Random) -> Episode:
+        episodes[problem] += 1
+        reward = episodes[problem] % 2
+        yield Turn(problem.prompt)
+        return {"policy": reward}
+
+    chat = _RandomPrompts(None, frozenset(), length=prompt, vocabulary=sampler.model.blueprint.spec.vocabulary)
+    return EpisodeRunner(sampler, chat, {False: Rules(environment, response, prompt + response)})
+
+
+def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Group]:
+    for assignment in assignments:
+        runner.start(assignment)
+    groups = []
+    while runner.busy:
+        groups += runner.step()
+    return sorted(groups, key=lambda group: group.assignment.number)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RandomPrompts(Chat):
+    length: int
+    vocabulary: int
+
+    def opening(self, messages: str | Sequence[Message]) -> list[int]:
+        return Random(str(messages)).choices(range(self.vocabulary), k=self.length)
+
+    def reply_to(self, messages: str | Sequence[Message], tokens: list[int]) -> str:
+        return ""
+
+
+class _Samplers:
+    def __init__(self) -> None:
+        self._started: list[Assignment] = []
+
+    def start(self, assignments: Sequence[Assignment]) -> None:
+        self._started += assignments
+
+    def close(self) -> None:
+        pass
+
+    def _answered_with(self, played: list[Group]) -> list[Group]:
+        groups = [Group(assignment, group.trajectories) for assignment, group in zip(self._started, cycle(played))]
+        self._started = []
+        return groups
+
+
+class OneOfManySamplers(_Samplers):
+    """This rank plays its share of the prompts, and copies of those episodes stand in for the others."""
+
+    def __init__(self, runner: EpisodeRunner, ranks: int, frozen: frozenset[str]) -> None:
+        super().__init__()
+        self._runner = runner
+        self._ranks = ranks
+        self._frozen = frozen
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        update_sampler(self._runner.sampler, model, version, self._frozen)
+
+    def wait(self) -> list[Group]:
+        return self._answered_with(play(self._runner, self._started[:: self._ranks]))
+
+    def pause(self) -> None:
+        self._runner.sampler.release()
+
+
+class AbsentSamplers(_Samplers):
+    """With overlap: the weights are gathered for samplers on other ranks, whose episodes were played beforehand."""
+
+    def __init__(self, played: list[Group], plan: PrecisionPlan) -> None:
+        super().__init__()
+        self._plan = plan
+        # Other weights sampled them, so they must not count towards the gap.
+        self._played = [
+            replace(group, trajectories=[replace(t, versions=[-1] * len(t.versions)) for t in group.trajectories])
+            for group in played
+        ]
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        deque(gather_weights(model, self._plan), maxlen=0)
+
+    def wait(self) -> list[Group]:
+        return self._answered_with(self._played)
+
+    def pause(self) -> None:
+        pass
+
+
+class OneOfManyPasses(Passes):
+    """What other ranks would have computed is made up."""
+
+    def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
+        return local or [{"loss": 0.0, "gap_sum": 0.0, "gap_max": 0.0, "gap_tokens": 0.0}]  # a first stage has none
+
+    def _all_scores(self, local: list[tuple[int, Scores]], samples: Sequence[Sample]) -> list[Scores]:
+        own = dict(local)
+        return [own.get(number) or _made_up_scores(sample) for number, sample in enumerate(samples)]
+
+
+def _made_up_scores(sample: Sample) -> Scores:
+    zeros = torch.zeros(len(sample.scored))
+    return {"logprobs": sample.columns.get("sampled", zeros), "entropy": zeros, "values": zeros}

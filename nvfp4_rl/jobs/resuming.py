@@ -1,0 +1,118 @@
+"""Whether a recipe may go on from a checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.config.paths import REVISION_KEYS
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.yaml_text import flatten
+from nvfp4_rl.families.registry import describe
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.planning import recipe_of
+
+# Changing these would make the saved weights, optimizer state or data position mean something else.
+_BINDING = ("seed", "model.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
+_PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretrain.")
+_INCIDENTAL = (
+    "output_dir",
+    "steps",
+    "checkpoint.",
+    "logging.",
+    "pretrain.checkpoint_every",
+    "launch.executor",
+    "launch.env.",
+    "launch.gpu_memory",
+    "launch.timeout_minutes",
+    "launch.slurm.",
+    *REVISION_KEYS.values(),  # another revision is judged by its content
+)
+
+
+logger = logging.getLogger(__name__)
+
+
+def resumable(recipe: Recipe) -> Saved | None:
+    """Return the RL checkpoint to go on from, if there is one. Refuse one that the recipe's keys do not fit."""
+    saved = latest(Path(recipe.output_dir, "checkpoints"))
+    if saved is None:
+        return None
+    if recipe.self_check:
+        raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
+    finished = saved.step >= recipe.steps
+    for key, change in changes(saved, recipe).items():
+        if finished or key.startswith(_BINDING):
+            raise recipe.error(
+                key,
+                f"changed from {change}, but {recipe.output_dir} holds {'a finished run' if finished else 'a run'} "
+                f"of {saved.step} steps with the old value. Set another output_dir, or delete that one.",
+            )
+    check_layout(saved, recipe)
+    saved.check_sizes(saved.files())
+    return saved
+
+
+def changes(saved: Saved, recipe: Recipe) -> dict[str, str]:
+    """Return the settings that differ from those that `saved` was made with. Newer keys count as their defaults."""
+    then = flatten(recipe_of(saved).model_dump(mode="json"))
+    now = flatten(recipe.model_dump(mode="json"))
+    differing = (key for key in then | now if then.get(key) != now.get(key) and not key.startswith(_INCIDENTAL))
+    return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
+
+
+def same_pretraining(saved: Saved, recipe: Recipe) -> bool:
+    return not any(key.startswith(_PRETRAINING) for key in changes(saved, recipe))
+
+
+def same_layout(saved: Saved, recipe: Recipe) -> bool:
+    """Whether the optimizer's buffers, which are saved by place and not by name, lie as they did."""
+    then, now = (
+        (each.parallel, each.trainer_ranks, each.trainer.spec, each.megatron) for each in (recipe_of(saved), recipe)
+    )
+    return then == now
+
+
+def check_layout(saved: Saved, recipe: Recipe) -> None:
+    if not same_layout(saved, recipe) and not recipe.checkpoint.reset_optimizer:
+        raise recipe.error(
+            "parallel",
+            f"{saved.folder} was saved under another layout, trainer.spec or megatron section. Its weights load under "
+            "any, but its optimizer state does not. Set checkpoint.reset_optimizer=true to start Adam afresh.",
+        )
+
+
+def announce_changes(saved: Saved, recipe: Recipe) -> None:
+    for key, change in changes(saved, recipe).items():
+        logger.warning(f"{key} changes from {change} at step {saved.step}.")
+    if recipe.optimizer.schedule == "cosine" and recipe_of(saved).steps != recipe.steps:
+        logger.warning("The cosine schedule now ends at another step, so the learning rate jumps.")
+    if not same_layout(saved, recipe):
+        logger.warning("The layout has changed, so Adam's moments start afresh.")
+
+
+def check_same_model(saved: Saved, recipe: Recipe, spec: ModelSpec) -> None:
+    """Refuse a `config.json` that now describes another function of the same weights."""
+    stored = describe(saved.model_config())
+    if replace(stored, init_std=spec.init_std, max_positions=spec.max_positions) == spec:
+        return
+    then = flatten(stored.config)
+    now = flatten(spec.config)
+    differing = [f"{key} from {then.get(key)} to {now.get(key)}" for key in then | now if then.get(key) != now.get(key)]
+    raise recipe.error(
+        "model.path",
+        f"its config has changed since {saved.folder} was saved: {', '.join(differing)}. "
+        "Put that back, or set another output_dir.",
+    )
+
+
+def check_content(saved: Saved, recipe: Recipe, fingerprints: Mapping[str, str]) -> None:
+    """Refuse inputs that have changed behind their names. `fingerprints` are by the key that names the input."""
+    for key, fingerprint in fingerprints.items():
+        if has_changed(saved, key, fingerprint):
+            raise recipe.error(key, f"its content has changed since {saved.folder} was saved. Set another output_dir.")
+
+
+def has_changed(saved: Saved, name: str, fingerprint: str) -> bool:
+    return saved.state["inputs"].get(name, fingerprint) != fingerprint

@@ -1,0 +1,178 @@
+"""One rank's part of a training job: pretraining if asked for, then RL or sampling for it."""
+
+import gc
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.config.migrations import REFERENCE_PROBE
+from nvfp4_rl.config.recipe import Parallel, Recipe
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.task import Task, load_task
+from nvfp4_rl.distributed.stopping import Stopped, StopSignal
+from nvfp4_rl.distributed.transport import Bridge
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.errors import SettingError
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.assembly import (
+    build_buffer,
+    build_learner,
+    build_reference,
+    build_runner,
+    build_sampler,
+    build_trainer,
+    retention,
+)
+from nvfp4_rl.jobs.inputs import check_unchanged, fingerprints, load_chat, model_folder
+from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.jobs.pretrain import pretrained
+from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
+from nvfp4_rl.jobs.resuming import announce_changes, has_changed, resumable, same_layout
+from nvfp4_rl.jobs.self_check import self_check
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.report.run_log import RunLog
+from nvfp4_rl.rollout.overlap import RemoteSamplers, serve
+from nvfp4_rl.rollout.placement import ColocatedSamplers, Samplers
+from nvfp4_rl.train.checkpoints import Checkpoints
+from nvfp4_rl.train.fingerprints import dense_probe, fingerprint
+from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.loop import Loop
+from nvfp4_rl.train.phases import explaining_full_memory
+from nvfp4_rl.train.trainer import Trainer
+
+_REFERENCE = "the KL reference"
+
+logger = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
+    """Return whether the run reached its end, rather than being stopped by a signal."""
+    stop = StopSignal()
+    stop.listen()
+    ranks = Rendezvous.of_job(recipe.launch.timeout)
+    trainers = recipe.trainer_ranks
+    bridge_ranks = ranks.part("bridge", max(ranks.rank - trainers + 1, 0), recipe.sampler_ranks + 1)
+    with explaining_full_memory():
+        if ranks.rank >= trainers:
+            _be_a_sampler(recipe, spec, device_type, bridge_ranks)
+            return True
+        with (
+            hold_folder(recipe) if ranks.rank == 0 else nullcontext(),
+            start_world(ranks.part("trainer", ranks.rank, trainers), recipe.parallel, device_type) as world,
+        ):
+            return _be_a_trainer(recipe, spec, world, bridge_ranks, stop)
+
+
+def _be_a_sampler(recipe: Recipe, spec: ModelSpec, device_type: str, bridge_ranks: Rendezvous) -> None:
+    with start_world(Rendezvous.alone(), Parallel(), device_type) as world:
+        sampler = build_sampler(recipe, spec, precision_plans(recipe, spec).sampler, world)
+        serve(build_runner(recipe, sampler, load_chat(recipe, spec)), Bridge(bridge_ranks, world.device))
+
+
+def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:
+    chat = load_chat(recipe, spec)
+    plans = precision_plans(recipe, spec)
+    samplers: Samplers
+    if recipe.sampler_ranks:
+        bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
+        samplers = RemoteSamplers(world, bridge, plans.sampler, plans.frozen, stop)
+    else:
+        runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
+        samplers = ColocatedSamplers(world, runner, plans.frozen, stop)
+    try:
+        saved = resumable(recipe)
+        task = load_task(recipe.data, recipe.eval.prompts, chat)
+        if saved:
+            check_unchanged(saved, recipe, spec, task, chat)
+        samplers.pause()
+        start = None
+        if not saved or recipe.algorithm.kl:
+            start = pretrained(recipe, spec, chat, world, stop) if recipe.pretrain.steps else model_folder(recipe)
+            gc.collect()  # the pretraining stage's model and optimizer
+        trainer = build_trainer(recipe, spec, world, saved.weights if saved else start)
+        _describe(recipe, trainer, task, plans.frozen)
+        # The reference is always read from where RL began, never from the checkpoint.
+        learner = build_learner(recipe, trainer, build_reference(recipe, spec, world, start))
+        _reinforce(recipe, learner, samplers, task, chat, saved)
+    except Stopped as stopped:
+        logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
+        if stopped.failure:
+            raise stopped.failure from None
+        return False
+    finally:
+        samplers.close()
+    return True
+
+
+def _reinforce(
+    recipe: Recipe, learner: Learner, samplers: Samplers, task: Task, chat: Chat, saved: Saved | None
+) -> None:
+    trainer = learner.trainer
+    world = trainer.passes.world
+    folder = Path(recipe.output_dir)
+    inputs = fingerprints(task, chat) | _announced_inputs(task, chat, saved)
+    if learner.reference:
+        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, world, saved)
+    header = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs}
+    if recipe.self_check:  # it is never resumed
+        checkpoints = Checkpoints(folder / "self_check_checkpoints", trainer, chat, retention(recipe, every=0), header)
+    else:
+        when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)
+        checkpoints = Checkpoints(folder / "checkpoints", trainer, chat, when, header)
+    if saved:
+        checkpoints.restore(saved, with_optimizer=same_layout(saved, recipe))
+        announce_changes(saved, recipe)
+    if world.rank == 0:
+        record_settings(recipe, trainer.model.blueprint.spec)
+
+    buffer = build_buffer(recipe, task, samplers, saved.state["rollouts"] if saved else None)
+    with (
+        self_check(recipe, trainer, samplers, checkpoints) if recipe.self_check else nullcontext(),
+        track_metrics(recipe, "rl", checkpoints.step, world.rank == 0) as track,
+        checkpoints.saving_on_stop(),
+    ):
+        log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track, recipe.rollout.exact)
+        dist.barrier()
+        Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval).run()
+    first = min(log.accuracies)
+    last = max(log.accuracies)
+    before = f"{log.accuracies[first]:.3f} " + (f"at step {first}" if first else "before RL")
+    logger.info(f"Held-out accuracy: {before}, {log.accuracies[last]:.3f} after {last} steps. See {folder}")
+
+
+def _announced_inputs(task: Task, chat: Chat, saved: Saved | None) -> dict[str, str]:
+    """Return the fingerprints of inputs that may change during a run, and say which ones have."""
+    inputs = {"held-out problems": task.held_out_fingerprint, "end tokens": str(sorted(chat.stop_tokens))}
+    for name, now in inputs.items():
+        if saved and has_changed(saved, name, now):
+            logger.warning(
+                f"The {name} have changed: evaluations after step {saved.step} do not compare with earlier ones."
+            )
+    return inputs
+
+
+def _checked_fingerprint(reference: LanguageModel, world: World, saved: Saved | None) -> str:
+    whole = fingerprint(reference, world)
+    for name, now in {_REFERENCE: whole, REFERENCE_PROBE: dense_probe(reference, world)}.items():
+        if saved and has_changed(saved, name, now):
+            problem = f"its weights, the KL reference, have changed since {saved.folder} was saved."
+            raise SettingError("model.path", f"{problem} Put them back, or set another output_dir.")
+    return whole
+
+
+def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[str]) -> None:
+    choices = trainer.model.blueprint.plan.choices.values()
+    total = sum(choice.weight.size for choice in choices)
+    shares = {
+        name: sum(c.weight.size for c in choices if c.format == name) / total for name in ("nvfp4", "fp8", "bf16")
+    }
+    trained = sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total
+    formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
+    logger.info(f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}")
+    logger.info(
+        f"{recipe.algorithm.name.upper()} on {len(task.train):,} problems, {len(task.held_out):,} held out; "
+        f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
+    )

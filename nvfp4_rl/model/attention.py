@@ -1,0 +1,43 @@
+"""Grouped-query attention. The attribute names are those of Megatron's checkpoints."""
+
+from typing import Any
+
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+
+from nvfp4_rl.kernels.attention import attention
+from nvfp4_rl.kernels.rotary import Rotary, rotary_table, split_heads, split_heads_into
+from nvfp4_rl.model.batch import Batch
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.unquantized import Bias, Linear, RMSNorm
+
+
+class SelfAttention(MegatronModule):
+    def __init__(self, config: Any, blueprint: Blueprint, layer: int) -> None:
+        super().__init__(config)
+        spec = blueprint.spec
+        heads = spec.attention
+        name = f"decoder.layers.{layer}.self_attention"
+        self.layer = layer
+        self.exact = blueprint.exact
+        self.eps = spec.norm_eps
+        self.scale = heads.scale
+        self.fused_shape = (heads.kv_heads, heads.heads // heads.kv_heads + 2, heads.head_size)
+        self.table = rotary_table(spec.max_positions, heads.head_size, spec.rope_theta, blueprint.device)
+        self.linear_qkv = Linear(blueprint, f"{name}.linear_qkv")
+        self.qkv_bias = Bias(blueprint, f"{name}.qkv_bias") if heads.qkv_bias else None
+        self.q_layernorm = RMSNorm(blueprint, f"{name}.q_layernorm") if heads.qk_norm else None
+        self.k_layernorm = RMSNorm(blueprint, f"{name}.k_layernorm") if heads.qk_norm else None
+        self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        qkv = self.linear_qkv(x)
+        qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
+        q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
+        rotary = Rotary(self.table, q_norm, k_norm, self.eps)
+        if batch.cache is None or batch.slots is None:
+            q, k, v = split_heads(qkv, batch.positions, rotary, self.exact)
+        else:
+            k, v = batch.cache[self.layer]
+            q = split_heads_into(qkv, batch.positions, rotary, self.exact, k, v, batch.slots)
+        return self.linear_proj(attention(q, k, v, batch.sequences, self.scale, self.exact).flatten(1))

@@ -1,0 +1,35 @@
+"""The modules with one weight that is never quantized. `name` is the module's in the whole model."""
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.kernels.linear import linear
+from nvfp4_rl.kernels.norm import rms_norm
+from nvfp4_rl.model.blueprint import Blueprint
+
+
+class Linear(torch.nn.Module):
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
+        super().__init__()
+        self.weight = blueprint.parameter(name)
+        self.exact = blueprint.exact
+
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return linear(x, self.weight, self.exact, dtype)
+
+
+class Bias(torch.nn.Module):
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
+        super().__init__()
+        self.weight = blueprint.parameter(name)
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
+        super().__init__()
+        self.weight = blueprint.parameter(name)
+        self.exact = blueprint.exact
+        self.eps = blueprint.spec.norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, self.exact)

@@ -1,0 +1,87 @@
+"""The precision plan: one table from parameter to format, which trainer and sampler both read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nvfp4_rl.config.precision import BF16, Format, Override, Precision, Selector
+from nvfp4_rl.errors import Key, SettingError, UserError, blaming
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.precision.selectors import select_weights
+
+
+@dataclass(frozen=True)
+class Choice:
+    weight: Weight
+    format: Format
+    rule: str
+
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    precision: Precision
+    choices: dict[str, Choice]  # by the parameter's name
+
+    @property
+    def quantized(self) -> list[Choice]:
+        return [choice for choice in self.choices.values() if choice.format != "bf16"]
+
+    def unquantized(self) -> "PrecisionPlan":
+        return PrecisionPlan(BF16, {name: replace(choice, format="bf16") for name, choice in self.choices.items()})
+
+
+def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)) -> PrecisionPlan:
+    """`section` is where a recipe has these settings, for messages."""
+    overridden: dict[str, Choice] = {}
+    for index, override in enumerate(precision.overrides):
+        with blaming((*section, "overrides", index)):
+            experts = _overridden_experts(override, spec)
+        for weight in experts:
+            overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
+    defaults: dict[str, tuple[Format, str]] = {
+        "routed": (precision.experts, "experts"),
+        "shared": ("bf16", "shared expert"),
+        "other": ("bf16", "not an expert"),
+    }
+    choices = {
+        name: overridden.get(name) or Choice(weight, *defaults[weight.kind])
+        for name, weight in weights_of(spec).items()
+    }
+    plan = PrecisionPlan(precision, choices)
+    _check(plan, section)
+    return plan
+
+
+def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[str]:
+    """Return the names of the weights that `model.freeze` selects."""
+    frozen: set[str] = set()
+    for index, selector in enumerate(selectors):
+        with blaming(("model", "freeze", index)):
+            frozen |= {weight.name for weight in select_weights(selector, spec)}
+    if frozen == set(weights_of(spec)):
+        raise SettingError("model.freeze", "this freezes every parameter, so nothing is left to train.")
+    return frozenset(frozen)
+
+
+def _overridden_experts(override: Override, spec: ModelSpec) -> list[Weight]:
+    """Shared experts are sensitive, so only a name pattern reaches them: a range of layers does not."""
+    selected = select_weights(override, spec)
+    experts = [weight for weight in selected if weight.kind == "routed" or (weight.kind == "shared" and override.match)]
+    if not experts and override.format != "bf16":
+        raise UserError(f"only experts can be quantized, and '{override}' selects {selected[0].label}.")
+    return experts
+
+
+def _check(plan: PrecisionPlan, section: Key) -> None:
+    precision = plan.precision
+    for option in ("hadamard", "stochastic_rounding"):
+        if getattr(precision, option) and precision.backward != "quantized":
+            raise SettingError((*section, option), "applies only to 'backward: quantized'.")
+    both_axes = precision.backward == "quantized" or precision.weight_block == "16x16"
+    for choice in plan.quantized:
+        if choice.format == "fp8" and precision.backward == "quantized":
+            raise SettingError((*section, "backward"), f"'quantized' is for NVFP4, and {choice.weight.label} is FP8.")
+        for size in choice.weight.shape[1 if both_axes else 2 :]:
+            if size % 16:
+                problem = f"{choice.weight.label} has a width of {size}, and {choice.format} needs a multiple of 16."
+                raise SettingError((*section, "experts"), problem)

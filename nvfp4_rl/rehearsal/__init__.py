@@ -1,3 +1,0 @@
-"""One rank of a job, at full size, with stand-ins for the other ranks and for all that would be downloaded."""
-
-import nvfp4_rl.model  # noqa: F401  it imports Megatron without its warnings

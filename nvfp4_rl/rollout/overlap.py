@@ -1,0 +1,128 @@
+"""Samplers on ranks of their own, which go on while the trainer runs.
+
+A sampler reads its messages between two tokens, and weights follow their announcement. The trainer's ranks form a
+world without the samplers, so Megatron never waits for those.
+"""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
+from threading import Thread
+
+import torch.distributed as dist
+
+from nvfp4_rl.distributed.stopping import StopSignal
+from nvfp4_rl.distributed.transport import Bridge
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.errors import Outage
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group
+from nvfp4_rl.rollout.placement import PLAY_FAILURES
+from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
+
+_POLL_SECONDS = 0.002
+
+
+class RemoteSamplers:
+    def __init__(
+        self, world: World, bridge: Bridge | None, plan: PrecisionPlan, frozen: frozenset[str], stop: StopSignal
+    ) -> None:
+        """Only the trainer's first rank has the `bridge`."""
+        self._world = world
+        self._bridge = bridge
+        self._stop = stop
+        self._plan = plan
+        self._frozen = frozen
+        self._skipped: frozenset[str] = frozenset()
+        self._ranks = range(1, bridge.ranks.size if bridge else 1)
+        self._turns = cycle(self._ranks)
+        self._failure: Exception | None = None  # kept for `wait`
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        self._tell_all(("weights", (version, self._skipped)))
+        for _, parts in gather_weights(model, self._plan, self._skipped):  # the other ranks need this one to go on
+            if self._bridge and not self._failure:
+                try:
+                    self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
+                except Outage as outage:
+                    self._failure = outage
+        self._skipped = self._frozen
+
+    def start(self, assignments: Sequence[Assignment]) -> None:
+        if self._bridge:
+            for assignment in assignments:
+                self._bridge.send(next(self._turns), ("play", assignment))
+
+    def wait(self) -> list[Group]:
+        groups: list[Group] = []
+        if self._bridge and not self._failure:
+            try:
+                groups = self._next_groups(self._bridge)
+            except (Outage, *PLAY_FAILURES) as failure:
+                self._failure = failure
+        self._stop.check(self._world, self._failure)
+        return self._world.gather(groups)
+
+    def pause(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._tell_all(("stop", None))
+
+    def _next_groups(self, bridge: Bridge) -> list[Group]:
+        while not self._stop.received:
+            if messages := list(bridge.received()):
+                for message in messages:
+                    if isinstance(message, PLAY_FAILURES):
+                        raise message
+                return messages
+            bridge.check_beats(self._stop)
+            time.sleep(_POLL_SECONDS)
+        return []
+
+    def _tell_all(self, message: object) -> None:
+        if self._bridge:
+            for rank in self._ranks:
+                self._bridge.send(rank, message)
+
+
+def serve(runner: EpisodeRunner, bridge: Bridge) -> None:
+    """A sampler rank's whole life. After a failed episode it still takes weights, until the trainer has saved."""
+    Thread(target=bridge.beat_for_ever, daemon=True).start()
+    try:
+        _serve(runner, bridge)
+    except dist.DistNetworkError:
+        raise Outage("the trainer has ended: see the first node's log.") from None
+
+
+def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
+    failed = False
+    while True:
+        assignments = []
+        for kind, content in bridge.received():
+            if kind == "stop":
+                return
+            if kind == "play":
+                assignments.append(content)
+            else:
+                _receive_weights(runner, bridge, *content)
+        if failed or not (assignments or runner.busy):
+            time.sleep(_POLL_SECONDS)
+            continue
+        try:
+            for assignment in assignments:
+                runner.start(assignment)
+            for group in runner.step():
+                bridge.send(0, group)
+        except PLAY_FAILURES as error:
+            bridge.send(0, error)
+            failed = True
+
+
+def _receive_weights(runner: EpisodeRunner, bridge: Bridge, version: int, skipped: frozenset[str]) -> None:
+    with runner.sampler.updating(version) as model:
+        plan = model.blueprint.plan
+        sent = (choice for name, choice in plan.choices.items() if name not in skipped)
+        load_weights(model, ((c.weight.name, bridge.broadcast(empty_parts(c, plan, model.blueprint))) for c in sent))

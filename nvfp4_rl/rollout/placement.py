@@ -1,0 +1,69 @@
+"""Where episodes are played, as the trainer's ranks see it. Every one of them makes the same calls."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from nvfp4_rl.distributed.stopping import StopSignal
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group
+from nvfp4_rl.rollout.weight_updates import update_sampler
+
+PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
+
+
+class Samplers(Protocol):
+    def update(self, model: LanguageModel, version: int) -> None: ...
+
+    def start(self, assignments: Sequence[Assignment]) -> None: ...
+
+    def wait(self) -> list[Group]:
+        """Return the groups that have finished since the last call: at least one.
+
+        Only this call raises `Stopped`, so a sampler's failure always finds the trainer between two steps.
+        """
+
+    def pause(self) -> None:
+        """The trainer is about to run, and the next call will be `update`."""
+
+    def close(self) -> None: ...
+
+
+class ColocatedSamplers:
+    """A sampler on every rank, taking turns with the trainer."""
+
+    def __init__(self, world: World, runner: EpisodeRunner, frozen: frozenset[str], stop: StopSignal) -> None:
+        self._world = world
+        self._runner = runner
+        self._frozen = frozen
+        self._stop = stop
+        self.sampler = runner.sampler
+        self._to_start: list[Assignment] = []
+
+    def update(self, model: LanguageModel, version: int) -> None:
+        update_sampler(self.sampler, model, version, self._frozen)
+
+    def start(self, assignments: Sequence[Assignment]) -> None:
+        self._to_start += assignments[self._world.rank :: self._world.size]
+
+    def wait(self) -> list[Group]:
+        groups = []
+        failure = None
+        try:
+            while self._to_start:
+                self._runner.start(self._to_start.pop(0))
+            while self._runner.busy and not self._stop.received:
+                groups += self._runner.step()
+        except PLAY_FAILURES as error:
+            failure = error
+        self._stop.check(self._world, failure)
+        return self._world.gather(groups)
+
+    def pause(self) -> None:
+        self.sampler.release()
+
+    def close(self) -> None:
+        pass

@@ -1,1 +1,0 @@
-"""Data and rewards. Nothing here imports Megatron."""

@@ -1,0 +1,142 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from nvfp4_rl import quantize
+from nvfp4_rl.checkpoint import export_formats
+from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.registry import describe
+from nvfp4_rl.jobs.export import export
+from nvfp4_rl.precision.plan import resolve
+from tests.helpers import assert_near, assert_same_bits
+from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
+from tests.processes import TINY, final_weights, python_command, run
+
+# Everything in one process, since starting one takes longer than the work. The shards are made small.
+PROGRAM = """
+import sys
+from nvfp4_rl.commands.main import nvfp4_rl
+from nvfp4_rl.checkpoint import export
+
+export.SHARD_BYTES = 300_000
+recipe, folder, *formats = sys.argv[1:]
+settings = [f"model.path={folder}/original", "steps=1", "optimizer.lr=0"]
+assert nvfp4_rl(["train", recipe, f"output_dir={folder}/run", *settings]) == 0
+for format in formats:
+    assert nvfp4_rl(["export", f"{folder}/run", f"{folder}/{format}", "--format", format]) == 0
+"""
+
+
+def exported(folder, config, *formats):
+    reference_model(config | {"vocab_size": 257}).bfloat16().save_pretrained(folder / "original")
+    (folder / "recipe.yaml").write_text(f"extends: {TINY}\nmodel: {{config: null}}")
+    return run(python_command("-c", PROGRAM, folder / "recipe.yaml", folder, *formats)).stdout
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3")
+    return folder, exported(folder, QWEN3, "bf16", "modelopt", "compressed-tensors")
+
+
+@pytest.mark.parametrize("config", [GRANITE, QWEN2, MIXTRAL], ids=["granite", "qwen2", "mixtral"])
+def test_import_and_bf16_export_give_back_the_original_tensors(tmp_path, config):
+    exported(tmp_path, config, "bf16")
+    original, ours = tensors_in(tmp_path / "original"), tensors_in(tmp_path / "bf16")
+    assert ours.keys() == original.keys()
+    for name, tensor in ours.items():
+        assert_same_bits(tensor, original[name])
+
+
+def test_transformers_loads_the_bf16_export_and_its_tokenizer(qwen3):
+    folder, tokens = qwen3[0], torch.tensor([random_tokens(20)])
+    ours, original = (transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("bf16", "original"))
+    assert_same_bits(ours(tokens).logits, original(tokens).logits)
+    assert len(list((folder / "bf16").glob("*.safetensors"))) > 1
+    assert len(transformers.AutoTokenizer.from_pretrained(folder / "bf16").encode("1+1=")) == 4
+
+
+def test_both_layouts_hold_the_samplers_bytes_with_one_scale_for_gate_and_up(qwen3):
+    folder = qwen3[0]
+    fused = final_weights(folder / "run")["decoder.layers.mlp.experts.experts.linear_fc1.weight"][0, 2]
+    q = quantize(fused, scale="tensor", four_over_six="mse", bound=256)
+    for layout, codes, outer, value in [
+        ("modelopt", "weight", "weight_scale_2", q.amax / 1536),
+        ("compressed-tensors", "weight_packed", "weight_global_scale", 1536 / q.amax),
+    ]:
+        tensors, names = (
+            tensors_in(folder / layout),
+            [f"model.layers.0.mlp.experts.2.{p}_proj." for p in ("gate", "up")],
+        )
+        assert_same_bits(torch.cat([tensors[name + codes] for name in names]), q.codes)
+        assert_same_bits(torch.cat([tensors[name + "weight_scale"] for name in names]), q.scales)
+        assert tensors[names[0] + outer].item() == tensors[names[1] + outer].item() == pytest.approx(value.item())
+        assert tensors["model.layers.1.mlp.experts.2.up_proj.weight"].dtype == torch.bfloat16
+
+
+def test_compressed_tensors_decodes_our_values_and_ignores_the_right_modules(qwen3):
+    compressed_tensors = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors.nvfp4 import NVFP4PackedCompressor
+    from compressed_tensors.utils.match import match_name
+
+    folder = qwen3[0] / "compressed-tensors"
+    stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config, tensors = compressed_tensors.QuantizationConfig.model_validate(stored), tensors_in(folder)
+    module = "model.layers.0.mlp.experts.1.down_proj"
+    parts = {name.removeprefix(f"{module}."): tensor for name, tensor in tensors.items() if name.startswith(module)}
+    decoded = NVFP4PackedCompressor.decompress(parts, config.config_groups["experts"])["weight"]
+    original = tensors_in(qwen3[0] / "original")[f"{module}.weight"]
+    assert_near(decoded, quantize(original, scale="tensor", four_over_six="mse", bound=256).dequantize(), 2**-9)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2 and "embed" not in name:
+            ignored = any(match_name(name.rpartition(".")[0], entry) for entry in config.ignore)
+            assert ignored == (tensor.dtype == torch.bfloat16), name
+
+
+def test_the_command_says_how_to_serve(qwen3):
+    assert "--quantization-config.moe.activation=nvfp4_per_token" in qwen3[1]
+    assert "FLASHINFER_NVFP4_4OVER6_E4M3_USE_256=1 python -m sglang" in qwen3[1]
+    assert "vLLM fixes the activation bound at 448" in qwen3[1]
+
+
+def test_an_existing_folder_is_left_alone(qwen3):
+    with pytest.raises(UserError, match="exists already"):
+        export(qwen3[0] / "run", qwen3[0] / "original", "bf16")
+
+
+def test_the_two_conventions_for_the_global_scale():
+    arguments = (None, None, torch.tensor(5376.0), 2688.0)
+    assert export_formats.projection("modelopt", *arguments)["weight_scale_2"].tolist() == 2.0
+    assert export_formats.projection("compressed-tensors", *arguments)["weight_global_scale"].tolist() == [0.5]
+
+
+def test_no_ignored_name_is_part_of_a_quantized_one():
+    model = describe(QWEN3 | {"num_hidden_layers": 12})
+    plan = resolve(Precision(overrides=[{"layers": 1, "format": "bf16"}]), model)
+    ignore = export_formats.quantization_config("modelopt", plan)["ignore"]
+    assert {"model.layers.1.mlp.experts", "model.layers.10.self_attn.qkv_proj", "lm_head"} <= set(ignore)
+    assert not any(entry in "model.layers.10.mlp.experts.0.gate_proj" for entry in ignore)
+
+
+@pytest.mark.parametrize(
+    ("config", "precision", "reason"),
+    [
+        (QWEN3, {"experts": "bf16"}, "no weight is quantized"),
+        (QWEN3, {"experts": "fp8"}, "FP8"),
+        (QWEN3, {"overrides": [{"match": "*.1.*.down_proj", "format": "bf16"}]}, r"layers \[1\] have two"),
+        (QWEN3, {"activation_scale": "tensor"}, "calibration"),
+        (GRANITE, {}, "stacked"),
+    ],
+)
+def test_a_policy_that_the_format_cannot_express_is_refused(config, precision, reason):
+    model = describe(config)
+    with pytest.raises(UserError, match=reason):
+        export_formats.check_expressible(resolve(Precision(**precision), model), model, "modelopt")

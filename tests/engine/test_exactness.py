@@ -1,0 +1,111 @@
+"""The sampler's log-probabilities against those of the trainer's differentiable forward pass."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nvfp4_rl.config.precision import BF16, Precision
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.model.batch import pack
+from nvfp4_rl.rollout.weight_updates import update_sampler
+from tests.models import GRANITE, MIXED, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, sampler_for
+
+
+def requests(temperature=1.0, lengths=(1, 5, 64, 100), max_tokens=40):
+    return [Request(random_tokens(n), [n, n + 1000], max_tokens, temperature, frozenset({0})) for n in lengths]
+
+
+def largest_gap(model, groups, replay=False):
+    completions, device = [completion for group in groups for completion in group], model.blueprint.device
+    batch = pack([completion.tokens[:-1] for completion in completions], device)
+    if replay:
+        batch = replace(batch, routes=torch.from_numpy(np.concatenate([c.routes for c in completions])).to(device))
+    hidden = model(batch)[:, 0].split(batch.sequences.lengths.tolist())
+    responses = torch.cat([rows[len(c.request.prompt) - 1 :] for rows, c in zip(hidden, completions, strict=True)])
+    targets = torch.tensor([token for c in completions for token in c.response], device=device)
+    logprobs, _ = model.logprobs(responses, targets, completions[0].request.temperature)
+    assert logprobs.requires_grad
+    sampled = torch.tensor([logprob for c in completions for logprob in c.logprobs])
+    return (logprobs.cpu() - sampled).abs().max().item()
+
+
+@pytest.mark.parametrize(
+    ("config", "precision", "temperature"),
+    [(QWEN3, MIXED, 1.0), (QWEN3, Precision(), 0.7), (QWEN3, BF16, 1.3), (GRANITE, MIXED, 0.3), (QWEN2, MIXED, 1.0)],
+    ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts"],
+)
+def test_no_gap_in_any_packing(world, config, precision, temperature):
+    model = random_model(world, config, precision)
+    groups = sampler_for(world, model).generate(requests(temperature))
+    assert largest_gap(model, groups) == 0
+    assert largest_gap(model, groups[::-1]) == 0
+    assert largest_gap(model, [groups[1][:1]]) == 0
+
+
+def test_no_gap_after_each_weight_update(world):
+    first, second = random_model(world, seed=1), random_model(world, seed=2)
+    sampler, prompts = sampler_for(world, first, releasable=True), requests(max_tokens=10)
+    responses, graphs = [], []
+    for version, model in enumerate([first, second, first]):
+        update_sampler(sampler, model, version)
+        groups = sampler.generate(prompts)
+        assert largest_gap(model, groups) == 0
+        responses.append([completion.tokens for group in groups for completion in group])
+        graphs.append(dict(sampler._graphs))
+        sampler.release()
+    assert responses[0] == responses[2] != responses[1]
+    assert all(graphs[2][size] is captured for size, captured in graphs[0].items())
+    assert bool(graphs[0]) == (world.device.type == "cuda")
+
+
+def test_a_changed_block_scale_in_the_sampler_gives_a_gap(world):
+    model = random_model(world)
+    sampler, down = sampler_for(world, model), model.decoder.layers[0].mlp.experts.linear_fc2
+    scales = down.quantized.scales.view(torch.uint8).clone()
+    scales[5, 2] -= 1
+    changed = replace(down.quantized, scales=scales.view(torch.float8_e4m3fn))
+    sampler.model.decoder.layers[0].mlp.experts.linear_fc2.packed.load(changed)
+    assert largest_gap(model, sampler.generate(requests())) > 0
+
+
+@pytest.mark.parametrize(("scale", "causal"), [("token", True), ("tensor", False)])
+def test_a_per_tensor_scale_lets_later_tokens_change_earlier_ones(world, scale, causal):
+    model, tokens = random_model(world, precision=Precision(activation_scale=scale)), random_tokens(60)
+    alone, continued = (model(pack([tokens[:length]], world.device))[:3] for length in (3, 60))
+    assert torch.equal(alone, continued) == causal
+
+
+def test_the_trainer_can_replay_the_routes_of_a_sampler_in_another_precision(world):
+    config = QWEN3 | {"num_experts": 16}
+    model = random_model(world, config, BF16, exact=False)
+    quantized = blueprint_for(world, config, Precision(), exact=False)
+    groups = sampler_for(world, model, blueprint=quantized, record_routes=True).generate(requests())
+    assert 0 < largest_gap(model, groups, replay=True) < largest_gap(model, groups)
+
+
+def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world):
+    model = random_model(world)
+    sampler = sampler_for(world, model, cache_tokens=192, record_routes=True)
+    (group,) = sampler.generate([Request(random_tokens(60), [1, 2, 3], 20)])
+    assert sampler.scheduler.preemptions
+    for completion in group:
+        batch = replace(pack([completion.tokens[:-1]], world.device), chosen=[])
+        model(batch)
+        assert np.array_equal(torch.stack(batch.chosen, 1).cpu(), completion.routes)
+
+
+@pytest.mark.gpu
+def test_no_gap_at_the_real_widths_past_4k_tokens(world):
+    widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 8192, "initializer_range": 0.02}
+    last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
+    model = random_model(world, QWEN3 | widths | experts | rest, last_in_bf16)
+    sampler = sampler_for(world, model, max_batch=64, max_length=8192, cache_tokens=65536)
+    long = [Request(random_tokens(4000, 151936), [1, 2], 300), Request(random_tokens(30, 151936), [3], 4200)]
+    many = [Request(random_tokens(9 * n, 151936), list(range(8)), 5 * n) for n in range(1, 8)]
+    groups = sampler.generate(long + many)
+    assert largest_gap(model, groups) == 0
+    assert largest_gap(model, groups[1:2]) == 0

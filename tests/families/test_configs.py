@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from nvfp4_rl.config.migrations import upgrade_model_config
+from nvfp4_rl.config.paths import SHIPPED
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.registry import describe, describe_shipped
+from nvfp4_rl.families.weights import weights_of
+from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3
+
+DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def test_old_and_new_config_keys_mean_the_same():
+    old = describe(QWEN3 | {"rope_theta": 1e6, "rope_scaling": None})
+    renamed = {"num_local_experts": 4, "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"}}
+    assert old == describe(without(QWEN3, "num_experts") | renamed)
+    assert (old.moe.experts, old.rope_theta) == (4, 1e6)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        MIXTRAL,
+        DEEPSEEK,
+        DEEPSEEK | {"q_lora_rank": None},
+        DEEPSEEK | {"n_shared_experts": 2},
+        without(QWEN3, "num_key_value_heads") | {"num_attention_heads": 8},
+        without(QWEN2, "shared_expert_intermediate_size"),
+        without(GRANITE, "num_key_value_heads"),
+    ],
+)
+def test_a_missing_or_null_key_means_what_it_means_to_transformers(config):
+    with torch.device("meta"):
+        reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    assert sum(weight.size for weight in weights_of(describe(config)).values()) == reference.num_parameters()
+
+
+@pytest.mark.parametrize("file", sorted((SHIPPED / "models").glob("*/*.json")), ids=lambda file: file.stem)
+def test_a_shipped_config_means_the_same_without_transformers(file):
+    config = json.loads(file.read_bytes())
+    assert describe_shipped(config) == describe(config)
+
+
+def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
+    config = without(QWEN2, "num_key_value_heads", "max_position_embeddings", "shared_expert_intermediate_size")
+    spec = describe(upgrade_model_config(config, format_version=1))
+    assert (spec.attention.kv_heads, spec.max_positions, spec.moe.shared) == (4, 32768, None)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (QWEN3 | {"model_type": "qwen3"}, "Did you mean 'qwen3_moe'"),
+        (QWEN3 | {"moe_intermediate_size": "wide"}, "moe_intermediate_size"),
+        (QWEN3 | {"hidden_size": 0}, "hidden_size must be positive"),
+        (QWEN3 | {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        (MIXTRAL | {"sliding_window": 64}, "sliding_window is 64"),
+    ],
+)
+def test_a_config_that_describes_no_model(config, message):
+    with pytest.raises(UserError, match=message):
+        describe(config)

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from nvfp4_rl.commands.main import nvfp4_rl
+from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.registry import describe
+from nvfp4_rl.families.weights import weights_of
+from nvfp4_rl.precision.plan import resolve
+from nvfp4_rl.precision.selectors import parse_layers
+from tests.models import GRANITE, QWEN2, QWEN3
+
+
+def formats(config, *overrides, **precision):
+    plan = resolve(Precision(overrides=overrides, **precision), describe(config | {"num_hidden_layers": 12}))
+    return {
+        c.weight.label.removeprefix("model.layers."): c.format
+        for c in plan.choices.values()
+        if c.weight.kind != "other"
+    }
+
+
+def kept(table, format="bf16"):
+    return {name for name, found in table.items() if found == format}
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "expected"),
+    [
+        ("3", 48, [3]),
+        ("0-3, 47", 48, [0, 1, 2, 3, 47]),
+        ("first 2", 48, [0, 1]),
+        ("last 15%", 48, range(41, 48)),
+        ("last 15%", 2, [1]),
+        ("first 29%", 100, range(29)),  # 0.29 * 100 is 28.999... in floating point
+    ],
+)
+def test_layers(text, count, expected):
+    assert parse_layers(text, count) == set(expected)
+
+
+@pytest.mark.parametrize("pattern", ["*.layers.1.*", "*layers.1*", "model.layers.1", "*1.mlp*"])
+def test_layer_1_is_never_layer_10_or_11(pattern):
+    assert kept(formats(QWEN3, {"match": pattern, "format": "bf16"})) == {
+        "1.mlp.experts.gate_up_proj",
+        "1.mlp.experts.down_proj",
+    }
+
+
+def test_the_first_match_wins_and_both_conditions_must_hold():
+    table = formats(QWEN3, {"match": "*.down_proj", "layers": "3", "format": "fp8"}, {"layers": "3", "format": "bf16"})
+    assert (kept(table, "fp8"), kept(table)) == ({"3.mlp.experts.down_proj"}, {"3.mlp.experts.gate_up_proj"})
+
+
+def test_a_familys_own_names_work():
+    table = formats(GRANITE, {"match": "*.2.block_sparse_moe.input_linear", "format": "bf16"})
+    assert kept(table) == {"2.mlp.experts.gate_up_proj"}
+
+
+def test_shared_experts_stay_bf16_unless_named():
+    table = formats(
+        QWEN2, {"match": "*.0.mlp.shared_expert.down_proj", "format": "nvfp4"}, {"layers": "0-11", "format": "fp8"}
+    )
+    assert kept(table, "nvfp4") == {"0.mlp.shared_expert.down_proj"}
+    assert len(kept(table)) == 23
+    assert all("shared_expert" in name for name in kept(table))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ({"match": "*.layers.3.mlp.experts.dwn_proj"}, r"nearest names are model\.layers\.3\.mlp\.experts\.down_proj"),
+        ({"match": "*.gate_proj"}, r"splits model\.layers\.0\.mlp\.experts\.gate_up_proj"),
+        ({"match": "*.q_proj"}, r"splits model\.layers\.0\.self_attn\.qkv_proj"),
+        ({"match": "*.o_proj", "format": "fp8"}, "only experts can be quantized"),
+        ({"layers": "12"}, "has layers 0-11"),
+        ({"layers": "5-3"}, "does not name layers"),
+    ],
+)
+def test_a_faulty_override(override, message):
+    with pytest.raises(UserError, match=message):
+        formats(QWEN3, {"format": "bf16"} | override)
+
+
+def test_a_width_that_is_no_multiple_of_16():
+    with pytest.raises(UserError, match="down_proj has a width of 24"):
+        formats(QWEN3 | {"moe_intermediate_size": 24})
+
+
+@pytest.mark.parametrize(
+    "config", [QWEN3, QWEN2, GRANITE, {"model_type": "deepseek_v3"}], ids=lambda c: c["model_type"]
+)
+def test_the_weights_add_up_to_what_transformers_builds(config):
+    config = transformers.AutoConfig.for_model(**config)
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert sum(weight.size for weight in weights_of(describe(config.to_dict())).values()) == expected
+
+
+def test_plan_of_deepseek_v3(tmp_path, capsys):
+    transformers.DeepseekV3Config().save_pretrained(tmp_path)
+    assert nvfp4_rl(["plan", "qwen3_moe_nvfp4_rl.yaml", f"model.path={tmp_path}", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["expert_share"] * plan["parameters"] == pytest.approx(58 * 257 * 3 * 7168 * 2048)
+    assert plan["expert_share"] == pytest.approx(0.978, abs=0.001)
