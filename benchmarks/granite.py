@@ -6,28 +6,27 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.tables import Row, print_table
+from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.config.load import load_precision, load_recipe
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.distributed.dispatch import Feed
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.jobs.assembly import build_model, build_sampler
 from nvfp4_rl.jobs.inputs import load_chat, model_folder, with_commits
 from nvfp4_rl.jobs.planning import model_spec
-from nvfp4_rl.kernels.grouped import occupied
-from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection
 from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.rollout.weight_updates import update_sampler
@@ -45,6 +44,7 @@ class Subject:
     world: World
     chat: Chat
     model: LanguageModel
+    projections: dict[Weight, QuantizedProjection]
     problems: list[dict[str, str]]
 
     @classmethod
@@ -55,7 +55,8 @@ class Subject:
         blueprint = Blueprint(spec, resolve(recipe.precision, spec), world.device, exact=False, recompute=True)
         model = build_model(recipe, blueprint, world, model_folder(recipe))
         model.requantize()
-        return cls(recipe, world, load_chat(recipe, spec), model, problems)
+        projections = {weight: module for weight, module in model.named_weights() if weight.kind == "routed"}
+        return cls(recipe, world, load_chat(recipe, spec), model, projections, problems)
 
     def plain_text(self, rows: int, predictions: int = _ROW_TOKENS) -> list[Sample]:
         """The problems with their published solutions, end to end, cut into rows."""
@@ -76,18 +77,21 @@ class Subject:
         groups = sampler.generate(Request(prompt, [seed], *options) for seed, prompt in enumerate(prompts))
         return [Sample(np.array(c.tokens), np.arange(len(c.request.prompt), len(c.tokens))) for (c,) in groups]
 
-    @property
-    def projections(self) -> dict[Weight, ExpertLinear]:
-        return {weight: module for weight, module in self.model.named_weights() if isinstance(module, ExpertLinear)}
-
     def use(self, precision: Precision, in_bf16: Collection[Weight] = ()) -> None:
         plan = resolve(precision, self.model.blueprint.spec)
-        for weight, linear in self.projections.items():
+        for weight, quantized in self.projections.items():
+            place = weight.name.removesuffix(".weight")
             how = quantization("bf16" if weight in in_bf16 else plan.choices[weight.name].format, precision)
-            linear.quantization = how
-            if how and how.weights != linear.packed.scheme:
-                linear.packed.scheme = how.weights
-                linear.requantize()
+            if how is None:
+                plain = Bf16Projection(self.model.blueprint, weight, self.world.groups)
+                plain.weight = quantized.weight
+                self.model.set_submodule(place, plain)
+                continue
+            quantized.quantization = how
+            if how.weights != quantized.packed.scheme:
+                quantized.packed.scheme = how.weights
+                quantized.requantize()
+            self.model.set_submodule(place, quantized)
 
     @torch.no_grad()
     def logprobs(self, text: list[Sample]) -> Tensor:
@@ -153,16 +157,16 @@ def gradients(subject: Subject) -> Iterator[Row]:
         yield {"backward": mode, **{f"from {name}": _distance(gradient, other) for name, other in references.items()}}
 
 
-def _straight_through(linear: ExpertLinear, inputs: Any, outputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def _straight_through(linear: QuantizedProjection, inputs: tuple[Tensor, Feed], outputs: Scaled) -> Scaled:
     """Keep the projection's values, and take its gradient from autograd on a plain FP32 simulation."""
-    x, dispatch = inputs
+    x, feed = inputs
     values, row_scale = outputs
-    assert linear.quantization and linear.quantized
-    rows = quantize_rows(x.detach(), linear.quantization.activations).dequantize() + (x - x.detach())
-    rows = rows[dispatch.groups.source] if linear.takes_tokens else rows
+    assert linear.quantized
+    rounded = linear.backend.quantize(x.detach(), linear.quantization.activations).dequantize()
+    rows = feed.sort(rounded + (x - x.detach()))
     weights = (linear.quantized.dequantize().view(linear.shape) + (linear.weight - linear.weight.detach())).unbind()
-    product = torch.cat([rows[span] @ weights[expert].T for expert, span in occupied(dispatch.groups.offsets)])
-    return values.detach() + (product - product.detach()).to(values.dtype), row_scale
+    product = torch.cat([rows[span] @ weights[expert].T for expert, span in occupied(feed.layout.offsets)])
+    return Scaled(values.detach() + (product - product.detach()).to(values.dtype), row_scale)
 
 
 def _kl_meter(subject: Subject, text: list[Sample]) -> Callable[..., float]:

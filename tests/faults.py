@@ -78,10 +78,10 @@ def _freeze_at_version_2(patience, after_the_transfer):
 
 
 def miscompute_in_the_sampler():
-    from nvfp4_rl.engine import sampler
+    from nvfp4_rl.model.language_model import LanguageModel
 
-    score = sampler.score
-    sampler.score = lambda logits, *rest: score(logits * 1.0001, *rest)
+    logits = LanguageModel.logits
+    LanguageModel.logits = lambda model, hidden: logits(model, hidden) * 1.0001
 
 
 def run_out_of_memory_in_rollout_3():
@@ -109,20 +109,20 @@ def fail_to_write():
 
 
 def never_requantize():
-    from nvfp4_rl.model.experts import ExpertLinear
+    from nvfp4_rl.model.projection import QuantizedProjection
 
-    requantize = ExpertLinear.requantize
-    ExpertLinear.requantize = lambda linear: requantize(linear) if linear.quantized is None else None
+    requantize = QuantizedProjection.requantize
+    QuantizedProjection.requantize = lambda linear: requantize(linear) if linear.quantized is None else None
 
 
 def lose_the_experts_gradients():
-    from nvfp4_rl.kernels import grouped
+    from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection
     from nvfp4_rl.train.learner import Learner
 
     prepare = Learner.prepare
 
     def prepare_and_break(*arguments, **options):
-        grouped.add_grouped_weight_gradient = lambda *_: None
+        Bf16Projection.add_weight_gradient = QuantizedProjection.add_weight_gradient = lambda *_: None
         return prepare(*arguments, **options)
 
     Learner.prepare = prepare_and_break

@@ -10,9 +10,28 @@ from tests.processes import ROOT, run
 
 # A package may import only from those before it.
 ORDER = [
-    *("errors", "patches", "config", "quant", "algorithms", "families", "envs", "data", "kernels", "precision"),
-    *("distributed", "model", "integrations", "engine", "checkpoint", "report", "rollout", "train", "jobs"),
-    *("launch", "commands", "te"),
+    "errors",
+    "patches",
+    "config",
+    "quant",
+    "algorithms",
+    "families",
+    "envs",
+    "data",
+    "precision",
+    "backends",
+    "distributed",
+    "model",
+    "integrations",
+    "engine",
+    "checkpoint",
+    "report",
+    "rollout",
+    "train",
+    "jobs",
+    "launch",
+    "commands",
+    "te",
 ]
 WITHOUT_MEGATRON = set(ORDER[: ORDER.index("distributed")]) - {"data"}  # which reads Megatron's corpus format
 READ_THE_WHOLE_RECIPE = ("config", "jobs", "launch", "commands")

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
 from nvfp4_rl.checkpoint.megatron import read_weight
@@ -19,7 +20,6 @@ from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
@@ -74,7 +74,7 @@ def _tensors(source: Path, spec: ModelSpec, plan: PrecisionPlan, layout: str) ->
             yield naming.split(weight, values)
             continue
         # The call that the trainer makes, so these are the bytes that its sampler had.
-        q = quantize_rows(values.flatten(0, 1), how.weights, len(values))
+        q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values))
         assert isinstance(q, NVFP4Tensor)
         codes, scales = (naming.split(weight, part) for part in (q.codes, q.scales))
         tensors: dict[str, Tensor] = {}

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import psutil
 
+from nvfp4_rl.backends.hopper.limits import check_shapes
 from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.errors import PassingError, UserError
+from nvfp4_rl.errors import PassingError, UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_installed
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
@@ -63,16 +64,10 @@ def check_device(recipe: Recipe, spec: ModelSpec) -> None:
 
 
 def check_gpu_shapes(recipe: Recipe, spec: ModelSpec) -> None:
-    if spec.attention.head_size not in (32, 64, 128):
-        raise recipe.error("model", f"on a GPU head_dim must be 32, 64 or 128, not {spec.attention.head_size}.")
     plans = precision_plans(recipe, spec)
-    for plan in (plans.trainer, plans.sampler, plans.pretraining):
-        for choice in plan.choices.values():
-            multiples = (8, 8) if choice.format == "bf16" else (128, 64)
-            sizes = choice.weight.shape[1:]
-            if choice.weight.kind != "other" and any(size % step for size, step in zip(sizes, multiples, strict=True)):
-                problem = f"{choice.weight.label} is {sizes[0]} x {sizes[1]}, and the GPU's {choice.format} GEMM needs"
-                raise recipe.error("model", f"{problem} multiples of {multiples[0]} x {multiples[1]}.")
+    with blaming("model"):
+        for plan in (plans.trainer, plans.sampler, plans.pretraining):
+            check_shapes(spec, plan)
 
 
 def check_disk(recipe: Recipe, spec: ModelSpec) -> None:

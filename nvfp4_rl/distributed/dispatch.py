@@ -1,42 +1,85 @@
 """Moving tokens to the ranks that hold their experts, and the results back."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor
 
-from nvfp4_rl.kernels.routing import group_by_expert
+from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.operands import ExpertRows, Scaled
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Quantized, Scheme
 
 
 class Dispatch:
     """The plan for one layer's `[T, k]` choices. On a single rank it moves nothing and never waits for the host.
 
     Attributes:
-        groups: the rows that this rank's experts compute. Their `source` indexes what `send` returns.
+        layout: the rows that this rank's experts compute.
+        source: each of those rows' place in what `send` returns.
         rows: `[T, k]`, where each choice lies in what `collect` returns.
     """
 
-    def __init__(self, chosen: Tensor, experts: int, group: Any) -> None:
+    def __init__(self, backend: Backend, chosen: Tensor, experts: int, group: Any) -> None:
+        self._backend = backend
         self._group = group
-        ranks = group.size()
-        self._outgoing = self.groups = group_by_expert(chosen, experts)
+        self._outgoing = backend.group_by_expert(chosen, experts)
         self.rows = self._outgoing.rows
-        if ranks > 1:
+        self.layout = self._outgoing
+        if (ranks := group.size()) > 1:
             sent = self._outgoing.offsets.diff()
             received = all_to_all(group, sent)
             self._sent, self._received = torch.stack([sent, received]).view(2, ranks, -1).sum(2).tolist()
             local = torch.arange(experts, device=chosen.device) % (experts // ranks)
             arrivals = local.repeat_interleave(received, output_size=sum(self._received))
-            self.groups = group_by_expert(arrivals[:, None], experts // ranks)
+            self.layout = backend.group_by_expert(arrivals[:, None], experts // ranks)
+        self.source = self.layout.source
 
     def send(self, per_token: Tensor) -> Tensor:
         if self._group.size() == 1:
             return per_token
         return all_to_all(self._group, per_token[self._outgoing.source], self._received, self._sent)
 
+    def send_quantized(self, q: Quantized, scheme: Scheme) -> Quantized:
+        """Each token takes its FP32 scale along, even one that all of them share."""
+        *payload, amax = formats.to_parts(q)
+        parts = [*payload, amax.expand(len(q.codes)).contiguous()]
+        return formats.from_parts([self.send(part) for part in parts], scheme)
+
+    def sort(self, arrived: Tensor) -> Tensor:
+        return arrived.index_select(0, self.source)
+
     def collect(self, per_row: Tensor) -> Tensor:
         """Return computed rows to their tokens' ranks. Differentiable."""
         if self._group.size() == 1:
             return per_row
-        return all_to_all(self._group, per_row.index_select(0, self.groups.rows[:, 0]), self._sent, self._received)
+        return all_to_all(self._group, per_row.index_select(0, self.layout.rows[:, 0]), self._sent, self._received)
+
+    def return_gradient(self, per_row: Tensor) -> Tensor:
+        """The backward of `send` and `sort`: each token gets the sum over its rows."""
+        return self._backend.combine(Scaled(self.collect(per_row)), self.rows)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """Stands in for a `Dispatch` when the input is sorted by expert already, as the second projection's is."""
+
+    layout: ExpertRows
+    source = None
+
+    def send(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def send_quantized(self, q: Quantized, scheme: Scheme) -> Quantized:
+        return q
+
+    def sort(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def return_gradient(self, per_row: Tensor) -> Tensor:
+        return per_row
+
+
+Feed = Dispatch | InPlace  # how a projection's input reaches its experts

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.engine.requests import Completion
 from nvfp4_rl.engine.scheduler import SCRATCH_PAGE, Admission
-from nvfp4_rl.kernels.attention import PAGE
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.backends.operands import PAGE, Sequences
 from nvfp4_rl.engine.inputs import Inputs
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.engine.scheduler import Admission, Scheduler, pages_for
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.kernels.attention import PAGE, Sequences
-from nvfp4_rl.kernels.logprobs import score
-from nvfp4_rl.kernels.sampling import sample
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -158,9 +156,10 @@ class Sampler:
         hidden = self.model(Batch(given.tokens, given.positions, sequences, self._cache, given.slots, chosen=chosen))
         logits = self.model.logits(hidden[:, 0].index_select(0, given.rows))
         positions = given.positions.index_select(0, given.rows)
-        tokens = sample(logits, self.model.logit_temperature(given.temperatures), given.seeds, positions)
+        backend = self.model.blueprint.backend
+        tokens = backend.sample(logits, self.model.logit_temperature(given.temperatures), given.seeds, positions)
         scoring = self.model.logit_temperature(torch.where(given.temperatures > 0, given.temperatures, 1.0))
-        drawn = torch.stack([tokens.double(), score(logits, tokens, scoring)[0].double()])
+        drawn = torch.stack([tokens.double(), backend.score(logits, tokens, scoring).logprob.double()])
         return _Outputs(drawn, torch.stack(chosen, 1).short() if chosen else None)
 
 

@@ -3,10 +3,10 @@
 from collections import deque
 from dataclasses import dataclass
 
+from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.config.recipe import PREFILL_TOKENS
 from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.kernels.attention import PAGE
 
 SCRATCH_PAGE = 0  # takes the writes of the rows that pad a CUDA graph's batch
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from transformer_engine.pytorch.quantized_tensor import QuantizedTensorStorage, Quantizer
 from transformer_engine.pytorch.tensor.identity_tensor import IdentityQuantizer
 
-from nvfp4_rl.kernels.dequantize import dequantize_rows, gemm_operand
-from nvfp4_rl.kernels.linear import matmul
-from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.precision.schemes import Quantization
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Scheme
@@ -35,7 +33,7 @@ class _RowQuantizer(Quantizer):
         self.runs = runs
 
     def quantize_impl(self, tensor: Tensor) -> "_Packed":
-        q = quantize_rows(tensor.detach().flatten(0, -2), self.scheme, self.runs)
+        q = select_backend(tensor.device).quantize(tensor.detach().flatten(0, -2), self.scheme, self.runs)
         return _Packed(formats.to_parts(q), tensor.shape, tensor.dtype, tensor.device, self)
 
     def update_quantized(self, src: Tensor, dst: "_Packed", *, noop_flag: Tensor | None = None) -> "_Packed":
@@ -49,7 +47,8 @@ class _RowQuantizer(Quantizer):
         bias = args[6]  # the other arguments repeat parts of the two operands
         x, x_scale = qresult_x.operand()
         weight, weight_scale = qresult_w.operand()
-        product = matmul(x, weight, exact=False, dtype=torch.float32) * (x_scale[:, None] * weight_scale)
+        product = select_backend(x.device, exact=False).matmul(x, weight, torch.float32)
+        product = product * (x_scale[:, None] * weight_scale)
         return (product if bias is None else product + bias).to(out_dtype)
 
 
@@ -81,10 +80,11 @@ class _Packed(QuantizedTensorStorage):
         """Return the unscaled rows, and each one's outer scale."""
         q = self._quantized()
         only_expert = self.data.new_zeros(len(self.data), dtype=torch.int32)
-        return gemm_operand(q, None, self.scale.new_ones(1), only_expert, torch.bfloat16)
+        return select_backend(self.device).gemm_operand(q, None, self.scale.new_ones(1), only_expert, torch.bfloat16)
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        return dequantize_rows(self._quantized(), None, dtype or self.dtype).view(self.original_shape)
+        values = select_backend(self.device).dequantize(self._quantized(), None, dtype or self.dtype)
+        return values.view(self.original_shape)
 
     def update_usage(self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None) -> None:
         """There is no transposed copy to make or drop."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.integrations.te_recipes import te_recipe
-from nvfp4_rl.model.experts import expert_shards
+from nvfp4_rl.model.projection import expert_shards
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 

@@ -18,10 +18,9 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.model.batch import pack, to_device
-from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.precision.plan import frozen_weights
 from nvfp4_rl.quant import formats
 from nvfp4_rl.report.run_log import read_records
@@ -178,9 +177,9 @@ def check_checkpoint(trainer: Trainer, checkpoints: Checkpoints) -> None:
 
 
 def _is_stale(module: object) -> bool:
-    if not (isinstance(module, ExpertLinear) and module.quantization and module.quantized):
+    if not (isinstance(module, QuantizedProjection) and module.quantized):
         return False
-    fresh = quantize_rows(module.weight.detach().flatten(0, 1), module.quantization.weights, module.shape[0])
+    fresh = module.quantize_weights()
     return not all(map(torch.equal, formats.to_parts(fresh), formats.to_parts(module.quantized)))
 
 

@@ -5,8 +5,7 @@ from typing import Any
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
-from nvfp4_rl.kernels.attention import attention
-from nvfp4_rl.kernels.rotary import Rotary, rotary_table, split_heads, split_heads_into
+from nvfp4_rl.backends.operands import Rotary, rotary_table
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.unquantized import Bias, Linear, RMSNorm
@@ -19,7 +18,7 @@ class SelfAttention(MegatronModule):
         heads = spec.attention
         name = f"decoder.layers.{layer}.self_attention"
         self.layer = layer
-        self.exact = blueprint.exact
+        self.backend = blueprint.backend
         self.eps = spec.norm_eps
         self.scale = heads.scale
         self.fused_shape = (heads.kv_heads, heads.heads // heads.kv_heads + 2, heads.head_size)
@@ -36,8 +35,8 @@ class SelfAttention(MegatronModule):
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
         rotary = Rotary(self.table, q_norm, k_norm, self.eps)
         if batch.cache is None or batch.slots is None:
-            q, k, v = split_heads(qkv, batch.positions, rotary, self.exact)
+            q, k, v = self.backend.split_heads(qkv, batch.positions, rotary)
         else:
             k, v = batch.cache[self.layer]
-            q = split_heads_into(qkv, batch.positions, rotary, self.exact, k, v, batch.slots)
-        return self.linear_proj(attention(q, k, v, batch.sequences, self.scale, self.exact).flatten(1))
+            q = self.backend.split_heads_into(qkv, batch.positions, rotary, k, v, batch.slots)
+        return self.linear_proj(self.backend.attention(q, k, v, batch.sequences, self.scale).flatten(1))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvfp4_rl.kernels.attention import Sequences
+from nvfp4_rl.backends.operands import Sequences
 
 
 @dataclass(frozen=True)

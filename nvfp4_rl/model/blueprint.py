@@ -1,9 +1,12 @@
 """What the layer spec hands to every module."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 
@@ -18,6 +21,10 @@ class Blueprint:
     value_head: bool = False
     packed_only: bool = False  # a sampler keeps no BF16 original of a quantized weight
     dtype: torch.dtype = torch.bfloat16
+
+    @cached_property
+    def backend(self) -> Backend:
+        return select_backend(self.device, self.exact)
 
     def parameter(self, module: str) -> torch.nn.Parameter:
         """Allocate a module's weight, in the shape that the model's definition gives it."""

@@ -11,12 +11,12 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
+from nvfp4_rl.backends.differentiable import linear, token_logprobs
 from nvfp4_rl.families.weights import EMBEDDING, Weight
-from nvfp4_rl.kernels import linear, logprobs
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.layer import DecoderLayer
+from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection
 from nvfp4_rl.model.unquantized import RMSNorm
 
 
@@ -53,7 +53,7 @@ class LanguageModel(GPTModel):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return FP32 logits, still to be divided by `logit_temperature`."""
-        return linear.matmul(hidden, self.shared_or_own_head(), self.blueprint.exact, torch.float32)
+        return self.blueprint.backend.matmul(hidden, self.shared_or_own_head(), torch.float32)
 
     def logit_temperature(self, temperature: Tensor) -> Tensor:
         return temperature * self.blueprint.spec.logit_divisor
@@ -61,10 +61,10 @@ class LanguageModel(GPTModel):
     def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Return the differentiable log-probabilities of `tokens`, and the entropies."""
         divisor = self.logit_temperature(torch.full(tokens.shape, temperature, device=tokens.device))
-        return logprobs.token_logprobs(hidden, self.shared_or_own_head(), tokens, divisor, self.blueprint.exact)
+        return token_logprobs(self.blueprint.backend, hidden, self.shared_or_own_head(), tokens, divisor)
 
     def values(self, hidden: Tensor) -> Tensor:
-        return linear.linear(hidden, self.value_head, self.blueprint.exact, torch.float32)[:, 0]
+        return linear(self.blueprint.backend, hidden, self.value_head, torch.float32)[:, 0]
 
     def shared_or_own_head(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
@@ -86,7 +86,7 @@ class LanguageModel(GPTModel):
     def requantize(self) -> None:
         """Quantize the expert weights that may have changed."""
         for module in self.modules():
-            if isinstance(module, ExpertLinear) and (module.weight.requires_grad or module.quantized is None):
+            if isinstance(module, QuantizedProjection) and (module.weight.requires_grad or module.quantized is None):
                 module.requantize()
 
     @torch.no_grad()
@@ -119,7 +119,7 @@ class LanguageModel(GPTModel):
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
         for name, module in self.named_modules():
-            if getattr(module, "weight", None) is not None or isinstance(module, ExpertLinear):
+            if getattr(module, "weight", None) is not None or isinstance(module, PackedProjection):
                 yield name, module
 
 

@@ -12,7 +12,6 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from nvfp4_rl.distributed.dispatch import Dispatch
-from nvfp4_rl.kernels.routing import top_experts
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import Experts
@@ -25,6 +24,7 @@ class MixtureOfExperts(MegatronModule):
         name = f"decoder.layers.{layer}.mlp"
         self.spec = blueprint.spec.moe
         self.layer = layer
+        self.backend = blueprint.backend
         self.expert_group = groups.ep
         self.router = Linear(blueprint, f"{name}.router")
         self.experts = Experts(config, blueprint, f"{name}.experts", groups)
@@ -35,17 +35,18 @@ class MixtureOfExperts(MegatronModule):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         chosen, probs = self._route(x, batch)
-        routed = self.experts(x, probs, Dispatch(chosen, self.spec.experts, self.expert_group))
+        routed = self.experts(x, probs, Dispatch(self.backend, chosen, self.spec.experts, self.expert_group))
         if not self.spec.shared:
             return routed
         gate = self.shared_gate(x, torch.float32).double().sigmoid().float()
-        return routed + self.shared_experts(x, gate, Dispatch(torch.zeros_like(chosen[:, :1]), 1, self.own_group))
+        all_to_one = Dispatch(self.backend, torch.zeros_like(chosen[:, :1]), 1, self.own_group)
+        return routed + self.shared_experts(x, gate, all_to_one)
 
     def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each token's `[T, top_k]` experts, and their weights."""
         logits = self.router(x, torch.float32)
         if batch.routes is None:
-            chosen = top_experts(logits.detach(), self.spec.top_k)
+            chosen = self.backend.top_experts(logits.detach(), self.spec.top_k)
         else:
             chosen = batch.routes[:, self.layer].long()
         if batch.chosen is not None:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from nvfp4_rl.kernels.linear import linear
-from nvfp4_rl.kernels.norm import rms_norm
+from nvfp4_rl.backends.differentiable import linear
 from nvfp4_rl.model.blueprint import Blueprint
 
 
@@ -12,10 +11,10 @@ class Linear(torch.nn.Module):
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         super().__init__()
         self.weight = blueprint.parameter(name)
-        self.exact = blueprint.exact
+        self.backend = blueprint.backend
 
     def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return linear(x, self.weight, self.exact, dtype)
+        return linear(self.backend, x, self.weight, dtype)
 
 
 class Bias(torch.nn.Module):
@@ -28,8 +27,8 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         super().__init__()
         self.weight = blueprint.parameter(name)
-        self.exact = blueprint.exact
+        self.backend = blueprint.backend
         self.eps = blueprint.spec.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, self.exact)
+        return self.backend.rms_norm(x, self.weight, self.eps)

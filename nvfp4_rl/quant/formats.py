@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nvfp4_rl.quant import fp8, nvfp4
 from nvfp4_rl.quant.fp8 import FP8Scheme, FP8Tensor
+from nvfp4_rl.quant.minifloat import E2M1_MAX, E4M3_MAX
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 
 Quantized = NVFP4Tensor | FP8Tensor
@@ -15,6 +16,18 @@ Scheme = NVFP4Scheme | FP8Scheme
 
 def encode(x: Tensor, amax: Tensor, scheme: Scheme) -> Quantized:
     return nvfp4.encode(x, amax, scheme) if isinstance(scheme, NVFP4Scheme) else fp8.encode(x, amax)
+
+
+def amax_of_runs(x: Tensor, runs: int) -> Tensor:
+    """Return the largest magnitude in each of `runs` equal runs of rows."""
+    if not len(x):
+        return x.new_zeros(runs, dtype=torch.float32)
+    low, high = torch.aminmax(x.reshape(runs, -1), dim=1)
+    return torch.maximum(low.abs(), high.abs()).float()
+
+
+def peak(q: Quantized) -> float:
+    return E2M1_MAX * q.bound if isinstance(q, NVFP4Tensor) else E4M3_MAX
 
 
 def unscaled(q: Quantized) -> Tensor:

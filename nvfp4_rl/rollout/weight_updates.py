@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
-from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
@@ -33,8 +33,8 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
     holders = {weight.name: module for weight, module in model.named_weights()}
     for name, parts in weights:
         module = holders[name]
-        if isinstance(module, ExpertLinear) and module.quantization:
-            module.packed.load(formats.from_parts(parts, module.quantization.weights))
+        if isinstance(module, PackedProjection):
+            module.load(parts)
         else:
             module.weight.copy_(parts[0])
         del parts  # or two gathered parameters would be alive at once
@@ -43,7 +43,7 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
 def gather_weights(
     trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, list[Tensor]]]:
-    """Yield every whole parameter on every rank, in the format that `policy` gives it."""
+    """Yield every whole parameter on every rank, in the format that `plan` gives it."""
     # Not under `torch.no_grad`, whose wrapper would hold each parameter until the next one is gathered.
     groups = trained.pg_collection
     holders = {weight.name: module for weight, module in trained.named_weights()}
@@ -53,7 +53,7 @@ def gather_weights(
             continue
         owner = choice.weight.stage(layers)
         if owner == groups.pp.rank():
-            parts = _local_parts(holders[name], _scheme(choice, plan))
+            parts = _local_parts(trained.blueprint.backend, holders[name], _scheme(choice, plan))
         else:
             parts = empty_parts(choice, plan, trained.blueprint, groups.ep.size())
         if groups.pp.size() > 1:
@@ -75,12 +75,12 @@ def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, exper
     return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
 
 
-def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
+def _local_parts(backend: Backend, module: Any, scheme: Scheme | None) -> list[Tensor]:
     if scheme is None:
         return [module.weight.data]
-    if isinstance(module, ExpertLinear) and module.quantized and module.packed.scheme == scheme:
+    if isinstance(module, QuantizedProjection) and module.quantized and module.packed.scheme == scheme:
         return formats.to_parts(module.quantized)
-    return formats.to_parts(quantize_rows(module.weight.data.flatten(0, 1), scheme, len(module.weight)))
+    return formats.to_parts(backend.quantize(module.weight.data.flatten(0, 1), scheme, len(module.weight)))
 
 
 def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:

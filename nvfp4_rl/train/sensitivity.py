@@ -7,16 +7,15 @@ itself sampled. Rows are taken to err independently, and changes of routing are 
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nvfp4_rl.distributed.dispatch import Feed
 from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.kernels.grouped import grouped_matmul
-from nvfp4_rl.model.experts import ExpertLinear
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 
@@ -39,12 +38,14 @@ def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[S
     return dict(zip(weights, (totals / sum(len(sample.scored) for sample in samples)).tolist(), strict=True))
 
 
-def _watch(total: Tensor, linear: ExpertLinear, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
-    x, dispatch = inputs
+def _watch(
+    total: Tensor, projection: QuantizedProjection, inputs: tuple[Tensor, Feed], outputs: tuple[Tensor, Tensor]
+) -> None:
+    x, feed = inputs
     values, row_scale = outputs
     with torch.no_grad():
-        rows = dispatch.send(x)[dispatch.groups.source] if linear.takes_tokens else x
-        unquantized = grouped_matmul(rows, linear.weight, dispatch.groups.offsets, exact=False)
+        rows = feed.sort(feed.send(x))
+        unquantized = projection.backend.grouped_matmul(rows, projection.weight, feed.layout.offsets)
         delta = (values * row_scale[:, None] - unquantized).to(values.dtype)
 
     def add(grad: Tensor) -> None:

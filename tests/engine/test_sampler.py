@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.scheduler import SCRATCH_PAGE, Scheduler, pages_for
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.kernels.attention import PAGE
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import random_model, random_tokens, sampler_for
 from tests.processes import TINY

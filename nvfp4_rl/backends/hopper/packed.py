@@ -1,4 +1,4 @@
-"""The experts' forward GEMM on quantized weights: through Humming on Hopper, on decoded copies on a CPU."""
+"""The experts' forward GEMM on quantized weights, by Humming's kernel on the packed bytes."""
 
 import json
 from functools import cache
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4_rl.kernels.grouped import grouped_matmul
+from nvfp4_rl.backends.interface import PackedWeights
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
@@ -16,47 +16,14 @@ _COMPUTE = json.dumps({"gemm_type": "grouped_contiguous", "use_batch_invariant":
 _ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows per expert on average, tile)
 
 
-class PackedWeights(torch.nn.Module):
-    """One projection of every local expert, `[E, N, K]`, in the form that its GEMM reads.
-
-    Loading writes in place, so CUDA graphs stay valid across weight updates.
-    """
-
-    outer_scale: Tensor  # [E]: the factor that the GEMM leaves out
-
-    def __init__(self, shape: tuple[int, int, int], scheme: Scheme, device: torch.device) -> None:
-        super().__init__()
-        self.shape = shape
-        self.scheme = scheme
-        experts, outputs, inputs = shape
-        if device.type == "cuda":
-            self.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))
-            examples = self._gemm_tensors(formats.empty(experts * outputs, inputs, experts, scheme, device))
-            # Some are views, and a view keeps its base alive when a sampler moves it into releasable memory.
-            tensors = {name: torch.empty_like(example) for name, example in examples.items()}
-        else:
-            tensors = {"decoded": torch.empty(shape, dtype=torch.bfloat16)}
-        self.operands = tensors
-        self.register_buffer("outer_scale", torch.empty(experts, device=device), persistent=False)
-        for name, tensor in tensors.items():  # under another name, or "weight" would pass for a parameter's
-            self.register_buffer(f"operand_{name}", tensor, persistent=False)
-
-    def load(self, q: Quantized) -> None:
-        """Take the weights as `[E * N, K]`, with one `amax` for each expert."""
-        self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
-        for name, tensor in self._gemm_tensors(q).items():
-            self.operands[name].copy_(tensor)
-
-    def forward(self, x: Tensor, offsets: Tensor, exact: bool) -> Tensor:
-        """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
-        if not x.is_cuda:
-            return grouped_matmul(x, self.operands["decoded"], offsets, exact)
+class HummingWeights(PackedWeights):
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         if not len(x):
             return x.new_empty(0, self.shape[1])
         from humming.ops import humming_gemm
 
         return humming_gemm(
-            layer_config=self.humming.to_str(),
+            layer_config=self._layer.to_str(),
             compute_config=_COMPUTE,
             tuning_config=_schedule(-(-len(x) // self.shape[0]), self.shape[1], self.scheme),
             inputs=x,
@@ -64,9 +31,17 @@ class PackedWeights(torch.nn.Module):
             **self.operands,
         )
 
-    def _gemm_tensors(self, q: Quantized) -> dict[str, Tensor]:
-        if not q.codes.is_cuda:
-            return {"decoded": formats.unscaled(q).view(self.shape)}
+    @property
+    def _layer(self) -> Any:
+        return _humming_config(self.shape, isinstance(self.scheme, NVFP4Scheme))
+
+    def _allocate(self, device: torch.device) -> dict[str, Tensor]:
+        experts, outputs, inputs = self.shape
+        examples = self._as_operands(formats.empty(experts * outputs, inputs, experts, self.scheme, device))
+        # Some are views, and a view keeps its base alive when a sampler moves it into releasable memory.
+        return {name: torch.empty_like(example) for name, example in examples.items()}
+
+    def _as_operands(self, q: Quantized) -> dict[str, Tensor]:
         from humming.transform import transform_humming_tensors
 
         stacked = (*self.shape[:2], -1)
@@ -75,7 +50,7 @@ class PackedWeights(torch.nn.Module):
             tensors |= {"weight_scale": q.scales.view(stacked), "weight_scale_2": torch.ones_like(q.amax)}
         else:
             tensors["weight_scale"] = q.amax.new_ones(*self.shape[:2], 1, dtype=torch.bfloat16)
-        return transform_humming_tensors(self.humming, tensors, already_padded=True)
+        return transform_humming_tensors(self._layer, tensors, already_padded=True)
 
 
 @cache

@@ -3,9 +3,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from nvfp4_rl.kernels.attention import PAGE, Sequences, attention
-from nvfp4_rl.kernels.norm import rms_norm
-from nvfp4_rl.kernels.rotary import Rotary, rotary_table, split_heads, split_heads_into
+from nvfp4_rl.backends.operands import PAGE, Rotary, Sequences, rotary_table
+from nvfp4_rl.backends.reference import Reference
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
 HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64)])
@@ -24,22 +23,22 @@ def textbook_attention(q, k, v, scale):
 
 
 @HEADS
-def test_packed_attention_and_its_gradients(device, heads, groups, size):
+def test_packed_attention_and_its_gradients(backend, device, heads, groups, size):
     lengths = [1, 150, 64, 7]
     qkv = [randn(sum(lengths), count, size, device=device) for count in (heads, groups, groups)]
     wide = wide_copies(*qkv)
     parts = zip(*(x.split(lengths) for x in wide), strict=True)
     expected = torch.cat([textbook_attention(*part, size**-0.5) for part in parts])
-    actual = attention(*qkv, sequences_of(lengths, lengths, device), size**-0.5, True)
+    actual = backend.attention(*qkv, sequences_of(lengths, lengths, device), size**-0.5)
     assert_same_function([actual], qkv, [expected], wide)
 
 
 @HEADS
 @torch.no_grad()
-def test_decode_and_prefill_equal_the_packed_forward(device, heads, groups, size):
-    length = 66 * PAGE if device.type == "cuda" else 3 * PAGE
+def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, groups, size):
+    length = 3 * PAGE if isinstance(backend, Reference) else 66 * PAGE
     q, k, v = (randn(5 + length, count, size, device=device, scale=2) for count in (heads, groups, groups))
-    expected = attention(q, k, v, sequences_of([5, length], [5, length], device), size**-0.5, True)[5:]
+    expected = backend.attention(q, k, v, sequences_of([5, length], [5, length], device), size**-0.5)[5:]
 
     pages = torch.randperm(length // PAGE, device=device)
     cache = [x[5:].unflatten(0, (-1, PAGE))[pages.argsort()].flatten(0, 1) for x in (k, v)]
@@ -47,13 +46,13 @@ def test_decode_and_prefill_equal_the_packed_forward(device, heads, groups, size
     for queries in ([1] * len(ends), [1, 2, 3, 40, 100, 17, length]):
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))
-        assert_same_bits(attention(q[5:][rows], *cache, sequences, size**-0.5, True), expected[rows])
-        assert_near(attention(q[5:][rows], *cache, sequences, size**-0.5, False), expected[rows])
+        assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
+        assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
 
 
 @HEADS
 @pytest.mark.parametrize("normed", [True, False])
-def test_qk_norm_and_rotation(device, heads, groups, size, normed):
+def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed):
     qkv = randn(19, groups, heads // groups + 2, size, device=device)
     norms = [randn(size, device=device) for _ in range(2 * normed)]
     positions = torch.randint(0, 5000, (19,), dtype=torch.int32)
@@ -67,22 +66,22 @@ def test_qk_norm_and_rotation(device, heads, groups, size, normed):
 
     expected = [rotated(wide[:, :, :-2].flatten(1, 2), 0), rotated(wide[:, :, -2], 1), wide[:, :, -1]]
     rotary = Rotary(rotary_table(5000, size, 1e6, device), *(norms or [None, None]), 1e-6)
-    actual = split_heads(qkv, positions.to(device), rotary, True)
+    actual = backend.split_heads(qkv, positions.to(device), rotary)
     assert_same_function(actual, [qkv, *norms], expected, [wide, *wide_norms])
 
     keys, values = torch.zeros(2, 8, groups, size, dtype=qkv.dtype, device=device)
     slots = torch.tensor([5, 2], dtype=torch.int32, device=device)
     with torch.no_grad():
-        queries = split_heads_into(qkv[3:5], positions[3:5].to(device), rotary, True, keys, values, slots)
+        queries = backend.split_heads_into(qkv[3:5], positions[3:5].to(device), rotary, keys, values, slots)
     for cached, whole in zip((queries, keys[slots], values[slots]), actual, strict=True):
         assert_same_bits(cached, whole[3:5])
 
 
-def test_rms_norm_is_batch_invariant_with_and_without_autograd(device):
+def test_rms_norm_is_batch_invariant_with_and_without_autograd(backend, device):
     x, weight = randn(3000, 2048, device=device), randn(2048, device=device)
-    whole = rms_norm(x, weight, 1e-6, True)
+    whole = backend.rms_norm(x, weight, 1e-6)
     wide_x, wide_weight = wide_copies(x, weight)
     assert_near(whole, wide_x / wide_x.square().mean(1, keepdim=True).sqrt() * wide_weight)
     with torch.no_grad():
         for count in (1, 7, 64, 1025):
-            assert_same_bits(rms_norm(x[-count:], weight, 1e-6, True), whole[-count:])
+            assert_same_bits(backend.rms_norm(x[-count:], weight, 1e-6), whole[-count:])

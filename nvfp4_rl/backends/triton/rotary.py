@@ -1,11 +1,5 @@
-"""From the fused QKV projection to attention's operands: QK norm, rotary embedding and cache write.
+"""From the fused QKV projection to attention's operands: QK norm, rotary embedding and cache write."""
 
-Axes: T tokens, V key/value heads, G query heads for each of those, D head size. As in Megatron, the
-projection is `[T, V, G + 2, D]`: a group's queries, then its key, then its value.
-"""
-
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,48 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.kernels.norm import widened_rms_norm
+from nvfp4_rl.backends.operands import Rotary
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 
 
-@dataclass(frozen=True)
-class Rotary:
-    table: Tensor  # [positions, D]: the cosines, then the sines
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    eps: float
-
-
-@cache
-def rotary_table(positions: int, head_size: int, theta: float, device: torch.device) -> Tensor:
-    """The angles are FP32 products, as in transformers: pretrained weights have learned that rounding."""
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
-    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    return torch.cat([angles.cos(), angles.sin()], 1).float().to(device)
-
-
-def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Return queries `[T, V * G, D]`, and keys and values `[T, V, D]`."""
-    if qkv.is_cuda:
-        return _SplitHeads.apply(qkv, rotary.q_norm, rotary.k_norm, positions, rotary)
-    cos, sin = rotary.table[positions, None].chunk(2, dim=2)
-
-    def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
-        wide = heads if norm is None else widened_rms_norm(heads, norm, rotary.eps, exact)
-        first, second = wide.chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(qkv.dtype)
-
-    return (rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm), qkv[:, :, -1])
+def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    return _SplitHeads.apply(qkv, rotary.q_norm, rotary.k_norm, positions, rotary)
 
 
 def split_heads_into(
-    qkv: Tensor, positions: Tensor, rotary: Rotary, exact: bool, keys: Tensor, values: Tensor, slots: Tensor
+    qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
-    """Return the queries, and write each token's key and value to its slot. Not differentiable."""
-    if not qkv.is_cuda:
-        queries, keys[slots], values[slots] = split_heads(qkv, positions, rotary, exact)
-        return queries
     tokens, groups, heads, size = qkv.shape
     queries = qkv.new_empty(tokens, groups * (heads - 2), size)
     _forward_kernel[(tokens,)](
@@ -85,7 +49,7 @@ class _SplitHeads(torch.autograd.Function):
         ctx.rotary = rotary
         keys, values = (qkv.new_empty(qkv[:, :, 0].shape) for _ in range(2))
         slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
-        return split_heads_into(qkv, positions, rotary, True, keys, values, slots), keys, values
+        return split_heads_into(qkv, positions, rotary, keys, values, slots), keys, values
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,11 +1,7 @@
 import pytest
 import torch
 
-from nvfp4_rl.kernels.dequantize import gemm_operand
-from nvfp4_rl.kernels.grouped import add_grouped_weight_gradient, grouped_input_gradient, grouped_matmul
-from nvfp4_rl.kernels.linear import linear, matmul
-from nvfp4_rl.kernels.packed_gemm import PackedWeights
-from nvfp4_rl.kernels.quantize import quantize_rows
+from nvfp4_rl.backends.differentiable import linear
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -18,22 +14,27 @@ def offsets_of(counts, device):
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_linear(device, exact):
+def test_linear(backend, device, exact):
     x, weight = randn(37, 96, device=device), randn(259, 96, device=device)
     wide_x, wide_weight = wide_copies(x, weight)
-    assert_same_function([linear(x, weight, exact)], [x, weight], [wide_x @ wide_weight.T], [wide_x, wide_weight])
+    assert_same_function(
+        [linear(backend if exact else backend.fastest, x, weight)],
+        [x, weight],
+        [wide_x @ wide_weight.T],
+        [wide_x, wide_weight],
+    )
 
 
 @pytest.mark.parametrize(("outputs", "dtype"), [(5120, torch.bfloat16), (128, torch.float32)])
-def test_matmul_is_batch_invariant(device, outputs, dtype):
+def test_matmul_is_batch_invariant(backend, device, outputs, dtype):
     rows, depth = (4096, 2048) if device.type == "cuda" else (200, 256)
     x, weight = randn(rows, depth, device=device).detach(), randn(outputs, depth, device=device).detach()
-    whole = matmul(x, weight, True, dtype)
+    whole = backend.matmul(x, weight, dtype)
     for count in (1, 17, 64, 130, 500):
-        assert_same_bits(matmul(x[-count:], weight, True, dtype), whole[-count:])
+        assert_same_bits(backend.matmul(x[-count:], weight, dtype), whole[-count:])
 
 
-def test_grouped_gemms_with_an_idle_expert(device):
+def test_grouped_gemms_with_an_idle_expert(backend, device):
     counts = [5, 0, 131, 1]
     x, weights, grad = (randn(*s, device=device).detach() for s in [(137, 128), (4, 192, 128), (137, 192)])
     wide_x, wide_weights = wide_copies(x, weights)
@@ -41,45 +42,45 @@ def test_grouped_gemms_with_an_idle_expert(device):
     expected.backward(grad.cpu().double())
 
     offsets, total = offsets_of(counts, device), torch.ones(weights.shape, device=device)
-    add_grouped_weight_gradient(total, grad, x, offsets)
-    assert_near(grouped_matmul(x, weights, offsets, True), expected)
-    assert_near(grouped_input_gradient(grad, weights, offsets), wide_x.grad)
+    backend.add_grouped_weight_gradient(total, grad, x, offsets)
+    assert_near(backend.grouped_matmul(x, weights, offsets), expected)
+    assert_near(backend.grouped_input_gradient(grad, weights, offsets), wide_x.grad)
     assert_near(total, wide_weights.grad + 1, 1e-5)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
 @pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128)], ids=str)
-def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(scheme, shape):
+def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, scheme, shape):
     experts, outputs, inputs = shape
-    device = torch.device("cuda")
+    device = hopper.device
     # Small blocks give subnormal block scales, which 4-bit kernels have been known to lose.
     sizes = 2.0 ** torch.randint(-18, 1, (experts * outputs, inputs // 16), device=device).repeat_interleave(16, 1)
-    q = quantize_rows((torch.randn(sizes.shape, device=device) * sizes).bfloat16(), scheme, experts)
-    packed = PackedWeights(shape, scheme, device)
+    q = hopper.quantize((torch.randn(sizes.shape, device=device) * sizes).bfloat16(), scheme, experts)
+    packed = hopper.packed_weights(shape, scheme)
     packed.load(q)
     decoded = formats.unscaled(q).bfloat16().view(shape)
-    x = formats.unscaled(quantize_rows(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
-    whole = grouped_matmul(x, decoded, offsets_of([600] * experts, device), True).view(experts, 600, -1)
+    x = formats.unscaled(hopper.quantize(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
+    whole = hopper.grouped_matmul(x, decoded, offsets_of([600] * experts, device)).view(experts, 600, -1)
     for count in (1, 8, 20, 100, 600):
         rows, offsets = (x.view(experts, 600, -1)[:, :count].flatten(0, 1), offsets_of([count] * experts, device))
-        assert_same_bits(packed(rows.contiguous(), offsets, True), whole[:, :count].flatten(0, 1))
-        assert_same_bits(grouped_matmul(rows.contiguous(), decoded, offsets, True), whole[:, :count].flatten(0, 1))
+        assert_same_bits(packed(rows.contiguous(), offsets), whole[:, :count].flatten(0, 1))
+        assert_same_bits(hopper.grouped_matmul(rows.contiguous(), decoded, offsets), whole[:, :count].flatten(0, 1))
 
 
 @pytest.mark.parametrize(("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")])
-def test_expert_gemm_equals_transformer_engine(device, name, x_mode, w_mode):
+def test_expert_gemm_equals_transformer_engine(backend, device, name, x_mode, w_mode):
     def padded_and_quantized(side, mode, runs):
         matrix, error = VECTORS[f"{name}.{side}"], MODES[mode]["four_over_six"]
         matrix = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % 128, 0, -len(matrix) % 128))
         scheme = NVFP4Scheme(error and error.lower(), MODES[mode]["e4m3_max"])
-        return quantize_rows(matrix.to(device), scheme, runs), scheme
+        return backend.quantize(matrix.to(device), scheme, runs), scheme
 
     (x, _), (w, scheme) = padded_and_quantized("x", x_mode, None), padded_and_quantized("w", w_mode, 1)
-    packed = PackedWeights((1, len(w.codes), formats.width(w)), scheme, device)
+    packed = backend.packed_weights((1, len(w.codes), formats.width(w)), scheme)
     packed.load(w)
     expert = torch.zeros(len(x.codes), dtype=torch.int32, device=device)
-    values, row_scale = gemm_operand(x, None, packed.outer_scale, expert, torch.bfloat16)
-    product = packed(values, offsets_of([len(values)], device), True) * row_scale[:, None]
+    values, row_scale = backend.gemm_operand(x, None, packed.outer_scale, expert, torch.bfloat16)
+    product = packed(values, offsets_of([len(values)], device)) * row_scale[:, None]
     expected = VECTORS[f"{name}.y_fp32"]
     assert_near(product[: len(expected), : expected.shape[1]], expected, 2**-8)

@@ -1,27 +1,14 @@
 """Choosing experts, and sorting rows by expert, without atomics and without waiting for the host."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Groups:
-    """`T * k` choices laid out as rows, sorted by expert and within an expert by token. All int32."""
-
-    offsets: Tensor  # [E + 1]: expert e has the rows offsets[e]:offsets[e + 1]
-    source: Tensor  # [T * k]: each row's token
-    expert: Tensor  # [T * k]: each row's expert
-    rows: Tensor  # [T, k]: each choice's row
+from nvfp4_rl.backends.operands import ExpertRows
 
 
 def top_experts(logits: Tensor, count: int) -> Tensor:
-    """Return `[T, count]` experts, best first. Ties go to the lower index, which `topk` does not promise."""
-    if not logits.is_cuda:
-        return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
     tokens, experts = logits.shape
     chosen = logits.new_empty(tokens, count, dtype=torch.int64)
     _top_kernel[(tokens,)](
@@ -35,17 +22,10 @@ def top_experts(logits: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def group_by_expert(chosen: Tensor, experts: int) -> Groups:
-    """Sort the `[T, k]` choices among `experts`."""
+def group_by_expert(chosen: Tensor, experts: int) -> ExpertRows:
     choices = chosen.numel()
     per_token = chosen.shape[1]
-    if not chosen.is_cuda or not choices:
-        sorted_experts, order = chosen.flatten().sort(stable=True)
-        bounds = torch.arange(experts + 1, device=chosen.device)
-        offsets = torch.searchsorted(sorted_experts, bounds)
-        rows = order.argsort().view_as(chosen)
-        return Groups(offsets.int(), (order // per_token).int(), sorted_experts.int(), rows.int())
-    groups = Groups(
+    layout = ExpertRows(
         offsets=chosen.new_empty(experts + 1, dtype=torch.int32),
         source=chosen.new_empty(choices, dtype=torch.int32),
         expert=chosen.new_empty(choices, dtype=torch.int32),
@@ -54,16 +34,16 @@ def group_by_expert(chosen: Tensor, experts: int) -> Groups:
     lanes, warps = (512, 4) if choices <= 2048 else (4096, 16)
     _sort_kernel[(experts,)](
         chosen_ptr=chosen.contiguous(),
-        offsets_ptr=groups.offsets,
-        source_ptr=groups.source,
-        expert_ptr=groups.expert,
-        rows_ptr=groups.rows,
+        offsets_ptr=layout.offsets,
+        source_ptr=layout.source,
+        expert_ptr=layout.expert,
+        rows_ptr=layout.rows,
         choices=choices,
         PER_TOKEN=per_token,
         LANES=lanes,
         num_warps=warps,
     )
-    return groups
+    return layout
 
 
 @triton.jit

@@ -13,21 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nvfp4_rl.kernels import (
-    attention,
-    combine,
-    dequantize,
-    grouped,
-    linear,
-    logprobs,
-    rotary,
-    routing,
-    sampling,
-    swiglu,
-)
-from nvfp4_rl.kernels.packed_gemm import PackedWeights, _humming_config
-from nvfp4_rl.kernels.quantize import quantize_rows
-from nvfp4_rl.quant import formats
+from nvfp4_rl.backends.differentiable import combine, swiglu
+from nvfp4_rl.backends.hopper.backend import Hopper
+from nvfp4_rl.backends.operands import Rotary, Scaled, ScoreGradients, Sequences
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
@@ -44,6 +32,7 @@ H100 = SimpleNamespace(
     max_smem_size=232448,
 )
 HIDDEN, EXPERT_SIZE, EXPERTS, VOCABULARY = 2048, 768, 128, 151936
+HOPPER = Hopper(torch.device("cpu"))  # nothing runs, so the tensors may lie anywhere
 SCHEMES = (NVFP4Scheme("mse", 256), FP8Scheme())
 
 
@@ -98,49 +87,45 @@ def forward_and_backward(*outputs):
 
 
 def attention_kernels():
-    norms = rotary.Rotary(torch.zeros(4, 128), bf16(128), bf16(128), 1e-6)
-    q, k, v = rotary.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), norms, exact=True)
+    rotary = Rotary(torch.zeros(4, 128), bf16(128), bf16(128), 1e-6)
+    q, k, v = HOPPER.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
-    attention.attention(q, k, v, attention.Sequences(int32(0, 16), int32(16), 16), 1.0, exact=True)
-    paged = attention.Sequences(int32(0, 1), int32(16), 1, int32(0)[None])
-    attention.attention(q[:1], k, v, paged, 1.0, exact=False)
+    HOPPER.attention(q, k, v, Sequences(int32(0, 16), int32(16), 16), 1.0)
+    HOPPER.fastest.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), 1, int32(0)[None]), 1.0)
 
 
 def token_kernels():
-    linear.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), exact=True)
+    HOPPER.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), torch.bfloat16)
     logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
-    sampling.sample(logits, ones, tokens, int32(0))
-    logprobs.score(logits, tokens, ones)
-    logprobs._logit_gradient(logits, torch.bfloat16, logprobs._PerToken(tokens, *[ones] * 5))
+    HOPPER.sample(logits, ones, tokens, int32(0))
+    HOPPER.score(logits, tokens, ones)
+    HOPPER.logit_gradient(logits, ScoreGradients(tokens, ones, ones, ones, ones, ones), torch.bfloat16)
 
 
 def expert_kernels():
-    groups = routing.group_by_expert(routing.top_experts(torch.zeros(2, EXPERTS), 8), EXPERTS)
+    layout = HOPPER.group_by_expert(HOPPER.top_experts(torch.zeros(2, EXPERTS), 8), EXPERTS)
     for scheme in SCHEMES:
-        q = quantize_rows(bf16(2, HIDDEN), scheme)
-        dequantize.gemm_operand(q, groups.source, torch.ones(EXPERTS), groups.expert, torch.bfloat16)
-        dequantize.dequantize_rows(q, None, torch.bfloat16)
-    forward_and_backward(swiglu.swiglu(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)))
-    forward_and_backward(combine.combine(bf16(16, HIDDEN), None, groups.rows, torch.ones(2, 8)))
+        q = HOPPER.quantize(bf16(2, HIDDEN), scheme)
+        HOPPER.gemm_operand(q, layout.source, torch.ones(EXPERTS), layout.expert, torch.bfloat16)
+        HOPPER.dequantize(q, None, torch.bfloat16)
+    forward_and_backward(swiglu(HOPPER, Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16))))
+    forward_and_backward(combine(HOPPER, Scaled(bf16(16, HIDDEN)), layout.rows, torch.ones(2, 8)))
     total = torch.zeros(1, HIDDEN, EXPERT_SIZE)
-    grouped.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), groups.offsets)
+    HOPPER.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), layout.offsets)
 
 
 def packed_gemms(scheme, row_counts):
     """Each count of rows for one expert has a schedule of its own."""
-    shape = (1, HIDDEN, EXPERT_SIZE)
-    weights = PackedWeights(shape, scheme, torch.device("cpu"))
-    weights.humming = _humming_config(shape, isinstance(scheme, NVFP4Scheme))
-    weights.operands = weights._gemm_tensors(formats.empty(HIDDEN, EXPERT_SIZE, 1, scheme, torch.device("cpu")))
+    weights = HOPPER.packed_weights((1, HIDDEN, EXPERT_SIZE), scheme)
     for rows in row_counts:
-        weights(bf16(rows, EXPERT_SIZE), int32(0, rows), exact=True)
+        weights(bf16(rows, EXPERT_SIZE), int32(0, rows))
 
 
 if __name__ == "__main__":
     triton_kernels, humming_kernels = {}, {}
     pose_as_hopper_for_triton(triton_kernels)
     pose_as_hopper_for_humming(humming_kernels)
-    torch.Tensor.is_cuda = property(lambda _: True)
+    torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
     attention_kernels()
     token_kernels()
     expert_kernels()

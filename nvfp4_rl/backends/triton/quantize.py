@@ -16,17 +16,16 @@ from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 _FP32_MAX = tl.constexpr(3.4028234663852886e38)
 
 
-def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
-    """Quantize `[M, K]` with one FP32 scale for each row, or for each of `runs` equal runs of rows."""
-    # The options of the pretraining recipe have no kernel: the docs promise only reference speed for them.
-    fused = not isinstance(scheme, NVFP4Scheme) or scheme == NVFP4Scheme(scheme.four_over_six, scheme.bound)
-    if not (x.is_cuda and fused and len(x)):
-        return formats.encode(x, _amax(x, len(x) if runs is None else runs), scheme)
+def has_kernel(scheme: Scheme) -> bool:
+    return not isinstance(scheme, NVFP4Scheme) or scheme == NVFP4Scheme(scheme.four_over_six, scheme.bound)
+
+
+def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
     rows, columns = x.shape
     x = x.contiguous()
     q = formats.empty(rows, columns, runs or rows, scheme, x.device)
     if runs:
-        q.amax.copy_(_amax(x, runs))
+        q.amax.copy_(formats.amax_of_runs(x, runs))
     blocks = triton.next_power_of_2(columns // BLOCK)
     options = {
         "rows_per_amax": rows // len(q.amax),
@@ -54,13 +53,6 @@ def quantize_rows(x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantiz
             x_ptr=x, codes_ptr=q.codes.view(torch.uint8), amax_ptr=q.amax, LANES=blocks * BLOCK, **options
         )
     return q
-
-
-def _amax(x: Tensor, runs: int) -> Tensor:
-    if not len(x):
-        return x.new_zeros(runs, dtype=torch.float32)
-    low, high = torch.aminmax(x.reshape(runs, -1), dim=1)
-    return torch.maximum(low.abs(), high.abs()).float()
 
 
 @triton.jit(do_not_specialize=["rows_per_amax"])

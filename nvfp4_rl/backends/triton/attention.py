@@ -6,110 +6,33 @@ cores too, since the order of `tl.sum` would depend on the shape of the query ti
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-PAGE = 64  # tokens in a key tile, and in a page of the KV cache
-_BUSY_PROGRAMS = 256
+from nvfp4_rl.backends.operands import PAGE, Sequences
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """Where each of `B` sequences lies. Its queries are its last tokens. Tensors are int32."""
-
-    starts: Tensor  # [B + 1]: sequence b has the queries starts[b]:starts[b + 1]
-    lengths: Tensor  # [B]: keys, those of the queries included
-    most_queries: int
-    pages: Tensor | None = None  # [B, P] pages of the cache. Without them, keys lie where their queries do
+class AttentionTile(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, exact: bool) -> Tensor:
-    """Attend with queries `[T, H, D]` to keys and values `[slots, V, D]`. Differentiable if not paged."""
-    if not q.is_cuda:
-        return _padded_attention(q, k, v, sequences, scale, torch.float64 if exact else torch.float32)
-    if sequences.pages is None:
-        return _Attention.apply(q, k, v, sequences, scale)
-    # Few long sequences leave most of the card idle unless their keys are split, which changes the bits.
-    programs = len(sequences.lengths) * k.shape[1]
-    splits = 1 if exact or sequences.most_queries > 1 else min(max(_BUSY_PROGRAMS // programs, 1), 8)
-    return _launch(q, k, v, sequences, scale, 1 << (splits.bit_length() - 1))[0]
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        out, log_sum = _launch(q, k, v, sequences, scale, 1)
-        ctx.save_for_backward(q, k, v, out, log_sum[0])
-        ctx.sequences = sequences
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_sum = ctx.saved_tensors
-        grads = torch.ops.aten._flash_attention_backward(
-            grad_out=grad.contiguous(),
-            query=q,
-            key=k,
-            value=v,
-            out=out,
-            logsumexp=log_sum,
-            cum_seq_q=ctx.sequences.starts,
-            cum_seq_k=ctx.sequences.starts,
-            max_q=ctx.sequences.most_queries,
-            max_k=ctx.sequences.most_queries,
-            dropout_p=0.0,
-            is_causal=True,
-            rng_state=grad.new_zeros(2, dtype=torch.uint64),
-            unused=grad.new_empty(0),
-            scale=ctx.scale,
-        )
-        return *grads, None, None
-
-
-def _padded_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, wide: torch.dtype) -> Tensor:
-    """Pad each sequence with repeats of its own last token, so that none sees another's values."""
-    starts = sequences.starts[:-1, None].long()
-    lengths = sequences.lengths[:, None].long()
-    counts = sequences.starts.diff()[:, None]
-    place = torch.arange(sequences.most_queries)
-    key_position = torch.arange(int(lengths.max()))
-    query = place.minimum(counts - 1)
-    key = key_position.minimum(lengths - 1)
-    slots = starts + key if sequences.pages is None else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
-
-    def gather(x: Tensor, index: Tensor) -> Tensor:
-        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(wide)
-
-    visible = key_position <= (lengths - counts + query)[:, None, :, None]
-    out = torch.nn.functional.scaled_dot_product_attention(
-        gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
-    )
-    real = (place < counts).flatten().nonzero()[:, 0]
-    return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
-
-
-def _tile(rows: int, programs: int) -> tuple[int, int, int]:
-    """Return query rows, warps and pipeline stages. A program that is alone on its processor reads further ahead."""
-    if rows > 64:
-        return 128, 8, 4
-    return 64, 4, 6 if programs <= _BUSY_PROGRAMS // 2 else 3
-
-
-def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int) -> tuple[Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int, tile: AttentionTile
+) -> tuple[Tensor, Tensor]:
+    """Return the output, and the log of the softmax's denominator for each of the `splits` of the keys."""
     tokens, heads, size = q.shape
     groups = k.shape[1]
     pages = sequences.pages
     rows = sequences.most_queries * (heads // groups)
-    tile, warps, stages = _tile(rows, len(sequences.lengths) * groups * splits)
     parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
     log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
-    _attention_kernel[(triton.cdiv(rows, tile) * groups, len(sequences.lengths), splits)](
+    _attention_kernel[(triton.cdiv(rows, tile.rows) * groups, len(sequences.lengths), splits)](
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
@@ -124,10 +47,10 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float,
         GROUPS=groups,
         QUERIES=heads // groups,
         SIZE=size,
-        ROWS=tile,
+        ROWS=tile.rows,
         KEYS=PAGE,
-        num_warps=warps,
-        num_stages=stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         enable_fp_fusion=False,
     )
     if splits == 1:

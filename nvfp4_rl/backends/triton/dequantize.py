@@ -7,40 +7,20 @@ from torch import Tensor
 
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized
-from nvfp4_rl.quant.minifloat import E2M1_MAX, E4M3_MAX, per_row
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 
 _WORDS = 512  # of 8 values each, per program
 
 
-def dequantize_rows(q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Return `q.dequantize(dtype)[source]`, or every row if `source` is None."""
-    if q.codes.is_cuda:
-        return _launch(q, source, dtype)
-    values = q.dequantize(dtype)
-    return values if source is None else values[source]
+def dequantize(q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _launch(q, source, dtype)
 
 
 def gemm_operand(
-    q: Quantized, source: Tensor | None, weight: Tensor, expert: Tensor, dtype: torch.dtype
+    q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Return the unscaled rows `source` of `q`, and the FP32 factor that each row's product still lacks.
-
-    That factor is the row's outer scale times `weight[expert[row]]`, the outer scale of its weights.
-    """
-    if q.codes.is_cuda:
-        row_scale = torch.empty(len(expert), dtype=torch.float32, device=expert.device)
-        return _launch(q, source, dtype, weight, expert, row_scale), row_scale
-    values = formats.unscaled(q).to(dtype)
-    outer = per_row(q.amax, len(q.codes)) * (1 / _peak(q))
-    if source is not None:
-        values = values[source]
-        outer = outer[source]
-    return values, outer * weight[expert]
-
-
-def _peak(q: Quantized) -> float:
-    return E2M1_MAX * q.bound if isinstance(q, NVFP4Tensor) else E4M3_MAX
+    row_scale = torch.empty(len(expert), dtype=torch.float32, device=expert.device)
+    return _launch(q, source, dtype, weight_scale, expert, row_scale), row_scale
 
 
 def _launch(
@@ -67,7 +47,7 @@ def _launch(
             rows=rows,
             rows_per_amax=len(q.codes) // len(q.amax),
             ROW_WORDS=out.shape[1] // 8,
-            PEAK=_peak(q),
+            PEAK=formats.peak(q),
             WORDS=_WORDS,
         )
     return out

@@ -1,24 +1,23 @@
 import pytest
 import torch
 
-from nvfp4_rl.kernels.combine import combine
-from nvfp4_rl.kernels.routing import group_by_expert, top_experts
-from nvfp4_rl.kernels.swiglu import swiglu
+from nvfp4_rl.backends.differentiable import combine, swiglu
+from nvfp4_rl.backends.operands import Scaled
 from tests.helpers import assert_same_function, randn, wide_copies
 
 
-def test_ties_go_to_the_lower_expert(device):
+def test_ties_go_to_the_lower_expert(backend, device):
     logits = torch.tensor([[1.0, 3.0, 3.0, 2.0, 3.0], [0.0, 0.0, 0.0, 0.0, 0.0]], device=device)
-    assert top_experts(logits, 4).tolist() == [[1, 2, 4, 3], [0, 1, 2, 3]]
+    assert backend.top_experts(logits, 4).tolist() == [[1, 2, 4, 3], [0, 1, 2, 3]]
 
 
-def test_nan_logits_still_choose_real_experts(device):
-    chosen = top_experts(torch.full((1, 5), float("nan"), device=device), 4)
+def test_nan_logits_still_choose_real_experts(backend, device):
+    chosen = backend.top_experts(torch.full((1, 5), float("nan"), device=device), 4)
     assert set(chosen[0].tolist()) <= set(range(5))
 
 
-def test_grouping_by_hand(device):
-    groups = group_by_expert(torch.tensor([[3, 0], [0, 2], [3, 2]], device=device), 4)
+def test_grouping_by_hand(backend, device):
+    groups = backend.group_by_expert(torch.tensor([[3, 0], [0, 2], [3, 2]], device=device), 4)
     assert groups.offsets.tolist() == [0, 2, 2, 4, 6]
     assert groups.source.tolist() == [0, 1, 1, 2, 0, 2]
     assert groups.expert.tolist() == [0, 0, 2, 2, 3, 3]
@@ -27,27 +26,28 @@ def test_grouping_by_hand(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [100, 3000])
-def test_routing_equals_the_cpu(tokens):
+def test_routing_equals_the_reference(hopper, reference, tokens):
     logits = torch.randn(tokens, 128)
-    on_gpu, on_cpu = (group_by_expert(top_experts(x, 8), 128) for x in (logits.cuda(), logits))
+    on_gpu = hopper.group_by_expert(hopper.top_experts(logits.cuda(), 8), 128)
+    on_cpu = reference.group_by_expert(reference.top_experts(logits, 8), 128)
     for name, expected in vars(on_cpu).items():
         assert torch.equal(getattr(on_gpu, name).cpu(), expected), name
 
 
 @pytest.mark.parametrize("scaled", [True, False])
-def test_swiglu(device, scaled):
+def test_swiglu(backend, device, scaled):
     gate_up, row_scale = randn(9, 2 * 768, device=device), torch.rand(9) + 0.5
     (wide,) = wide_copies(gate_up.cpu() * row_scale[:, None] if scaled else gate_up)
     gate, up = wide.chunk(2, dim=1)
-    actual = swiglu(gate_up, row_scale.to(device) if scaled else None)
+    actual = swiglu(backend, Scaled(gate_up, row_scale.to(device) if scaled else None))
     assert_same_function([actual], [gate_up], [gate * gate.sigmoid() * up], [wide])
 
 
 @pytest.mark.parametrize("scaled", [True, False])
-def test_combine(device, scaled):
+def test_combine(backend, device, scaled):
     values, row_scale = randn(15, 640, device=device), torch.rand(15) + 0.5
     rows, probs = torch.randperm(15).view(5, 3), torch.rand(5, 3, device=device, requires_grad=True)
     wide_values, wide_probs = wide_copies(values.cpu() * row_scale[:, None] if scaled else values, probs)
-    actual = combine(values, row_scale.to(device) if scaled else None, rows.int().to(device), probs)
+    actual = combine(backend, Scaled(values, row_scale.to(device) if scaled else None), rows.int().to(device), probs)
     expected = torch.einsum("tkh,tk->th", wide_values[rows], wide_probs)
     assert_same_function([actual], [values, probs], [expected], [wide_values, wide_probs])

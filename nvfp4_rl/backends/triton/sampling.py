@@ -1,6 +1,5 @@
-"""Gumbel-max sampling. The noise is a function of seed and position, so no batch or preemption changes it."""
+"""Gumbel-max sampling. Each program finds the best of its piece of the vocabulary."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,12 +9,7 @@ _LANES = 2048
 
 
 def sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Draw an int64 token for each row. A temperature of 0 takes the most likely one."""
     rows, vocabulary = logits.shape
-    if not logits.is_cuda:
-        keys = zip(seeds.tolist(), positions.tolist(), strict=True)
-        noise = np.stack([np.random.default_rng(key).gumbel(size=vocabulary) for key in keys])
-        return (logits + torch.from_numpy(noise) * temperature[:, None]).argmax(1)
     pieces = triton.cdiv(vocabulary, _LANES)
     best = logits.new_empty(rows, pieces)
     tokens = logits.new_empty(rows, pieces, dtype=torch.int64)

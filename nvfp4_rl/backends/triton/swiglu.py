@@ -1,44 +1,23 @@
 """`silu(gate) * up`, applied to the gate/up GEMM's output together with the scale that it still lacks."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.operands import Scaled
+
 _LANES = 1024
 
 
-def swiglu(gate_up: Tensor, row_scale: Tensor | None) -> Tensor:
-    """Map `[R, 2I]`, gate first, to `[R, I]`.
-
-    The input stands for `gate_up * row_scale[:, None]`, and its gradient is that product's.
-    """
-    return _SwiGLU.apply(gate_up, row_scale)
+def swiglu(gate_up: Scaled) -> Tensor:
+    values, row_scale = gate_up
+    return _launch(values, row_scale, None, values.new_empty(len(values), values.shape[1] // 2))
 
 
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, row_scale: Tensor | None) -> Tensor:
-        ctx.save_for_backward(gate_up, row_scale)
-        if gate_up.is_cuda:
-            return _launch(gate_up, row_scale, None, gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2))
-        gate, up = _halves(gate_up, row_scale)
-        return (torch.nn.functional.silu(gate.double()) * up).to(gate_up.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        gate_up, row_scale = ctx.saved_tensors
-        if grad.is_cuda:
-            return _launch(gate_up, row_scale, grad.contiguous(), torch.empty_like(gate_up)), None
-        gate, up = _halves(gate_up, row_scale)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-        return torch.cat([grad_gate, grad * torch.nn.functional.silu(gate)], 1).to(grad.dtype), None
-
-
-def _halves(gate_up: Tensor, row_scale: Tensor | None) -> tuple[Tensor, ...]:
-    return (gate_up.float() if row_scale is None else gate_up * row_scale[:, None]).chunk(2, dim=1)
+def swiglu_gradient(gate_up: Scaled, grad: Tensor) -> Tensor:
+    values, row_scale = gate_up
+    return _launch(values, row_scale, grad.contiguous(), torch.empty_like(values))
 
 
 def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out: Tensor) -> Tensor:

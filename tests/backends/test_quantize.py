@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from nvfp4_rl.kernels.dequantize import dequantize_rows, gemm_operand
-from nvfp4_rl.kernels.quantize import quantize_rows
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, quantize
@@ -23,12 +21,12 @@ def hard_rows(rows, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [m for m in MANIFEST["modes"] if not m["fast_error"]], ids=lambda m: m["name"])
-def test_kernel_equals_transformer_engine(mode):
+def test_kernel_equals_transformer_engine(hopper, mode):
     for case in MANIFEST["cases"]:
         options = quantize_options(case["layout"], mode)
         if options["block"] == "1x16":
             scheme = NVFP4Scheme(options["four_over_six"], options["bound"])
-            q = quantize_rows(VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None)
+            q = hopper.quantize(VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None)
             assert_same_bits(q.codes, VECTORS[f"{case['name']}.codes"][mode["index"]])
             assert_same_bits(q.scales.view(torch.uint8), VECTORS[f"{case['name']}.scales"][mode["index"]])
             assert_same_bits(q.amax, VECTORS[f"{case['name']}.amax"])
@@ -37,12 +35,12 @@ def test_kernel_equals_transformer_engine(mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(("width", "runs"), [(2048, None), (768, None), (768, 64)])
-def test_kernel_equals_the_cpu(scheme, width, runs):
+def test_kernel_equals_the_reference(hopper, reference, scheme, width, runs):
     x = hard_rows(2048, width)
-    on_gpu, on_cpu = quantize_rows(x.cuda(), scheme, runs), quantize_rows(x, scheme, runs)
+    on_gpu, on_cpu = hopper.quantize(x.cuda(), scheme, runs), reference.quantize(x, scheme, runs)
     for actual, expected in zip(formats.to_parts(on_gpu), formats.to_parts(on_cpu), strict=True):
         assert_same_bits(actual, expected)
-    decoded, expected = dequantize_rows(on_gpu, None, torch.bfloat16), on_cpu.dequantize(torch.bfloat16)
+    decoded, expected = hopper.dequantize(on_gpu, None, torch.bfloat16), on_cpu.dequantize(torch.bfloat16)
     assert_same_bits(decoded.nan_to_num(), expected.nan_to_num())  # block scale times amax may overflow
 
 
@@ -55,28 +53,28 @@ def test_plain_pytorch_gives_the_same_bytes_on_a_gpu():
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_operand_times_row_scale_is_the_dequantized_row(device, scheme):
+def test_operand_times_row_scale_is_the_dequantized_row(backend, reference, device, scheme):
     x = torch.randn(5, 768).bfloat16()
-    q = quantize_rows(x.to(device), scheme)
+    q = backend.quantize(x.to(device), scheme)
     source, expert = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([4, 0, 4], [0, 1, 1]))
-    values, row_scale = gemm_operand(q, source, torch.tensor([1.0, 2.0], device=device), expert, x.dtype)
-    expected = quantize_rows(x, scheme).dequantize()[[4, 0, 4]]
+    values, row_scale = backend.gemm_operand(q, source, torch.tensor([1.0, 2.0], device=device), expert, x.dtype)
+    expected = reference.quantize(x, scheme).dequantize()[[4, 0, 4]]
     assert_near(values.cpu() * row_scale.cpu()[:, None], expected * torch.tensor([[1], [2], [2]]), 1e-6)
-    assert_same_bits(dequantize_rows(q, source, x.dtype), expected.bfloat16())
+    assert_same_bits(backend.dequantize(q, source, x.dtype), expected.bfloat16())
 
 
-def test_fp8_by_hand(device):
+def test_fp8_by_hand(backend, device):
     x = torch.tensor([[896.0, 34.0, -38.0, 0.001] + [0.0] * 12], device=device).bfloat16()
-    q = quantize_rows(x, FP8Scheme())  # halved: 17 and 19 are ties, and 0.0005 is under half the least step
+    q = backend.quantize(x, FP8Scheme())  # halved: 17 and 19 are ties, and 0.0005 is under half the least step
     assert q.codes.float()[0, :4].tolist() == [448, 16, -20, 0]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("bad", [float("nan"), -float("inf")])
 @pytest.mark.parametrize("runs", [None, 2])
-def test_non_finite_input_stays_non_finite(device, scheme, bad, runs):
+def test_non_finite_input_stays_non_finite(backend, device, scheme, bad, runs):
     x = torch.ones(2, 768, dtype=torch.bfloat16, device=device)
     x[1, 700] = bad
-    finite = dequantize_rows(quantize_rows(x, scheme, runs), None, x.dtype).isfinite()
+    finite = backend.dequantize(backend.quantize(x, scheme, runs), None, x.dtype).isfinite()
     assert finite[0].all()
     assert not finite[1].any()

@@ -1,0 +1,124 @@
+"""Autograd for the operations whose forward and backward a back end provides apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.backends import gradients
+from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.operands import Scaled, ScoreGradients
+
+_CHUNK_ROWS = 128  # chunks of logits are multiples of this, to fill a GEMM's tiles
+
+
+def linear(backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _Linear.apply(backend, x, weight, dtype or x.dtype)
+
+
+def swiglu(backend: Backend, gate_up: Scaled) -> Tensor:
+    return _SwiGLU.apply(backend, gate_up.values, gate_up.row_scale)
+
+
+def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor) -> Tensor:
+    return _Combine.apply(backend, outputs.values, outputs.row_scale, rows, probs.contiguous())
+
+
+def token_logprobs(
+    backend: Backend, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities and entropies for the logits `hidden @ weight.T`.
+
+    Only a chunk of the logits exists at any time. The backward computes each chunk again.
+    """
+    return _TokenLogprobs.apply(backend, hidden, weight, tokens, temperature)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.backend = backend
+        ctx.weight = weight  # a saved tensor may come back without its `main_grad`
+        return backend.matmul(x, weight, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        _, for_x, for_weight, _ = ctx.needs_input_grad
+        grad = grad.to(x.dtype)
+        grad_weight = None
+        if for_weight:
+            total = gradients.accumulator(ctx.weight)
+            ctx.backend.add_weight_gradient(total, grad, x)
+            grad_weight = gradients.for_autograd(ctx.weight, total)
+        grad_x = ctx.backend.input_gradient(grad, ctx.weight) if for_x else None
+        return None, grad_x, grad_weight, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None) -> Tensor:
+        ctx.save_for_backward(values, row_scale)
+        ctx.backend = backend
+        return backend.swiglu(Scaled(values, row_scale))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.backend.swiglu_gradient(Scaled(*ctx.saved_tensors), grad), None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(values, row_scale, rows, probs)
+        ctx.backend = backend
+        return backend.combine(Scaled(values, row_scale), rows, probs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, row_scale, rows, probs = ctx.saved_tensors
+        grad_values, grad_probs = ctx.backend.combine_gradients(values, rows, probs, grad)
+        if row_scale is not None:
+            grad_probs = grad_probs * row_scale[rows]
+        return None, grad_values, None, None, grad_probs
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropy, log_norm = (torch.empty_like(temperature) for _ in range(3))
+        for rows in _chunks(backend, hidden, weight):
+            logits = backend.matmul(hidden[rows], weight, torch.float32)
+            logprobs[rows], entropy[rows], log_norm[rows] = backend.score(logits, tokens[rows], temperature[rows])
+        ctx.save_for_backward(hidden, tokens, temperature, entropy, log_norm)
+        ctx.backend = backend
+        ctx.weight = weight
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, tokens, temperature, entropy, log_norm = ctx.saved_tensors
+        _, _, for_weight, _, _ = ctx.needs_input_grad
+        backend = ctx.backend.fastest
+        weight = ctx.weight
+        columns = (tokens, temperature, entropy, log_norm, grad_logprob.contiguous(), grad_entropy.contiguous())
+        grad_hidden = torch.empty_like(hidden)
+        total = gradients.accumulator(weight) if for_weight else None
+        for rows in _chunks(backend, hidden, weight):
+            logits = backend.matmul(hidden[rows], weight, torch.float32)
+            grad = backend.logit_gradient(logits, ScoreGradients._make(c[rows] for c in columns), hidden.dtype)
+            grad_hidden[rows] = backend.input_gradient(grad, weight)
+            if total is not None:
+                backend.add_weight_gradient(total, grad, hidden[rows])
+        grad_weight = None if total is None else gradients.for_autograd(weight, total)
+        return None, grad_hidden, grad_weight, None, None
+
+
+def _chunks(backend: Backend, hidden: Tensor, weight: Tensor) -> list[slice]:
+    step = max(backend.logits_at_a_time // len(weight) // _CHUNK_ROWS, 1) * _CHUNK_ROWS
+    return [slice(start, start + step) for start in range(0, len(hidden), step)]

@@ -1,0 +1,1 @@
+"""NVIDIA Hopper: which kernels, libraries and tiles serve each operation, and the shapes that they take."""

@@ -1,0 +1,172 @@
+"""What a back end provides.
+
+Axes: T tokens, k choices for each, R rows sorted by expert, E experts, V key/value heads, G query heads for each of
+those, D head size. Only the methods that say so are differentiable: `differentiable.py` builds the rest from pairs.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.backends.operands import ExpertRows, Rotary, Scaled, ScoreGradients, Scores, Sequences
+from nvfp4_rl.quant.formats import Quantized, Scheme
+
+
+class PackedWeights(torch.nn.Module, ABC):
+    """One quantized projection of every local expert, `[E, N, K]`, in the form that a back end's GEMM reads.
+
+    Loading writes in place, so CUDA graphs stay valid across weight updates.
+    """
+
+    outer_scale: Tensor  # [E]: the factor that the GEMM leaves out
+
+    def __init__(self, shape: tuple[int, int, int], scheme: Scheme, device: torch.device) -> None:
+        super().__init__()
+        self.shape = shape
+        self.scheme = scheme
+        self.operands = self._allocate(device)
+        self.register_buffer("outer_scale", torch.empty(shape[0], device=device), persistent=False)
+        for name, tensor in self.operands.items():  # under another name, or "weight" would pass for a parameter's
+            self.register_buffer(f"operand_{name}", tensor, persistent=False)
+
+    def load(self, q: Quantized) -> None:
+        """Take the weights as `[E * N, K]`, with one `amax` for each expert."""
+        self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
+        for name, tensor in self._as_operands(q).items():
+            self.operands[name].copy_(tensor)
+
+    @abstractmethod
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
+
+    @abstractmethod
+    def _allocate(self, device: torch.device) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _as_operands(self, q: Quantized) -> dict[str, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    device: torch.device
+    exact: bool = True  # if not, the batch may change a token's bits
+
+    logits_at_a_time: ClassVar[int]  # how many FP32 logits are worth holding at once
+
+    @property
+    def fastest(self) -> Self:
+        """For results that nothing compares bit by bit."""
+        return replace(self, exact=False)
+
+    # Unquantized GEMMs
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return `[T, K] @ [N, K].T`, rounded once to `dtype`."""
+
+    @abstractmethod
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+        """Return `grad @ weight`."""
+
+    @abstractmethod
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        """Add `grad.T @ x` to the FP32 `total`."""
+
+    @abstractmethod
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        """`matmul` of each expert's rows with its matrix in `[E, N, K]`."""
+
+    @abstractmethod
+    def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def add_grouped_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None: ...
+
+    # Quantized formats
+
+    @abstractmethod
+    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
+        """Quantize a matrix with one FP32 scale for each row, or for each of `runs` equal runs of rows."""
+
+    @abstractmethod
+    def dequantize(self, q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Return `q.dequantize(dtype)[source]`, or every row if `source` is None."""
+
+    @abstractmethod
+    def gemm_operand(
+        self, q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Return the unscaled rows `source` of `q`, and the FP32 factor that each row's product will lack.
+
+        That factor is the row's outer scale times `weight_scale[expert[row]]`, the outer scale of its weights.
+        """
+
+    @abstractmethod
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights: ...
+
+    # Attention
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Differentiable, and rounded once."""
+
+    @abstractmethod
+    def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+        """Return normalized and rotated queries `[T, V * G, D]` and keys `[T, V, D]`, and values. Differentiable.
+
+        As in Megatron, `qkv` is `[T, V, G + 2, D]`: a group's queries, then its key, then its value.
+        """
+
+    @abstractmethod
+    def split_heads_into(
+        self, qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Return the queries, and write each token's key and value to its slot."""
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        """Attend causally to keys and values `[slots, V, D]`. Differentiable if not paged."""
+
+    # Experts
+
+    @abstractmethod
+    def top_experts(self, logits: Tensor, count: int) -> Tensor:
+        """Return `[T, count]` experts, best first. Ties go to the lower index, which `topk` does not promise."""
+
+    @abstractmethod
+    def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
+        """Sort the `[T, k]` choices among `experts`."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Scaled) -> Tensor:
+        """Map `[R, 2I]`, gate first, to `silu(gate) * up`."""
+
+    @abstractmethod
+    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:
+        """Return `sum_j probs[t, j] * outputs[rows[t, j]]`: in FP32, best expert first. Missing `probs` are 1."""
+
+    @abstractmethod
+    def combine_gradients(self, values: Tensor, rows: Tensor, probs: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of `values` and of `probs`, for outputs without a row scale."""
+
+    # Tokens
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, temperature: Tensor) -> Scores:
+        """Sampler and trainer both get their log-probabilities here."""
+
+    @abstractmethod
+    def logit_gradient(self, logits: Tensor, rows: ScoreGradients, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        """Draw an int64 token for each row. A temperature of 0 takes the most likely one.
+
+        The noise is a function of seed and position, so no batch or preemption changes it. Back ends differ in it.
+        """

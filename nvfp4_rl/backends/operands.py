@@ -1,0 +1,85 @@
+"""What the operations take and give, beside plain tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PAGE = 64  # tokens in one of attention's key tiles, and in a page of the KV cache
+
+
+class Scaled(NamedTuple):
+    """Stands for `values * row_scale[:, None]`, or for `values` if there is no scale.
+
+    A quantized GEMM multiplies unscaled operands and rounds to BF16. The next operation applies the FP32 factor that
+    each row still lacks. The gradient that flows to `values` is that of the scaled product.
+    """
+
+    values: Tensor
+    row_scale: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where each of `B` sequences lies. Its queries are its last tokens. Tensors are int32."""
+
+    starts: Tensor  # [B + 1]: sequence b has the queries starts[b]:starts[b + 1]
+    lengths: Tensor  # [B]: keys, those of the queries included
+    most_queries: int
+    pages: Tensor | None = None  # [B, P] pages of the cache. Without them, keys lie where their queries do
+
+
+@dataclass(frozen=True)
+class Rotary:
+    table: Tensor  # [positions, D]: the cosines, then the sines
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class ExpertRows:
+    """`T * k` choices laid out as rows, sorted by expert and within an expert by token. All int32."""
+
+    offsets: Tensor  # [E + 1]: expert e has the rows offsets[e]:offsets[e + 1]
+    source: Tensor  # [T * k]: each row's token
+    expert: Tensor  # [T * k]: each row's expert
+    rows: Tensor  # [T, k]: each choice's row
+
+
+class Scores(NamedTuple):
+    """One value for each row of `logits / temperature`."""
+
+    logprob: Tensor  # of the row's token
+    entropy: Tensor
+    log_norm: Tensor
+
+
+class ScoreGradients(NamedTuple):
+    """What the gradient of the logits needs of each row."""
+
+    tokens: Tensor
+    temperature: Tensor
+    entropy: Tensor
+    log_norm: Tensor
+    grad_logprob: Tensor
+    grad_entropy: Tensor
+
+
+@cache
+def rotary_table(positions: int, head_size: int, theta: float, device: torch.device) -> Tensor:
+    """The angles are FP32 products, as in transformers: pretrained weights have learned that rounding."""
+    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+    return torch.cat([angles.cos(), angles.sin()], 1).float().to(device)
+
+
+def occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    """Yield each expert that has rows, and those rows. This waits for the device."""
+    for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
+        if stop > start:
+            yield expert, slice(start, stop)

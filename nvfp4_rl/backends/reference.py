@@ -1,0 +1,196 @@
+"""Every operation in plain PyTorch. A CPU runs this, and on any device the kernels are tested against it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from nvfp4_rl.backends.interface import Backend, PackedWeights
+from nvfp4_rl.backends.operands import PAGE, ExpertRows, Rotary, Scaled, ScoreGradients, Scores, Sequences, occupied
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.minifloat import per_row
+
+_WIDENED_VALUES = 1 << 18  # weights are widened in pieces that stay in a CPU's cache
+_FEW_ROWS = 32  # up to here, the BLAS is twice as fast with the weights on the left
+
+
+class Reference(Backend):
+    logits_at_a_time = 1 << 23  # it makes several FP64 copies
+
+    @property
+    def _wide(self) -> torch.dtype:
+        return torch.float64 if self.exact else torch.float32
+
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        wide = self._wide
+        x = x.to(wide)
+        pieces = weight.split(max(_WIDENED_VALUES // weight.shape[1], 1))
+        if len(x) <= _FEW_ROWS:
+            return torch.cat([piece.to(wide) @ x.T for piece in pieces]).to(dtype).T.contiguous()
+        products = [(x @ piece.to(wide).T).to(dtype) for piece in pieces]
+        return products[0] if len(products) == 1 else torch.cat(products, 1)
+
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return (grad.float() @ weight.float()).to(grad.dtype)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
+        total.addmm_(grad.T.float(), x.float())
+
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        out = x.new_empty(len(x), weights.shape[1])
+        for expert, rows in occupied(offsets):
+            out[rows] = self.matmul(x[rows], weights[expert], x.dtype)
+        return out
+
+    def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        out = grad.new_empty(len(grad), weights.shape[2])
+        for expert, rows in occupied(offsets):
+            out[rows] = self.input_gradient(grad[rows], weights[expert])
+        return out
+
+    def add_grouped_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
+        for expert, rows in occupied(offsets):
+            self.add_weight_gradient(total[expert], grad[rows], x[rows])
+
+    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
+        return formats.encode(x, formats.amax_of_runs(x, len(x) if runs is None else runs), scheme)
+
+    def dequantize(self, q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
+        values = q.dequantize(dtype)
+        return values if source is None else values[source]
+
+    def gemm_operand(
+        self, q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        values = formats.unscaled(q).to(dtype)
+        outer = per_row(q.amax, len(q.codes)) * (1 / formats.peak(q))
+        if source is not None:
+            values = values[source]
+            outer = outer[source]
+        return values, outer * weight_scale[expert]
+
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
+        return _DecodedWeights(self, shape, scheme)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._unrounded_norm(x, weight, eps).to(x.dtype)
+
+    def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+        cos, sin = rotary.table[positions, None].chunk(2, dim=2)
+
+        def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
+            wide = heads if norm is None else self._unrounded_norm(heads, norm, rotary.eps)
+            first, second = wide.chunk(2, dim=2)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(qkv.dtype)
+
+        return rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm), qkv[:, :, -1]
+
+    def split_heads_into(
+        self, qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> Tensor:
+        queries, keys[slots], values[slots] = self.split_heads(qkv, positions, rotary)
+        return queries
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        """Pad each sequence with repeats of its own last token, so that none sees another's values."""
+        starts = sequences.starts[:-1, None].long()
+        lengths = sequences.lengths[:, None].long()
+        counts = sequences.starts.diff()[:, None]
+        place = torch.arange(sequences.most_queries, device=q.device)
+        key_position = torch.arange(int(lengths.max()), device=q.device)
+        query = place.minimum(counts - 1)
+        key = key_position.minimum(lengths - 1)
+        slots = starts + key if sequences.pages is None else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
+
+        def gather(x: Tensor, index: Tensor) -> Tensor:
+            return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(self._wide)
+
+        visible = key_position <= (lengths - counts + query)[:, None, :, None]
+        out = scaled_dot_product_attention(
+            gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
+        )
+        real = (place < counts).flatten().nonzero()[:, 0]
+        return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
+
+    def top_experts(self, logits: Tensor, count: int) -> Tensor:
+        return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+    def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
+        sorted_experts, order = chosen.flatten().sort(stable=True)
+        return ExpertRows(
+            offsets=torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=chosen.device)).int(),
+            source=(order // chosen.shape[1]).int(),
+            expert=sorted_experts.int(),
+            rows=order.argsort().view_as(chosen).int(),
+        )
+
+    def swiglu(self, gate_up: Scaled) -> Tensor:
+        gate, up = _halves(gate_up)
+        return (silu(gate.double()) * up).to(gate_up.values.dtype)
+
+    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor:
+        gate, up = _halves(gate_up)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        return torch.cat([grad_gate, grad * silu(gate)], 1).to(grad.dtype)
+
+    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:
+        values, row_scale = outputs
+        weights = torch.ones(rows.shape, device=rows.device) if probs is None else probs
+        if row_scale is not None:
+            weights = weights * row_scale[rows]
+        total = torch.zeros(len(rows), values.shape[1], device=rows.device)
+        for rank in range(rows.shape[1]):
+            total += values[rows[:, rank]] * weights[:, rank, None]
+        return total.to(values.dtype)
+
+    def combine_gradients(self, values: Tensor, rows: Tensor, probs: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        grad_values = torch.empty_like(values)
+        grad_values[rows] = (grad[:, None] * probs[..., None]).to(values.dtype)
+        return grad_values, (values[rows] * grad[:, None].float()).sum(2)
+
+    def score(self, logits: Tensor, tokens: Tensor, temperature: Tensor) -> Scores:
+        scaled = logits.double() / temperature[:, None]
+        every = scaled.log_softmax(1)
+        return Scores(
+            logprob=every.gather(1, tokens[:, None].long())[:, 0].float(),
+            entropy=-(every.exp() * every).sum(1).float(),
+            log_norm=(scaled[:, 0] - every[:, 0]).float(),
+        )
+
+    def logit_gradient(self, logits: Tensor, rows: ScoreGradients, dtype: torch.dtype) -> Tensor:
+        tokens, temperature, entropy, log_norm, grad_logprob, grad_entropy = (column[:, None] for column in rows)
+        logprobs = logits / temperature - log_norm
+        grad = -logprobs.exp() * (grad_logprob + grad_entropy * (logprobs + entropy))
+        return (grad.scatter_add_(1, tokens.long(), grad_logprob) / temperature).to(dtype)
+
+    def sample(self, logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+        noise = np.stack([np.random.default_rng(key).gumbel(size=logits.shape[1]) for key in keys])
+        return (logits + torch.from_numpy(noise).to(logits.device) * temperature[:, None]).argmax(1)
+
+    def _unrounded_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.to(self._wide)
+        return wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+class _DecodedWeights(PackedWeights):
+    """Keeps the unscaled weights in BF16, where they are exact."""
+
+    def __init__(self, backend: Reference, shape: tuple[int, int, int], scheme: Scheme) -> None:
+        super().__init__(shape, scheme, backend.device)
+        self._backend = backend
+
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        return self._backend.grouped_matmul(x, self.operands["decoded"], offsets)
+
+    def _allocate(self, device: torch.device) -> dict[str, Tensor]:
+        return {"decoded": torch.empty(self.shape, dtype=torch.bfloat16, device=device)}
+
+    def _as_operands(self, q: Quantized) -> dict[str, Tensor]:
+        return {"decoded": formats.unscaled(q).view(self.shape)}
+
+
+def _halves(gate_up: Scaled) -> tuple[Tensor, ...]:
+    values, row_scale = gate_up
+    return (values.float() if row_scale is None else values * row_scale[:, None]).chunk(2, dim=1)

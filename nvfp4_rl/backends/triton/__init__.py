@@ -1,0 +1,1 @@
+"""Triton kernels and their launches. Each has the meaning of the `Backend` method that it is named for."""

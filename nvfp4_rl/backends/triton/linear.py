@@ -1,0 +1,71 @@
+"""`x @ weight.T`, with a row's result independent of the batch."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> Tensor:
+    rows, depth = x.shape
+    columns = len(weight)
+    out = x.new_empty(rows, columns, dtype=dtype)
+    _matmul_kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns),)](
+        x_ptr=x.contiguous(),
+        weight_ptr=weight,
+        out_ptr=out,
+        rows=rows,
+        COLUMNS=columns,
+        DEPTH=depth,
+        TILE_M=tile.rows,
+        TILE_N=tile.columns,
+        TILE_K=min(tile.depth, triton.next_power_of_2(depth)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    # Programs go down a band of 8 row tiles before they move right, so that they share operands in L2.
+    band_programs = 8 * tl.cdiv(COLUMNS, TILE_N)
+    band = tl.program_id(0) // band_programs
+    place = tl.program_id(0) % band_programs
+    height = tl.minimum(tl.cdiv(rows, TILE_M) - 8 * band, 8)
+    row = (8 * band + place % height) * TILE_M + tl.arange(0, TILE_M)
+    column = (place // height) * TILE_N + tl.arange(0, TILE_N)
+    k = tl.arange(0, TILE_K)
+    x = x_ptr + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * DEPTH + k
+    weight = weight_ptr + tl.minimum(column, COLUMNS - 1).to(tl.int64) * DEPTH + k[:, None]
+
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for start in range(0, DEPTH, TILE_K):
+        if DEPTH % TILE_K == 0:
+            total = tl.dot(tl.load(x + start), tl.load(weight + start), total)
+        else:
+            inside = k < DEPTH - start
+            x_tile = tl.load(x + start, inside[None, :], other=0.0)
+            total = tl.dot(x_tile, tl.load(weight + start, inside[:, None], other=0.0), total)
+    inside_out = (row < rows)[:, None] & (column < COLUMNS)
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * COLUMNS + column, total, inside_out)

@@ -1,0 +1,199 @@
+"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing import ShardedTensor
+from torch import Tensor
+
+from nvfp4_rl.backends import gradients
+from nvfp4_rl.backends.interface import Backend, PackedWeights
+from nvfp4_rl.backends.operands import Scaled, occupied
+from nvfp4_rl.distributed.dispatch import Feed
+from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.precision.schemes import Quantization, quantization
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Quantized
+from nvfp4_rl.quant.pretraining import QuantizedBackward
+
+
+def build_projection(blueprint: Blueprint, name: str, groups: Any) -> torch.nn.Module:
+    """Each kind maps an input and its `Feed` to `Scaled` rows, sorted by expert."""
+    choice = blueprint.plan.choices[name]
+    how = quantization(choice.format, blueprint.plan.precision)
+    if how is None:
+        return Bf16Projection(blueprint, choice.weight, groups)
+    if blueprint.packed_only:
+        return PackedProjection(blueprint.backend, _local_shape(choice.weight, groups), how)
+    return QuantizedProjection(blueprint, choice.weight, groups, how)
+
+
+class PackedProjection(torch.nn.Module):
+    """A sampler's. It keeps no BF16 original, and is given the bytes that the trainer made."""
+
+    def __init__(self, backend: Backend, shape: tuple[int, int, int], how: Quantization) -> None:
+        super().__init__()
+        self.backend = backend
+        self.quantization = how
+        self.packed = backend.packed_weights(shape, how.weights)
+
+    def forward(self, x: Tensor, feed: Feed) -> Scaled:
+        q = _quantize_and_send(self.backend, self.quantization, x, feed)
+        return _quantized_gemm(self.backend, q, self.packed, feed, x.dtype)
+
+    def load(self, parts: Sequence[Tensor]) -> None:
+        self.packed.load(formats.from_parts(parts, self.quantization.weights))
+
+
+class TrainableProjection(torch.nn.Module, ABC):
+    """Holds BF16 weights. A subclass says how to multiply, and which operands the backward uses."""
+
+    def __init__(self, blueprint: Blueprint, weight: Weight, groups: Any) -> None:
+        super().__init__()
+        self.backend = blueprint.backend
+        self.shape = _local_shape(weight, groups)
+        self.weight = torch.nn.Parameter(blueprint.empty(*self.shape))
+        self._shared = weight.kind == "shared"
+        self._groups = groups
+        self.weight.allreduce = self._shared or groups.ep.size() == 1  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor, feed: Feed) -> Scaled:
+        return Scaled(*_Project.apply(x, self.weight, self, feed))
+
+    @abstractmethod
+    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+        """Return the product, and what `add_weight_gradient` is to get as `saved`."""
+
+    @abstractmethod
+    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None: ...
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
+        if self._shared:
+            return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self._groups.dp)
+        return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self._groups)
+
+
+class Bf16Projection(TrainableProjection):
+    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+        arrived = feed.send(x)
+        return Scaled(self.backend.grouped_matmul(feed.sort(arrived), self.weight, feed.layout.offsets)), [arrived]
+
+    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
+        return self.backend.grouped_input_gradient(grad, self.weight.data, offsets)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
+        self.backend.add_grouped_weight_gradient(total, grad, feed.sort(saved[0]), feed.layout.offsets)
+
+
+class QuantizedProjection(TrainableProjection):
+    """Gradients pass straight through the quantizers."""
+
+    def __init__(self, blueprint: Blueprint, weight: Weight, groups: Any, how: Quantization) -> None:
+        super().__init__(blueprint, weight, groups)
+        self.quantization = how
+        self.packed = self.backend.packed_weights(self.shape, how.weights)
+        self.quantized: Quantized | None = None
+
+    def quantize_weights(self) -> Quantized:
+        """Each expert has one FP32 scale, so gate and up share theirs."""
+        return self.backend.quantize(self.weight.data.flatten(0, 1), self.quantization.weights, self.shape[0])
+
+    def requantize(self) -> None:
+        self.quantized = self.quantize_weights()
+        self.packed.load(self.quantized)
+
+    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+        q = _quantize_and_send(self.backend, self.quantization, x, feed)
+        saved = formats.to_parts(q) if self.quantization.backward == "dequantized" else [x]
+        return _quantized_gemm(self.backend, q, self.packed, feed, x.dtype), saved
+
+    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
+        mode = self.quantization.backward
+        weights = self.weight.data
+        if isinstance(mode, QuantizedBackward):
+            parts = [mode.input_gradient(grad[rows], weights[expert]) for expert, rows in occupied(offsets)]
+            return torch.cat([grad.new_empty(0, self.shape[2]), *parts]).to(grad.dtype)
+        if mode == "dequantized":
+            assert self.quantized is not None
+            weights = self.backend.dequantize(self.quantized, None, weights.dtype).view(self.shape)
+        return self.backend.grouped_input_gradient(grad, weights, offsets)
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
+        mode = self.quantization.backward
+        if mode == "dequantized":
+            q = formats.from_parts(saved, self.quantization.activations)
+            x = self.backend.dequantize(q, feed.source, self.weight.dtype)
+        else:  # the forward sent only packed bytes
+            x = feed.sort(feed.send(saved[0]))
+        if isinstance(mode, QuantizedBackward):
+            for expert, rows in occupied(feed.layout.offsets):
+                total[expert] += mode.weight_gradient(grad[rows], x[rows])
+        else:
+            self.backend.add_grouped_weight_gradient(total, grad, x, feed.layout.offsets)
+
+
+class _Project(torch.autograd.Function):
+    """Quantizing, sending and multiplying share one function, because packed bytes cannot carry a gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, projection: TrainableProjection, feed: Feed
+    ) -> tuple[Tensor, Tensor | None]:
+        (values, row_scale), saved = projection.multiply(x, feed)
+        ctx.save_for_backward(*saved)
+        ctx.projection = projection
+        ctx.feed = feed
+        if row_scale is not None:
+            ctx.mark_non_differentiable(row_scale)
+        return values, row_scale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        projection = ctx.projection
+        saved = ctx.saved_tensors  # first, since this may recompute the layer with its collectives
+        for_x, for_weight, _, _ = ctx.needs_input_grad
+        grad_x = grad_weight = None
+        if for_x:
+            grad_x = ctx.feed.return_gradient(projection.input_gradient(grad, ctx.feed.layout.offsets))
+        if for_weight:
+            total = gradients.accumulator(projection.weight)
+            projection.add_weight_gradient(total, grad, saved, ctx.feed)
+            grad_weight = gradients.for_autograd(projection.weight, total)
+        return grad_x, grad_weight, None, None
+
+
+def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], groups: Any) -> dict[str, Any]:
+    """Describe this rank's routed experts as stock Megatron's checkpoints do."""
+    own = (len(layer_offsets), groups.ep.rank(), groups.ep.size())
+    return _shard(key, stacked, layer_offsets, (own,), groups.expt_dp)
+
+
+def _shard(
+    key: str, data: Tensor, layer_offsets: tuple[Any, ...], offsets: tuple[Any, ...], replicas: Any
+) -> dict[str, Any]:
+    shard = ShardedTensor.from_rank_offsets(
+        key, data, *layer_offsets, *offsets, replica_id=(0, 0, replicas.rank()), prepend_axis_num=len(layer_offsets)
+    )
+    return {key: shard}
+
+
+def _local_shape(weight: Weight, groups: Any) -> tuple[int, int, int]:
+    """Every rank has the whole of a shared expert."""
+    experts, outputs, inputs = weight.shape
+    return experts if weight.kind == "shared" else experts // groups.ep.size(), outputs, inputs
+
+
+def _quantize_and_send(backend: Backend, how: Quantization, x: Tensor, feed: Feed) -> Quantized:
+    q = backend.quantize(x, how.activations, runs=None if how.per_token else 1)
+    return feed.send_quantized(q, how.activations)
+
+
+def _quantized_gemm(backend: Backend, q: Quantized, weights: PackedWeights, feed: Feed, dtype: torch.dtype) -> Scaled:
+    rows, row_scale = backend.gemm_operand(q, feed.source, weights.outer_scale, feed.layout.expert, dtype)
+    return Scaled(weights(rows, feed.layout.offsets), row_scale)
