@@ -1,5 +1,6 @@
 """An estimate of a job's memory and disk space, from the config alone."""
 
+import math
 from dataclasses import dataclass
 
 from nvfp4_rl.config.fields import GIB
@@ -94,8 +95,12 @@ def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
 
 
 def _host_bytes(training: _Training) -> float:
-    """A save copies Adam to the host. With offload it lives there, beside FP32 gradients."""
-    return (_ADAM_BYTES + 4 if training.offload else _ADAM_BYTES) * training.trained_parameters
+    """A save copies Adam to the host. With offload it lives there, and the FP32 weights and gradients are pinned."""
+    if not training.offload:
+        return _ADAM_BYTES * training.trained_parameters
+    sizes = [choice.weight.size for name, choice in training.plan.choices.items() if name not in training.frozen]
+    pinned = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # PyTorch rounds each pinned block up
+    return 2 * 4 * sum(sizes) + 2 * 4 * pinned
 
 
 def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:

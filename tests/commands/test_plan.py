@@ -39,6 +39,12 @@ def test_the_flagship_keeps_its_experts_in_a_node_and_a_whole_batch_in_its_cache
     assert result["memory_gib"]["host_per_node"] * 2**30 > 12 * 30_532_122_624 / 2
 
 
+def test_offload_counts_what_pinning_rounds_up(plan):
+    """A rehearsal of one of the eight ranks took 68.3 GiB of the host's memory."""
+    per_rank = plan("launch.nodes=1", "optimizer.offload=true")["memory_gib"]["host_per_node"] / 8
+    assert 68.3 <= per_rank <= 68.3 * 1.05
+
+
 @pytest.mark.parametrize(
     ("settings", "expert"),
     [
