@@ -89,7 +89,7 @@ class Subject:
                 continue
             quantized.quantization = how
             if how.weights != quantized.packed.scheme:
-                quantized.packed.scheme = how.weights
+                quantized.packed = quantized.backend.packed_weights(quantized.shape, how.weights)
                 quantized.requantize()
             self.model.set_submodule(place, quantized)
 

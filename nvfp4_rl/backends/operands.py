@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PAGE = 64  # tokens in one of attention's key tiles, and in a page of the KV cache
+from nvfp4_rl.config.recipe import PAGE_TOKENS
+
+PAGE = PAGE_TOKENS  # tokens in one of attention's key tiles, and in a page of the KV cache
 
 
 class Scaled(NamedTuple):

@@ -36,7 +36,7 @@ class Model(Section):
     revision: str | None = None
     """A branch, tag or commit of a hub model. The run records the commit, and resumes with that one."""
     config: Untyped = {}
-    """Keys of a Hugging Face `config.json`, for a model that has none."""
+    """Keys of a `config.json`, on top of the model's own, if any. The rest are transformers' defaults."""
     tokenizer: str | None = None
     """A hub name, a folder, or `bytes` for one token per byte. The default is the model's own."""
     tokenizer_revision: str | None = None

@@ -15,7 +15,7 @@ def model_spec(config: Config, layers: list[LayerSpec], **particular: Any) -> Mo
         hidden_size=config.hidden_size,
         vocabulary=config.vocab_size,
         max_positions=config.max_position_embeddings,
-        rope_theta=config.rope_parameters["rope_theta"],
+        rope_theta=float(config.rope_parameters["rope_theta"]),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         init_std=config.initializer_range,
@@ -27,7 +27,7 @@ def grouped_attention(config: Config, scale: float | None = None, **particular: 
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return GroupedAttention(
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_size=head_size,
         scale=head_size**-0.5 if scale is None else scale,
         **particular,

@@ -8,12 +8,27 @@ from typing import Any
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import SettingError, UserError, blaming
+from nvfp4_rl.families.reading import EXPERT_COUNTS
 from nvfp4_rl.families.registry import describe, describe_shipped
 from nvfp4_rl.families.spec import ModelSpec
 
+# Each is one size, under any of its names. Left to transformers' defaults, a typing error would build a huge model.
+_REQUIRED = (
+    ("num_hidden_layers",),
+    ("hidden_size",),
+    ("num_attention_heads",),
+    ("vocab_size",),
+    ("num_experts_per_tok",),
+    (*EXPERT_COUNTS, "n_routed_experts"),
+    ("moe_intermediate_size", "intermediate_size"),
+)
+
 
 def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
-    """Return the spec of `model.path`, with `model.config` on top. Downloads a config at most."""
+    """Return the spec of `model.path`, with `model.config` on top. Downloads a config at most.
+
+    `defaults` take the place of transformers' own, for keys that neither of the two gives.
+    """
     if model.path is None and not model.config:
         raise SettingError("model", "needs 'path', or 'config' for a model that starts at random.")
     with blaming("model.path"):
@@ -21,6 +36,9 @@ def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
         stored = _read(file) if file and file.exists() else {}
     if not stored and not model.config:
         raise SettingError("model.path", f"{model.path} has no config.json. Give its keys in model.config.")
+    for names in _REQUIRED:
+        if not stored and all(model.config.get(name) is None for name in names):
+            raise SettingError("model.config", f"needs {' or '.join(names)}, since there is no config.json.")
     if file and file.is_relative_to(SHIPPED / "models") and not model.config:
         return describe_shipped(stored)
     with blaming("model.config" if model.config else "model.path"):

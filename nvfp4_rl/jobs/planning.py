@@ -23,6 +23,7 @@ class Plans:
 
 
 def model_spec(recipe: Recipe) -> ModelSpec:
+    """Where the config leaves a key out, saved weights decide it, so that they keep their shapes."""
     return load_spec(recipe.model, _settled_config_keys(recipe))
 
 

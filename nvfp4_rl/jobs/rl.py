@@ -54,6 +54,7 @@ def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
     stop.listen()
     ranks = Rendezvous.of_job(recipe.launch.timeout)
     trainers = recipe.trainer_ranks
+    # On the bridge, the trainer is rank 0 and the samplers follow. Only the first trainer rank joins it.
     bridge_ranks = ranks.part("bridge", max(ranks.rank - trainers + 1, 0), recipe.sampler_ranks + 1)
     with explaining_full_memory():
         if ranks.rank >= trainers:

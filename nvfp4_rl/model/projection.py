@@ -71,7 +71,8 @@ class TrainableProjection(torch.nn.Module, ABC):
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None: ...
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
+        """Every rank of the expert group must call this: an input that was saved unsent is sent now."""
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         if self._shared:

@@ -1,5 +1,6 @@
 """One optimizer step, on Megatron's DDP and distributed optimizer."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ from nvfp4_rl.train.guards import GradientGuard
 from nvfp4_rl.train.megatron_settings import MegatronSettings
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Objective, Passes
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -61,7 +64,10 @@ class Trainer:
         self.optimizer.prepare_grads()
         grad_norm = float(self.optimizer.get_grad_norm())
         verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
-        skipped = verdict.skipped or grad_norm > self.optimizer.config.grad_norm_skip_threshold
+        skipped = verdict.skipped
+        if not skipped and grad_norm > self.optimizer.config.grad_norm_skip_threshold:
+            logger.warning(f"Skipping an update: its norm, {grad_norm:.3g}, is over megatron.grad_norm_skip_threshold.")
+            skipped = True
         if not skipped:
             self._set_hyperparameters(lr_scale)
             self._clip(grad_norm)
@@ -140,6 +146,8 @@ class Trainer:
         if not self.settings.clip_grad:
             return
         for part in self._optimizers():
+            if not part.get_parameters():  # this rank's share of the buffer is all padding
+                continue
             clip_grad_by_total_norm_fp32(
                 part.get_parameters(),
                 max_norm=self.settings.clip_grad,

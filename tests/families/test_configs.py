@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ import transformers
 
 from nvfp4_rl.config.migrations import upgrade_model_config
 from nvfp4_rl.config.paths import SHIPPED
+from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.registry import describe, describe_shipped
 from nvfp4_rl.families.weights import weights_of
 from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3
@@ -49,6 +52,38 @@ def test_a_shipped_config_means_the_same_without_transformers(file):
     assert describe_shipped(config) == describe(config)
 
 
+@pytest.mark.parametrize("config", [QWEN3, QWEN2, GRANITE, MIXTRAL], ids=lambda config: config["model_type"])
+@pytest.mark.parametrize(
+    "count", [{"num_experts": 6}, {"num_local_experts": 6}, {"num_experts": 6, "num_local_experts": 4}], ids=str
+)
+def test_every_family_takes_both_names_for_its_experts(config, count):
+    assert describe(without(config, "num_experts", "num_local_experts") | count).moe.experts == 6
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ({"max_position_embeddings": 4e3}, {"max_position_embeddings": 4000}),
+        ({"tie_word_embeddings": 1}, {"tie_word_embeddings": True}),
+        ({"rms_norm_eps": "1e-5"}, {"rms_norm_eps": 1e-5}),
+        ({"head_dim": 64.0}, {"head_dim": 64}),
+        ({"rope_theta": "1e6"}, {"rope_theta": 1e6}),
+        ({"num_key_value_heads": None}, {"num_key_value_heads": 4}),
+        ({"torch_dtype": "auto"}, {}),
+        ({"layer_types": ["full_attention"] * 4}, {}),
+    ],
+    ids=str,
+)
+def test_a_config_as_people_type_it(typed, meant):
+    actual, expected = (replace(describe(QWEN2 | keys), config={}) for keys in (typed, meant))
+    assert repr(actual) == repr(expected)  # unlike ==, this tells 64 from 64.0
+
+
+def test_a_model_without_a_config_file_must_give_its_sizes():
+    with pytest.raises(UserError, match="needs num_hidden_layers"):
+        load_spec(Model(config=without(QWEN3, "num_hidden_layers") | {"num_layers": 2}), defaults={})
+
+
 def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     config = without(QWEN2, "num_key_value_heads", "max_position_embeddings", "shared_expert_intermediate_size")
     spec = describe(upgrade_model_config(config, format_version=1))
@@ -60,7 +95,7 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     [
         (QWEN3 | {"model_type": "qwen3"}, "Did you mean 'qwen3_moe'"),
         (QWEN3 | {"moe_intermediate_size": "wide"}, "moe_intermediate_size"),
-        (QWEN3 | {"hidden_size": 0}, "hidden_size must be positive"),
+        (QWEN3 | {"hidden_size": 0}, "hidden_size: input should be greater than 0"),
         (QWEN3 | {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         (MIXTRAL | {"sliding_window": 64}, "sliding_window is 64"),
     ],

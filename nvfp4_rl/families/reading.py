@@ -1,0 +1,69 @@
+"""Having transformers read a config, which may have been typed in YAML or changed by `model.config`."""
+
+import copy
+from dataclasses import fields
+from types import NoneType
+from typing import Any, get_args
+
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.common import Config
+
+EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers has used both. The first that is given counts
+
+_SIZES = [
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts",
+    "num_local_experts",
+    "num_experts_per_tok",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "max_position_embeddings",
+]
+_UNUSED = ("dtype", "torch_dtype")  # the precision plan decides
+
+
+def read_config(config: dict[str, Any]) -> Config:
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import CONFIG_MAPPING  # slow: it imports torch
+
+    config_class = CONFIG_MAPPING[config["model_type"]]
+    types = {field.name: get_args(field.type) or (field.type,) for field in fields(config_class)}
+    keys = {}
+    for key, value in copy.deepcopy(config).items():
+        allowed = types.get(key, ())
+        # In YAML, null also serves to take a key back.
+        if key not in _UNUSED and (value is not None or NoneType in allowed):
+            keys[key] = value if value is None else _converted(key, value, allowed)
+    if counts := [keys.pop(key) for key in EXPERT_COUNTS if keys.get(key)]:
+        keys |= {key: counts[0] for key in EXPERT_COUNTS if key in types}
+    if keys.get("layer_types") and "num_hidden_layers" in keys:  # a stored model may have been shortened
+        keys["layer_types"] = keys["layer_types"][: keys["num_hidden_layers"]]
+    try:
+        return config_class.from_dict(keys)
+    except (StrictDataclassError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"transformers refuses this config: {' '.join(str(error).split())}") from None
+
+
+def _converted(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:
+    """transformers' types are strict, and people write 6 for 6.0 and 4e3 for 4000."""
+    kinds = set(allowed) - {NoneType}
+    wanted: Any
+    if key in _SIZES:
+        wanted = PositiveInt
+    elif key == "rope_theta" or kinds == {int, float}:
+        wanted = float
+    elif kinds in ({int}, {float}, {bool}):
+        (wanted,) = kinds
+    else:
+        return value
+    try:
+        return TypeAdapter(wanted).validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"{key}: {error.errors()[0]['msg'].lower()}, not {value!r}.") from None
