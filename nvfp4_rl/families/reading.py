@@ -35,7 +35,7 @@ def read_config(config: dict[str, Any]) -> Config:
 
     config_class = CONFIG_MAPPING[config["model_type"]]
     types = {field.name: get_args(field.type) or (field.type,) for field in fields(config_class)}
-    keys = {}
+    keys: dict[str, Any] = {}
     for key, value in copy.deepcopy(config).items():
         allowed = types.get(key, ())
         # In YAML, null also serves to take a key back.
