@@ -46,7 +46,7 @@ def test_a_stop_token_ends_the_response_and_is_part_of_it(world):
 
 def test_the_sampler_keeps_no_original_of_a_quantized_weight(world):
     layers = sampler_for(world, random_model(world)).model.decoder.layers
-    assert layers[0].mlp.experts.linear_fc1.weight is None
+    assert list(layers[0].mlp.experts.linear_fc1.parameters()) == []
     assert layers[1].mlp.experts.linear_fc1.weight.dtype == torch.bfloat16
 
 
