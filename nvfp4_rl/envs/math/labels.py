@@ -1,0 +1,36 @@
+"""The result that a data set's label states."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from nvfp4_rl.envs.math.final_answer import find_boxes
+from nvfp4_rl.envs.math.numerals import plain_numeral
+
+
+def marked_result(label: str) -> str:
+    r"""Return a worked solution's last `\boxed{}` or what follows its `####`. Other text stays whole."""
+    if boxes := find_boxes(label):
+        return boxes[-1].content
+    return label.rpartition("####")[2].strip()
+
+
+def reduced(label: str) -> str:
+    """Return the marked result, with one spelling for equal numbers."""
+    result = marked_result(label)
+    return plain_numeral(result) or result
+
+
+def spellings(label: Any) -> list[str]:
+    """Return the accepted answers: a list's items, those of the JSON text of a list of strings, or the label.
+
+    The text `[1, 2]` is an interval, so only strings make it a list.
+    """
+    if isinstance(label, str) and label.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            items = json.loads(label)
+            if items and all(isinstance(item, str) for item in items):
+                return items
+    if isinstance(label, list | tuple):
+        return [str(item) for item in label if item is not None]
+    return [] if label is None else [str(label)]
