@@ -15,9 +15,12 @@ from typing import Any
 
 import math_verify
 import sympy
+from math_verify import grader
+from sympy.core.evalf import PrecisionExhausted
 from sympy.parsing import sympy_parser
 
 MEMORY_LIMIT_BYTES = 2 * 2**30
+RELATIVE_TOLERANCE = 5e-6  # The most that rounding to six significant digits changes a number.
 
 # math-verify's unit stripping is off because it reads 2h and 2ab as 2.
 LATEX_ONLY = [
@@ -43,10 +46,35 @@ def with_exact_decimals(form: Any) -> Any:
 
 
 def are_equal(label: str, value: str) -> bool:
-    # At the default precision of 15 digits, 2^{-99} equals 2^{-100}.
-    return math_verify.verify(
-        parse(label), parse(value), numeric_precision=100, allow_set_relation_comp=True, timeout_seconds=None
-    )
+    return math_verify.verify(parse(label), parse(value), allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def agree_at_their_own_scale(a: Any, b: Any) -> bool:
+    """A decimal may be rounded, and exact forms may not differ at all."""
+    if grader.get_pct_val(a, a) == grader.get_pct_val(b, b):
+        return True
+    gap = a.doit() - b.doit()
+    if gap == 0 or gap.free_symbols:
+        return bool(gap == 0)
+    if a.has(sympy.Float) or b.has(sympy.Float):
+        return bool(abs(gap) <= RELATIVE_TOLERANCE * abs(a.doit()))
+    try:
+        return bool(gap.evalf(maxn=1000, strict=True) == 0)
+    except PrecisionExhausted:  # Every digit cancels.
+        return True
+
+
+def make_tolerance_relative() -> None:
+    """math-verify's tolerance is absolute, so all tiny numbers are equal to it. No setting changes that."""
+    agree_absolutely = grader.sympy_numeric_eq
+
+    def agree(a: Any, b: Any, *precision: int) -> bool:
+        if not agree_absolutely(a, b, *precision):
+            return False
+        # The entries of matrices have come through here one by one.
+        return a.is_Matrix or agree_at_their_own_scale(a, b)
+
+    grader.sympy_numeric_eq = agree
 
 
 def forbid_evaluating_text() -> None:
@@ -75,6 +103,7 @@ def serve(cpu_seconds: float) -> None:
     sys.stdout = sys.stderr  # A library's stray print must not pass for a reply.
     logging.disable(logging.WARNING)  # math-verify warns that its own timeouts are off.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    make_tolerance_relative()
     # A first comparison proves the installation and does the slow lazy imports off the clock. It precedes
     # the ban on evaluating text because one of those imports, sympy.physics.units, does just that.
     is_working = are_equal("(x+1)^2", "x^2+2x+1")

@@ -4,7 +4,7 @@ import re
 
 from nvfp4_rl.envs.math.equivalence import are_equal
 from nvfp4_rl.envs.math.final_answer import final_answer
-from nvfp4_rl.envs.math.numerals import plain_numeral
+from nvfp4_rl.envs.math.numerals import decimal_value, differ_in_base_notation, plain_numeral
 from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, respell
 
 MAX_ANSWER_CHARACTERS = 1000
@@ -46,11 +46,13 @@ def _same_value(value: str, expected: str) -> bool:
     # Of "1/3 \approx 0.33", grade the side that is written like the label.
     sides = value.split(r"\approx")
     value = (sides[-1] if plain_numeral(expected) else sides[0] or sides[-1]).strip()
+    if differ_in_base_notation(value, expected):
+        return False
 
-    number, expected_number = (plain_numeral(text.removesuffix(_PERCENT)) for text in (value, expected))
+    number, expected_number = (decimal_value(text.removesuffix(_PERCENT)) for text in (value, expected))
     if number is None or expected_number is None:
-        value = plain_numeral(value) or value
-        expected = plain_numeral(expected) or expected
+        value = decimal_value(value) or value
+        expected = decimal_value(expected) or expected
         return bool(value) and (value == expected or are_equal(expected, value))
     # Labels give percentages both ways, so 25% matches 25 as well as 0.25.
     shift = 2 * (value.endswith(_PERCENT) - expected.endswith(_PERCENT))

@@ -4,6 +4,8 @@ import re
 from decimal import Decimal
 
 _NUMERAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?", re.ASCII)
+_POWER_OF_TEN = re.compile(r"(?:(\S+?) ?(?:\\times|\\cdot|[*x]) ?)?10 ?\^ ?[{(]? ?([-+]?\d+) ?[})]?")
+_NUMERAL_IN_A_BASE = re.compile(r"(?<![\w\\])(?=[A-F]*\d)0*([\dA-F.]+)[)} ]*_[{( ]*(\w+)")
 
 
 def plain_numeral(text: str) -> str | None:
@@ -14,3 +16,16 @@ def plain_numeral(text: str) -> str | None:
     if "." in digits:
         digits = digits.rstrip("0").rstrip(".")
     return "0" if digits == "-0" else digits
+
+
+def decimal_value(text: str) -> str | None:
+    r"""Like `plain_numeral`, but also read "2.5 \times 10^{3}"."""
+    if power := _POWER_OF_TEN.fullmatch(text):
+        text = f"{power[1] or 1}e{power[2]}"
+    return plain_numeral(text)
+
+
+def differ_in_base_notation(first: str, second: str) -> bool:
+    """Whether both have numerals such as 61_8, but not the same ones. math-verify drops the subscripts."""
+    ours, theirs = (sorted(_NUMERAL_IN_A_BASE.findall(text)) for text in (first, second))
+    return bool(ours and theirs) and ours != theirs

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_SUBSCRIPTS = re.compile("[\u2080-\u2089]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _NUMBER_WORDS = re.findall(
     r"\w+",
@@ -89,6 +90,7 @@ _SIGNS_OF_THE_RESULT: list[Callable[[_Quantity], bool]] = [
 def respell(text: str) -> str:
     """Rewrite Unicode and plain-text mathematics as LaTeX, without delimiters, currency or spacing."""
     text = _SUPERSCRIPTS.sub(lambda power: f"^{{{power[0]}}}", " ".join(text.split()))
+    text = _SUBSCRIPTS.sub(lambda index: f"_{{{index[0]}}}", text)
     text = _VULGAR_FRACTION.sub(lambda fraction: f" {fraction[0]}", text)
     text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
     for pattern, replacement in _RESPELLINGS:
