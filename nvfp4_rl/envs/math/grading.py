@@ -5,7 +5,7 @@ import re
 from nvfp4_rl.envs.math.equivalence import are_equal
 from nvfp4_rl.envs.math.final_answer import final_answer
 from nvfp4_rl.envs.math.numerals import decimal_value, differ_in_base_notation, plain_numeral
-from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, respell
+from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, readings
 
 MAX_ANSWER_CHARACTERS = 1000
 
@@ -19,11 +19,11 @@ def math_reward(response: str, answer: str) -> float:
     The final answer is the last `\boxed{X}` or `Answer: X`, or else the number in the closing sentence.
     Equivalent forms count. Any thread may call this, it is bounded in time, and it executes nothing.
     """
-    label = respell(str(answer).rpartition("####")[2])
+    labels = [label for label in readings(str(answer).rpartition("####")[2]) if label]
     given = final_answer(response)
-    if not label or not given or len(given) > MAX_ANSWER_CHARACTERS:
+    if not given or len(given) > MAX_ANSWER_CHARACTERS:
         return 0.0
-    return float(_is_right(respell(given), label))
+    return float(any(_is_right(reading, label) for reading in readings(given) for label in labels))
 
 
 def _is_right(given: str, label: str) -> bool:

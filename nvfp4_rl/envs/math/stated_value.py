@@ -15,6 +15,21 @@ _NUMBER_WORDS = re.findall(
 )
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
+_SPACE = (
+    r"(?:(?<!\\)\\[,;:>! ]|~|\\(?:(?:neg)?(?:thin|med|thick)|en|nobreak)?space\b(?:\{\})?"
+    r"|\\(?:[hm]space\*?|h?phantom)\{[^{}]*\}|\\m?kern ?-?[\d.]+[a-z]{2})"
+)
+_SPACED_COMMA = re.compile(rf"(?<=\d), ?{_SPACE} ?(?=\d{{3}}(?!\d))")
+_FONT_SWITCH = re.compile(r"\{ ?\\(?:rm|bf|it|sf|tt|em)\b")
+_FONT = re.compile(
+    r"""
+    \\ (?: text (?:bf|it|rm|sf|tt|sl|sc|up|md|normal)? | math (?:bf|it|rm|sf|tt|normal)
+         | [mhf]box | boxed | emph | underline | bm | boldsymbol )
+    \ ? \{ ( (?: [^{}] | \{ (?: [^{}] | \{ [^{}]* \} )* \} )* ) \} (\^?)
+    """,
+    re.VERBOSE,
+)
+
 _RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -27,12 +42,12 @@ _RESPELLINGS = [
         (r"\u2248", r"\\approx "),
         (r"\u221e|\binfinity\b", r"\\infty "),
         (r"\u3002", "."),
-        (r"\\(?:text)?color\{\w+\}", ""),
-        (r"\{,\}|,\\!", ","),
-        (r"(?<=\d)(?: |\\[, ])(?=\d{3}(?!\d))", ","),  # 1 000
-        (r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox) ?\{([^{}]*)\}(?=\^)", r" \1"),
-        (r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox|boxed) ?\{([^{}]*)\}", r" \1 "),
-        (r"(?<!\\)\\[][(),;:! ]|\\q?quad|~", " "),  # Delimiters and spacing.
+        (r"\\(?:text)?color\{\w+\}|\\(?:rm|bf|it|sf|tt|(?:display|text)style|[lL]arge|textdollar)\b", ""),
+        (r"\\(?:text)?degree\b(?:\{\})?", "\u00b0"),
+        (r"(?:\{,\}|, ?\\!) ?", ","),
+        (_SPACE, " "),
+        (r"(?<=\d) +(?=\d{3}(?!\d))", ","),  # 1 000
+        (r"(?<!\\)\\[][()]|\\q?quad", " "),
         (r"\\?[$\u20ac\u00a3\u00a5\u20b9`]|\^ ?\{?\\circ\}?[CF]?|\u00b0[CF]?", ""),  # Currency and degrees.
         (r"(?<=\d)\*\*(?=\d)", "^"),
         (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)\b", r"\\\1"),
@@ -93,11 +108,17 @@ def respell(text: str) -> str:
     text = _SUBSCRIPTS.sub(lambda index: f"_{{{index[0]}}}", text)
     text = _VULGAR_FRACTION.sub(lambda fraction: f" {fraction[0]}", text)
     text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
+    text = _without_fonts(_FONT_SWITCH.sub(r"\\text{", text))
     for pattern, replacement in _RESPELLINGS:
         text = pattern.sub(replacement, text)
     for word, exponent in _SCALES.items():
         text = re.sub(rf"(?<=\d) {word}\b", rf" \\times 10^{{{exponent}}}", text)
     return text.strip()
+
+
+def readings(text: str) -> list[str]:
+    r"""Return the respelled text. There are two readings of "1,\,200", which may be a list or a number."""
+    return list(dict.fromkeys([respell(text), respell(_SPACED_COMMA.sub(",", text))]))
 
 
 def expected_value(label: str) -> str:
@@ -115,6 +136,10 @@ def offered_values(answer: str, expected: str) -> list[str]:
     read = _trim if _WORD.search(expected) else _value_in_prose
     values = list(dict.fromkeys(map(read, _OR.split(answer))))
     return [] if "" in values else [value for value in values if value is not None]
+
+
+def _without_fonts(text: str) -> str:
+    return _FONT.sub(lambda styled: f" {_without_fonts(styled[1])}{styled[2] or ' '}", text)
 
 
 def _value_in_prose(answer: str) -> str | None:
