@@ -248,6 +248,57 @@ def test_a_hedge_earns_nothing_for_either_guess(response):
     assert (math_reward(response, "17"), math_reward(response, "18")) == (0.0, 0.0)
 
 
+@pytest.mark.parametrize("form", ["Answer: {}", "The answer is {}.", r"So $\boxed{{{}}}$."])
+@pytest.mark.parametrize(
+    "choice",
+    [
+        r"\textbf{(C) } 12",
+        r"\textbf{(C)}\ 12",
+        r"\mathrm{(C)\ }12",
+        r"\text{(C) 12 apples}",
+        r"(\mathbf{C})~\frac{24}{2}",
+        r"{\bf (C)} 12",
+        r"\textbf{C}\ 12",
+        "(C)12",
+        "(c) 12",
+        "**C) 12**",
+        "C. 12",
+        "C: 12",
+        "12 (C)",
+    ],
+)
+def test_a_choice_answers_with_its_letter_and_with_its_value(form, choice):
+    for label in ["C", r"\text{(C)}", "12", r"\textbf{(C) }12"]:
+        assert math_reward(form.format(choice), label) == 1.0, label
+    for label in ["B", "13", "(B) 12", "(C) 13"]:
+        assert math_reward(form.format(choice), label) == 0.0, label
+
+
+def test_a_label_with_a_letter_and_a_value_accepts_either():
+    rewards = [math_reward(rf"\boxed{{{given}}}", r"\textbf{(C) } 12") for given in ["C", "12", "B", "13"]]
+    assert rewards == [1.0, 1.0, 0.0, 0.0]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        r"\boxed{(C) 12 \text{ or } (D) 13}",
+        r"\boxed{(C) 12, (D) 13}",
+        r"\boxed{(C) (D)}",
+        r"\boxed{(c) 12 (d) 13}",
+        r"\boxed{(C) 12} or (D)",
+        r"(D) or \boxed{(C) 12}",
+        r"\boxed{(C) 12}, \boxed{(D) 13}",
+        "Answer: (C) 12 or 13",
+        "Answer: (C) 12?",
+        "Answer: (C) is wrong",
+        r"\boxed{(C) + 12}",
+    ],
+)
+def test_an_unclear_choice_earns_nothing(response):
+    assert [math_reward(response, label) for label in ["C", "D", "12", "13"]] == [0.0] * 4
+
+
 def test_several_boxes_answer_a_question_with_several_roots():
     assert math_reward(r"$x = \boxed{3}$ and $x = \boxed{-2}$", "-2, 3") == 1.0
 

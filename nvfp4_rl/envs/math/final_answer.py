@@ -17,7 +17,7 @@ _ANSWER_MARK = re.compile(
     r"""
     \banswer [*}]{0,3} \ ? [:\uff1a] \}?
     | ^[#*\ ]{0,8} (?:final\ )? answer [*\ ]{0,3} $
-    | \banswer\ is\b :? (?= [*\ \n]{0,4} (?: [-$(\\\d] | [^\ \n]{1,40} \Z ) )
+    | \banswer\ is\b :? (?= [*\ \n]{0,4} (?: [-$({\\\d] | (?-i:[A-J])[.:)] | [^\ \n]{1,40} \Z ) )
     | ^\#\#\#\# (?= \ ? [-$]{0,2} [\d,./]+ \ ? $ )
     | <answer>
     """,
@@ -28,7 +28,8 @@ _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
 # Closing punctuation, or a number and a few words that start no new clause.
 _FINISHED = re.compile(r"(?:[.!*$%})\]]|\d[a-z/]*(?: (?!(?:and|but|so|then|which|we)\b)[a-zA-Z/]+){0,5})\Z")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,;$]|\\[][(),;]|\\q?quad|\\text\{|\}|and|\w ?=)*")
-_OR_BEFORE = re.compile(r"([^ ]*\d[^ ]*) or (?:maybe |perhaps )?[$\\(\[ ]*\Z")
+_OPTION = re.compile(r"\d|^\W*[A-E]\b")
+_OR_BEFORE = re.compile(r"([^ ]*\d[^ ]*|\([A-E]\)) or (?:maybe |perhaps )?[$\\(\[ ]*\Z")
 _DOUBT_BEFORE = re.compile(r"\b(?:not|maybe|perhaps)[$\\(\[ ]*\Z|n't[$\\(\[ ]*\Z", re.IGNORECASE)
 _OR_AFTER = re.compile(r"[^\d\n]{0,30}?\b(?:or|alternatively|maybe|perhaps|possibly)\b(.*)", re.IGNORECASE)
 
@@ -94,7 +95,7 @@ def _boxed_answer(text: str, boxes: list[Box]) -> str:
     """Return the last box with the boxes and alternatives that stand beside it."""
     *earlier, box = boxes
     answer = box.content
-    if (alternative := _OR_AFTER.match(text, box.end)) and _has_digit(alternative[1]):
+    if (alternative := _OR_AFTER.match(text, box.end)) and _OPTION.search(alternative[1]):
         answer += f" or {alternative[1]}"
     while earlier:
         between = text[earlier[-1].end : box.start]

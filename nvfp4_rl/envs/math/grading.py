@@ -2,6 +2,7 @@
 
 import re
 
+from nvfp4_rl.envs.math.choices import split_choice
 from nvfp4_rl.envs.math.equivalence import are_equal
 from nvfp4_rl.envs.math.final_answer import final_answer
 from nvfp4_rl.envs.math.numerals import decimal_value, differ_in_base_notation, plain_numeral
@@ -27,6 +28,16 @@ def math_reward(response: str, answer: str) -> float:
 
 
 def _is_right(given: str, label: str) -> bool:
+    """Of a choice's letter and value, all that both sides state must agree."""
+    chosen, right = split_choice(given), split_choice(label)
+    if chosen.letter and right.letter:
+        if chosen.letter != right.letter:
+            return False
+        return not (chosen.value and right.value) or _states(chosen.value, right.value)
+    return _states(chosen.value or given, right.value or label)
+
+
+def _states(given: str, label: str) -> bool:
     if given.casefold().strip(".* ") == label.casefold().strip(".* "):
         return True
     if _NAME.fullmatch(label):  # As a product of letters, "east" would equal "seat".

@@ -138,6 +138,10 @@ def offered_values(answer: str, expected: str) -> list[str]:
     return [] if "" in values else [value for value in values if value is not None]
 
 
+def is_hedged(text: str) -> bool:
+    return bool(_DOUBT.search(text) or _OR.search(f" {text}"))
+
+
 def _without_fonts(text: str) -> str:
     return _FONT.sub(lambda styled: f" {_without_fonts(styled[1])}{styled[2] or ' '}", text)
 
