@@ -28,8 +28,38 @@ CONVENTIONS = [
     (r"She makes \boxed{18} dollars in 2 days.", "18"),
     ("x " * 100_000 + "\nAnswer: 18", "18"),
     ("18", "18"),
+    ("She sells 16 - 7 = <<16-7=9>>9 eggs\nA: 18", "18"),
+    ("She sells 9 eggs.\n**A:** $1,800\n", "1800"),
+    ("The answer is 18 because 18 / 2 = 9.", "18"),
+    ("Answer: 18\nThen 18 / 2 = 9, so the answer is right.", "18"),
+    (r"So \boxed{17}. Wait, the answer is 18. Now the answer is correct.", "18"),
+    (r"So \boxed{17}. Wait, the answer is eighteen.", "18"),
+    (r"So \boxed{east}. Wait, the answer is west.", "west"),
+    (r"So \boxed{east}, and our answer is correct.", "east"),
+]
+AROUND_A_BOX = [
+    (r"It is \boxed{31}. Indeed 3 * 31 = 93, so our answer is correct.", "31"),
+    (r"It is \boxed{31}. Note that the answer is prime.", "31"),
+    (r"It is \boxed{31}. The answer is (as expected) odd.", "31"),
+    (r"It is \boxed{31}. Let us check the answer: 93 / 31 = 3.", "31"),
+    (r"It is \boxed{31}. Perhaps we should verify: 93 / 31 = 3.", "31"),
+    (r"It is \boxed{31}. The answer is $31$, which is 2 more than 29.", "31"),
+    (r"It is \boxed{31}. Whether odd or even, n needs 2 steps.", "31"),
+    ("\\boxed{31}\n**Final answer:** see above", "31"),
+    (r"three fifths of $500$, or $\boxed{300}$", "300"),
+    (r"That is 60\% of 500, or \boxed{300}.", "300"),
+    (r"We get $3 \cdot 100$, or $\boxed{300}$.", "300"),
+    (r"It is the sum of 100 and 200, or \boxed{300}.", "300"),
+    (r"\boxed{300}. Alternatively, 500 / 5 = 100, and 100 * 3 = 300.", "300"),
+    (r"\boxed{300}. Alternatively, taking 200 away from 500 leaves 300 again.", "300"),
+    ("\\boxed{300}\n\nAlternatively, a fifth is 100.\nSo 3 fifths are $300.00.", "300"),
+    ("\\boxed{300}. Alternatively, 0.6 * 500 = 300.\nThat took 2 steps.", "300"),
+    (r"\boxed{300}. Alternatively, 0.6 * 500 = \boxed{300}.", "300"),
 ]
 FREE_FORM = [
+    ("A: She has 16 eggs. So she makes $18.", "18"),
+    ("She makes 9 * 2 = $<<9*2=18>>18 a day.", "18"),
+    ("So there are 18 ways. <|im_start|>user", "18"),
     ("She sells 9 eggs.\nTherefore, Janet makes $18 every day at the farmers' market.", "18"),
     ("So after 3 weeks he has 45 dollars.", "45"),
     ("The cost of 3 shirts is \\( \\$45 \\).", "45"),
@@ -216,6 +246,24 @@ HEDGED_OR_ABSENT = [
     "She has 17 apples. She then has 18 and so the next",
     "She gets 17 apples, 18 pears.",
     "Is it 18?",
+    "A: 17 or 18",
+    "A: 17\nB: 18",
+    "Answer: 18, which could be 17",
+    r"It is 17, or \boxed{18}.",
+    r"She has a total of 17, or \boxed{18}.",
+    r"Half of 34, or maybe \boxed{18}.",
+    r"\boxed{18}, or if the tax counts, 17.",
+    r"\boxed{18}. It is that or 17.",
+    r"\boxed{18}. But maybe 17.",
+    r"\boxed{18}. Alternatively, 17.",
+    r"\boxed{18}. Alternatively, more than 18.",
+    r"\boxed{18}. Alternatively, 17, since 18 is too many.",
+    r"\boxed{18}. Alternatively, 18 - 1 = 17.",
+    r"\boxed{18}. Alternatively, 17 instead of 18.",
+    r"\boxed{18}. Alternatively, it could be 17, and then 18.",
+    r"\boxed{17}. Alternatively, \boxed{18}.",
+    r"\boxed{18}. No, that answer is wrong.",
+    r"\boxed{18}. Wait, the answer is undefined.",
     "15 16 17 18",
 ]
 
@@ -224,7 +272,7 @@ def short(value):
     return ascii(value[-40:])
 
 
-@pytest.mark.parametrize(("response", "label"), CONVENTIONS + FREE_FORM, ids=short)
+@pytest.mark.parametrize(("response", "label"), CONVENTIONS + AROUND_A_BOX + FREE_FORM, ids=short)
 def test_the_final_answer_is_found(response, label):
     assert math_reward(response, label) == 1.0
     for other_number in {"2", "3", "9", "12", "16", "17"} - {label}:
@@ -291,6 +339,8 @@ def test_a_label_with_a_letter_and_a_value_accepts_either():
         r"\boxed{(C) 12}, \boxed{(D) 13}",
         "Answer: (C) 12 or 13",
         "Answer: (C) 12?",
+        "Answer:\n(C) 12\n(D) 13",
+        "The options are\nC. 12\nD. 13",
         "Answer: (C) is wrong",
         r"\boxed{(C) + 12}",
     ],

@@ -3,8 +3,11 @@
 import re
 from typing import NamedTuple
 
+from nvfp4_rl.envs.math.stated_value import NUMBER_WORDS, last_value, respell
+
 # Bounds the time that the patterns below can take.
 TAIL_CHARACTERS = 8000
+MAX_MARKS = 10
 THOUGHT_START = "<think>"
 THOUGHT_END = "</think>"
 
@@ -12,18 +15,20 @@ _BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _DISPLAY_MATH = re.compile(r"\\\[.{0,500}?\\\]|\$\$.{0,500}?\$\$", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\bM[rs]\.)(?<!\bMrs\.) (?=[A-Z])|\n")
-_ALTERNATIVE_BELOW = re.compile(r"[.,]?[ \n]+(?=(?:or|alternatively)\b)", re.IGNORECASE)
+_ALTERNATIVE_BELOW = re.compile(r"\.?[ \n]+(?=(?:or|alternatively)\b)", re.IGNORECASE)
+_CHOICE_ABOVE_ANOTHER = re.compile(r"^([-*( ]*[A-J][.:)].*)\n(?=[-*( ]*[A-J][.:)])", re.MULTILINE)
 _ANSWER_MARK = re.compile(
     r"""
-    \banswer [*}]{0,3} \ ? [:\uff1a] \}?
+    \bans(?:wer)? [*}]{0,3} \ ? [:\uff1a] \}?
     | ^[#*\ ]{0,8} (?:final\ )? answer [*\ ]{0,3} $
     | \banswer\ is\b :? (?= [*\ \n]{0,4} (?: [-$({\\\d] | (?-i:[A-J])[.:)] | [^\ \n]{1,40} \Z ) )
     | ^\#\#\#\# (?= \ ? [-$]{0,2} [\d,./]+ \ ? $ )
+    | ^\** (?-i:A) \** : (?= (?: (?![.!?]\ ) . )+ \Z )
     | <answer>
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_MARKUP = re.compile(r"<\|\w+\|>|</s>|</answer>|```\w*")
+_MARKUP = re.compile(r"<\|im_start\|>(?:user|assistant)|<\|\w+\|>|</s>|</answer>|```\w*|<<[-+*/().\d]+=[-.\d]+>>")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}")
 # Closing punctuation, or a number and a few words that start no new clause.
 _FINISHED = re.compile(r"(?:[.!*$%})\]]|\d[a-z/]*(?: (?!(?:and|but|so|then|which|we)\b)[a-zA-Z/]+){0,5})\Z")
@@ -31,7 +36,37 @@ _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,;$]|\\[][(),;]|\\q?quad|\\text\{|\}|
 _OPTION = re.compile(r"\d|^\W*[A-E]\b")
 _OR_BEFORE = re.compile(r"([^ ]*\d[^ ]*|\([A-E]\)) or (?:maybe |perhaps )?[$\\(\[ ]*\Z")
 _DOUBT_BEFORE = re.compile(r"\b(?:not|maybe|perhaps)[$\\(\[ ]*\Z|n't[$\\(\[ ]*\Z", re.IGNORECASE)
-_OR_AFTER = re.compile(r"[^\d\n]{0,30}?\b(?:or|alternatively|maybe|perhaps|possibly)\b(.*)", re.IGNORECASE)
+_OR_AFTER = re.compile(
+    r"""
+    (?: [^\d\n.]{0,30}? \bor
+      | [^\d\n]{0,30}? \b (?: or (?=\W*\d) | alternatively | maybe | perhaps | possibly )
+    ) \b (?! [^\d\n.]* \b(?:check|verify|confirm)\b ) (.*)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+# In "three fifths of 500, or 300" the 500 is an operand, not a rival answer.
+_OPERAND_BEFORE = re.compile(
+    r"""
+    (?: \b (?: times | plus | minus | by | from | over | than | twice | double | triple )
+      | (?: half | thirds? | quarters? | ths? | percent | root | square | cube | out | [\d%}$)] ) \ (?:of|and)
+      | [\d})] \ ? (?: [-+*/x\u00d7\u00f7] | \\times | \\cdot | \\div )
+    ) \ [^ ]+ , \ or \ [$\\(\[ ]* \Z
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_SECOND_THOUGHTS = re.compile(
+    r"\b(?:or|but|maybe|perhaps|possibly|unless|otherwise|wrong|incorrect|(?:could|might) (?:also )?be)\b|\?",
+    re.IGNORECASE,
+)
+_CHECK_BEFORE = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:\w+ )?\Z", re.IGNORECASE)
+_REASON = re.compile(r"(?<=[\d$})*]),? (?:because|since|as|which)\b")
+_APPROVAL = re.compile(r"\W*(?:correct|right|valid|verified|confirmed|consistent|reasonable)\W*", re.IGNORECASE)
+# Words that replace or withdraw a number, where others only describe it.
+_WORD_ANSWER = re.compile(
+    rf"""\b(?: {"|".join(NUMBER_WORDS)} | \w+[rfxnh]ty | hundred | thousand | million | half | infinit[ey] | pi
+    | none | nothing | no | not | undefined | unknown | unclear | impossible | invalid | false )\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Box(NamedTuple):
@@ -64,12 +99,13 @@ def final_answer(response: str) -> str:
         return ""
     text = _tidy(response.rpartition(THOUGHT_END)[2][-TAIL_CHARACTERS:])
     boxes = find_boxes(text)
-    marks = list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))
-    if marks and (marked := _marked_answer(text[marks[-1].end() :])):
-        return marked
-    if boxes:
-        return _boxed_answer(text, boxes)
-    return _closing_sentence(text)
+    answer = boxed = boxed_answer(text, boxes) if boxes else ""
+    for mark in list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))[-MAX_MARKS:]:
+        marked = _marked_answer(text[mark.end() :])
+        announces_a_check = mark[0].endswith(":") and _CHECK_BEFORE.search(text[: mark.start()][-40:])
+        if not (answer and (announces_a_check or _is_remark(marked, answer))):
+            answer = marked or boxed
+    return answer if answer or boxes else _closing_sentence(text)
 
 
 def ends_in_thought(text: str) -> bool:
@@ -80,23 +116,36 @@ def _tidy(text: str) -> str:
     """Leave single spaces, no blank lines, and each formula or list of alternatives on one line."""
     lines = (" ".join(line.split()) for line in _MARKUP.sub("", text).splitlines())
     text = _DISPLAY_MATH.sub(lambda math: math[0].replace("\n", " "), "\n".join(filter(None, lines)))
-    return _ALTERNATIVE_BELOW.sub(" ", text)
+    return _ALTERNATIVE_BELOW.sub(" ", _CHOICE_ABOVE_ANOTHER.sub(r"\1 ", text))
 
 
 def _marked_answer(after_mark: str) -> str:
     """Return what follows a mark such as "Answer:", or nothing if the mark only heads the working."""
     answer, *later = _SENTENCE_END.split(after_mark.lstrip("* \n"))
+    value = _REASON.split(answer)[0]
+    if _has_digit(value) and not _WORD.search(value) and not _SECOND_THOUGHTS.search(answer):
+        answer = value
     is_below_mark = after_mark.lstrip("* ").startswith("\n")
     is_preamble = len(_WORD.findall(answer)) > 1 and (is_below_mark or not _has_digit(answer))
     return "" if is_preamble and any(map(_has_digit, later)) else answer
 
 
-def _boxed_answer(text: str, boxes: list[Box]) -> str:
+def _is_remark(marked: str, answer: str) -> bool:
+    """Whether a later "the answer is ..." only comments on `answer`, as "correct" and "prime" do on 31."""
+    words = respell(marked)
+    if _APPROVAL.fullmatch(words):
+        return True
+    if _has_digit(words) or _WORD_ANSWER.search(words) or _SECOND_THOUGHTS.search(words):
+        return False
+    return _has_digit(answer) and bool(_WORD.search(words))
+
+
+def boxed_answer(text: str, boxes: list[Box]) -> str:
     """Return the last box with the boxes and alternatives that stand beside it."""
     *earlier, box = boxes
     answer = box.content
     if (alternative := _OR_AFTER.match(text, box.end)) and _OPTION.search(alternative[1]):
-        answer += f" or {alternative[1]}"
+        answer += f" or {_alternative_result(alternative, box)}"
     while earlier:
         between = text[earlier[-1].end : box.start]
         if _OR_AFTER.match(between) and not _SENTENCE_END.search(between.strip()):
@@ -109,9 +158,20 @@ def _boxed_answer(text: str, boxes: list[Box]) -> str:
             answer = earlier[-1].content + joint + answer
         box = earlier.pop()
     before = text[: box.start][-80:]
-    if alternative := _OR_BEFORE.search(before):
+    if (alternative := _OR_BEFORE.search(before)) and not _OPERAND_BEFORE.search(before):
         return f"{alternative[1]} or {answer}"
     return "" if _DOUBT_BEFORE.search(before) else answer
+
+
+def _alternative_result(alternative: re.Match[str], box: Box) -> str:
+    """Return what is offered after a box. A second method counts for the value that it arrives at."""
+    line, below = alternative[1], alternative.string[alternative.end() :]
+    is_method = alternative[0].removesuffix(line).lower().endswith("alternatively")
+    if not is_method or _SECOND_THOUGHTS.search(line):
+        return line
+    if last_value(respell(line)) == respell(box.content):
+        return box.content
+    return line if _SECOND_THOUGHTS.search(below) else last_value(respell(line + below)) or line
 
 
 def _closing_sentence(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _SUBSCRIPTS = re.compile("[\u2080-\u2089]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_NUMBER_WORDS = re.findall(
+NUMBER_WORDS = re.findall(
     r"\w+",
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty",
@@ -85,6 +85,9 @@ _DOUBT = re.compile(
 _OR = re.compile(r",? \(?or ", re.IGNORECASE)
 _TRAILING_UNIT = re.compile(rf"(?: (?<=[\d}})]) | (?<=\\pi) ) (?: \  {_WORD.pattern} )+ \.? $", re.VERBOSE)
 _COPULA = re.compile("is|are|was|were|be|equals")
+_OUTCOME = re.compile(
+    f"{_COPULA.pattern}|(?:give|get|yield|obtain|find|leave|make|produce|return)s?|got|ha(?:ve|s)|us|again|answer|same"
+)
 _PREPOSITION = re.compile("after|at|by|each|every|for|from|in|on|over|per|the|with")
 
 
@@ -138,6 +141,14 @@ def offered_values(answer: str, expected: str) -> list[str]:
     return [] if "" in values else [value for value in values if value is not None]
 
 
+def last_value(working: str) -> str:
+    """Return the last value in a respelled passage if it is stated as a result, or else nothing."""
+    for word_before, text in _quantities(working)[-1:]:
+        if "=" in text or _OUTCOME.fullmatch(word_before):
+            return _trim(text.rpartition("=")[2])
+    return ""
+
+
 def is_hedged(text: str) -> bool:
     return bool(_DOUBT.search(text) or _OR.search(f" {text}"))
 
@@ -146,15 +157,19 @@ def _without_fonts(text: str) -> str:
     return _FONT.sub(lambda styled: f" {_without_fonts(styled[1])}{styled[2] or ' '}", text)
 
 
+def _quantities(prose: str) -> list[_Quantity]:
+    words = ["", *(word.lower() for word in _WORD.findall(prose))]
+    pieces = map(_Quantity, words, _WORD.split(prose))
+    return [piece for piece in pieces if any(map(str.isdigit, piece.text))]
+
+
 def _value_in_prose(answer: str) -> str | None:
     """Return the result: empty if it could be any of several numbers, and None if there are only words."""
-    if (word := _trim(answer).lower()) in _NUMBER_WORDS:
-        return str(_NUMBER_WORDS.index(word))
-    words = ["", *(word.lower() for word in _WORD.findall(answer))]
-    pieces = map(_Quantity, words, _WORD.split(answer))
-    quantities = [piece for piece in pieces if any(map(str.isdigit, piece.text))]
+    if (word := _trim(answer).lower()) in NUMBER_WORDS:
+        return str(NUMBER_WORDS.index(word))
+    quantities = _quantities(answer)
     if not quantities:
-        return None if len(words) > 1 else _trim(answer)
+        return None if _WORD.search(answer) else _trim(answer)
     if all(quantity.word_before == "and" for quantity in quantities[1:]):
         return ", ".join(_trim(quantity.text) for quantity in quantities)
     for is_result in _SIGNS_OF_THE_RESULT:
