@@ -1,4 +1,5 @@
 import time
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -347,6 +348,39 @@ def test_a_label_with_a_letter_and_a_value_accepts_either():
 )
 def test_an_unclear_choice_earns_nothing(response):
     assert [math_reward(response, label) for label in ["C", "D", "12", "13"]] == [0.0] * 4
+
+
+@pytest.mark.parametrize(
+    ("label", "value"),
+    [
+        (r"First \boxed{7}, and so $\boxed{\frac{1}{2}}$ of the 9 remain.", "0.5"),
+        ("She has 3 + 4 = <<3+4=7>>7 bags.\n#### 1,800", "1800"),
+        (r"The roots are $\boxed{1}$ and $\boxed{-2}$.", "-2, 1"),
+        (0, "0"),
+        (18.0, "18"),
+        (1e-07, "0.0000001"),
+        (1e22, "10^{22}"),
+        (Decimal("1.8E+3"), "1800"),
+        (" 025\n", "25"),
+        (["one half", "1/2"], "0.5"),
+        ((None, 18), "18"),
+        ('["41,250"]', "41250"),
+        (r'["5 feet", "\\boxed{60}"]', "60"),
+        ('["a", "b"]', '["a", "b"]'),
+        ("[1, 7]", "[1, 7]"),
+    ],
+    ids=str,
+)
+def test_a_label_is_read_as_its_data_set_wrote_it(label, value):
+    assert math_reward(rf"\boxed{{{value}}}", label) == 1.0
+    for wrong in ["7", "9", "41", "250"]:
+        assert math_reward(rf"\boxed{{{wrong}}}", label) == 0.0
+
+
+@pytest.mark.parametrize("label", [None, "", " ", [], [None], [""], r"\boxed{}", "####"], ids=repr)
+def test_nothing_answers_a_missing_label(label):
+    for response in ["", "Answer: None", "Answer: 0", r"\boxed{}", r"\boxed{\,}", "Answer: []"]:
+        assert math_reward(response, label) == 0.0
 
 
 def test_several_boxes_answer_a_question_with_several_roots():

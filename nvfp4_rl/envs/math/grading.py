@@ -5,6 +5,7 @@ import re
 from nvfp4_rl.envs.math.choices import split_choice
 from nvfp4_rl.envs.math.equivalence import are_equal
 from nvfp4_rl.envs.math.final_answer import final_answer
+from nvfp4_rl.envs.math.labels import accepted_results
 from nvfp4_rl.envs.math.numerals import decimal_value, differ_in_base_notation, plain_numeral
 from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, readings
 
@@ -14,13 +15,14 @@ _NAME = re.compile(r"[^\W\d_]{3,}[^\d\\+*/^=]*")
 _PERCENT = r"\%"
 
 
-def math_reward(response: str, answer: str) -> float:
+def math_reward(response: str, answer: object) -> float:
     r"""Return 1.0 if the response's final answer equals `answer`, and 0.0 if it is wrong, hedged or absent.
 
     The final answer is the last `\boxed{X}` or `Answer: X`, or else the number in the closing sentence.
+    `answer` is a value, a worked solution with a box or `####`, or a list of accepted spellings.
     Equivalent forms count. Any thread may call this, it is bounded in time, and it executes nothing.
     """
-    labels = [label for label in readings(str(answer).rpartition("####")[2]) if label]
+    labels = [label for result in accepted_results(answer) for label in readings(result) if label]
     given = final_answer(response)
     if not given or len(given) > MAX_ANSWER_CHARACTERS:
         return 0.0

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from nvfp4_rl.envs.math.final_answer import find_boxes
+from nvfp4_rl.envs.math.final_answer import boxed_answer, find_boxes
 from nvfp4_rl.envs.math.numerals import plain_numeral
 
 
@@ -34,3 +34,14 @@ def spellings(label: Any) -> list[str]:
     if isinstance(label, list | tuple):
         return [str(item) for item in label if item is not None]
     return [] if label is None else [str(label)]
+
+
+def accepted_results(label: Any) -> list[str]:
+    """Return every result that answers a label as its data set wrote it."""
+    texts = spellings(label)
+    if isinstance(label, str):
+        texts.append(label)  # The right answer may be the JSON list itself.
+    results = [reduced(text) for text in texts]
+    # A solution may box each of several roots.
+    results += [boxed_answer(text, boxes) for text in texts if len(boxes := find_boxes(text)) > 1]
+    return list(dict.fromkeys(results))
