@@ -9,13 +9,13 @@ _LETTER_FIRST = re.compile(
     r"""
     (?: (?i:option|choice|letter) \ )?
     (?: [(\[] \ ? ([A-J]) \ ? [)\]] [.:,]?
-      | \(? ([a-e]) \) (?= \ | $ )
-      | ([A-J]) (?: \ ? \) | \ ? [.:] (?=\ ) | $ | (?= \ \( ) | (?= \ (?: \d | \\d?frac | \\sqrt ) [^ ]* $ ) )
+      | \(? ([a-e]) \) (?= \ [^(] | $ )
+      | ([A-J]) (?: \ ? \) | \ ? [.:] (?=\ ) | $ | (?= \ (?: \(? [\d.]+ \)? | \\d?frac [^ ]* ) $ ) )
     ) (?P<value> .* )
     """,
     re.VERBOSE,
 )
-_LETTER_LAST = re.compile(r"(?P<value>.*\d.*?),? \( ?(?:(?i:option|choice) )?([A-J]) ?\)")
+_LETTER_LAST = re.compile(r"(?P<value>.*[\d}%](?: [a-z]{2,})?),? \( ?(?:(?i:option|choice) )?([A-J]) ?\)")
 # Another letter, a formula that goes on, or a verdict against the choice.
 _NOT_ONE_CHOICE = re.compile(r"\b[A-HJ]\b|(?<!\w)\([a-e]\)|^[+*/^=]|^\\(?:cdot|times)|\b(?:wrong|incorrect)\b")
 
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 def split_choice(text: str) -> Choice:
     """Split a respelled answer into its letter and its value. Either may be empty."""
-    bare = " ".join(text.replace("**", " ").split()).strip(". ")
+    bare = " ".join(re.sub(r"\*\*|\\(?:left|right)(?=[()])", " ", text).split()).strip(". ")
     if match := _LETTER_FIRST.fullmatch(bare) or _LETTER_LAST.fullmatch(bare):
         value = match["value"].strip()
         letter = next(group for group in match.groups() if group and group != match["value"])

@@ -14,7 +14,7 @@ THOUGHT_END = "</think>"
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _DISPLAY_MATH = re.compile(r"\\\[.{0,500}?\\\]|\$\$.{0,500}?\$\$", re.DOTALL)
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\bM[rs]\.)(?<!\bMrs\.) (?=[A-Z])|\n")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\bM[rs]\.)(?<!\bMrs\.)\${0,2} (?=[A-Z])|\n")
 _ALTERNATIVE_BELOW = re.compile(r"\.?[ \n]+(?=(?:or|alternatively)\b)", re.IGNORECASE)
 _CHOICE_ABOVE_ANOTHER = re.compile(r"^([-*( ]*[A-J][.:)].*)\n(?=[-*( ]*[A-J][.:)])", re.MULTILINE)
 _ANSWER_MARK = re.compile(
@@ -50,7 +50,7 @@ _OPERAND_BEFORE = re.compile(
     (?: \b (?: times | plus | minus | by | from | over | than | twice | double | triple )
       | (?: half | thirds? | quarters? | ths? | percent | root | square | cube | out | [\d%}$)] ) \ (?:of|and)
       | [\d})] \ ? (?: [-+*/x\u00d7\u00f7] | \\times | \\cdot | \\div )
-    ) \ [^ ]+ , \ or \ [$\\(\[ ]* \Z
+    ) \ [^ ]+ , \$? \ or \ [$\\(\[ ]* \Z
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -58,13 +58,16 @@ _SECOND_THOUGHTS = re.compile(
     r"\b(?:or|but|maybe|perhaps|possibly|unless|otherwise|wrong|incorrect|(?:could|might) (?:also )?be)\b|\?",
     re.IGNORECASE,
 )
-_CHECK_BEFORE = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:\w+ )?\Z", re.IGNORECASE)
-_REASON = re.compile(r"(?<=[\d$})*]),? (?:because|since|as|which)\b")
+_CHECK_BEFORE = re.compile(r"\b(?:check|verif|confirm|test)\w* (?:\w+ )?\Z", re.IGNORECASE)
+_REASON = re.compile(r"(?<=[\d$})*]),? (?:since|as|which)\b|,? because\b")
+_SAME_RESULT = re.compile(r"\bthe same (?:result|answer|value)\b")
+_ONLY_WORDS = re.compile(r"[(* ]*(?:[a-zA-Z]{2,}\b[ ,.!)*]*)+")
 _APPROVAL = re.compile(r"\W*(?:correct|right|valid|verified|confirmed|consistent|reasonable)\W*", re.IGNORECASE)
 # Words that replace or withdraw a number, where others only describe it.
 _WORD_ANSWER = re.compile(
     rf"""\b(?: {"|".join(NUMBER_WORDS)} | \w+[rfxnh]ty | hundred | thousand | million | half | infinit[ey] | pi
-    | none | nothing | no | not | undefined | unknown | unclear | impossible | invalid | false )\b""",
+    | none | nothing | yes | no | not | true | false | undefined | unknown | unclear | impossible | invalid
+    | different | else | off )\b""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -102,8 +105,8 @@ def final_answer(response: str) -> str:
     answer = boxed = boxed_answer(text, boxes) if boxes else ""
     for mark in list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))[-MAX_MARKS:]:
         marked = _marked_answer(text[mark.end() :])
-        announces_a_check = mark[0].endswith(":") and _CHECK_BEFORE.search(text[: mark.start()][-40:])
-        if not (answer and (announces_a_check or _is_remark(marked, answer))):
+        is_check = _CHECK_BEFORE.search(text[: mark.start()][-40:]) and _is_operand(answer, marked)
+        if not (answer and (is_check or _is_remark(marked, answer))):
             answer = marked or boxed
     return answer if answer or boxes else _closing_sentence(text)
 
@@ -123,7 +126,7 @@ def _marked_answer(after_mark: str) -> str:
     """Return what follows a mark such as "Answer:", or nothing if the mark only heads the working."""
     answer, *later = _SENTENCE_END.split(after_mark.lstrip("* \n"))
     value = _REASON.split(answer)[0]
-    if _has_digit(value) and not _WORD.search(value) and not _SECOND_THOUGHTS.search(answer):
+    if _has_digit(value) and len(_WORD.findall(value)) <= 1 and not _SECOND_THOUGHTS.search(answer):
         answer = value
     is_below_mark = after_mark.lstrip("* ").startswith("\n")
     is_preamble = len(_WORD.findall(answer)) > 1 and (is_below_mark or not _has_digit(answer))
@@ -135,9 +138,14 @@ def _is_remark(marked: str, answer: str) -> bool:
     words = respell(marked)
     if _APPROVAL.fullmatch(words):
         return True
-    if _has_digit(words) or _WORD_ANSWER.search(words) or _SECOND_THOUGHTS.search(words):
+    if not _ONLY_WORDS.fullmatch(words) or _WORD_ANSWER.search(words) or _SECOND_THOUGHTS.search(words):
         return False
-    return _has_digit(answer) and bool(_WORD.search(words))
+    return _has_digit(answer) or not _WORD.search(answer)
+
+
+def _is_operand(answer: str, equation: str) -> bool:
+    """Whether `answer` is put into the left side, as 31 is in "3 * 31 = 93"."""
+    return bool(re.search(rf"(?<![\d.]){re.escape(answer)}(?![\d.]).*=", equation))
 
 
 def boxed_answer(text: str, boxes: list[Box]) -> str:
@@ -166,10 +174,12 @@ def boxed_answer(text: str, boxes: list[Box]) -> str:
 def _alternative_result(alternative: re.Match[str], box: Box) -> str:
     """Return what is offered after a box. A second method counts for the value that it arrives at."""
     line, below = alternative[1], alternative.string[alternative.end() :]
-    is_method = alternative[0].removesuffix(line).lower().endswith("alternatively")
+    opening = alternative[0].removesuffix(line)
+    is_method = opening.lower().endswith("alternatively") or (opening.endswith("Or") and line.startswith(","))
     if not is_method or _SECOND_THOUGHTS.search(line):
         return line
-    if last_value(respell(line)) == respell(box.content):
+    result = last_value(respell(line))
+    if result == respell(box.content) or (not result and _SAME_RESULT.search(line)):
         return box.content
     return line if _SECOND_THOUGHTS.search(below) else last_value(respell(line + below)) or line
 

@@ -5,7 +5,9 @@ from decimal import Decimal
 
 _NUMERAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _POWER_OF_TEN = re.compile(r"(?:(\S+?) ?(?:\\times|\\cdot|[*x]) ?)?10 ?\^ ?[{(]? ?([-+]?\d+) ?[})]?")
-_NUMERAL_IN_A_BASE = re.compile(r"(?<![\w\\])(?=[A-F]*\d)0*([\dA-F.]+)[)} ]*_[{( ]*(\w+)")
+_NUMERAL_IN_A_BASE = re.compile(
+    r"(?<![\w\\])(?=[A-Fa-f]*\d)0*([\dA-F.]+|[\da-f.]+(?=_\{?1[1-6]))[)} ]*_[{( ]*(\w+)"  # 2a_1 is a product.
+)
 
 
 def plain_numeral(text: str) -> str | None:
@@ -27,5 +29,7 @@ def decimal_value(text: str) -> str | None:
 
 def differ_in_base_notation(first: str, second: str) -> bool:
     """Whether both have numerals such as 61_8, but not the same ones. math-verify drops the subscripts."""
-    ours, theirs = (sorted(_NUMERAL_IN_A_BASE.findall(text)) for text in (first, second))
+    ours, theirs = (
+        sorted((digits.upper(), base) for digits, base in _NUMERAL_IN_A_BASE.findall(text)) for text in (first, second)
+    )
     return bool(ours and theirs) and ours != theirs

@@ -86,7 +86,7 @@ _OR = re.compile(r",? \(?or ", re.IGNORECASE)
 _TRAILING_UNIT = re.compile(rf"(?: (?<=[\d}})]) | (?<=\\pi) ) (?: \  {_WORD.pattern} )+ \.? $", re.VERBOSE)
 _COPULA = re.compile("is|are|was|were|be|equals")
 _OUTCOME = re.compile(
-    f"{_COPULA.pattern}|(?:give|get|yield|obtain|find|leave|make|produce|return)s?|got|ha(?:ve|s)|us|again|answer|same"
+    f"{_COPULA.pattern}|(?:give|get|yield|obtain|find|leave|make|produce|return)s?|got|ha(?:ve|s)|us|at|again|answer"
 )
 _PREPOSITION = re.compile("after|at|by|each|every|for|from|in|on|over|per|the|with")
 
