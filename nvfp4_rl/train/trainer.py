@@ -18,6 +18,7 @@ from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.patches import adam_state
 from nvfp4_rl.train.guards import GradientGuard
+from nvfp4_rl.train.megatron_internals import gradient_buffers, load_keeping_hyperparameters, parts_of, reduced_span
 from nvfp4_rl.train.megatron_settings import MegatronSettings
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Objective, Passes
@@ -38,7 +39,6 @@ class Trainer:
         self.model = model
         self.passes = passes
         self.settings = settings
-        self._value_lr = value_lr
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, **megatron.ddp
         )
@@ -47,7 +47,7 @@ class Trainer:
         model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
             chunks, None, **options
         )
-        self.optimizer = _build_optimizer(self.ddp, settings, megatron)
+        self.optimizer = _build_optimizer(self.ddp, settings, megatron, value_lr)
         self.guard = GradientGuard(settings)
         self.updates = 0  # that have changed the weights
         self._prepare_adams()
@@ -55,7 +55,7 @@ class Trainer:
 
     @property
     def optimizer_name(self) -> str:
-        classes = {type(part.optimizer) for part in self._optimizers()}
+        classes = {type(part.optimizer) for part in parts_of(self.optimizer)}
         return ", ".join(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in classes)
 
     def step(self, samples: Sequence[Sample], objective: Objective, lr_scale: float = 1.0) -> dict[str, Any]:
@@ -85,8 +85,7 @@ class Trainer:
 
     @property
     def gradient_bytes(self) -> int:
-        buffers = (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)
-        return sum(buffer.grad_data.untyped_storage().nbytes() for buffer in buffers)
+        return sum(buffer.untyped_storage().nbytes() for buffer in gradient_buffers(self.ddp))
 
     def release_gradients(self) -> None:
         """Give their memory back until the next `accumulate`."""
@@ -97,7 +96,7 @@ class Trainer:
 
     def optimizer_tensors(self) -> Iterator[torch.Tensor]:
         """Yield this rank's share of the weights that Adam updates, and their moments."""
-        for adam in (part.optimizer for part in self._optimizers()):
+        for adam in (part.optimizer for part in parts_of(self.optimizer)):
             for group in adam.param_groups:
                 for parameter in group["params"]:
                     yield from (parameter, adam.state[parameter]["exp_avg"], adam.state[parameter]["exp_avg_sq"])
@@ -105,10 +104,10 @@ class Trainer:
     def gradient_shards(self) -> Iterator[tuple[Weight, Any, slice]]:
         """Yield the part of each flattened `main_grad` that is reduced on this rank. No two ranks overlap."""
         for weight, module in self.model.named_weights():
-            for part in self._optimizers():
-                if module.weight in part.model_param_gbuf_map and not getattr(module.weight, "shared", False):
-                    span = part._get_model_param_range_map(module.weight)["param"]
-                    yield weight, module.weight, slice(span.start, span.end)
+            span = reduced_span(self.optimizer, module.weight)
+            is_copy = getattr(module.weight, "shared", False)  # a tied head, of the first stage's embedding
+            if span is not None and not is_copy:
+                yield weight, module.weight, span
 
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter's. Every rank must call this."""
@@ -136,7 +135,7 @@ class Trainer:
         if "value_head" in template:
             self.model.value_head.data.copy_(state["value_head"])
         if with_optimizer:
-            self.optimizer.load_state_dict(state["optimizer"])
+            load_keeping_hyperparameters(self.optimizer, state["optimizer"])
             self._prepare_adams()
         else:
             self.optimizer.reload_model_params()
@@ -145,7 +144,7 @@ class Trainer:
     def _clip(self, grad_norm: float) -> None:
         if not self.settings.clip_grad:
             return
-        for part in self._optimizers():
+        for part in parts_of(self.optimizer):
             if not part.get_parameters():  # this rank's share of the buffer is all padding
                 continue
             clip_grad_by_total_norm_fp32(
@@ -156,10 +155,10 @@ class Trainer:
             )
 
     def _set_hyperparameters(self, lr_scale: float) -> None:
-        """Megatron leaves some to its scheduler, and a checkpoint brings back those that it was saved with."""
+        """This takes the place of Megatron's scheduler."""
         settings = self.settings
         for group in self.optimizer.param_groups:
-            lr = lr_scale * (self._value_lr if group["max_lr"] == _VALUE_HEAD else settings.lr)
+            lr = lr_scale * group["max_lr"]
             decay = settings.weight_decay * group["wd_mult"]
             group.update(lr=lr, weight_decay=decay, betas=settings.betas, eps=settings.eps)
 
@@ -169,12 +168,8 @@ class Trainer:
         state = {"optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
         return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
 
-    def _optimizers(self) -> list[Any]:
-        """Megatron has one for the experts and one for the rest, unless they are frozen."""
-        return [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
-
     def _prepare_adams(self) -> None:
-        for adam in (part.optimizer for part in self._optimizers()):
+        for adam in (part.optimizer for part in parts_of(self.optimizer)):
             if isinstance(adam, torch.optim.Adam):  # Megatron's choice without Transformer Engine or apex
                 adam_state.apply(adam)
                 for group in adam.param_groups:
@@ -189,16 +184,11 @@ def lr_scale(settings: Optimizer, step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1.0
 
 
-# Megatron tells parameter groups apart by their limits. We set the rates ourselves, so these are only labels.
-_POLICY = 1.0
-_VALUE_HEAD = 2.0
-
-
-def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) -> Any:
+def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, value_lr: float) -> Any:
     model = ddp.module
     offload = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "use_precision_aware_optimizer": True}
     config = OptimizerConfig(
-        lr=_POLICY,
+        lr=settings.lr,
         clip_grad=settings.clip_grad,
         bf16=model.config.bf16,
         params_dtype=model.config.params_dtype,
@@ -211,6 +201,6 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings) 
         module.weight.no_weight_decay = quantized and not plan.precision.weight_decay
     overrides = get_standard_config_overrides(config) | {
         ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
-        ParamKey(name="*value_head"): {"max_lr": _VALUE_HEAD, "wd_mult": 0.0},
+        ParamKey(name="*value_head"): {"max_lr": value_lr, "wd_mult": 0.0},
     }
     return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)

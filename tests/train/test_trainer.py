@@ -152,3 +152,24 @@ def test_megatrons_own_skip_threshold_counts_as_a_skip(world):
     trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2), megatron)
     assert trainer.step(samples(), likelihood())["skipped"]
     assert (changed(model, before), trainer.updates) == (set(), 0)
+
+
+@pytest.mark.parametrize(("lr", "value_lr"), [(1e-2, 1e-1), (1e-2, 1e-2), (0.0, 1e-2), (1e-2, 0.0)])
+def test_a_loaded_optimizer_keeps_its_step_count_and_takes_the_new_rates(world, tmp_path, lr, value_lr):
+    def trainer_with(lr, value_lr):
+        settings = Optimizer(lr=lr, weight_decay=0)
+        return Trainer(random_model(world, value_head=True), Passes(world, 64), settings, value_lr=value_lr)
+
+    def objective(scores, _):
+        return scores["values"].sum() - scores["logprobs"].sum(), {}
+
+    # At rates of 0 the weights stay, so both steps see one gradient, and Adam's second update is its rate.
+    data, saved, loaded = samples(), trainer_with(0.0, 0.0), trainer_with(lr, value_lr)
+    saved.step(data, objective)
+    saved.save(tmp_path)
+    loaded.load(tmp_path)
+    before = weights_of(loaded.model)
+    loaded.step(data, objective, lr_scale=0.5)
+    after = weights_of(loaded.model)
+    for name, rate in [("output_layer.weight", lr), ("value_head", value_lr)]:
+        assert (after[name] - before[name]).abs().median().item() == pytest.approx(0.5 * rate, rel=0.05), name
