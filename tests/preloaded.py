@@ -1,9 +1,20 @@
-"""What the parent of `tests.forked`'s processes imports."""
+"""What a process imports once, before it forks those that run jobs on the CPU."""
 
+import gc
 from importlib import import_module
 
 from nvfp4_rl.patches import cpu_without_fused
 
+MODULES = (
+    "nvfp4_rl.commands.machine",
+    "nvfp4_rl.commands.main",
+    "nvfp4_rl.jobs.evaluate",
+    "nvfp4_rl.jobs.export",
+    "nvfp4_rl.jobs.rl",
+    "torch.utils.tensorboard",
+)
+
 cpu_without_fused.apply()
-for name in ("nvfp4_rl.jobs.rl", "nvfp4_rl.jobs.evaluate", "nvfp4_rl.jobs.export", "torch.utils.tensorboard"):
+for name in MODULES:
     import_module(name)
+gc.freeze()  # or each fork's collections would walk, and so copy, all that was imported

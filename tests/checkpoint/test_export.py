@@ -12,11 +12,12 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.jobs.export import export
 from nvfp4_rl.precision.plan import resolve
+from tests import forked
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
-from tests.processes import TINY, final_weights, python_command, run
+from tests.processes import TINY, final_weights
 
-# Everything in one process, since starting one takes longer than the work. The shards are made small.
+# The shards are made small, so that there are several.
 PROGRAM = """
 import sys
 from nvfp4_rl.commands.main import nvfp4_rl
@@ -34,7 +35,7 @@ for format in formats:
 def exported(folder, config, *formats):
     reference_model(config | {"vocab_size": 257}).bfloat16().save_pretrained(folder / "original")
     (folder / "recipe.yaml").write_text(f"extends: {TINY}\nmodel: {{config: null}}")
-    return run(python_command("-c", PROGRAM, folder / "recipe.yaml", folder, *formats)).stdout
+    return forked.python("-c", PROGRAM, folder / "recipe.yaml", folder, *formats).stdout
 
 
 def tensors_in(folder):

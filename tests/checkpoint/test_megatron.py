@@ -9,6 +9,7 @@ from nvfp4_rl.config.precision import BF16
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import LanguageModel
+from tests import forked
 from tests.helpers import assert_same_bits
 from tests.models import QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
 from tests.processes import python_command, run
@@ -25,11 +26,11 @@ from tests.processes import python_command, run
 )
 def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, spec, layout):
     reference_model(QWEN3).save_pretrained(tmp_path / "original")
-    run(
-        python_command(
-            "-m", "tests.checkpoint.stock_megatron", tmp_path, spec, json.dumps(layout), ranks=1 + bool(layout)
-        )
-    )
+    arguments = ("-m", "tests.checkpoint.stock_megatron", tmp_path, spec, json.dumps(layout))
+    if spec == "te":
+        run(python_command(*arguments))
+    else:
+        forked.python(*arguments, ranks=2)
     ours, expected = (LanguageModel(blueprint_for(world, QWEN3, BF16), world.groups) for _ in range(2))
     load_megatron(ours, tmp_path / "stock")
     load_huggingface(expected, tmp_path / "original")

@@ -6,7 +6,8 @@ import sys
 from itertools import count
 from pathlib import Path
 
-from nvfp4_rl.patches import cpu_without_fused
+import tests.preloaded  # noqa: F401
+from nvfp4_rl.commands.main import nvfp4_rl
 
 MOMENTS = 10
 
@@ -37,11 +38,6 @@ def kill_at(moment):
 
 
 if __name__ == "__main__":
-    cpu_without_fused.apply()
-    import torch.utils.tensorboard  # noqa: F401
-
-    from nvfp4_rl.commands.main import nvfp4_rl
-
     parent, settings = Path(sys.argv[1]), sys.argv[2:]
     with (parent / "operations").open("w") as log:
         assert run_forked(parent / "unbroken", settings, lambda operation: print(operation, file=log, flush=True)) == 0

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+from functools import partial
 
 import pytest
 
@@ -20,7 +21,6 @@ from tests.processes import (
     run,
     stored_tensors,
     train,
-    train_command,
     without_times,
 )
 
@@ -88,7 +88,8 @@ def test_settings_that_make_the_saved_state_wrong_are_refused(halfway, settings,
 
 
 def test_weights_go_on_under_another_layout_when_asked(copy):
-    output = train(copy, *EVERYTHING, "parallel.pipeline=2", "checkpoint.reset_optimizer=true", ranks=2).stdout
+    ranks = forked.start_ranks(2, copy, *EVERYTHING, "parallel.pipeline=2", "checkpoint.reset_optimizer=true")
+    output = forked.finish_ranks(ranks)[0].stdout
     assert "Adam's moments start afresh" in output
     assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
 
@@ -112,10 +113,8 @@ def test_a_truncated_shard_is_named_and_the_checkpoint_before_it_is_usable(copy)
 
 
 def test_a_failed_write_is_explained_and_loses_nothing(copy):
-    def no_room_for_a_shard():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    result = run(train_command(copy, *EVERYTHING), check=False, preexec_fn=no_room_for_a_shard)
+    no_room_for_a_shard = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    result = forked.train(copy, *EVERYTHING, before=no_room_for_a_shard, check=False)
     assert result.returncode == 2
     assert "could not write" in result.stdout
     assert resumable(load_recipe(TINY, [f"output_dir={copy}", *EVERYTHING])).step == 2

@@ -13,7 +13,11 @@ CHECKS = {"cpu": 5, "cuda": 6}  # only a GPU has a driver to give memory back to
 
 def test_the_self_check_passes_on_two_ranks(tmp_path, device):
     settings = [*SHORT, "parallel.expert=2", f"launch.device={device.type}"]
-    output = train(tmp_path, *settings, recipe="self_check.yaml", ranks=2, device=device.type).stdout
+    if device.type == "cpu":
+        ranks = forked.finish_ranks(forked.start_ranks(2, tmp_path, *settings, recipe="self_check.yaml"))
+        output = "".join(rank.stdout for rank in ranks)
+    else:
+        output = train(tmp_path, *settings, recipe="self_check.yaml", ranks=2, device="cuda").stdout
     print(output)
     assert output.count("Self-check passed") == CHECKS[device.type]
     assert "in an all-to-all among 2 training ranks" in output

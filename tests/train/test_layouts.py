@@ -13,8 +13,11 @@ from tests.processes import ENVIRONMENT, python_command, records, run, train_com
 
 
 def measured(folder, ranks, device, **layout):
-    arguments = (json.dumps(layout), folder / "out.pt", device)
-    run(python_command("-m", "tests.train.layout_worker", *arguments, ranks=ranks, device=device))
+    arguments = ("-m", "tests.train.layout_worker", json.dumps(layout), folder / "out.pt", device)
+    if device == "cpu":
+        forked.python(*arguments, ranks=ranks)
+    else:
+        run(python_command(*arguments, ranks=ranks, device=device))
     return torch.load(folder / "out.pt")
 
 
