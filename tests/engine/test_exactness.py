@@ -1,4 +1,8 @@
-"""The sampler's log-probabilities against those of the trainer's differentiable forward pass."""
+"""The sampler's log-probabilities against those of the trainer's differentiable forward pass.
+
+On a CPU both sides run the reference, so these check the cache, the packing and the weight updates. Only on a GPU do
+they check the kernels too.
+"""
 
 from dataclasses import replace
 
@@ -44,20 +48,48 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
     assert largest_gap(model, [groups[1][:1]]) == 0
 
 
-def test_no_gap_after_each_weight_update(world):
+class ForgetfulMemory:
+    """Loses a sampler's tensors as `ReleasableMemory` does, which needs a GPU."""
+
+    def __init__(self, sampler):
+        self.tensors = [sampler._cache, *sampler.model.parameters(), *sampler.model.buffers()]
+
+    def release(self):
+        for tensor in self.tensors:
+            tensor.data.view(torch.uint8).fill_(0xFF)  # a NaN in every floating-point format
+
+    def restore(self):
+        pass
+
+
+def test_no_gap_after_each_release_and_weight_update(world):
     first, second = random_model(world, seed=1), random_model(world, seed=2)
     sampler, prompts = sampler_for(world, first, releasable=True), requests(max_tokens=10)
+    if world.device.type == "cpu":
+        sampler._memory = ForgetfulMemory(sampler)
+    frozen = frozenset({"decoder.final_layernorm.weight"})  # the same in both models, and lost like any other
     responses, graphs = [], []
     for version, model in enumerate([first, second, first]):
-        update_sampler(sampler, model, version)
+        update_sampler(sampler, model, version, frozen)
         groups = sampler.generate(prompts)
         assert largest_gap(model, groups) == 0
         responses.append([completion.tokens for group in groups for completion in group])
         graphs.append(dict(sampler._graphs))
         sampler.release()
     assert responses[0] == responses[2] != responses[1]
-    assert all(graphs[2][size] is captured for size, captured in graphs[0].items())
+    with pytest.raises(RuntimeError, match="has released its memory"):
+        sampler.step()
     assert bool(graphs[0]) == (world.device.type == "cuda")
+    if world.device.type == "cuda":
+        assert all(graphs[2][size] is captured for size, captured in graphs[0].items())
+
+
+def test_no_gap_after_each_weight_update_without_a_release(world):
+    sampler = sampler_for(world, random_model(world, seed=1))
+    for version, seed in enumerate([1, 2]):
+        model = random_model(world, seed=seed)
+        update_sampler(sampler, model, version)
+        assert largest_gap(model, sampler.generate(requests(max_tokens=10))) == 0
 
 
 def test_a_changed_block_scale_in_the_sampler_gives_a_gap(world):

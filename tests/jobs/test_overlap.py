@@ -1,5 +1,6 @@
 """Sampling and training at once, on real processes."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import Rendezvous
 from nvfp4_rl.errors import Outage
+from nvfp4_rl.rollout.overlap import RemoteSamplers
+from tests import forked
 from tests.processes import ROOT, records, train
 
 OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
@@ -44,23 +47,39 @@ def test_the_bridge_carries_large_messages_and_weights():
 
 def test_a_sampler_that_falls_silent_is_noticed(monkeypatch):
     store, trainer, _ = bridge_ends()
-    now = [0.0]
-    monkeypatch.setattr(transport, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    for now[0] in (0.0, 100.0, 200.0):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(transport, "time", clock)
+    for _ in range(3):
+        clock.now += 100
         store.add("beat 1", 1)
         trainer.check_beats(StopSignal())
-    now[0] += 61
+    clock.now += 61
     with pytest.raises(Outage, match="sampler 1 has been silent"):
         trainer.check_beats(StopSignal())
 
 
-def test_the_job_fails_when_a_sampler_dies(tmp_path):
-    result = train(tmp_path, *OVERLAP, "data.reward=tests.rewards:fatal", ranks=2, check=False)
-    assert result.returncode != 0
-    assert "SIGKILL" in result.stdout
+def lose_patience():
+    """Only once the sampler has its first weights, so that a slow start cannot pass for its death."""
+    update = RemoteSamplers.update
+
+    def update_and_hurry(*arguments, **options):
+        update(*arguments, **options)
+        transport._SILENT_SECONDS = 3.0
+
+    RemoteSamplers.update = update_and_hurry
 
 
-def test_the_job_fails_when_the_trainer_does(tmp_path):
-    result = train(tmp_path, *OVERLAP, "data.max_prompt_tokens=1", ranks=2, check=False)
-    assert result.returncode != 0
-    assert "every prompt in generated:addition has more tokens" in result.stdout
+def test_the_trainer_fails_when_a_sampler_on_another_node_dies(tmp_path):
+    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, "data.reward=tests.rewards:fatal", before=lose_patience)
+    trainer, sampler = forked.finish_ranks(ranks, check=False)
+    assert sampler.returncode == -signal.SIGKILL
+    assert (trainer.returncode, "sampler 1 has been silent" in trainer.stdout) == (1, True), trainer.stdout
+
+
+def test_a_sampler_on_another_node_ends_when_the_trainer_fails(tmp_path):
+    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, "data.max_prompt_tokens=1")
+    trainer, sampler = forked.finish_ranks(ranks, check=False)
+    assert trainer.returncode == 2
+    assert "every prompt in generated:addition has more tokens" in trainer.stdout
+    # It reads the order to stop, unless the trainer's store is gone first.
+    assert sampler.returncode == 0 or "the trainer has ended" in sampler.stdout, sampler.stdout

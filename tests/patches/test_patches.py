@@ -4,19 +4,28 @@ import pytest
 import torch
 
 import nvfp4_rl.te
+from tests import forked
 from tests.processes import ENVIRONMENT, python_command, run, train_command
 
+# Prints the error's type, and the last of Megatron's modules that it passed through. Neither changes with its wording.
 WITHOUT = """
+import sys, traceback
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.patches import {patch}
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
 from tests.models import random_model
 
-{patch}.apply = lambda *_: None
-with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
-    Trainer(random_model(world), Passes(world, 64), Optimizer())._sharded_state(loading=True)
+for patch in sys.argv[1:]:
+    sys.modules[f"nvfp4_rl.patches.{patch}"].apply = lambda *_: None
+try:
+    with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
+        Trainer(random_model(world), Passes(world, 64), Optimizer())._sharded_state(loading=True)
+except Exception as error:
+    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    print(type(error).__name__, "in", [name for name in modules if name.startswith("megatron.")][-1])
+else:
+    print("no error")
 """
 OPTIMIZER_NAME = """
 import sys
@@ -42,19 +51,18 @@ FusedSGD = FusedAdam
 
 
 @pytest.mark.parametrize(
-    ("patch", "symptom"),
+    ("left_out", "outcome"),
     [
-        ("cpu_device", "torch.cuda.current_device()"),
-        ("cpu_tensor_methods", "Received torch.BFloat16Tensor"),
-        ("adam_state", "assert len(steps) == 1"),
+        ([], "no error"),
+        (["cpu_device"], "RuntimeError in megatron.core.tensor_parallel.layers"),
+        (["cpu_tensor_methods"], "TypeError in megatron.core.optimizer.distrib_optimizer"),
+        (["adam_state"], "AssertionError in megatron.core.optimizer.distrib_optimizer"),
     ],
 )
-def test_the_gap_is_still_there(patch, symptom):
+def test_the_gap_is_still_there(left_out, outcome):
     if torch.cuda.is_available():
         pytest.skip("the gaps show only without a GPU")
-    result = run(python_command("-c", WITHOUT.format(patch=patch)), check=False)
-    assert result.returncode == 1
-    assert symptom in result.stdout
+    assert forked.python("-c", WITHOUT, *left_out).stdout.splitlines()[-1] == outcome
 
 
 @pytest.mark.gpu

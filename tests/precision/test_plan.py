@@ -94,10 +94,11 @@ def test_a_width_that_is_no_multiple_of_16():
     "config", [QWEN3, QWEN2, GRANITE, {"model_type": "deepseek_v3"}], ids=lambda c: c["model_type"]
 )
 def test_the_weights_add_up_to_what_transformers_builds(config):
-    config = transformers.AutoConfig.for_model(**config)
+    complete = transformers.AutoConfig.for_model(**config)
     with torch.device("meta"):
-        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert sum(weight.size for weight in weights_of(describe(config.to_dict())).values()) == expected
+        expected = transformers.AutoModelForCausalLM.from_config(complete).num_parameters()
+    for keys in (config, complete.to_dict()):  # as a user types them, and as transformers saves them
+        assert sum(weight.size for weight in weights_of(describe(keys)).values()) == expected
 
 
 def test_plan_of_deepseek_v3(tmp_path, capsys):
