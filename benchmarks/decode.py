@@ -116,7 +116,7 @@ def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
     offsets: dict[int, torch.Tensor] = {}
 
     def keep(layer: int, _: object, arguments: tuple[Any, ...]) -> None:
-        offsets[layer] = arguments[-1].groups.offsets
+        offsets[layer] = arguments[-1].layout.offsets
 
     with ExitStack() as hooks:
         for number, layer in enumerate(sampler.model.decoder.layers):
