@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,16 @@ from benchmarks.models import FOUR_LAYERS, free_memory, random_model, random_tok
 from benchmarks.tables import Row
 from benchmarks.timing import wall_seconds
 from nvfp4_rl.config.fields import GIB
+from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.precision import BF16, Precision
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.families.registry import describe
 from nvfp4_rl.jobs.assembly import build_learner
 from nvfp4_rl.jobs.memory import estimate_memory
+from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.packing import Sample
@@ -29,7 +31,7 @@ from nvfp4_rl.train.trainer import Trainer
 
 MICRO_BATCHES = 4
 TOKENS = 8192
-_PROMPT_TOKENS = 128
+_RL_RECIPE = Path(__file__).with_name("rl_step.yaml")
 
 
 def training(world: World) -> Iterator[Row]:
@@ -39,7 +41,7 @@ def training(world: World) -> Iterator[Row]:
 
 
 def training_step(world: World, precision: Precision) -> Callable[[], object]:
-    trainer = _trainer(world, _recipe(precision))
+    trainer = Trainer(random_model(world, FOUR_LAYERS, precision), Passes(world, TOKENS), Optimizer())
     tokens = (np.array(random_tokens(TOKENS + 1, FOUR_LAYERS)) for _ in range(MICRO_BATCHES))
     samples = [Sample(sequence, np.arange(1, TOKENS + 1)) for sequence in tokens]
     return partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
@@ -54,10 +56,11 @@ def rl_step(world: World) -> Iterator[Row]:
 
 def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
-    recipe = _recipe(precision)
+    recipe = load_recipe(_RL_RECIPE, ["precision.experts=bf16", "rollout.exact=false"] if precision == BF16 else [])
+    spec = model_spec(recipe)
     steps = count(1)
     gaps = []
-    trainer = _trainer(world, recipe)
+    trainer = Trainer(random_model(world, spec.config, recipe.precision), Passes(world, TOKENS), recipe.optimizer)
     rollout = recipe.rollout
     learner = build_learner(recipe, trainer, None)
     limits = Limits(64, recipe.longest_sequence, recipe.cache_tokens)
@@ -67,7 +70,8 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
     def step() -> None:
         number = next(steps)
         seeds = np.random.default_rng(number).integers(1 << 62, size=(rollout.prompts, rollout.samples)).tolist()
-        requests = [Request(random_tokens(_PROMPT_TOKENS, FOUR_LAYERS), row, rollout.max_tokens) for row in seeds]
+        length = recipe.data.max_prompt_tokens
+        requests = [Request(random_tokens(length, spec.config), row, rollout.max_tokens) for row in seeds]
         groups = []
         for prompt, completions in enumerate(sampler.generate(requests)):
             trajectories = [Trajectory("policy", reward=completion.index % 2) for completion in completions]
@@ -81,7 +85,7 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
         "s": wall_seconds(step, 2),
         "largest gap": max(gaps),
         "peak GiB": torch.cuda.max_memory_allocated() / GIB,
-        "planned GiB": estimate_memory(recipe, describe(FOUR_LAYERS)).peak / GIB,
+        "planned GiB": estimate_memory(recipe, spec).peak / GIB,
     }
 
 
@@ -91,15 +95,3 @@ def _on_both_sides[T](measure: Callable[[Precision], T]) -> list[T]:
         results.append(measure(precision))
         free_memory()
     return results
-
-
-def _recipe(precision: Precision) -> Recipe:
-    rollout = {"prompts": 8, "samples": 8, "max_tokens": 1024, "exact": precision != BF16}
-    data = {"path": "", "max_prompt_tokens": _PROMPT_TOKENS}
-    return Recipe.model_validate(
-        {"output_dir": "", "steps": 100, "model": {}, "data": data, "rollout": rollout, "precision": precision}
-    )
-
-
-def _trainer(world: World, recipe: Recipe) -> Trainer:
-    return Trainer(random_model(world, FOUR_LAYERS, recipe.precision), Passes(world, TOKENS), recipe.optimizer)
