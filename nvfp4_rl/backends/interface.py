@@ -117,7 +117,7 @@ class Backend(ABC):
     def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         """Return normalized and rotated queries `[T, V * G, D]` and keys `[T, V, D]`, and values. Differentiable.
 
-        As in Megatron, `qkv` is `[T, V, G + 2, D]`: a group's queries, then its key, then its value.
+        As in Megatron, `qkv` is `[T, V, G + 2, D]`: a key/value head's queries, then its key, then its value.
         """
 
     @abstractmethod

@@ -1,4 +1,8 @@
-"""Our kernel for the forward, and PyTorch's FlashAttention for the backward."""
+"""Our kernel for the forward, and PyTorch's FlashAttention for the backward.
+
+`aten._flash_attention_backward` is private to PyTorch, and is called only here. No public function takes another
+kernel's output and log-sum. `tests/test_private_apis.py` notices when it changes.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends.hopper.tiles import BUSY_PROGRAMS, attention_tile
 from nvfp4_rl.backends.operands import Sequences
-from nvfp4_rl.backends.triton.attention import attend
+from nvfp4_rl.backends.triton.attention import attend, most_rows
 
 _MOST_SPLITS = 8
 
@@ -49,7 +53,7 @@ class _Attention(torch.autograd.Function):
             max_k=ctx.sequences.most_queries,
             dropout_p=0.0,
             is_causal=True,
-            rng_state=grad.new_zeros(2, dtype=torch.uint64),
+            rng_state=grad.new_zeros(2, dtype=torch.uint64),  # only dropout reads it
             unused=grad.new_empty(0),
             scale=ctx.scale,
         )
@@ -57,7 +61,5 @@ class _Attention(torch.autograd.Function):
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int) -> tuple[Tensor, Tensor]:
-    groups = k.shape[1]
-    rows = sequences.most_queries * (q.shape[1] // groups)
-    tile = attention_tile(rows, programs=len(sequences.lengths) * groups * splits)
+    tile = attention_tile(most_rows(q, k, sequences), programs=len(sequences.lengths) * k.shape[1] * splits)
     return attend(q, k, v, sequences, scale, splits, tile)

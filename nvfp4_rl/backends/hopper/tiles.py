@@ -9,12 +9,12 @@ BUSY_PROGRAMS = 256  # of attention
 
 # From the most to the least work per program, each with the fewest programs that it pays for.
 _MATMUL_TILES = {
-    MatmulTile(rows=128, columns=256, depth=64, warps=8, stages=3): 120,
-    MatmulTile(rows=64, columns=128, depth=128, warps=4, stages=4): 120,
-    MatmulTile(rows=64, columns=64, depth=128, warps=4, stages=5): 64,
-    MatmulTile(rows=64, columns=32, depth=256, warps=4, stages=4): 64,
-    MatmulTile(rows=16, columns=64, depth=256, warps=4, stages=4): 64,
-    MatmulTile(rows=16, columns=32, depth=256, warps=2, stages=6): 0,
+    MatmulTile(rows=128, columns=256, depth=64, warps=8, buffers=3): 120,
+    MatmulTile(rows=64, columns=128, depth=128, warps=4, buffers=4): 120,
+    MatmulTile(rows=64, columns=64, depth=128, warps=4, buffers=5): 64,
+    MatmulTile(rows=64, columns=32, depth=256, warps=4, buffers=4): 64,
+    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4): 64,
+    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6): 0,
 }
 
 
@@ -32,5 +32,5 @@ def matmul_tile(rows: int, columns: int) -> MatmulTile:
 def attention_tile(rows: int, programs: int) -> AttentionTile:
     """A program that is alone on its processor reads further ahead."""
     if rows > 64:
-        return AttentionTile(rows=128, warps=8, stages=4)
-    return AttentionTile(rows=64, warps=4, stages=6 if programs <= BUSY_PROGRAMS // 2 else 3)
+        return AttentionTile(rows=128, warps=8, buffers=4)
+    return AttentionTile(rows=64, warps=4, buffers=6 if programs <= BUSY_PROGRAMS // 2 else 3)

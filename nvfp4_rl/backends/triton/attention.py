@@ -19,7 +19,12 @@ from nvfp4_rl.backends.operands import PAGE, Sequences
 class AttentionTile(NamedTuple):
     rows: int
     warps: int
-    stages: int
+    buffers: int  # tiles that are read at a time, which Triton calls `num_stages`
+
+
+def most_rows(q: Tensor, k: Tensor, sequences: Sequences) -> int:
+    """Return the most rows that one sequence has for one key/value head. A row is one query head of one token."""
+    return sequences.most_queries * (q.shape[1] // k.shape[1])
 
 
 def attend(
@@ -27,12 +32,12 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the log of the softmax's denominator for each of the `splits` of the keys."""
     tokens, heads, size = q.shape
-    groups = k.shape[1]
+    kv_heads = k.shape[1]
     pages = sequences.pages
-    rows = sequences.most_queries * (heads // groups)
+    rows = most_rows(q, k, sequences)
     parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
     log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
-    _attention_kernel[(triton.cdiv(rows, tile.rows) * groups, len(sequences.lengths), splits)](
+    _attention_kernel[(triton.cdiv(rows, tile.rows) * kv_heads, len(sequences.lengths), splits)](
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
@@ -44,13 +49,13 @@ def attend(
         scale=scale * math.log2(math.e),
         tokens=tokens,
         pages_stride=0 if pages is None else pages.stride(0),
-        GROUPS=groups,
-        QUERIES=heads // groups,
+        KV_HEADS=kv_heads,
+        QUERIES=heads // kv_heads,
         SIZE=size,
         ROWS=tile.rows,
         KEYS=PAGE,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=tile.buffers,
         enable_fp_fusion=False,
     )
     if splits == 1:
@@ -78,17 +83,17 @@ def _attention_kernel(
     scale: tl.tensor,
     tokens: tl.tensor,
     pages_stride: tl.tensor,
-    GROUPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """A row is one query head of one token. A program's rows share a key/value head."""
-    group = tl.program_id(0) % GROUPS
+    kv_head = tl.program_id(0) % KV_HEADS
     sequence = tl.program_id(1)
     split = tl.program_id(2)
-    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // GROUPS * ROWS  # the longest work starts first
+    first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS * ROWS  # the longest work starts first
     start = tl.load(starts_ptr + sequence)
     length = tl.load(lengths_ptr + sequence)
     count = tl.load(starts_ptr + sequence + 1) - start
@@ -96,10 +101,10 @@ def _attention_kernel(
         return
     row = first_row + tl.arange(0, ROWS)
     query = tl.minimum(row // QUERIES, count - 1)
-    head = group * QUERIES + row % QUERIES
+    head = kv_head * QUERIES + row % QUERIES
     position = length - count + query
     column = tl.arange(0, SIZE)
-    q_index = ((start + query).to(tl.int64) * (GROUPS * QUERIES) + head)[:, None] * SIZE + column
+    q_index = ((start + query).to(tl.int64) * (KV_HEADS * QUERIES) + head)[:, None] * SIZE + column
     q = tl.load(q_ptr + q_index)
 
     # Tiles up to `diagonal` are visible to every row and need no mask.
@@ -107,7 +112,7 @@ def _attention_kernel(
     tiles = (length - count + tl.minimum((first_row + ROWS - 1) // QUERIES, count - 1)) // KEYS + 1
     share = tl.cdiv(tiles, tl.num_programs(2))
     begin, end = split * share, tl.minimum((split + 1) * share, tiles)
-    kv_index = (tl.arange(0, KEYS)[:, None] * GROUPS + group) * SIZE + column
+    kv_index = (tl.arange(0, KEYS)[:, None] * KV_HEADS + kv_head) * SIZE + column
     ones = tl.full((KEYS, 16), 1.0, q.dtype)
     highest = tl.full((ROWS,), -float("inf"), tl.float32)
     weighted = tl.zeros((ROWS, SIZE), tl.float32)
@@ -119,7 +124,7 @@ def _attention_kernel(
             slot = (
                 start + tile * KEYS if pages_ptr is None else tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
             )
-            offset = slot.to(tl.int64) * (GROUPS * SIZE)
+            offset = slot.to(tl.int64) * (KV_HEADS * SIZE)
             if masked:
                 key = tile * KEYS + tl.arange(0, KEYS)
                 k = tl.load(k_ptr + offset + kv_index, (key < length)[:, None], 0.0)
@@ -137,7 +142,7 @@ def _attention_kernel(
 
     denominator = tl.maximum(tl.max(total, 1), 1e-30)  # a split may get no keys
     inside = row < count * QUERIES
-    split_start = split * tokens * (GROUPS * QUERIES)
+    split_start = split * tokens * (KV_HEADS * QUERIES)
     tl.store(out_ptr + split_start * SIZE + q_index, weighted * tl.div_rn(1.0, denominator)[:, None], inside[:, None])
     log_sum = (highest + tl.log2(denominator)) * 0.6931471805599453
     tl.store(log_sum_ptr + split_start + head * tokens + start + query, log_sum, inside)

@@ -12,25 +12,24 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 _WORDS = 512  # of 8 values each, per program
 
 
-def dequantize(q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return _launch(q, source, dtype)
-
-
 def gemm_operand(
     q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     row_scale = torch.empty(len(expert), dtype=torch.float32, device=expert.device)
-    return _launch(q, source, dtype, weight_scale, expert, row_scale), row_scale
+    values = dequantize(q, source, dtype, weight_scale=weight_scale, expert=expert, row_scale=row_scale)
+    return values, row_scale
 
 
-def _launch(
+def dequantize(
     q: Quantized,
     source: Tensor | None,
     dtype: torch.dtype,
-    weight: Tensor | None = None,
+    *,
+    weight_scale: Tensor | None = None,
     expert: Tensor | None = None,
     row_scale: Tensor | None = None,
 ) -> Tensor:
+    """Given a `row_scale`, leave each row's outer scale out, and write it there times its expert's `weight_scale`."""
     rows = len(q.codes if source is None else source)
     out = torch.empty(rows, formats.width(q), dtype=dtype, device=q.codes.device)
     if rows:
@@ -40,7 +39,7 @@ def _launch(
             scales_ptr=q.scales.view(torch.uint8) if isinstance(q, NVFP4Tensor) else None,
             amax_ptr=q.amax,
             source_ptr=source,
-            weight_ptr=weight,
+            weight_ptr=weight_scale,
             expert_ptr=expert,
             out_ptr=out,
             row_scale_ptr=row_scale,

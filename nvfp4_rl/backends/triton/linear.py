@@ -13,7 +13,7 @@ class MatmulTile(NamedTuple):
     columns: int
     depth: int
     warps: int
-    stages: int
+    buffers: int  # tiles that are read at a time, which Triton calls `num_stages`
 
 
 def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> Tensor:
@@ -31,7 +31,7 @@ def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> T
         TILE_N=tile.columns,
         TILE_K=min(tile.depth, triton.next_power_of_2(depth)),
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=tile.buffers,
     )
     return out
 

@@ -19,8 +19,8 @@ def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor,
 def split_heads_into(
     qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
-    tokens, groups, heads, size = qkv.shape
-    queries = qkv.new_empty(tokens, groups * (heads - 2), size)
+    tokens, kv_heads, heads, size = qkv.shape
+    queries = qkv.new_empty(tokens, kv_heads * (heads - 2), size)
     _forward_kernel[(tokens,)](
         qkv_ptr=qkv,
         positions_ptr=positions,
@@ -32,10 +32,10 @@ def split_heads_into(
         k_ptr=keys,
         v_ptr=values,
         eps=rotary.eps,
-        GROUPS=groups,
+        KV_HEADS=kv_heads,
         QUERIES=heads - 2,
         SIZE=size,
-        LANES=triton.next_power_of_2(groups * heads),
+        LANES=triton.next_power_of_2(kv_heads * heads),
     )
     return queries
 
@@ -55,7 +55,7 @@ class _SplitHeads(torch.autograd.Function):
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
         qkv, positions = ctx.saved_tensors
         rotary = ctx.rotary
-        tokens, groups, heads, size = qkv.shape
+        tokens, kv_heads, heads, size = qkv.shape
         programs = triton.cdiv(tokens, _BACKWARD_TOKENS)
         grad_qkv = torch.empty_like(qkv)
         grad_norms = qkv.new_empty(programs, 2, size, dtype=torch.float32)
@@ -72,10 +72,10 @@ class _SplitHeads(torch.autograd.Function):
             grad_norms_ptr=grad_norms,
             tokens=tokens,
             eps=rotary.eps,
-            GROUPS=groups,
+            KV_HEADS=kv_heads,
             QUERIES=heads - 2,
             SIZE=size,
-            LANES=triton.next_power_of_2(groups * heads),
+            LANES=triton.next_power_of_2(kv_heads * heads),
             TOKENS=_BACKWARD_TOKENS,
             num_warps=8,
         )
@@ -91,15 +91,15 @@ def _head_pointers(
     token: tl.tensor,
     slot: tl.tensor,
     head: tl.tensor,
-    GROUPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
     """Return where each head of the fused projection begins in the three separate tensors."""
-    group = head // (QUERIES + 2)
+    kv_head = head // (QUERIES + 2)
     place = head % (QUERIES + 2)
-    query = q_ptr + ((token * GROUPS + group) * QUERIES + place) * SIZE
-    cached = (slot * GROUPS + group) * SIZE
+    query = q_ptr + ((token * KV_HEADS + kv_head) * QUERIES + place) * SIZE
+    cached = (slot * KV_HEADS + kv_head) * SIZE
     return tl.where(place < QUERIES, query, tl.where(place == QUERIES, k_ptr + cached, v_ptr + cached))
 
 
@@ -128,12 +128,12 @@ def _forward_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     eps: tl.tensor,
-    GROUPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
+    HEADS: tl.constexpr = KV_HEADS * (QUERIES + 2)
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, LANES)[:, None]
     place = head % (QUERIES + 2)
@@ -147,7 +147,7 @@ def _forward_kernel(
     cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
     is_value = place > QUERIES
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, GROUPS, QUERIES, SIZE)
+    out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, KV_HEADS, QUERIES, SIZE)
     first, second = (tl.where(is_value, raw1, x1 * cos - x2 * sin), tl.where(is_value, raw2, x2 * cos + x1 * sin))
     _store_halves(out, first, second, inside)
 
@@ -166,20 +166,20 @@ def _backward_kernel(
     grad_norms_ptr: tl.tensor,
     tokens: tl.tensor,
     eps: tl.tensor,
-    GROUPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = GROUPS * (QUERIES + 2)
+    HEADS: tl.constexpr = KV_HEADS * (QUERIES + 2)
     program = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, LANES)[:, None]
     place = head % (QUERIES + 2)
     inside = head < HEADS
     total1, total2 = tl.zeros((LANES, SIZE // 2), tl.float32), tl.zeros((LANES, SIZE // 2), tl.float32)
     for token in range(program * TOKENS, tl.minimum((program + 1) * TOKENS, tokens)):
-        grads = _head_pointers(grad_q_ptr, grad_k_ptr, grad_v_ptr, token, token, head, GROUPS, QUERIES, SIZE)
+        grads = _head_pointers(grad_q_ptr, grad_k_ptr, grad_v_ptr, token, token, head, KV_HEADS, QUERIES, SIZE)
         raw1, raw2 = _load_halves(grads, inside, SIZE)
         cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
         g1, g2 = raw1 * cos + raw2 * sin, raw2 * cos - raw1 * sin
