@@ -17,11 +17,13 @@ from nvfp4_rl.model.language_model import LanguageModel
 
 
 class TELanguageModel(LanguageModel):
-    def __init__(self, blueprint: Blueprint, groups: Any, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, blueprint: Blueprint, pg_collection: Any, settings: Mapping[str, Any] | None = None) -> None:
         spec = blueprint.spec
         model_parallel_cuda_manual_seed(0)  # stock layers ask for the streams even without dropout
-        super().__init__(blueprint, groups, _stock_settings(blueprint) | dict(settings or {}))
-        self.rotary = RotaryEmbedding(spec.attention.head_size, 1.0, rotary_base=spec.rope_theta, cp_group=groups.cp)
+        super().__init__(blueprint, pg_collection, _stock_settings(blueprint) | dict(settings or {}))
+        self.rotary = RotaryEmbedding(
+            spec.attention.head_size, 1.0, rotary_base=spec.rope_theta, cp_group=pg_collection.cp
+        )
         self.to(blueprint.device)  # stock routers start on the CPU
 
     def forward(self, batch: Batch) -> Tensor:

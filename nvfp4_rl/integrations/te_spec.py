@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.integrations.te_recipes import te_recipe
-from nvfp4_rl.model.projection import expert_shards
+from nvfp4_rl.model.projection import expert_shards, mark_expert_parallel
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 
@@ -58,15 +58,15 @@ class TEExperts(MegatronModule):
 class _Projection(torch.nn.Module):
     """A `te.GroupedLinear` that borrows its matrices from one stacked parameter, laid out as our sampler's is."""
 
-    def __init__(self, plan: PrecisionPlan, name: str, experts: int, config: Any, groups: Any) -> None:
+    def __init__(self, plan: PrecisionPlan, name: str, experts: int, config: Any, pg_collection: Any) -> None:
         super().__init__()
         choice = plan.choices[name]
-        self.groups = groups
+        self.pg_collection = pg_collection
         _, outputs, inputs = choice.weight.shape
         self.weight = torch.nn.Parameter(
             torch.empty(experts, outputs, inputs, dtype=config.params_dtype, device="cuda")
         )
-        self.weight.allreduce = groups.ep.size() == 1  # type: ignore[attr-defined]
+        mark_expert_parallel(self.weight, pg_collection.ep.size() > 1)
         capability = torch.cuda.get_device_capability()[0]
         self.recipe = None if choice.format == "bf16" else te_recipe(choice.format, plan.precision, capability)
         gemm = te.GroupedLinear(experts, inputs, outputs, bias=False, params_dtype=config.params_dtype, device="meta")
@@ -82,7 +82,7 @@ class _Projection(torch.nn.Module):
             return self._unpad(self._multiply(weights, self._pad(rows, counts)), counts)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
-        return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self.groups)
+        return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self.pg_collection)
 
 
 def _with_our_experts(spec: Any, plan: PrecisionPlan, layer: int) -> Any:

@@ -13,11 +13,11 @@ from nvfp4_rl.model.projection import build_projection
 
 
 class Experts(MegatronModule):
-    def __init__(self, config: Any, blueprint: Blueprint, name: str, groups: Any) -> None:
+    def __init__(self, config: Any, blueprint: Blueprint, name: str, pg_collection: Any) -> None:
         super().__init__(config)
         self.backend = blueprint.backend
-        self.linear_fc1 = build_projection(blueprint, f"{name}.linear_fc1.weight", groups)
-        self.linear_fc2 = build_projection(blueprint, f"{name}.linear_fc2.weight", groups)
+        self.linear_fc1 = build_projection(blueprint, f"{name}.linear_fc1.weight", pg_collection)
+        self.linear_fc2 = build_projection(blueprint, f"{name}.linear_fc2.weight", pg_collection)
 
     def forward(self, x: Tensor, probs: Tensor, dispatch: Dispatch) -> Tensor:
         inner = swiglu(self.backend, self.linear_fc1(x, dispatch))

@@ -23,20 +23,20 @@ from nvfp4_rl.model.unquantized import RMSNorm
 class LanguageModel(GPTModel):
     """This rank's part of the model. Its weights are undefined until they are loaded or initialized."""
 
-    def __init__(self, blueprint: Blueprint, groups: Any, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, blueprint: Blueprint, pg_collection: Any, settings: Mapping[str, Any] | None = None) -> None:
         spec = blueprint.spec
-        stage = groups.pp.rank()
-        config = _transformer_config(blueprint, groups, settings or {})
+        stage = pg_collection.pp.rank()
+        config = _transformer_config(blueprint, pg_collection, settings or {})
         super().__init__(
             config=config,
             transformer_layer_spec=self._block_spec(blueprint, config, stage),
             vocab_size=spec.vocabulary,
             max_sequence_length=spec.max_positions,
             pre_process=stage == 0,
-            post_process=stage == groups.pp.size() - 1,
+            post_process=stage == pg_collection.pp.size() - 1,
             share_embeddings_and_output_weights=spec.tied_embeddings,
             position_embedding_type="none",  # the attention rotates by itself
-            pg_collection=groups,
+            pg_collection=pg_collection,
         )
         self.blueprint = blueprint
         if blueprint.value_head and self.post_process:
@@ -123,7 +123,7 @@ class LanguageModel(GPTModel):
                 yield name, module
 
 
-def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str, Any]) -> TransformerConfig:
+def _transformer_config(blueprint: Blueprint, pg_collection: Any, settings: Mapping[str, Any]) -> TransformerConfig:
     """Our layers take their dimensions from the blueprint. This is for Megatron's embedding, DDP and schedules."""
     spec = blueprint.spec
     return TransformerConfig(
@@ -141,8 +141,8 @@ def _transformer_config(blueprint: Blueprint, groups: Any, settings: Mapping[str
         params_dtype=blueprint.dtype,
         pipeline_dtype=blueprint.dtype,
         perform_initialization=False,
-        expert_model_parallel_size=groups.ep.size(),
-        pipeline_model_parallel_size=groups.pp.size(),
+        expert_model_parallel_size=pg_collection.ep.size(),
+        pipeline_model_parallel_size=pg_collection.pp.size(),
         variable_seq_lengths=True,
         cuda_graph_modules=[],  # the default is deprecated
         calculate_per_token_loss=True,  # gradients are summed, and the loss brings its own normalization

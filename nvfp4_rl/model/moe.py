@@ -19,18 +19,18 @@ from nvfp4_rl.model.unquantized import Linear
 
 
 class MixtureOfExperts(MegatronModule):
-    def __init__(self, config: Any, blueprint: Blueprint, layer: int, groups: Any) -> None:
+    def __init__(self, config: Any, blueprint: Blueprint, layer: int, pg_collection: Any) -> None:
         super().__init__(config)
         name = f"decoder.layers.{layer}.mlp"
         self.spec = blueprint.spec.moe
         self.layer = layer
         self.backend = blueprint.backend
-        self.expert_group = groups.ep
+        self.expert_group = pg_collection.ep
         self.router = Linear(blueprint, f"{name}.router")
-        self.experts = Experts(config, blueprint, f"{name}.experts", groups)
+        self.experts = Experts(config, blueprint, f"{name}.experts", pg_collection)
         if self.spec.shared:
-            self.own_group = groups.tp
-            self.shared_experts = Experts(config, blueprint, f"{name}.shared_experts", groups)
+            self.own_group = pg_collection.tp
+            self.shared_experts = Experts(config, blueprint, f"{name}.shared_experts", pg_collection)
             self.shared_gate = Linear(blueprint, f"{name}.shared_gate")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

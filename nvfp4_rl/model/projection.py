@@ -20,15 +20,15 @@ from nvfp4_rl.quant.formats import Quantized
 from nvfp4_rl.quant.pretraining import QuantizedBackward
 
 
-def build_projection(blueprint: Blueprint, name: str, groups: Any) -> torch.nn.Module:
+def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> torch.nn.Module:
     """Each kind maps an input and its `Feed` to `Scaled` rows, sorted by expert."""
     choice = blueprint.plan.choices[name]
     how = quantization(choice.format, blueprint.plan.precision)
     if how is None:
-        return Bf16Projection(blueprint, choice.weight, groups)
+        return Bf16Projection(blueprint, choice.weight, pg_collection)
     if blueprint.packed_only:
-        return PackedProjection(blueprint.backend, _local_shape(choice.weight, groups), how)
-    return QuantizedProjection(blueprint, choice.weight, groups, how)
+        return PackedProjection(blueprint.backend, _local_shape(choice.weight, pg_collection), how)
+    return QuantizedProjection(blueprint, choice.weight, pg_collection, how)
 
 
 class PackedProjection(torch.nn.Module):
@@ -51,14 +51,14 @@ class PackedProjection(torch.nn.Module):
 class TrainableProjection(torch.nn.Module, ABC):
     """Holds BF16 weights. A subclass says how to multiply, and which operands the backward uses."""
 
-    def __init__(self, blueprint: Blueprint, weight: Weight, groups: Any) -> None:
+    def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any) -> None:
         super().__init__()
         self.backend = blueprint.backend
-        self.shape = _local_shape(weight, groups)
+        self.shape = _local_shape(weight, pg_collection)
         self.weight = torch.nn.Parameter(blueprint.empty(*self.shape))
         self._shared = weight.kind == "shared"
-        self._groups = groups
-        self.weight.allreduce = self._shared or groups.ep.size() == 1  # type: ignore[attr-defined]
+        self._pg_collection = pg_collection
+        mark_expert_parallel(self.weight, not self._shared and pg_collection.ep.size() > 1)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return Scaled(*_Project.apply(x, self.weight, self, feed))
@@ -76,8 +76,8 @@ class TrainableProjection(torch.nn.Module, ABC):
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         if self._shared:
-            return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self._groups.dp)
-        return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self._groups)
+            return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self._pg_collection.dp)
+        return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self._pg_collection)
 
 
 class Bf16Projection(TrainableProjection):
@@ -95,8 +95,8 @@ class Bf16Projection(TrainableProjection):
 class QuantizedProjection(TrainableProjection):
     """Gradients pass straight through the quantizers."""
 
-    def __init__(self, blueprint: Blueprint, weight: Weight, groups: Any, how: Quantization) -> None:
-        super().__init__(blueprint, weight, groups)
+    def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
+        super().__init__(blueprint, weight, pg_collection)
         self.quantization = how
         self.packed = self.backend.packed_weights(self.shape, how.weights)
         self.quantized: Quantized | None = None
@@ -169,10 +169,15 @@ class _Project(torch.autograd.Function):
         return grad_x, grad_weight, None, None
 
 
-def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], groups: Any) -> dict[str, Any]:
+def mark_expert_parallel(weight: Tensor, is_split: bool) -> None:
+    """Megatron's private flag: it sums the gradient of a split weight only over the ranks with the same experts."""
+    weight.allreduce = not is_split  # type: ignore[attr-defined]
+
+
+def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], pg_collection: Any) -> dict[str, Any]:
     """Describe this rank's routed experts as stock Megatron's checkpoints do."""
-    own = (len(layer_offsets), groups.ep.rank(), groups.ep.size())
-    return _shard(key, stacked, layer_offsets, (own,), groups.expt_dp)
+    own = (len(layer_offsets), pg_collection.ep.rank(), pg_collection.ep.size())
+    return _shard(key, stacked, layer_offsets, (own,), pg_collection.expt_dp)
 
 
 def _shard(
@@ -184,10 +189,10 @@ def _shard(
     return {key: shard}
 
 
-def _local_shape(weight: Weight, groups: Any) -> tuple[int, int, int]:
+def _local_shape(weight: Weight, pg_collection: Any) -> tuple[int, int, int]:
     """Every rank has the whole of a shared expert."""
     experts, outputs, inputs = weight.shape
-    return experts if weight.kind == "shared" else experts // groups.ep.size(), outputs, inputs
+    return experts if weight.kind == "shared" else experts // pg_collection.ep.size(), outputs, inputs
 
 
 def _quantize_and_send(backend: Backend, how: Quantization, x: Tensor, feed: Feed) -> Quantized:
