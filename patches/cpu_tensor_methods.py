@@ -2,6 +2,7 @@
 
 Its optimizers refuse a parameter whose `type()` is not "torch.cuda.BFloat16Tensor" or the like, and it calls
 `cuda()` on embeddings that are tied across pipeline stages. Only calls from Megatron get another answer.
+CPython's private `sys._getframe` tells who calls, and `tests/test_private_apis.py` notices when that stops working.
 """
 
 import sys

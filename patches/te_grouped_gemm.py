@@ -1,7 +1,8 @@
 """Transformer Engine 2.21 lets a custom quantizer compute `Linear`'s GEMM, but not `GroupedLinear`'s.
 
 Its grouped GEMM hands custom tensors to cuBLAS. This sends them to the quantizer, one expert at a time, as it
-does for its own row-scaled tensors.
+does for its own row-scaled tensors. The function that it replaces is internal, and `tests/test_private_apis.py`
+notices when its arguments change.
 """
 
 from functools import cache

@@ -1,4 +1,8 @@
-"""Weight gradients that go straight into Megatron's FP32 buffers, with no BF16 rounding on the way."""
+"""Weight gradients that go straight into Megatron's FP32 buffers, with no BF16 rounding on the way.
+
+`grad_added_to_main_grad` and `zero_out_wgrad` are flags of Megatron's private hook, and are used only here.
+`tests/test_private_apis.py` notices when they change.
+"""
 
 import torch
 from torch import Tensor

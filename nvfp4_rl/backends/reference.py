@@ -131,7 +131,7 @@ class Reference(Backend):
 
     def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor:
         gate, up = _halves(gate_up)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)  # autograd's own, which has no public name
         return torch.cat([grad_gate, grad * silu(gate)], 1).to(grad.dtype)
 
     def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:

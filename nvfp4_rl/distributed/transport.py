@@ -1,4 +1,8 @@
-"""Between the trainer's first rank and samplers on other ranks: messages through the job's store, and broadcasts."""
+"""Between the trainer's first rank and samplers on other ranks: messages through the job's store, and broadcasts.
+
+The broadcasts reach ranks outside torch's default group, so their back end is built directly. PyTorch does not promise
+those constructors, and only this module calls them. `tests/test_private_apis.py` notices when they change.
+"""
 
 import pickle
 import time

@@ -1,4 +1,8 @@
-"""Our quantizers behind Transformer Engine's custom-recipe interface. They serve the forward GEMM only."""
+"""Our quantizers behind Transformer Engine's custom-recipe interface. They serve the forward GEMM only.
+
+`_quantizer`, `_do_not_clear` and the order of `qgemm`'s arguments are private to Transformer Engine, and are used only
+here. `tests/test_private_apis.py` notices when they change, where the package is installed.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -1,4 +1,8 @@
-"""The experts' forward GEMM on quantized weights, by Humming's kernel on the packed bytes."""
+"""The experts' forward GEMM on quantized weights, by Humming's kernel on the packed bytes.
+
+Humming's `transform` module and the keys of its tuning JSON are no stable interface, and are used only here.
+`tests/backends/test_compilation.py` notices when they change.
+"""
 
 import json
 from functools import cache

@@ -1,0 +1,161 @@
+"""What we use of our dependencies beyond their promises. Each use stands in one module, which says so.
+
+Where a test elsewhere runs the use on a CPU already, `HOMES` names that test.
+"""
+
+import ast
+import inspect
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nvfp4_rl.backends.gradients import accumulator, for_autograd
+from nvfp4_rl.backends.hopper.attention import _Attention
+from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.jobs.rehearse.collectives import _Twins
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
+from nvfp4_rl.train.megatron_internals import gradient_buffers, reduced_span
+from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.trainer import Trainer
+from tests.helpers import assert_near
+from tests.models import random_model
+from tests.processes import ROOT
+
+PACKAGE = ROOT / "nvfp4_rl"
+HOMES = {
+    "_flash_attention_backward": "backends/hopper/attention.py",
+    "_get_model_param_range_map": "train/megatron_internals.py",
+    "model_param_gbuf_map": "train/megatron_internals.py",
+    "chained_optimizers": "train/megatron_internals.py",
+    "is_stub_optimizer": "train/megatron_internals.py",
+    "grad_data": "train/megatron_internals.py",
+    "grad_added_to_main_grad": "backends/gradients.py",
+    "zero_out_wgrad": "backends/gradients.py",
+    "allreduce": "model/projection.py",  # tests/train/test_layouts.py
+    "ProcessGroupNCCL": "distributed/transport.py",
+    "ProcessGroupGloo": "distributed/transport.py",  # tests/jobs/test_overlap.py
+    "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
+    "_getframe": "patches/cpu_tensor_methods.py",
+    "_quantizer": "integrations/te_quantizer.py",
+    "parse_expr": "envs/math/equivalence_worker.py",  # tests/envs/test_equivalence.py
+}
+OUR_OWN = {"_origins", "_make", "_replace", "_asdict"}  # a recipe's, and a named tuple's
+
+FLASH_BACKWARD = (
+    "aten::_flash_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, "
+    "Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, float dropout_p, "
+    "bool is_causal, Tensor rng_state, Tensor unused, *, float? scale=None, SymInt? window_size_left=None, "
+    "SymInt? window_size_right=None) -> (Tensor, Tensor, Tensor)"
+)
+
+
+def private_uses(source):
+    """Yield the names of `HOMES`, and those with an underscore that are imported or taken from another object."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            is_own = ast.unparse(node.value) in ("self", "cls", "super()")
+            if node.attr in HOMES or (re.match("_[^_]", node.attr) and not is_own):
+                yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            name = ast.unparse(node.args[1]).strip("'")
+            if name in HOMES or re.match("_[^_]", name):
+                yield name
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from re.findall(r"\b_[^_\W]\w*", ast.unparse(node))
+
+
+def test_each_stands_in_one_module():
+    found = set()
+    for folder, _, names in PACKAGE.walk(follow_symlinks=True):
+        for path in (folder / name for name in names if name.endswith(".py")):
+            module = str(path.relative_to(PACKAGE))
+            found |= {(name, module) for name in private_uses(path.read_text()) if name not in OUR_OWN}
+    assert found == set(HOMES.items())
+
+
+def test_flash_attentions_backward_takes_what_we_give_it():
+    assert str(torch.ops.aten._flash_attention_backward.default._schema) == FLASH_BACKWARD
+    q = torch.empty(16, 4, 32, dtype=torch.bfloat16, device="meta")
+    k = q.new_empty(16, 2, 32)
+    starts = q.new_empty(3, dtype=torch.int32)
+    out, log_sum, rng_state, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, k, starts, starts, 9, 9, 0.0, True, False
+    )
+    # Our own forward stands in for this one, and its backward makes up the generator's state.
+    assert (log_sum.shape, log_sum.dtype) == ((4, 16), torch.float32)
+    assert (rng_state.shape, rng_state.dtype) == ((2,), torch.uint64)
+    saved = SimpleNamespace(saved_tensors=(q, k, k, out, log_sum), sequences=Sequences(starts, starts[1:], 9), scale=1)
+    assert [grad.shape for grad in _Attention.backward(saved, out)[:3]] == [q.shape, k.shape, k.shape]
+
+
+def test_an_nccl_back_end_is_built_and_used_as_gloos_is():
+    """Only a GPU can run it, so this reads the signatures that its bindings give."""
+    nccl = dist.ProcessGroupNCCL
+    assert re.search(r"store: [^,]+, rank: [^,]+, size: [^,]+, timeout: datetime.timedelta", nccl.__init__.__doc__)
+    assert re.search(r"tensors: [^,]+, opts: \S+BroadcastOptions", nccl.broadcast.__doc__)
+    assert re.match(r"abort\(self: [^,]+\) -> None", nccl.abort.__doc__)
+
+
+def test_the_rehearsals_ranks_replace_private_methods_that_a_process_group_has():
+    replaced = {name for name in vars(_Twins) if re.match("_[^_]", name)} - {"_nothing"}
+    assert replaced
+    assert replaced <= set(dir(dist.ProcessGroup))
+
+
+def test_the_spans_of_one_rank_are_its_whole_gradient_buffers(world):
+    model = random_model(world)
+    frozen = model.output_layer.weight.requires_grad_(False)
+    trainer = Trainer(model, Passes(world, 64), Optimizer())
+    for buffer in gradient_buffers(trainer.ddp):
+        buffer.fill_(3.0)
+    assert reduced_span(trainer.optimizer, frozen) is None
+    for parameter in set(model.parameters()) - {frozen}:
+        assert reduced_span(trainer.optimizer, parameter) == slice(0, parameter.numel())
+        assert (parameter.main_grad == 3).all()
+
+
+@pytest.mark.parametrize("has_second_use", [False, True])
+def test_megatron_adds_autograds_gradient_only_for_a_weight_with_a_second_use(world, has_second_use):
+    model = random_model(world)
+    Trainer(model, Passes(world, 64), Optimizer())
+    weight = model.output_layer.weight
+    weight.zero_out_wgrad = has_second_use
+    for_autograd(weight, accumulator(weight).add_(2.0))
+    weight.backward(torch.ones_like(weight))
+    assert weight.main_grad.unique().tolist() == [3.0 if has_second_use else 2.0]
+
+
+def test_only_megatron_is_told_that_a_cpu_tensor_is_on_a_gpu(world):
+    if world.device.type != "cpu":
+        pytest.skip("only a CPU's world is patched")
+    answers = [eval("x.type()", {"__name__": name, "x": torch.ones(1)}) for name in ("megatron.core", "another")]
+    assert answers == ["torch.cuda.FloatTensor", "torch.FloatTensor"]
+
+
+@pytest.mark.te
+def test_transformer_engine_hands_our_quantizer_its_gemm_and_leaves_its_tensors_whole():
+    from transformer_engine.pytorch.custom_recipes.gemm import custom_gemm
+    from transformer_engine.pytorch.utils import clear_tensor_data
+
+    from nvfp4_rl.integrations.te_quantizer import _RowQuantizer
+
+    x = _RowQuantizer(NVFP4Scheme(), runs=None).quantize_impl(torch.randn(16, 64).bfloat16())
+    weight = _RowQuantizer(NVFP4Scheme(), runs=1).quantize_impl(torch.randn(32, 64).bfloat16())
+    bias = 10 * torch.randn(32)
+    clear_tensor_data(weight)
+    product = custom_gemm(weight, x, workspace=None, out_dtype=torch.float16, bias=bias)[0]
+    assert product.dtype == torch.float16
+    assert_near(product, x.dequantize(dtype=torch.float32) @ weight.dequantize(dtype=torch.float32).T + bias)
+
+
+@pytest.mark.te
+def test_transformer_engines_grouped_gemm_takes_the_arguments_that_our_patch_reads():
+    from transformer_engine.pytorch.cpp_extensions import general_grouped_gemm
+
+    names = list(inspect.signature(general_grouped_gemm).parameters)
+    assert names[:3] == ["A", "B", "out"]
+    assert {"grad", "bias", "use_bias", "m_splits"} <= set(names)
