@@ -18,7 +18,13 @@ from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.patches import adam_state
 from nvfp4_rl.train.guards import GradientGuard
-from nvfp4_rl.train.megatron_internals import gradient_buffers, load_keeping_hyperparameters, parts_of, reduced_span
+from nvfp4_rl.train.megatron_internals import (
+    gradient_buffers,
+    load_keeping_hyperparameters,
+    parts_of,
+    reduced_span,
+    without_stubs,
+)
 from nvfp4_rl.train.megatron_settings import MegatronSettings
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Objective, Passes
@@ -165,7 +171,8 @@ class Trainer:
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
         parameters = sharded_parameters(self.model)
         metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self.model.pg_collection.dp_cp}
-        state = {"optimizer": self.optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
+        optimizer = without_stubs(self.optimizer)
+        state = {"optimizer": optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
         return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
 
     def _prepare_adams(self) -> None:

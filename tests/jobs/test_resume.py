@@ -94,6 +94,15 @@ def test_weights_go_on_under_another_layout_when_asked(copy):
     assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
 
 
+def test_a_run_that_trains_only_experts_on_two_ranks_resumes(tmp_path):
+    settings = ["parallel.expert=2", "model.freeze=['*norm', '*self_attn', '*mlp.gate', '*embed_tokens', lm_head]"]
+    for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:
+        forked.finish_ranks(forked.start_ranks(2, tmp_path / folder, *settings, f"steps={steps}"))
+    expected = final_weights(tmp_path / "unbroken")
+    for name, tensor in final_weights(tmp_path / "resumed").items():
+        assert_same_bits(tensor, expected[name])
+
+
 def test_changed_settings_of_adam_take_effect_after_a_resume(copy):
     before = final_weights(copy)
     output = forked.train(copy, *EVERYTHING, "steps=3", "optimizer.weight_decay=500").stdout
