@@ -1,4 +1,7 @@
-"""Every operation in plain PyTorch. A CPU runs this, and on any device the kernels are tested against it."""
+"""Every operation in plain PyTorch. A CPU runs this, and on any device the kernels are tested against it.
+
+`aten.silu_backward` has no public name, and is called only here. `tests/backends/test_moe_ops.py` checks its result.
+"""
 
 import numpy as np
 import torch
@@ -131,7 +134,7 @@ class Reference(Backend):
 
     def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor:
         gate, up = _halves(gate_up)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)  # autograd's own, which has no public name
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
         return torch.cat([grad_gate, grad * silu(gate)], 1).to(grad.dtype)
 
     def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:

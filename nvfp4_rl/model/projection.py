@@ -1,4 +1,7 @@
-"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed."""
+"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed.
+
+Megatron's private `allreduce` flag is set only here. `tests/train/test_layouts.py` notices when it changes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
