@@ -68,18 +68,18 @@ class Tunnel(Section):
     host: Word
     """The login node, to submit from another machine. The recipe's paths are then the cluster's."""
     user: Word
-    """Your account there."""
+    """Your user name on the login node."""
     job_dir: Word
-    """A folder there for NeMo-Run's scripts."""
+    """A folder on the cluster for NeMo-Run's scripts."""
     identity: str | None = None
-    """A private key file."""
+    """The file with your private SSH key."""
 
 
 class Slurm(Section):
     account: Word | None = None
-    """Required to submit a job."""
+    """The account that the job is charged to. Only a dry run works without one."""
     partition: Word | None = None
-    """The default is the cluster's."""
+    """The partition to submit to. The default is the cluster's."""
     qos: Line | None = None
     """The quality of service. The default is the cluster's."""
     constraint: Line | None = None
@@ -95,7 +95,7 @@ class Slurm(Section):
     sbatch: Options = {}
     """Further options by their long names, such as `{gres: "gpu:8"}`. `true` is a flag, and `null` drops a default."""
     srun: Options = {}
-    """The same for `srun`."""
+    """Further options of `srun`, written like those of `sbatch`."""
     setup: list[str] = []
     """Shell lines to run before the job, outside the container, such as `module load gcc`. All must succeed."""
     requeues: Count | None = None
