@@ -9,7 +9,8 @@ from statistics import fmean
 from benchmarks.jobs import train
 from benchmarks.tables import Row, print_table
 from nvfp4_rl import Problem, Turn
-from nvfp4_rl.envs.environments import Episode, checksum_reward
+from nvfp4_rl.envs.environments import Game
+from nvfp4_rl.envs.rewards import checksum_reward
 
 _SETTINGS = [
     "steps=30",
@@ -29,7 +30,7 @@ _LOOPS = {
 }
 
 
-def long_tailed(problem: Problem, rng: Random) -> Episode:
+def long_tailed(problem: Problem, rng: Random) -> Game:
     """Half of the episodes have one turn, and one in 16 has 16."""
     reply = yield Turn(problem.prompt)
     for _ in range(min(int(rng.paretovariate(1.0)), 16) - 1):

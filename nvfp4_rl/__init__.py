@@ -7,16 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nvfp4_rl.envs.environments import Turn
+    from nvfp4_rl.envs.environments import Episode, Turn
     from nvfp4_rl.envs.math.grading import math_reward
-    from nvfp4_rl.envs.problem import Message, Problem
+    from nvfp4_rl.envs.problem import Message, Problem, Reply, ToolCall
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
 
-__all__ = ["Message", "NVFP4Tensor", "Problem", "Turn", "math_reward", "quantize"]
+__all__ = ["Episode", "Message", "NVFP4Tensor", "Problem", "Reply", "ToolCall", "Turn", "math_reward", "quantize"]
 
 _HOMES = {
     "Message": "envs.problem",
     "Problem": "envs.problem",
+    "Reply": "envs.problem",
+    "ToolCall": "envs.problem",
+    "Episode": "envs.environments",
     "Turn": "envs.environments",
     "NVFP4Tensor": "quant.nvfp4",
     "quantize": "quant.nvfp4",

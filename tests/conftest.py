@@ -1,3 +1,4 @@
+import logging
 import os
 from importlib.util import find_spec
 
@@ -26,6 +27,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quiet_logger():
+    """A command that a test runs in its own process sets the logger up for a terminal."""
+    yield
+    logging.getLogger("nvfp4_rl").setLevel(logging.NOTSET)
+    logging.getLogger("nvfp4_rl").handlers.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

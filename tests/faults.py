@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 
 from nvfp4_rl import Turn
-from nvfp4_rl.envs.environments import checksum_reward
+from nvfp4_rl.envs.rewards import checksum_reward
+
+HANG_SECONDS = 3600
 
 
 def failing_in_step_3(run, fault, rank=None):
@@ -30,6 +32,8 @@ def environment(problem, rng, run, fault, rank=None):
         sys.exit(0)
     if fault == "vanish":
         os._exit(0)
+    if fault == "hang":
+        time.sleep(HANG_SECONDS)
     if fault in ("nan", "huge"):
         return {"policy": math.nan if fault == "nan" else 1e300 * rng.random()}
     raise {"cancel": asyncio.CancelledError, "interrupt": KeyboardInterrupt}.get(
@@ -99,6 +103,12 @@ def run_out_of_memory_in_rollout_3():
     Sampler.step = step_or_fail
 
 
+def die_in_the_sampler():
+    from nvfp4_rl.engine.sampler import Sampler
+
+    Sampler.step = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+
 def fail_to_write():
     from nvfp4_rl.train.trainer import Trainer
 
@@ -145,12 +155,17 @@ def cut_the_network():
 def slow_until_the_third_attempt(problem, rng):
     reply = yield Turn(problem.prompt)
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 2:
-        time.sleep(0.2)
+        time.sleep(1.5)
     return {"policy": checksum_reward(reply, "")}
 
 
 def hanging_in_the_first_attempt(problem, rng):
+    """It freezes the rank itself, which a reward that merely hangs would not keep from saving."""
     reply = yield Turn(problem.prompt)
-    while not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
-        time.sleep(1)
+    if not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        _rank_of_this_worker().suspend()
     return {"policy": checksum_reward(reply, "")}
+
+
+def _rank_of_this_worker():
+    return psutil.Process().parent().parent()

@@ -1,19 +1,13 @@
 """Rewards and environments that tests name in recipes."""
 
-import os
-import signal
 from pathlib import Path
 
 from nvfp4_rl import Turn
-from nvfp4_rl.envs.environments import checksum_reward
+from nvfp4_rl.envs.rewards import checksum_reward
 
 
 def broken(response, answer):
     raise RuntimeError("this reward is broken")
-
-
-def fatal(response, answer):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 _long_episodes = []

@@ -11,6 +11,7 @@ from tests.processes import ROOT, run
 # A package may import only from those before it.
 ORDER = [
     "errors",
+    "text",
     "patches",
     "config",
     "quant",

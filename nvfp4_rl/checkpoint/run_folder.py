@@ -10,6 +10,7 @@ from pathlib import Path
 from nvfp4_rl.errors import PassingError, SettingError
 
 LOGS = "logs"  # the launcher's, as job-ID.log
+RESPONSES = "responses"  # a run's as step_N.jsonl, and those of the `eval` command as eval-TIME.jsonl
 RECIPE = "recipe.yaml"
 RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RECIPE` itself
 
@@ -89,6 +90,8 @@ def _foreign_entries(folder: Path) -> list[str]:
     def is_ours(entry: Path) -> bool:
         if entry.name == LOGS and entry.is_dir():
             return all(log.name.startswith("job-") for log in entry.iterdir())
+        if entry.name == RESPONSES and entry.is_dir():
+            return all(file.name.startswith("eval-") for file in entry.iterdir())
         if entry.name == "checkpoints" and entry.is_dir():  # such as a link to a larger disk
             return not any(entry.iterdir())
         return entry.name in _BEFORE_A_RUN

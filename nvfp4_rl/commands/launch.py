@@ -45,10 +45,10 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
 
 
 def _check_finished(recipe: Recipe) -> None:
-    """A job's last act is to evaluate its last step. Nothing in a process can catch a reward's `os._exit(0)`."""
+    """A job's last act is to evaluate its last step. Nothing in a process can catch an `os._exit(0)`."""
     evaluations = read_records(host_output_dir(recipe) / "eval.jsonl")
     if not evaluations or evaluations[-1]["step"] < recipe.steps:
-        raise Outage("the job exited with status 0 before the run was done. Does a reward end its process?")
+        raise Outage("the job exited with status 0 before the run was done.")
 
 
 def _prepared(recipe: Recipe, dry_run: bool) -> Recipe:
@@ -61,7 +61,11 @@ def _prepared(recipe: Recipe, dry_run: bool) -> Recipe:
         check_machine(recipe, spec)
     # A container may know the folder by another name.
     here = with_settled_layout(recipe.replaced({"output_dir": str(host_output_dir(recipe))}), spec)
-    if not dry_run:
+    if dry_run:
+        from nvfp4_rl.jobs.dry_run import check_data  # slow: it imports transformers
+
+        check_data(here, spec)
+    else:
         check_disk(here, spec)
         with hold_folder(here):
             resumable(here)

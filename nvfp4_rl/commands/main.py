@@ -63,7 +63,7 @@ def nemo_run(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nemo-run", epilog=epilog)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     launch = _recipe_command(commands, "launch", _launch, "run a recipe as a NeMo-Run experiment")
-    launch.add_argument("--dry-run", action="store_true", help="check the recipe and show the job, but start nothing")
+    launch.add_argument("--dry-run", action="store_true", help="check recipe, data and rewards, and show the job")
     return _run(parser, argv)
 
 
@@ -148,7 +148,7 @@ def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) 
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
     from nvfp4_rl.jobs.checks import check_recipe
-    from nvfp4_rl.jobs.planning import with_settled_layout
+    from nvfp4_rl.jobs.planning import with_settled_date, with_settled_layout
 
     recipe = _load(arguments)
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -166,7 +166,7 @@ def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) 
 
         recipe = with_commits(recipe)
     spec = check_recipe(recipe)
-    recipe = with_settled_layout(recipe, spec)
+    recipe = with_settled_date(with_settled_layout(recipe, spec))
     check_machine(recipe, spec, training)
     if training:
         check_disk(recipe, spec)

@@ -6,10 +6,11 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from nvfp4_rl.config.data import Source
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import Key, did_you_mean, dotted
 
-_TRUNCATION = "not supported: the sampler would follow another policy than the one that is trained."
+_TRUNCATION = "not supported: the sampler would follow another policy than the one that is trained. `eval` has it."
 _LEFT_OUT: dict[Key, str] = {
     ("rollout", "top_p"): _TRUNCATION,
     ("rollout", "top_k"): _TRUNCATION,
@@ -55,6 +56,8 @@ def sections_in(annotation: Any) -> list[type[BaseModel]]:
 
 def _nearest_key(key: Key) -> str:
     *parent, name = (part for part in key if isinstance(part, str))
+    if len(parent) == 3 and parent[0] == "data":
+        return did_you_mean(name, Source.model_fields) or f" A set's keys are {', '.join(Source.model_fields)}."
     valid = [("extends",), *keys_of(Recipe)]
     siblings = [str(other[-1]) for other in valid if list(other[:-1]) == parent]
     elsewhere = sorted((other for other in valid if other[-1] == name.split(".")[-1]), key=len)

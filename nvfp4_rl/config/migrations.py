@@ -68,7 +68,8 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     inputs = dict(state["inputs"])
     if "model.path" in inputs:
         inputs[REFERENCE_PROBE] = inputs.pop("model.path")
-    return state | {"inputs": inputs, "sha256": {}}
+    beginning = {"holds_out": state["recipe"]["data"]["eval_path"] is None, "as_version_1": True}
+    return state | {"inputs": inputs, "sha256": {}, "beginning": beginning}
 
 
 _STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}

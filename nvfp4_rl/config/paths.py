@@ -1,24 +1,20 @@
 """Finding the files that a recipe names. The job runs in another folder, so every path becomes absolute."""
 
 import re
-from operator import attrgetter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.config.recipe import GENERATED, Recipe, key_error
+from nvfp4_rl.config.data import GENERATED, named_sets
+from nvfp4_rl.config.recipe import Recipe, key_error
 from nvfp4_rl.config.yaml_text import Document
-from nvfp4_rl.errors import UserError, did_you_mean
+from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
 SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
 
-REVISION_KEYS = {
-    "model.path": "model.revision",
-    "model.tokenizer": "model.tokenizer_revision",
-    "data.path": "data.revision",
-    "data.eval_path": "data.eval_revision",
-}
-
 _INPUTS = [("model", "path"), ("model", "tokenizer"), ("data", "path"), ("data", "eval_path"), ("pretrain", "data")]
+_FUNCTIONS = ("reward", "environment")
 _BUILT_IN = (*GENERATED, "bytes")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
@@ -40,29 +36,63 @@ def resolve_paths(document: Document) -> None:
         return  # they are paths on the cluster, where the job checks them
     if isinstance(values.get("output_dir"), str):
         values["output_dir"] = str(Path(values["output_dir"]).expanduser().resolve())
-    for section, name in [*_INPUTS, ("data", "reward"), ("data", "environment")]:
-        text = values[section].get(name) if isinstance(values.get(section), dict) else None
-        if not isinstance(text, str) or text in _BUILT_IN:
-            continue
-        if (section, name) in _INPUTS:
-            values[section][name] = _find_input(text, (section, name), document)
+    if isinstance(data := values.get("data"), dict):
+        for name in data.keys() & {"path", "eval_path"}:
+            with suppress(ValueError):  # validation reports it
+                data[name] = named_sets(data[name])
+    for key, holder in _file_settings(values):
+        text = holder[key[-1]]
+        if not _names_function(key):
+            holder[key[-1]] = text if text in _BUILT_IN else _find_input(text, key, document)
         elif ".py:" in text:
             file, _, attribute = text.rpartition(":")
-            values[section][name] = f"{_find_input(file, (section, name), document, hub=False)}:{attribute}"
+            holder[key[-1]] = f"{_find_input(file, key, document, hub=False)}:{attribute}"
 
 
 def local_inputs(recipe: Recipe) -> dict[str, Path]:
     """Return the files and folders that the job reads, by the keys that name them."""
-    names = {f"{section}.{name}": getattr(getattr(recipe, section), name) for section, name in _INPUTS}
-    names["data.reward"] = recipe.data.reward.rpartition(":")[0]
-    names["data.environment"] = (recipe.data.environment or "").rpartition(":")[0]
-    return {key: Path(name) for key, name in names.items() if name and Path(name).is_absolute()}
+    inputs = {}
+    for key, holder in _file_settings(recipe.model_dump()):
+        path = Path(holder[key[-1]].rpartition(":")[0] if _names_function(key) else holder[key[-1]])
+        if path.is_absolute():
+            inputs[dotted(key)] = path
+    return inputs
+
+
+def revision_keys(recipe: Recipe) -> dict[str, str]:
+    """Return the keys that may name something on the hub, each with the key of its revision."""
+    keys = {"model.path": "model.revision", "model.tokenizer": "model.tokenizer_revision"}
+    keys |= {"data.path": "data.revision", "data.eval_path": "data.eval_revision"}
+    sources = [*recipe.data.training_sets().values(), *recipe.data.evaluation_sets().values()]
+    return keys | {dotted(source.key("path")): dotted(source.key("revision")) for source in sources}
 
 
 def hub_inputs(recipe: Recipe) -> dict[str, str]:
     """Return the names of the hub's models and data sets that the job reads, by their keys."""
-    names = {key: attrgetter(key)(recipe) for key in REVISION_KEYS}
-    return {key: name for key, name in names.items() if name and _HUB_NAME.fullmatch(name)}
+    names = {key: recipe.value(key) for key in revision_keys(recipe)}
+    return {key: name for key, name in names.items() if isinstance(name, str) and _HUB_NAME.fullmatch(name)}
+
+
+def _file_settings(values: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
+    """Yield each key whose text may name a file, and the mapping or list that holds that text."""
+    for section, name in [*_INPUTS, *(("data", name) for name in _FUNCTIONS)]:
+        yield from _texts_at(values.get(section), (section, name))
+
+
+def _texts_at(holder: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    value = holder.get(key[-1]) if isinstance(holder, dict) else None
+    if isinstance(value, str):
+        yield key, holder
+    elif isinstance(value, list) and _names_function(key):
+        yield from (((*key, index), value) for index, item in enumerate(value) if isinstance(item, str))
+    elif isinstance(value, dict) and key[0] == "data":
+        for name, source in value.items():
+            for field in ("path", *_FUNCTIONS):
+                yield from _texts_at(source, (*key, name, field))
+
+
+def _names_function(key: Key) -> bool:
+    return isinstance(key[-1], int) or key[-1] in _FUNCTIONS
 
 
 def _through_ssh(values: Any) -> bool:
@@ -71,10 +101,11 @@ def _through_ssh(values: Any) -> bool:
     return values is not None
 
 
-def _find_input(text: str, key: tuple[str, str], document: Document, hub: bool = True) -> str:
+def _find_input(text: str, key: Key, document: Document, hub: bool = True) -> str:
     """Look in the working folder, then beside the file that names it. What is in neither may be on the hub."""
     path = Path(text).expanduser()
-    origin = document.origins.get(key)
+    origins = (document.origins.get(key[:size]) for size in range(len(key), 1, -1))
+    origin = next(filter(None, origins), None)
     candidates = [path, *([origin.file.parent / path] if origin and origin.file else [])]
     for candidate in candidates:
         if text and candidate.exists():

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from nvfp4_rl.config.algorithm import Algorithm
+from nvfp4_rl.config.data import Data
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
 from nvfp4_rl.config.yaml_text import Origin
 from nvfp4_rl.errors import Key, UserError, dotted
 
-GENERATED = ("generated:addition", "generated:multiplication", "generated:nim")
 PAGE_TOKENS = 64  # the KV cache is dealt out in pages
 PREFILL_TOKENS = 8192  # in one pass of the sampler, unless a single sequence is longer
 
@@ -87,39 +87,6 @@ class Pretrain(Section):
     """A preset's name, a file, or keys as in `precision`. The default is BF16."""
 
 
-class Data(Section):
-    path: str
-    """A hub name, a file, a folder, or `generated:NAME` for `addition`, `multiplication` or `nim`."""
-    revision: str | None = None
-    """A branch, tag or commit of a hub data set. The run records the commit, and resumes with that one."""
-    eval_path: str | None = None
-    """Held-out problems. Without it, a part of `path` is held out."""
-    eval_revision: str | None = None
-    """As `revision`, for `eval_path`."""
-    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.05
-    """The share of `path` to hold out if there is no `eval_path`."""
-    subset: str | None = None
-    """The subset of a hub data set or folder that has several."""
-    prompt_column: str | None = None
-    """Needed only if the columns are not recognized."""
-    answer_column: str | None = None
-    """Needed only if the columns are not recognized."""
-    instruction: str = ""
-    """Text to append to every prompt that is a plain string."""
-    chat_template: bool = True
-    """Whether prompts go through the tokenizer's chat template."""
-    chat_template_kwargs: Untyped = {}
-    """Variables for the chat template, such as `enable_thinking`."""
-    max_prompt_tokens: Positive = 2048
-    """Longer prompts are counted, reported and left out."""
-    reward: str = "math"
-    """`math`, `exact`, `checksum` (a toy), or your own `f(response, answer)` as `package.module:f` or `file.py:f`."""
-    environment: str | None = None
-    """Multi-turn episodes in place of `reward`: `nim`, or your own generator as `package.module:f` or `file.py:f`."""
-    environment_kwargs: Untyped = {}
-    """Keyword arguments for the environment."""
-
-
 class Rollout(Section):
     prompts: Positive = 32
     """Prompts per step, over all ranks."""
@@ -133,6 +100,8 @@ class Rollout(Section):
     """Applied in sampler and trainer alike. There is no top-k or top-p: they would sample another policy."""
     stop_tokens: list[Count] = []
     """Token ids that end a response, beside the model's own end-of-sequence tokens."""
+    stop_strings: list[Annotated[str, Field(min_length=1)]] = []
+    """Texts that end a response. They stay a part of it."""
     exact: bool = True
     """Make sampler and trainer agree bit for bit. Without it the fastest kernels run."""
     precision: Precision | None = None
@@ -172,13 +141,19 @@ class Eval(Section):
     every: Count = 0
     """Steps between evaluations, beside those before and after RL."""
     prompts: Positive | None = None
-    """Use only this many of the held-out problems."""
+    """Use only this many problems of each held-out set."""
     samples: Positive = 1
-    """Responses per problem."""
+    """Responses per problem, unless its set has `samples` of its own."""
     max_tokens: Positive | None = None
     """The longest response, in each turn. The default is `rollout.max_tokens`."""
     temperature: Amount = 0.0
     """0 takes the most likely token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Draw from the fewest tokens whose probabilities reach this sum, after `temperature` and `top_k`."""
+    top_k: Positive | None = None
+    """Draw from this many of the most likely tokens."""
+    save_responses: bool = False
+    """Write every response, with its row, to `OUTPUT_DIR/responses`."""
     environment_kwargs: Untyped = {}
     """Replace those in `data.environment_kwargs`, for example to play against a fixed opponent."""
 
@@ -195,6 +170,8 @@ class Checkpoint(Section):
     """Steps between checkpoints, beside the one at the end."""
     keep: Positive = 2
     """How many of the newest checkpoints stay."""
+    keep_best: str | None = None
+    """A figure of `eval.jsonl`, such as `accuracy` or `accuracy/NAME`. The checkpoint with the highest stays too."""
     reset_optimizer: bool = False
     """Allow resuming under another layout, with a new optimizer state."""
 
@@ -269,7 +246,8 @@ class Recipe(Section):
             return rollout.cache_tokens
         sequences = min(self.prompts_per_sampler * rollout.samples, rollout.max_batch)
         # A prompt's samples share its pages, unless a later turn or new weights have each prefilled by itself.
-        shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or self.data.environment)
+        has_turns = any(source.environment for source in self.data.training_sets().values())
+        shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)
         if shares_prompts and self.prompts_per_sampler * rollout.samples <= rollout.max_batch:
             batch = self.prompts_per_sampler * self.data.max_prompt_tokens
             batch += sequences * (rollout.max_tokens + 2 * PAGE_TOKENS)
@@ -281,6 +259,13 @@ class Recipe(Section):
     def files(self) -> set[Path]:
         """The YAML files that it was read from."""
         return {origin.file for origin in self._origins.values() if origin.file}
+
+    def value(self, key: str) -> Any:
+        """Return what a dotted key holds, or None if there is no such key."""
+        value: Any = self
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
+        return value
 
     def replaced(self, settings: Mapping[str, Any]) -> Self:
         """Return a copy with these dotted keys set. The values are not validated."""
@@ -297,7 +282,7 @@ class Recipe(Section):
 def _with_value(section: Any, key: list[str], value: Any) -> Any:
     name, *rest = key
     if isinstance(section, dict):
-        return section | {name: value}
+        return section | {name: _with_value(section[name], rest, value) if rest else value}
     return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from nvfp4_rl.errors import Key, UserError, dotted
+from nvfp4_rl.text import decoded
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # counted with aliases expanded
@@ -73,16 +74,20 @@ def read_file(path: Path) -> Document:
         raise UserError(f"{path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UserError(f"{path}: a recipe may have at most {MAX_BYTES >> 20} MiB.")
-    return parse(content, path)
+    try:
+        text = decoded(content)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return parse(text, path)
 
 
-def parse(content: bytes | str, file: Path | None = None, prefix: Key = ()) -> Document:
+def parse(content: str, file: Path | None = None, prefix: Key = ()) -> Document:
     """Parse `content` as the value of the key `prefix`."""
     try:
         root = yaml.compose(content, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         origin = Origin(file, error.problem_mark.line + 1 if error.problem_mark else 1)
-        pasted = "\u00a0".encode() in (content if isinstance(content, bytes) else content.encode(errors="replace"))
+        pasted = "\u00a0" in content
         hint = " The text has no-break spaces, which YAML does not take for spaces." if pasted else ""
         raise UserError(f"{origin}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -1,16 +1,24 @@
 """Between text and tokens. What the policy sampled is never tokenized again."""
 
+import datetime
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from nvfp4_rl.data.templates import MARK, Template
 from nvfp4_rl.envs.math.final_answer import THOUGHT_END, THOUGHT_START, ends_in_thought
-from nvfp4_rl.envs.problem import Message
+from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
 from nvfp4_rl.errors import UserError
 
-_REPLY = "\ue000reply\ue000"  # private-use characters, which no template writes
+# As short as it can be, since each byte is a token.
+_BYTES_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -20,37 +28,59 @@ class Chat:
     template: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
+    stop_strings: Sequence[str] = ()
+    today: datetime.date | None = None
 
     @property
     def fingerprint(self) -> str:
         template = self.tokenizer.chat_template if self.template else None
         return hashlib.sha256(repr((sorted(self.tokenizer.get_vocab().items()), template)).encode()).hexdigest()
 
-    def opening(self, messages: str | Sequence[Message]) -> list[int]:
-        """Return the tokens that ask for a seat's first reply."""
-        text = self._render(messages)
-        return self.tokenizer.encode(text, add_special_tokens=not self.template)
+    @property
+    def shows_tools(self) -> bool:
+        return self.template and self._template.shows_tools
 
-    def continuation(self, messages: str | Sequence[Message], last_token: int) -> list[int]:
+    def opening(self, messages: Prompt, tools: Tools = ()) -> list[int]:
+        """Return the tokens that ask for a seat's first reply."""
+        return self.tokenizer.encode(self._render(messages, tools), add_special_tokens=not self.template)
+
+    def continuation(self, messages: Prompt, last_token: int) -> list[int]:
         """Return the tokens between a reply that ends in `last_token` and the next one."""
-        earlier = [Message("user", "-"), Message("assistant", _REPLY)] if self.template else []
-        text = self._render([*earlier, *_as_messages(messages)])
-        if self.template and _REPLY not in text:
-            raise UserError("the chat template drops earlier replies, so it cannot continue an episode.")
-        tokens = self.tokenizer.encode(text.partition(_REPLY)[2] if earlier else text, add_special_tokens=False)
+        earlier = [Message("user", "-"), Message("assistant", MARK)] if self.template else []
+        text = self._render([*earlier, *as_messages(messages)])
+        tokens = self.tokenizer.encode(text.partition(MARK)[2] if earlier else text, add_special_tokens=False)
         return tokens[1:] if last_token in self.stop_tokens and tokens[:1] == [last_token] else tokens
 
-    def reply(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens)
+    def has_stop_string(self, tokens: list[int], start: int = 0) -> bool:
+        """For a response that begins at `start`, and had none before its last token."""
+        # A token has at least one byte. One more keeps a leading space, which some decoders strip.
+        window = max(len(stop.encode()) for stop in self.stop_strings) + 1
+        text = self.tokenizer.decode(tokens[max(start, len(tokens) - window) :])
+        return any(stop in text for stop in self.stop_strings)
 
-    def reply_to(self, messages: str | Sequence[Message], tokens: list[int]) -> str:
+    def reply(self, tokens: list[int], special_tokens: bool = True) -> str:
+        """Without its end token, and without what its last token has beyond a stop string."""
+        said = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
+        text = self.tokenizer.decode(said, skip_special_tokens=not special_tokens)
+        ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
+        return text[: max(ends)] if ends and self.has_stop_string(tokens) else text
+
+    def reply_to(self, messages: Prompt, tokens: list[int]) -> str:
         """Return the text that an environment gets. It shows a thought that the prompt opened and nothing closed."""
         text = self.reply(tokens)
         if THOUGHT_END not in text and self._opens_thought(messages):
             return THOUGHT_START + text
         return text
 
-    def _opens_thought(self, messages: str | Sequence[Message]) -> bool:
+    def tool_calls(self, reply: str, tools: Tools, earlier_calls: int) -> tuple[ToolCall, ...]:
+        """A call within a thought is only being considered."""
+        if not tools or ends_in_thought(reply):
+            return ()
+        calls = self._template.call_format(reply.rpartition(THOUGHT_END)[2], tools)
+        # Mistral's template insists on nine characters.
+        return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
+
+    def _opens_thought(self, messages: Prompt) -> bool:
         """A prompt that merely mentions the tag opens nothing."""
         if self.template:
             return self._template_opens_thought
@@ -58,14 +88,29 @@ class Chat:
 
     @cached_property
     def _template_opens_thought(self) -> bool:
-        return ends_in_thought(self._render(_REPLY).rpartition(_REPLY)[2])
+        return ends_in_thought(self._render(MARK).rpartition(MARK)[2])
 
-    def _render(self, messages: str | Sequence[Message]) -> str:
-        if not self.template:
-            return "\n".join(message.content for message in _as_messages(messages))
-        conversation = [asdict(message) for message in _as_messages(messages)]
-        options = {"add_generation_prompt": True, "tokenize": False, **self.template_kwargs}
-        return self.tokenizer.apply_chat_template(conversation, **options)
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer, self.template_kwargs, self.today)
+
+    def _render(self, prompt: Prompt, tools: Tools = ()) -> str:
+        messages = as_messages(prompt)
+        if self.template:
+            return self._template.render(messages, tools)
+        if tools or any("tool_calls" in message.extra for message in messages):
+            raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
+        return "\n".join(message.content for message in messages)
+
+
+def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
+    """A prompt's own system message follows it within one message, since many templates take only one."""
+    if not system_prompt:
+        return prompt
+    messages = list(as_messages(prompt))
+    if messages and messages[0].role == "system":
+        system_prompt += f"\n\n{messages.pop(0).content}"
+    return [Message("system", system_prompt), *messages]
 
 
 def byte_tokenizer() -> Any:
@@ -77,8 +122,4 @@ def byte_tokenizer() -> Any:
     tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
-
-
-def _as_messages(messages: str | Sequence[Message]) -> Sequence[Message]:
-    return [Message("user", messages)] if isinstance(messages, str) else messages
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=_BYTES_TEMPLATE)

@@ -1,6 +1,8 @@
-"""Decides which columns hold the prompt and the answer."""
+"""Decides which columns hold the prompt and the answer. A nested field has a dotted name."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from nvfp4_rl.errors import UserError, did_you_mean
 
@@ -8,33 +10,63 @@ from nvfp4_rl.errors import UserError, did_you_mean
 PROMPT_NAMES = [("prompt",), ("messages", "problem", "question")]
 # `solution` comes last because it is often worked text beside a short answer.
 ANSWER_NAMES = [("reward_model.ground_truth",), ("final_answer",), ("answer", "label", "ground_truth"), ("solution",)]
+# Without these, a question may make no sense.
+_PARTS_OF_A_QUESTION = {"options", "choices", "answer_choices", "body", "context", "passage", "table", "starter_code"}
+_LETTERED_OPTIONS = ({"a", "b", "c"}, {"option_a", "option_b"}, {"opa", "opb"}, {"choice_a", "choice_b"})
 
 
-def choose_columns(names: Sequence[str], prompt: str | None, answer: str | None) -> dict[str, list[str]]:
-    """Return the file's own names for the prompt and the answer, recognizing those not given."""
-    prompts = _choose(names, "prompt", prompt, PROMPT_NAMES)
-    answers = _choose(names, "answer", answer, ANSWER_NAMES)
-    if shared := set(prompts) & set(answers):
-        raise UserError(f"'{shared.pop()}' cannot be both data.prompt_column and data.answer_column.")
-    return {"prompt": prompts, "answer": answers}
-
-
-def _choose(names: Sequence[str], role: str, requested: str | None, known: list[tuple[str, ...]]) -> list[str]:
-    if requested is not None and requested in names:
-        return [requested]
-    for group in known if requested is None else [(_fold(requested),)]:
-        if matches := [name for name in names if _fold(name) in group]:
-            return matches
-    if requested is None:
-        raise UserError(f"no {role} column among {_listed(names)}. Name it with data.{role}_column.")
-    raise UserError(
-        f"data.{role}_column is '{requested}', but the columns are {_listed(names)}." + did_you_mean(requested, names)
-    )
-
-
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"{name!r:.60}" for name in names) or "none"
+def is_prompt_name(name: str) -> bool:
+    return any(fold(name) in group for group in PROMPT_NAMES)
+
+
+def cells_of(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in row.items():
+        yield prefix + name, value
+        if isinstance(value, dict):
+            yield from cells_of(value, f"{prefix}{name}.")
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or value != value or (isinstance(value, str) and not value.strip())  # or NaN
+
+
+class Columns:
+    """A table's names, and in how many of its rows each has a value."""
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._rows = len(rows)
+        self._filled: Counter[str] = Counter()
+        for row in rows:
+            for name, value in cells_of(row):
+                self._filled[name] += not is_blank(value)
+        self.names = list(self._filled)
+
+    def choose(self, role: str, requested: str | None) -> list[str]:
+        """Return the table's own names for the prompt or the answer. Only a requested one must exist."""
+        if requested is not None:
+            matches = [requested] if requested in self.names else self._matching([fold(requested)])
+            if not matches:
+                hint = did_you_mean(requested, self.names)
+                raise UserError(f"data.{role}_column is '{requested}', but the columns are {self.listed()}.{hint}")
+            return matches
+        groups = [
+            names for group in (PROMPT_NAMES if role == "prompt" else ANSWER_NAMES) if (names := self._matching(group))
+        ]
+        # A column that most rows leave empty belongs to another part of a merged set.
+        full = [names for names in groups if 2 * sum(self._filled[name] for name in names) > self._rows]
+        return next(iter(full or groups), [])
+
+    def parts_of_a_question(self) -> list[str]:
+        folded = {fold(name): name for name in self.names if self._filled[name]}
+        lettered = {name for options in _LETTERED_OPTIONS if options <= folded.keys() for name in options}
+        return [name for key, name in folded.items() if key in _PARTS_OF_A_QUESTION | lettered]
+
+    def listed(self) -> str:
+        return ", ".join(f"{name!r:.60}" for name in self.names[:40]) or "none"
+
+    def _matching(self, folded_names: Sequence[str]) -> list[str]:
+        return [name for name in self.names if fold(name) in folded_names]

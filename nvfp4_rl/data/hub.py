@@ -6,24 +6,25 @@ from pathlib import Path
 
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
+from nvfp4_rl.data.cards import CARD
 from nvfp4_rl.errors import UserError
 
 
 def commit_of(name: str, revision: str | None) -> str:
-    return _snapshot(name, revision, ["README.md"]).name
+    return _snapshot(name, revision, [CARD]).name
 
 
-def download(name: str, revision: str | None, choose: Callable[[list[str]], list[str]]) -> list[Path]:
-    """Fetch the files that `choose` picks from the data set's full listing."""
+def download(name: str, revision: str | None, choose: Callable[[Path, list[str]], list[str]]) -> list[Path]:
+    """Fetch the files that `choose` picks, given the folder with the card and the data set's full listing."""
     # Any download caches the listing. Choosing from that, and not from the files at hand, keeps an offline
     # run from taking the one cached split for the only one.
-    commit = commit_of(name, revision)
+    folder = _snapshot(name, revision, [CARD])
     try:
-        listing = get_cached_repo_tree(name, repo_type="dataset", revision=commit)
+        listing = get_cached_repo_tree(name, repo_type="dataset", revision=folder.name)
     except errors.CachedRepoTreeNotFoundError as error:
         raise UserError(f"The cache has no file list for {name}. Load it once with the hub in reach.") from error
-    files = choose([file.path for file in listing])
-    folder = _snapshot(name, commit, files)
+    files = choose(folder, [file.path for file in listing])
+    _snapshot(name, folder.name, files)
     return [folder / file for file in files]
 
 

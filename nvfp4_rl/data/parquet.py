@@ -4,7 +4,7 @@ DAPO-Math-17k stores each row 100 times, and building its nested values is most 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -16,32 +16,42 @@ from nvfp4_rl.errors import UserError
 BATCH_ROWS = 8192
 
 
-def distinct_rows(
-    file: Any, choose: Callable[[Sequence[str]], Sequence[str]]
-) -> Iterator[tuple[str, dict[str, Any], int]]:
-    """Yield the first place, the chosen cells and the number of copies of each distinct row."""
+def rows(file: Any, matters: Callable[[str], bool] | None) -> Iterator[tuple[str, dict[str, Any], int]]:
+    """Yield each row's place, cells and number of copies. Copies agree in the columns that matter, if that is given."""
+    try:
+        reader = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        tables = map(pa.table, reader.iter_batches(BATCH_ROWS))
+        names = _flatten(reader.schema_arrow.empty_table()).column_names
+        if matters and (columns := list(filter(matters, names))):
+            yield from _distinct_rows(tables, columns)
+        else:
+            for number, cells in enumerate((cells for table in tables for cells in _as_python(table)), 1):
+                yield f"row {number}", cells, 1
+    except (pa.ArrowException, UnicodeDecodeError, KeyError) as error:
+        raise UserError(f"the file cannot be read as Parquet: {error}") from error
+
+
+def _distinct_rows(tables: Iterator[pa.Table], columns: list[str]) -> Iterator[tuple[str, dict[str, Any], int]]:
     firsts: dict[bytes, tuple[str, dict[str, Any]]] = {}
     copies: Counter[bytes] = Counter()
     rows_before = 0
-    try:
-        reader = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        columns = list(choose(_flatten(reader.schema_arrow.empty_table()).column_names))
-        for batch in reader.iter_batches(BATCH_ROWS, columns=columns):
-            table = _flatten(pa.table(batch)).select(columns)
-            keys = _keys(table.to_struct_array().combine_chunks()).to_pylist()
-            new: dict[bytes, int] = {}
-            for index, key in enumerate(keys):
-                if key not in firsts:
-                    new.setdefault(key, index)
-            new_rows = table.take(pa.array(new.values(), pa.int64())).to_pylist()
-            for (key, index), cells in zip(new.items(), new_rows, strict=True):
-                firsts[key] = f"row {rows_before + index + 1}", cells
-            copies.update(keys)
-            rows_before += len(keys)
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"the file cannot be read as Parquet: {error}") from error
+    for table in tables:
+        keys = _keys(_flatten(table).select(columns).to_struct_array().combine_chunks()).to_pylist()
+        new: dict[bytes, int] = {}
+        for index, key in enumerate(keys):
+            if key not in firsts:
+                new.setdefault(key, index)
+        new_rows = _as_python(table.take(pa.array(new.values(), pa.int64())))
+        for (key, index), cells in zip(new.items(), new_rows, strict=True):
+            firsts[key] = f"row {rows_before + index + 1}", cells
+        copies.update(keys)
+        rows_before += len(keys)
     for key, (place, cells) in firsts.items():
         yield place, cells, copies[key]
+
+
+def _as_python(table: pa.Table) -> list[dict[str, Any]]:
+    return table.to_pylist(maps_as_pydicts="strict")
 
 
 def _flatten(table: pa.Table) -> pa.Table:
@@ -58,7 +68,9 @@ def _keys(values: pa.Array) -> pa.Array:
     elif pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
         lists = pa.LargeListArray.from_arrays(values.offsets.cast(pa.int64()), _keys(values.values))
         body = pc.binary_join(lists, nothing)
-    elif pa.types.is_nested(values.type):
+    elif pa.types.is_binary(values.type) or pa.types.is_large_binary(values.type):
+        body = values.cast(pa.large_binary())
+    elif pa.types.is_nested(values.type) or isinstance(values.type, pa.BaseExtensionType):
         body = pa.array([repr(value).encode() for value in values.to_pylist()], pa.large_binary())
     else:
         body = values.cast(pa.large_string()).cast(pa.large_binary())

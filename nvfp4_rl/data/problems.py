@@ -1,140 +1,147 @@
-"""Loads prompts and their answers from the data sets that people already have."""
+"""Loads the distinct problems of the data sets that people already have."""
 
+import hashlib
+import json
 import logging
-import re
-from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from nvfp4_rl.data.columns import choose_columns
+from nvfp4_rl.config.data import Source
+from nvfp4_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, fold
+from nvfp4_rl.data.rows import Reading, RowReader, meaning_of
 from nvfp4_rl.data.sources import find_files
-from nvfp4_rl.data.tables import Row, read_rows
-from nvfp4_rl.data.text_tables import AmbiguousNumber
-from nvfp4_rl.envs.math.final_answer import find_boxes
-from nvfp4_rl.envs.math.numerals import plain_numeral
-from nvfp4_rl.envs.problem import Message, Problem
-from nvfp4_rl.errors import UserError
+from nvfp4_rl.data.tables import read_rows
+from nvfp4_rl.envs.math.labels import marked_result, spellings
+from nvfp4_rl.envs.problem import Problem, Prompt, as_messages
+from nvfp4_rl.errors import SettingError, UserError
+
+_MAX_UNUSABLE_SHARE = 0.05  # beyond it, the columns are probably not what they seem
 
 logger = logging.getLogger(__name__)
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MAX_LABEL_WORDS = 8
-_MISSING_VALUES = {"", "nan", "null", "n/a", "#n/a"}
+
+class _Found(NamedTuple):
+    problem: Problem
+    place: str
+    copies: int
 
 
-def load_problems(
-    source: str,
-    *,
-    split: Literal["train", "test"] = "train",
-    subset: str | None = None,
-    revision: str | None = None,
-    prompt_column: str | None = None,
-    answer_column: str | None = None,
-) -> list[Problem]:
-    """Return the distinct problems of a file, a folder or a hub data set, in the order of first appearance.
-
-    Repeats, and prompts whose labels disagree, are removed with a warning.
-    """
-    rows = 0
-    # For each prompt, the first problem with each label and where it was found.
-    by_prompt: dict[object, dict[str, tuple[Problem, str]]] = {}
-    for path in find_files(source, split, subset, revision):
-        for problem, row in _read_problems(path, prompt_column, answer_column):
-            rows += row.copies
-            labels = by_prompt.setdefault(_ignoring_whitespace(problem.prompt), {})
-            labels.setdefault("".join(problem.answer.split()), (problem, f"{path.name}, {row.place}"))
-    if not rows:
-        raise UserError(f"{source} has no rows.")
-    if repeats := rows - len(by_prompt):
-        logger.warning(f"{source}: removed {repeats:,} of {rows:,} rows, which repeat an earlier prompt.")
-
-    groups = [list(labels.values()) for labels in by_prompt.values()]
-    if conflicts := [group for group in groups if len(group) > 1]:
-        example = " but ".join(f"{problem.answer!r} ({place})" for problem, place in conflicts[0][:2])
-        count = f"{len(conflicts):,} of {len(groups):,} prompts"
-        if len(conflicts) == len(groups):
-            raise UserError(f"{source}: every prompt has conflicting labels, such as {example}.")
-        logger.warning(f"{source}: removed {count}, which have conflicting labels, such as {example}.")
-    return [group[0][0] for group in groups if len(group) == 1]
+def load_problems(source: Source, reading: Reading, evaluating: bool = False) -> list[Problem]:
+    """Return them in the order of first appearance. What is left out is counted in a warning."""
+    files = find_files(source, evaluating, read_card=not reading.as_version_1)
+    found = [each for path in files for each in _read_file(path, source, reading)]
+    if not found:
+        raise UserError(f"{source.path} has no rows.")
+    rows = sum(each.copies for each in found)
+    alike: dict[object, list[_Found]] = {}
+    for each in found:
+        problem = each.problem
+        key = digest(problem.row) if reading.whole_rows else (prompt_key(problem.prompt), digest(problem.tools))
+        alike.setdefault(key, []).append(each)
+    if repeats := rows - len(alike):
+        what = "row" if reading.whole_rows else "prompt"
+        logger.warning(f"{source.path}: removed {repeats:,} of {rows:,} rows, which repeat an earlier {what}.")
+    return _without_conflicts(list(alike.values()), source, reading)
 
 
-def _read_problems(path: Path, prompt_column: str | None, answer_column: str | None) -> Iterator[tuple[Problem, Row]]:
-    columns: dict[str, list[str]] = {}
+def prompt_key(prompt: Prompt) -> tuple[tuple[str, str, str], ...]:
+    """Equal for prompts that differ in whitespace, or in being text or the user's only message."""
+    return tuple(
+        (message.role, " ".join(message.content.split()), str(message.extra.get("tool_calls", "")))
+        for message in as_messages(prompt)
+    )
 
-    def choose(names: Sequence[str]) -> list[str]:
-        columns.update(choose_columns(names, prompt_column, answer_column))
-        return columns["prompt"] + columns["answer"]
 
-    def read[T](row: Row, role: str, convert: Callable[[Any, str], T]) -> T:
-        names = columns[role]
-        values = {convert(row.cells[name], f"{row.place}: the {role} in '{name}'") for name in names}
-        if len(values) > 1:
-            listed = " and ".join(map(repr, names))
-            raise UserError(f"{row.place}: {listed} differ. Choose the {role} with data.{role}_column.")
-        return values.pop()
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
 
+
+def _read_file(path: Path, source: Source, reading: Reading) -> list[_Found]:
     try:
-        for row in read_rows(path, choose):
-            yield Problem(read(row, "prompt", _prompt), read(row, "answer", _label)), row
+        rows = list(read_rows(path, lambda name: _matters(name, source, reading)))
+        if not rows:
+            return []
+        columns = Columns([row.cells for row in rows])
+        reader = RowReader(columns, source, reading)
+    except SettingError:
+        raise
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
+    found = []
+    faults = []
+    for row in rows:
+        try:
+            found.append(_Found(reader.problem(row.cells), f"{path.name}, {row.place}", row.copies))
+        except UserError as error:
+            faults.append((f"{path}: {row.place}: {error}", row.copies))
+    if faults:
+        unusable = sum(copies for _, copies in faults)
+        total = sum(row.copies for row in rows)
+        if unusable > _MAX_UNUSABLE_SHARE * total:
+            raise UserError(f"{faults[0][0]} Unusable rows: {unusable:,} of {total:,}.")
+        logger.warning(f"Left out {unusable:,} of {total:,} rows, which are unusable. The first is {faults[0][0]}")
+    _warn_of_surprises(path, columns, reader, [each.problem for each in found], reading)
+    return found
 
 
-def _prompt(value: Any, subject: str) -> str | tuple[Message, ...]:
-    if isinstance(value, str):
-        value = value.strip()
-    if value in (None, "", []):
-        raise UserError(f"{subject} is missing or empty.")
-    if isinstance(value, str):
-        return str(value)
-    if not isinstance(value, list):
-        raise UserError(f"{subject} must be text or a list of messages, not {value!r:.60}.")
-    messages = tuple(_message(item, subject) for item in value)
-    if messages[-1].role == "assistant":
-        raise UserError(f"{subject} ends with the assistant's reply, which would give the answer away.")
-    if not messages[-1].content.strip():
-        raise UserError(f"{subject} ends with an empty message.")
-    return messages
+def _matters(column: str, source: Source, reading: Reading) -> bool:
+    """Whether rows that differ in this column may be different problems."""
+    if reading.whole_rows or source.prompt_template:
+        return True
+    recognized = [name for group in PROMPT_NAMES + ANSWER_NAMES for name in group]
+    names = filter(None, [*recognized, "tools", source.prompt_column, source.answer_column])
+    return any(f"{fold(column)}.".startswith(f"{fold(name)}.") for name in names)
 
 
-def _message(item: Any, subject: str) -> Message:
-    fields = {str(name).casefold(): value for name, value in item.items()} if isinstance(item, dict) else {}
-    match fields:
-        case {"role": str(role), "content": str(content)}:
-            # Chat templates pass over a message whose role they do not know.
-            if role.lower() not in _ROLES:
-                raise UserError(f"{subject} has the role {role!r:.60}, not one of {', '.join(_ROLES)}.")
-            return Message(role.lower(), content)
-    raise UserError(f"{subject} has a message without text for 'role' and 'content': {item!r:.60}.")
-
-
-def _label(value: Any, subject: str) -> str:
-    """Return the result alone, from a number, a short answer or a worked solution."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, AmbiguousNumber):
-        raise UserError(
-            f"{subject} is '{value}', and in a file with semicolons that comma may be a decimal point. "
-            "Write numbers as 1234.5 and lists as '1, 2'."
+def _warn_of_surprises(
+    path: Path, columns: Columns, reader: RowReader, problems: Sequence[Problem], reading: Reading
+) -> None:
+    if parts := [
+        name for name in columns.parts_of_a_question() if reader.prompt_names and name not in reader.prompt_names
+    ]:
+        logger.warning(
+            f"{path}: the model sees '{reader.prompt_names[0]}', but not {', '.join(map(repr, parts))}. "
+            "If the questions need that, build them with data.prompt_template."
         )
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
-        raise UserError(f"{subject} must be one number or text, not {value!r:.60}.")
-    text = "" if value is None else str(value).strip()
-    if boxes := find_boxes(text):
-        text = boxes[-1].content
-    elif "####" in text:
-        text = text.rpartition("####")[2].strip()
-    if text.casefold() in _MISSING_VALUES:
-        raise UserError(f"{subject} is missing or empty.")
-    if len(re.findall(r"(?<![\\{\w])[^\W\d_]{2,}", text)) > _MAX_LABEL_WORDS:
-        raise UserError(
-            f"{subject} is worked text with no '#### ' or \\boxed{{}} result: {text!r:.60}. "
-            "Name the column of final answers with data.answer_column."
+    if not reader.answer_names and not reading.whole_rows:
+        logger.warning(
+            f"{path}: no answer column among {columns.listed()}, so the reward gets None. "
+            "If there is one, name it with data.answer_column."
         )
-    return plain_numeral(text) or text
+    if reading.answers == "reduced":
+        changes = [(label, problem.answer) for problem in problems if (label := reader.respelled(problem)) is not None]
+        if changes:
+            logger.warning(
+                f"{path}: your function gets {len(changes):,} of {len(problems):,} labels respelled, such as "
+                f"{changes[0][1]!r:.60} for {changes[0][0]!r:.60}. Set data.raw_answers=true to get them as written."
+            )
 
 
-def _ignoring_whitespace(prompt: str | tuple[Message, ...]) -> tuple[tuple[str, str], ...]:
-    messages = (Message("user", prompt),) if isinstance(prompt, str) else prompt
-    return tuple((message.role, " ".join(message.content.split())) for message in messages)
+def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Reading) -> list[Problem]:
+    """Each group has one prompt. If its labels disagree, none of them can be trusted."""
+    kept = []
+    conflicts = []
+    for first, *others in groups:
+        label = _label_key(first.problem.answer, reading) if others else None
+        if differing := [other for other in others if _label_key(other.problem.answer, reading) != label]:
+            conflicts.append(
+                " but ".join(f"{each.problem.answer!r:.60} ({each.place})" for each in (first, differing[0]))
+            )
+        else:
+            kept.append(first.problem)
+    if not kept:
+        raise UserError(
+            f"{source.path}: every prompt has conflicting labels, such as {conflicts[0]}. If other columns tell the "
+            "problems apart, show them with data.prompt_template, or let the reward take `row`."
+        )
+    if conflicts:
+        count = f"{len(conflicts):,} of {len(groups):,} prompts"
+        logger.warning(f"{source.path}: removed {count}, which have conflicting labels, such as {conflicts[0]}.")
+    return kept
+
+
+def _label_key(label: Any, reading: Reading) -> object:
+    if reading.answers == "exact":
+        return sorted(map(marked_result, spellings(label)))
+    return label if reading.answers == "written" else meaning_of(label)

@@ -1,86 +1,197 @@
-"""The recipe's `data` section, loaded: what to train on, what to hold out, and how to play it."""
+"""The recipe's `data` section, loaded: what to train on, in which order, and what to hold out."""
 
 import hashlib
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from random import Random
-from typing import Literal, Protocol
 
-from nvfp4_rl.config.recipe import GENERATED, Data
+from nvfp4_rl.config.data import Data, Source
+from nvfp4_rl.config.recipe import Eval
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.problems import load_problems
-from nvfp4_rl.envs import arithmetic, nim
-from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.data.generated import GENERATORS
+from nvfp4_rl.data.leaks import leaked
+from nvfp4_rl.data.order import Interleaving, shuffled_place
+from nvfp4_rl.data.problems import digest
+from nvfp4_rl.data.sets import Origin, read_source, reading_for, scoring_of, scorings_of, that_fit, with_instruction
+from nvfp4_rl.envs.problem import Problem, as_messages
+from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.errors import SettingError
-
-
-class _Generator(Protocol):
-    def problems(self, split: str) -> list[Problem]: ...
-
-    def document(self, rng: Random) -> list[tuple[str, str]]:
-        """Return the prompts and replies of one pretraining sequence."""
-
-
-GENERATORS: dict[str, _Generator] = dict(
-    zip(GENERATED, (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim), strict=True)
-)
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Beginning:
+    """What a run decided at its first step, and keeps to.
+
+    Attributes:
+        holds_out: a part of each training set is held out, even if `data.eval_path` is set later.
+        as_version_1: it reads its data as format version 1 did, so that its place in their order means the same.
+    """
+
+    holds_out: bool
+    as_version_1: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    origin: Origin
+    problems: list[Problem]
+    weight: float = 1.0
+    whole_rows: bool = False  # whether its reward reads them
+    # Those that an evaluation set has too are passed over and not removed, so that a new set changes no order.
+    withheld: frozenset[int] = frozenset()
+
+    @property
+    def usable(self) -> list[Problem]:
+        return [problem for place, problem in enumerate(self.problems) if place not in self.withheld]
+
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    origin: Origin
+    problems: list[Problem]
+    samples: int
+
+
+@dataclass(frozen=True)
 class Task:
-    train: list[Problem]
-    held_out: list[Problem]
+    training: list[TrainingSet]
+    held_out: list[HeldOutSet] = field(default_factory=list)
+    beginning: Beginning = Beginning(holds_out=False)
+
+    def draw(self, number: int, seed: int) -> tuple[Origin, Problem] | None:
+        """Return the `number`-th problem of the run, or None if that one is withheld."""
+        index, count = self._interleaving.draw(number)
+        chosen = self.training[index]
+        place = shuffled_place(count, len(chosen.problems), seed + index)
+        return None if place in chosen.withheld else (chosen.origin, chosen.problems[place])
+
+    @property
+    def summary(self) -> str:
+        training = sum(len(each.usable) for each in self.training)
+        summary = f"{training:,} problems, {sum(len(each.problems) for each in self.held_out):,} held out"
+        if len(self.training) == 1:
+            return summary
+        total = sum(each.weight for each in self.training)
+        shares = ", ".join(f"{each.weight / total:.0%} {each.origin.name}" for each in self.training)
+        return f"{summary}, drawn as {shares}"
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.train).encode()).hexdigest()
+        if self.beginning.as_version_1:
+            return _as_version_1_hashed(self.training[0].problems)
+        return digest([[_content(problem, each.whole_rows) for problem in each.problems] for each in self.training])
 
     @property
-    def held_out_fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.held_out).encode()).hexdigest()
+    def held_out_fingerprints(self) -> dict[str, str]:
+        prints = {each.origin.name: digest([_content(p, False) for p in each.problems]) for each in self.held_out}
+        if self.beginning.as_version_1 and "" in prints:
+            prints[""] = _as_version_1_hashed(self.held_out[0].problems)
+        return prints
+
+    @cached_property
+    def _interleaving(self) -> Interleaving:
+        return Interleaving([each.weight for each in self.training])
 
 
-def load_task(data: Data, most_held_out: int | None, chat: Chat) -> Task:
-    train = _load(data, chat, "path", "train")
-    if data.eval_path is not None or data.path in GENERATORS:
-        held_out = _load(data, chat, "eval_path" if data.eval_path else "path", "test")
-        if data.path not in GENERATORS:
-            train = _without(train, held_out)
-    else:
-        # The same for every seed, so that runs can be compared.
-        Random(0).shuffle(train)
-        count = max(round(len(train) * data.holdout), 1)
-        train, held_out = train[count:], train[:count]
-    if not train:
-        raise SettingError("data.path", "no problem is left to train on once the held-out ones are set aside.")
-    if most_held_out is not None and most_held_out < len(held_out):
-        held_out = Random(0).sample(held_out, most_held_out)
-    return Task(train, held_out)
+def load_task(data: Data, evaluation: Eval, chat: Chat, beginning: Beginning | None = None) -> Task:
+    """A new run has no `beginning` yet."""
+    beginning = beginning or Beginning(holds_out=data.eval_path is None)
+    loader = _Loader(data, evaluation, chat, beginning)
+    sources = data.training_sets()
+    training = {name: loader.training_set(name, source) for name, source in sources.items()}
+    named = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
+    held_out = list(named)
+    for name, source in sources.items():
+        if beginning.holds_out:
+            training[name], own = loader.split(training[name], source)
+            held_out.append(own if not named else _renamed(own, f"{name}_holdout".lstrip("_")))
+        elif beginning.as_version_1 and named and source.path not in GENERATORS:
+            training[name] = _without_equal_prompts(training[name], named[0])
+    if not held_out:
+        raise SettingError(
+            "data.eval_path", "the run began with one and has trained on all of data.path. Set it again."
+        )
+    evaluated = [problem for each in held_out for problem in each.problems]
+    instructions = [source.instruction or "" for source in (*sources.values(), *data.evaluation_sets().values())]
+    weighted = any(source.weight for source in sources.values())
+    for name, source in sources.items():
+        each = training[name]
+        withheld = frozenset() if source.path in GENERATORS else leaked(each.problems, evaluated, instructions)
+        if withheld:
+            logger.warning(f"{source.path}: left {len(withheld):,} prompts out of training, which are held out too.")
+        if len(withheld) == len(each.problems):
+            raise SettingError(
+                source.key("path"), "no problem is left to train on once the held-out ones are set aside."
+            )
+        training[name] = replace(
+            each, withheld=withheld, weight=(source.weight or 1.0) if weighted else len(each.problems)
+        )
+    return Task(list(training.values()), [_at_most(each, evaluation.prompts) for each in held_out], beginning)
 
 
-def _load(data: Data, chat: Chat, key: str, split: Literal["train", "test"]) -> list[Problem]:
-    source = getattr(data, key)
-    if source in GENERATORS:
-        problems = GENERATORS[source].problems(split)
-    else:
-        columns = {"prompt_column": data.prompt_column, "answer_column": data.answer_column}
-        revision = data.revision if key == "path" else data.eval_revision
-        problems = load_problems(source, split=split, subset=data.subset, revision=revision, **columns)
-    problems = [replace(p, prompt=p.prompt + data.instruction) if isinstance(p.prompt, str) else p for p in problems]
-    fitting = [problem for problem in problems if len(chat.opening(problem.prompt)) <= data.max_prompt_tokens]
-    if not fitting:
-        raise SettingError("data.max_prompt_tokens", f"every prompt in {source} has more tokens than this.")
-    if overlong := len(problems) - len(fitting):
-        limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
-        logger.warning(f"{source}: left out {overlong:,} of {len(problems):,} prompts, which exceed {limit}.")
-    return fitting
+@dataclass(frozen=True)
+class _Loader:
+    data: Data
+    evaluation: Eval
+    chat: Chat
+    beginning: Beginning
+
+    def training_set(self, name: str, source: Source) -> TrainingSet:
+        origin = Origin(name, scoring_of(source, {}), source.system_prompt)
+        problems, whole_rows = self._problems(source, origin, evaluating=False)
+        return TrainingSet(origin, problems, whole_rows=whole_rows)
+
+    def held_out_set(self, name: str, source: Source) -> HeldOutSet:
+        origin = self._origin_in_evaluation(name, source)
+        problems, _ = self._problems(source, origin, evaluating=True)
+        return HeldOutSet(origin, problems, source.samples or self.evaluation.samples)
+
+    def split(self, whole: TrainingSet, source: Source) -> tuple[TrainingSet, HeldOutSet]:
+        name = whole.origin.name
+        if source.path in GENERATORS:
+            return whole, self.held_out_set(name, source)
+        problems = list(whole.problems)
+        Random(0).shuffle(problems)  # the same for every seed, so that runs can be compared
+        count = max(round(len(problems) * self.data.holdout), 1)
+        held_out = HeldOutSet(self._origin_in_evaluation(name, source), problems[:count], self.evaluation.samples)
+        return replace(whole, problems=problems[count:]), held_out
+
+    def _origin_in_evaluation(self, name: str, source: Source) -> Origin:
+        return Origin(name, scoring_of(source, self.evaluation.environment_kwargs), source.system_prompt)
+
+    def _problems(self, source: Source, origin: Origin, evaluating: bool) -> tuple[list[Problem], bool]:
+        """Return them, and whether their reward reads whole rows."""
+        data = self.data
+        habits = survey(scorings_of(data, self.evaluation.environment_kwargs)).habits[origin.scoring]
+        as_version_1 = self.beginning.as_version_1 and not (origin.name and source.key("reward")[1] == "eval_path")
+        reading = reading_for(origin.scoring, habits, data.raw_answers, as_version_1)
+        problems = read_source(source, reading, evaluating)
+        problems = [with_instruction(problem, source.instruction, on_messages=not as_version_1) for problem in problems]
+        return that_fit(problems, source, self.chat, data.max_prompt_tokens), reading.whole_rows
 
 
-def _without(train: list[Problem], held_out: list[Problem]) -> list[Problem]:
-    prompts = {problem.prompt for problem in held_out}
-    kept = [problem for problem in train if problem.prompt not in prompts]
-    if leaked := len(train) - len(kept):
-        logger.warning(f"Left {leaked:,} prompts out of training, because data.eval_path has them too.")
-    return kept
+def _content(problem: Problem, with_row: bool) -> list[object]:
+    messages = [message.as_dict() for message in as_messages(problem.prompt)]
+    return [messages, problem.answer, problem.tools, problem.row if with_row else None]
+
+
+def _as_version_1_hashed(problems: list[Problem]) -> str:
+    return hashlib.sha256(repr(problems).encode()).hexdigest()
+
+
+def _renamed(held_out: HeldOutSet, name: str) -> HeldOutSet:
+    return replace(held_out, origin=replace(held_out.origin, name=name))
+
+
+def _at_most(held_out: HeldOutSet, count: int | None) -> HeldOutSet:
+    if count is None or count >= len(held_out.problems):
+        return held_out
+    return replace(held_out, problems=Random(0).sample(held_out.problems, count))
+
+
+def _without_equal_prompts(training: TrainingSet, held_out: HeldOutSet) -> TrainingSet:
+    prompts = {problem.prompt for problem in held_out.problems}
+    return replace(training, problems=[problem for problem in training.problems if problem.prompt not in prompts])

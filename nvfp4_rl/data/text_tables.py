@@ -1,18 +1,18 @@
 """Records from JSON, JSON Lines and CSV, as editors, spreadsheets and data frames save them."""
 
 import ast
-import codecs
 import csv
-import io
 import json
 import logging
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+from nvfp4_rl.data.columns import is_prompt_name
 from nvfp4_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 type Record = tuple[str, dict[str, Any]]  # A place such as "line 3", and the fields found there.
 
 _HEADER_SEARCH_LINES = 20
+_MAX_NESTING = 100  # deeper values would overflow the stack on their way to a reward
 _VISIBLE = re.compile(r"\S")
-_UNDECODABLE = re.compile("[\0\udc80-\udcff]")
+_LINE = re.compile(r"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)")
 _NESTED_CELL = re.compile(r"""\[?\s*\{\s*(["'])\w+\1\s*:""")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.\s]*,\d+")
 
@@ -30,29 +31,36 @@ class AmbiguousNumber(str):
     """A cell such as 1,250 in a file with semicolons, where the comma may be a decimal point."""
 
 
-def text_lines(file: Any) -> Iterator[str]:
-    """Decode a binary file, without byte-order marks and with every line ending as a newline."""
-    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
-    with io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", errors="surrogateescape") as text:
-        try:
-            for number, line in enumerate(text, 1):
-                if _UNDECODABLE.search(line):
-                    raise UserError(f"line {number} has bytes that are not UTF-8 text. Save it as UTF-8.")
-                yield line.removeprefix("\ufeff")  # Joined files have a mark at each seam.
-        except UnicodeDecodeError as error:
-            raise UserError(f"the file is not valid UTF-16: {error.reason}.") from error
+class _WrittenFloat(float):
+    """As text it has the file's digits: `3.10` stays that, and a long label is not rounded."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Each ends in a newline, whatever the file has. Joined files have a byte-order mark at each seam."""
+    for line in _LINE.finditer(text):
+        yield line[1].removeprefix("\ufeff") + "\n"
 
 
 def json_records(lines: Iterator[str]) -> Iterator[Record]:
     """Read one object a line, or one document that holds a list of objects."""
+    values = _json_file(lines)
+    opening = list(islice(values, 2))
+    for line_number, value in chain(opening, values):
+        if (items := _listed_records(value, is_alone=len(opening) == 1)) is None:
+            yield _record(f"line {line_number}", value)
+        else:
+            yield from (_record(f"record {index}", item) for index, item in enumerate(items, 1))
+
+
+def _json_file(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
         is_document = line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ","))
-        for line_number, value in _json_values(line + "".join(lines) if is_document else line, number):
-            if (items := _listed_records(value)) is None:
-                yield _record(f"line {line_number}", value)
-            else:
-                yield from (_record(f"record {index}", item) for index, item in enumerate(items, 1))
+        yield from _json_values(line + "".join(lines) if is_document else line, number)
 
 
 def _json_values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
@@ -69,7 +77,9 @@ def _json_values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             place = f"line {first_line + error.lineno - 1}, column {error.colno}"
             raise UserError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')}.") from error
-        except (UserError, RecursionError) as error:
+        except RecursionError:
+            raise UserError(f"line {line} is nested more than {_MAX_NESTING} levels deep.") from None
+        except ValueError as error:
             raise UserError(f"the JSON that starts on line {line} cannot be read: {error}") from error
         yield line, value
 
@@ -81,8 +91,15 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# Numbers keep their digits, since a float would round a long label.
-_JSON = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=_unique_keys)
+def _float(text: str) -> float:
+    if str(number := float(text)) == text:
+        return number
+    written = _WrittenFloat(text)
+    written.text = text
+    return written
+
+
+_JSON = json.JSONDecoder(parse_float=_float, object_pairs_hook=_unique_keys)
 
 
 def _refuse_repeated_names(names: Iterable[str]) -> None:
@@ -91,19 +108,34 @@ def _refuse_repeated_names(names: Iterable[str]) -> None:
             raise UserError(f"the name '{name}' appears {count} times in one row.")
 
 
-def _listed_records(value: Any) -> list[Any] | None:
-    """Return the records of a list, or of a wrapper such as {"data": [...]}."""
-    if isinstance(value, dict):
-        wrappers = ("data", "rows", "records", "items", "examples", "problems", "questions")
-        lists = [value[name] for name in wrappers if isinstance(value.get(name), list)]
-        return lists[0] if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]) else None
-    return value if isinstance(value, list) else None
+def _listed_records(value: Any, is_alone: bool) -> list[Any] | None:
+    """Return the records of a list, or of a wrapper such as {"data": [...]}. A row may have such a column too."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    if any(map(is_prompt_name, value)) or not (is_alone or len(value) == 1):
+        return None
+    wrappers = ("data", "rows", "records", "items", "examples", "problems", "questions")
+    lists = [value[name] for name in wrappers if isinstance(value.get(name), list)]
+    return lists[0] if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]) else None
 
 
 def _record(place: str, value: Any) -> Record:
+    if _nests_too_deeply(value):
+        raise UserError(f"{place} is nested more than {_MAX_NESTING} levels deep.")
     if not isinstance(value, dict):
-        raise UserError(f"{place} must be an object with a prompt and an answer, not {value!r:.40}.")
+        raise UserError(f"{place} must be an object with named columns, not {value!r:.40}.")
     return place, value
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        if not (level := list(chain.from_iterable(containers))):
+            return False
+    return True
 
 
 def csv_records(lines: Iterator[str]) -> Iterator[Record]:
@@ -127,11 +159,20 @@ def csv_records(lines: Iterator[str]) -> Iterator[Record]:
         if cells == header:
             logger.warning("Skipped a repeat of the header on %s.", place)
         else:
-            yield (place, {name: _cell(text, delimiter, place) for name, text in zip(header, cells, strict=False)})
+            named = ((name, text) for name, text in zip(header, cells, strict=False) if name)
+            yield _record(place, {name: _cell(text, delimiter, place) for name, text in named})
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """Return the index and the delimiter of the first line that has several cells and is no comment."""
+    """Return the index and the delimiter of the first line that has several cells and is no comment.
+
+    A table of prompts alone has one cell, which is known by its name.
+    """
+    names_a_prompt = [
+        index for index, line in enumerate(lines) if any(map(is_prompt_name, re.split(r'[,;\t|"]', line)))
+    ]
+    if len(names_a_prompt) == 1 and is_prompt_name(lines[names_a_prompt[0]].replace('"', "")):
+        return names_a_prompt[0], ","
     for index, line in enumerate(lines):
         with suppress(csv.Error):
             widths = {mark: sum(map(bool, next(csv.reader([line.strip()], delimiter=mark)))) for mark in ",;\t|"}
@@ -141,6 +182,7 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
 
 
 def _csv_rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
+    csv.field_size_limit(sys.maxsize)  # the default is 128 KiB, and a cell may hold a program's tests
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     start = skipped + 1
     try:
@@ -158,7 +200,7 @@ def _cell(text: str, delimiter: str, place: str) -> Any:
         return AmbiguousNumber(text)
     if not (_NESTED_CELL.match(text) and text.endswith(("]", "}"))):
         return text
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+    for parse in (_JSON.decode, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     raise UserError(f"{place} has a cell that looks like JSON but is not: {text!r:.60}.")

@@ -1,8 +1,17 @@
 """What goes into the sampler and what comes out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """Top-k, then top-p. Tokens drawn this way follow another policy than the trainer's, so none is trained on."""
+
+    top_k: int | None = None
+    top_p: float | None = None
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,8 @@ class Request:
     max_tokens: int
     temperature: float = 1.0
     stop_tokens: frozenset[int] = frozenset()
+    stop_rule: Callable[[list[int], int], bool] | None = None  # is given the tokens, and where the response starts
+    narrowing: Narrowing | None = None
 
 
 @dataclass(eq=False)
@@ -26,14 +37,20 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # of each response token; at temperature 1 if greedy
     versions: list[int] = field(default_factory=list)  # of the weights that sampled each response token
     routes: list[np.ndarray] = field(default_factory=list)  # [layers, top_k] for each token but the last
+    stopped: bool = False  # by a token or the request's rule, and not by its length
+
+    def add(self, token: int, logprob: float, version: int) -> None:
+        request = self.request
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        self.stopped = token in request.stop_tokens
+        if request.stop_rule and not self.stopped:
+            self.stopped = request.stop_rule(self.tokens, len(request.prompt))
 
     @property
     def response(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self.logprobs) and self.tokens[-1] in self.request.stop_tokens
 
     @property
     def finished(self) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Sequences
 from nvfp4_rl.engine.inputs import Inputs
+from nvfp4_rl.engine.narrowing import draw_narrowed
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.engine.scheduler import Admission, Scheduler, pages_for
@@ -31,6 +32,7 @@ class Limits:
 class _Outputs(NamedTuple):
     drawn: Tensor  # [2, S] float64: the tokens and their log-probabilities, to be fetched together
     routes: Tensor | None  # [T, layers, top_k]
+    hidden: Tensor  # [S, H]: what the logits were computed from
 
 
 class Sampler:
@@ -85,11 +87,12 @@ class Sampler:
         tokens, logprobs = (values[: len(sampled)] for values in outputs.drawn.tolist())
         if not math.isfinite(sum(logprobs)):
             raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
+        for row, token, logprob in draw_narrowed(self.model, outputs.hidden, sampled):
+            tokens[row] = token
+            logprobs[row] = logprob
         finished = []
         for completion, token, logprob in zip(sampled, tokens, logprobs, strict=True):
-            completion.tokens.append(int(token))
-            completion.logprobs.append(logprob)
-            completion.versions.append(self.version)
+            completion.add(int(token), logprob, self.version)
             if completion.finished:
                 self.scheduler.remove(completion)
                 finished.append(completion)
@@ -154,13 +157,14 @@ class Sampler:
         sequences = Sequences(given.starts, given.lengths, inputs.most_queries, given.pages)
         chosen: list[Tensor] | None = [] if self._record_routes else None
         hidden = self.model(Batch(given.tokens, given.positions, sequences, self._cache, given.slots, chosen=chosen))
-        logits = self.model.logits(hidden[:, 0].index_select(0, given.rows))
+        last = hidden[:, 0].index_select(0, given.rows)
+        logits = self.model.logits(last)
         positions = given.positions.index_select(0, given.rows)
         backend = self.model.blueprint.backend
         tokens = backend.sample(logits, self.model.logit_temperature(given.temperatures), given.seeds, positions)
         scoring = self.model.logit_temperature(torch.where(given.temperatures > 0, given.temperatures, 1.0))
         drawn = torch.stack([tokens.double(), backend.score(logits, tokens, scoring).logprob.double()])
-        return _Outputs(drawn, torch.stack(chosen, 1).short() if chosen else None)
+        return _Outputs(drawn, torch.stack(chosen, 1).short() if chosen else None, last)
 
 
 def _graph_size(sequences: int) -> int:

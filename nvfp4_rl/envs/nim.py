@@ -6,14 +6,14 @@ A seat sees the pile as `07>` and replies with a digit. An illegal move loses.
 from random import Random
 from typing import Literal
 
-from nvfp4_rl.envs.environments import Episode, Turn
+from nvfp4_rl.envs.environments import Game, Turn
 from nvfp4_rl.envs.problem import Problem
 
 _PILES = range(5, 16)
 _SEATS = ("first", "second")
 
 
-def play(problem: Problem, rng: Random, opponent: Literal["policy", "random"] = "policy") -> Episode:
+def play(problem: Problem, rng: Random, opponent: Literal["policy", "random"] = "policy") -> Game:
     """The policy takes both seats, or one of them against random legal moves."""
     if opponent not in ("policy", "random"):
         raise ValueError(f"opponent must be 'policy' or 'random', not {opponent!r}")
@@ -25,7 +25,7 @@ def play(problem: Problem, rng: Random, opponent: Literal["policy", "random"] = 
         move = rng.choice(moves) if mover == random_seat else (yield Turn(_view(pile), _SEATS[mover])).strip()
         if move not in moves or not (pile := pile - int(move)):
             winner = mover if move in moves else 1 - mover
-            return {seat: float(number == winner) for number, seat in enumerate(_SEATS)}
+            return {seat: float(number == winner) for number, seat in enumerate(_SEATS) if number != random_seat}
         mover = 1 - mover
 
 

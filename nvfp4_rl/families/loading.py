@@ -11,6 +11,7 @@ from nvfp4_rl.errors import SettingError, UserError, blaming
 from nvfp4_rl.families.reading import EXPERT_COUNTS
 from nvfp4_rl.families.registry import describe, describe_shipped
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.text import decoded
 
 # Each is one size, under any of its names. Left to transformers' defaults, a typing error would build a huge model.
 _REQUIRED = (
@@ -69,6 +70,6 @@ def _config_file(path: str, revision: str | None) -> Path:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return json.loads(file.read_bytes())
+        return json.loads(decoded(file.read_bytes()))
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None

@@ -5,18 +5,20 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.sets import scorings_of
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.requests import Narrowing
 from nvfp4_rl.engine.sampler import Limits, Sampler
-from nvfp4_rl.envs.loading import load_environment
+from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer
-from nvfp4_rl.rollout.episodes import EpisodeRunner, Rules
 from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.train.checkpoints import Retention
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.megatron_settings import megatron_settings
@@ -77,24 +79,29 @@ def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: W
     )
 
 
-def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat) -> EpisodeRunner:
-    training = Rules(load_environment(recipe.data), recipe.rollout.max_tokens, recipe.longest_sequence)
-    evaluation = Rules(
-        load_environment(recipe.data, recipe.eval.environment_kwargs),
-        recipe.eval.max_tokens or recipe.rollout.max_tokens,
-        recipe.longest_eval_sequence,
-    )
-    return EpisodeRunner(sampler, chat, {False: training, True: evaluation})
+def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat, evaluation: Rules | None = None) -> EpisodeRunner:
+    data = recipe.data
+    settings = recipe.eval
+    narrowing = Narrowing(settings.top_k, settings.top_p) if settings.top_k or settings.top_p else None
+    rules = {
+        False: Rules(recipe.rollout.max_tokens, recipe.longest_sequence),
+        True: evaluation
+        or Rules(settings.max_tokens or recipe.rollout.max_tokens, recipe.longest_eval_sequence, narrowing),
+    }
+    workers = Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout)
+    return EpisodeRunner(sampler, chat, workers, rules, recipe.steps, skip_failures=data.on_error == "skip")
 
 
 def build_buffer(recipe: Recipe, task: Task, samplers: Samplers, state: BufferState | None = None) -> GroupBuffer:
-    return GroupBuffer(samplers, task.train, recipe.rollout, recipe.algorithm, recipe.seed, state)
+    return GroupBuffer(
+        samplers, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state
+    )
 
 
 def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:
     launch = recipe.launch
     seconds_to_save = launch.slurm.save_seconds if launch.executor == "slurm" else None
-    return Retention(every, last, recipe.checkpoint.keep, seconds_to_save)
+    return Retention(every, last, recipe.checkpoint.keep, seconds_to_save, recipe.checkpoint.keep_best)
 
 
 def _trainers_model(

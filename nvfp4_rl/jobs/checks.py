@@ -1,10 +1,10 @@
 """All that can be found wrong before anything large is downloaded or started."""
 
-from operator import attrgetter
-
-from nvfp4_rl.config.paths import REVISION_KEYS, hub_inputs
-from nvfp4_rl.config.recipe import GENERATED, Recipe
-from nvfp4_rl.envs.loading import load_environment
+from nvfp4_rl.config.data import GENERATED
+from nvfp4_rl.config.paths import hub_inputs, revision_keys
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.sets import scorings_of
+from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_expressible
@@ -13,8 +13,7 @@ from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
 
 def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
     check_settings(recipe)
-    load_environment(recipe.data)
-    load_environment(recipe.data, recipe.eval.environment_kwargs)
+    survey(scorings_of(recipe.data, recipe.eval.environment_kwargs))
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 
@@ -29,7 +28,7 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
 
 def check_settings(recipe: Recipe) -> None:
     """The checks that need no file."""
-    for check in (_check_sources, _check_layout, _check_exactness, _check_algorithm, _check_spec):
+    for check in (_check_sources, _check_sets, _check_layout, _check_exactness, _check_algorithm, _check_spec):
         check(recipe)
 
 
@@ -38,11 +37,27 @@ def _check_sources(recipe: Recipe) -> None:
         raise recipe.error("model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random.")
     if recipe.pretrain.steps and recipe.pretrain.data is None:
         raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
-    for key, revision_key in REVISION_KEYS.items():
-        if attrgetter(revision_key)(recipe) and key not in hub_inputs(recipe):
+    for key, revision_key in revision_keys(recipe).items():
+        if recipe.value(revision_key) and key not in hub_inputs(recipe):
             raise recipe.error(revision_key, f"applies only to a hub name in {key}. Set it to null.")
     if not recipe.steps and not recipe.pretrain.steps:
         raise recipe.error("steps", "there is nothing to do. To measure a model, use `nvfp4-rl eval`.")
+
+
+def _check_sets(recipe: Recipe) -> None:
+    data = recipe.data
+    for source in data.training_sets().values():
+        if source.samples:
+            raise recipe.error(source.key("samples"), "is for evaluation sets. In training, rollout.samples decides.")
+    for source in data.evaluation_sets().values():
+        if source.weight:
+            raise recipe.error(source.key("weight"), "is for training sets. Evaluation sets all count the same.")
+    for prefix in ("", "eval_"):
+        if getattr(data, f"{prefix}split") and not isinstance(getattr(data, f"{prefix}path"), str):
+            problem = f"applies only to a single data.{prefix}path. Give each named set its own `split`."
+            raise recipe.error(f"data.{prefix}split", problem)
+    if recipe.checkpoint.keep_best and not recipe.eval.every:
+        raise recipe.error("checkpoint.keep_best", "needs evaluations to choose by. Set eval.every.")
 
 
 def _check_layout(recipe: Recipe) -> None:

@@ -1,12 +1,16 @@
 """`eval`: the held-out accuracy of a run's newest weights, or of a model."""
 
 import logging
+from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.data.task import load_task
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
@@ -15,8 +19,10 @@ from nvfp4_rl.jobs.inputs import load_chat, model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.report.run_log import write_records
 from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.summaries import eval_metrics
+from nvfp4_rl.rollout.transcripts import saved_responses
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +31,29 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         weights = weights_to_measure(recipe, spec)
         chat = load_chat(recipe, spec)
-        task = load_task(recipe.data, recipe.eval.prompts, chat)
+        task = task_to_measure(recipe, chat)
         plan = precision_plans(recipe, spec).sampler
         policy = freeze(build_model(recipe, Blueprint(spec, plan, world.device, recipe.rollout.exact), world, weights))
         runner = build_runner(recipe, build_sampler(recipe, spec, plan, world), chat)
         samplers = ColocatedSamplers(world, runner, frozenset(), StopSignal())
         samplers.update(policy, version=0)
-        with raising_failures():
+        with raising_failures(), closing(samplers):
+            saved = latest(Path(recipe.output_dir, "checkpoints"))
             buffer = build_buffer(recipe, task, samplers)
-            groups = buffer.evaluate(task.held_out, recipe.eval.samples, recipe.eval.temperature)
-        return {"weights": str(weights)} | eval_metrics(groups, recipe.eval.samples)
+            by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
+        result = {"weights": str(weights)} | eval_metrics(by_set)
+        if recipe.eval.save_responses and world.rank == 0:
+            file = Path(recipe.output_dir, RESPONSES, f"eval-{datetime.now():%Y%m%d-%H%M%S}.jsonl")
+            write_records(file, saved_responses(by_set, chat))
+            result["responses"] = str(file)
+        return result
+
+
+def task_to_measure(recipe: Recipe, chat: Chat) -> Task:
+    """With `data.eval_path`, only its sets are measured, even if the run holds out others."""
+    saved = latest(Path(recipe.output_dir, "checkpoints"))
+    as_version_1 = bool(saved and saved.state.get("beginning", {}).get("as_version_1"))
+    return load_task(recipe.data, recipe.eval, chat, Beginning(recipe.data.eval_path is None, as_version_1))
 
 
 def weights_to_measure(recipe: Recipe, spec: ModelSpec) -> Path:

@@ -1,7 +1,6 @@
 """Fetching what a job reads. A launcher calls this too, so that a queued job finds everything in the hub's cache."""
 
 import json
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,11 @@ from transformers import AutoTokenizer
 from nvfp4_rl.checkpoint.huggingface import check_huggingface
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
-from nvfp4_rl.config.paths import REVISION_KEYS, hub_inputs
+from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data import hub
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.data.task import Task, load_task
+from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.errors import blaming
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
@@ -30,10 +29,10 @@ def with_commits(recipe: Recipe) -> Recipe:
     saved = latest_of_any_stage(Path(recipe.output_dir))
     commits = {}
     for key, name in hub_inputs(recipe).items():
-        revision_key = REVISION_KEYS[key]
-        revision = attrgetter(revision_key)(recipe)
-        if revision is None and saved and attrgetter(key)(recipe_of(saved)) == name:
-            revision = attrgetter(revision_key)(recipe_of(saved))
+        revision_key = revision_keys(recipe)[key]
+        revision = recipe.value(revision_key)
+        if revision is None and saved and recipe_of(saved).value(key) == name:
+            revision = recipe_of(saved).value(revision_key)
         with blaming(key):
             if key.startswith("model."):
                 commits[revision_key] = hub_download(name, revision, ["*config.json"]).name
@@ -45,13 +44,18 @@ def with_commits(recipe: Recipe) -> Recipe:
 def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> None:
     """Download all that the job will read, and raise what it would raise about that."""
     chat = load_chat(recipe, spec)
-    task = load_task(recipe.data, recipe.eval.prompts, chat)
+    task = task_of(recipe, chat, saved)
     if saved:
         check_unchanged(saved, recipe, spec, task, chat)
     if not saved or recipe.algorithm.kl:
         folder = model_folder(recipe)
         if folder and not is_megatron_checkpoint(folder):
             check_huggingface(spec, folder)
+
+
+def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
+    beginning = saved.state.get("beginning") if saved else None
+    return load_task(recipe.data, recipe.eval, chat, Beginning(**beginning) if beginning else None)
 
 
 def fingerprints(task: Task, chat: Chat) -> dict[str, str]:
@@ -76,7 +80,7 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
     else:
         folder = _folder(recipe, key, _TOKENIZER_FILES)
         if not any(folder.glob("tokenizer*")):
-            raise recipe.error(key, f"{attrgetter(key)(recipe)} has no tokenizer. Name one in model.tokenizer.")
+            raise recipe.error(key, f"{recipe.value(key)} has no tokenizer. Name one in model.tokenizer.")
         tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
         if (file := folder / "generation_config.json").exists():
             generation = json.loads(file.read_text())
@@ -87,11 +91,19 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
     stop_tokens = set(recipe.rollout.stop_tokens)
     for ids in (spec.config.get("eos_token_id"), tokenizer.eos_token_id, generation.get("eos_token_id")):
         stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
-    data = recipe.data
-    return Chat(tokenizer, frozenset(stop_tokens), data.chat_template, data.chat_template_kwargs, generation)
+    return Chat(
+        tokenizer,
+        frozenset(stop_tokens),
+        template=recipe.data.chat_template,
+        template_kwargs=recipe.data.chat_template_kwargs,
+        generation_config=generation,
+        stop_strings=recipe.rollout.stop_strings,
+        today=recipe.data.date,
+    )
 
 
 def _folder(recipe: Recipe, key: str, patterns: list[str]) -> Path:
-    name, revision = attrgetter(key, REVISION_KEYS[key])(recipe)
+    name = recipe.value(key)
+    revision = recipe.value(revision_keys(recipe)[key])
     with blaming(key):
         return hub_download(name, revision, patterns) if key in hub_inputs(recipe) else Path(name)

@@ -1,5 +1,6 @@
 """What follows from a recipe before any tensor exists: its model, the precision of each weight, and the layout."""
 
+import datetime
 from dataclasses import dataclass
 from math import gcd
 from pathlib import Path
@@ -58,6 +59,13 @@ def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
         if (then.trainer_ranks, then.parallel.pipeline) == (recipe.trainer_ranks, recipe.parallel.pipeline):
             return recipe.replaced({"parallel.expert": then.parallel.expert})
     return recipe.replaced({"parallel.expert": expert_ranks(recipe, spec)})
+
+
+def with_settled_date(recipe: Recipe) -> Recipe:
+    """A chat template may write today's date, and a resumed run must have the prompts that it had."""
+    saved = latest_of_any_stage(Path(recipe.output_dir))
+    first_day = recipe_of(saved).data.date if saved else None
+    return recipe.replaced({"data.date": recipe.data.date or first_day or datetime.date.today()})
 
 
 def _settled_config_keys(recipe: Recipe) -> dict[str, Any]:

@@ -42,13 +42,19 @@ logger = logging.getLogger(__name__)
 def pretrained(recipe: Recipe, spec: ModelSpec, chat: Chat, world: World, stop: StopSignal) -> Path:
     """Return the stage's result, and make it if it is not there."""
     result = Path(recipe.output_dir, "pretrained")
-    corpus = load_corpus(recipe.pretrain, recipe.seed, chat)
-    saved = _resumable(recipe, spec, corpus)
+    begun = latest_pretraining(Path(recipe.output_dir))
+    beginning = begun.state.get("beginning", {}) if begun else {}
+    corpus = load_corpus(recipe.pretrain, recipe.seed, chat, beginning.get("as_version_1", False))
+    saved = _resumable(begun, recipe, spec, corpus)
     if saved and saved.folder == result:
         return result
 
     trainer = _build_trainer(recipe, spec, world, saved.weights if saved else model_folder(recipe))
-    header = {"recipe": recipe.model_dump(mode="json"), "inputs": {"pretrain.data": corpus.fingerprint}}
+    header = {
+        "recipe": recipe.model_dump(mode="json"),
+        "inputs": {"pretrain.data": corpus.fingerprint},
+        "beginning": beginning,
+    }
     parent = Path(recipe.output_dir, "pretrain_checkpoints")
     checkpoints = Checkpoints(parent, trainer, chat, retention(recipe, recipe.pretrain.checkpoint_every), header)
     if saved:
@@ -69,9 +75,9 @@ def pretrained(recipe: Recipe, spec: ModelSpec, chat: Chat, world: World, stop: 
     return result
 
 
-def _resumable(recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Saved | None:
+def _resumable(saved: Saved | None, recipe: Recipe, spec: ModelSpec, corpus: Corpus) -> Saved | None:
     """Return the stage's result or its newest checkpoint. Refuse one that the recipe does not fit."""
-    if (saved := latest_pretraining(Path(recipe.output_dir))) is None:
+    if saved is None:
         return None
     if not same_pretraining(saved, recipe) or has_changed(saved, "pretrain.data", corpus.fingerprint):
         problem = f"{saved.folder} was pretrained with other settings or data. Set another output_dir."

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.saved import Saved, latest
-from nvfp4_rl.config.paths import REVISION_KEYS
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.families.registry import describe
@@ -15,6 +14,7 @@ from nvfp4_rl.jobs.planning import recipe_of
 
 # Changing these would make the saved weights, optimizer state or data position mean something else.
 _BINDING = ("seed", "model.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
+_FREE_IN_DATA = ("data.eval_", "data.concurrency", "data.timeout", "data.on_error", "data.max_failed_share")
 _PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretrain.")
 _INCIDENTAL = (
     "output_dir",
@@ -27,7 +27,7 @@ _INCIDENTAL = (
     "launch.gpu_memory",
     "launch.timeout_minutes",
     "launch.slurm.",
-    *REVISION_KEYS.values(),  # another revision is judged by its content
+    "data.date",
 )
 
 
@@ -43,7 +43,7 @@ def resumable(recipe: Recipe) -> Saved | None:
         raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
     finished = saved.step >= recipe.steps
     for key, change in changes(saved, recipe).items():
-        if finished or key.startswith(_BINDING):
+        if finished or (key.startswith(_BINDING) and not key.startswith(_FREE_IN_DATA)):
             raise recipe.error(
                 key,
                 f"changed from {change}, but {recipe.output_dir} holds {'a finished run' if finished else 'a run'} "
@@ -58,7 +58,7 @@ def changes(saved: Saved, recipe: Recipe) -> dict[str, str]:
     """Return the settings that differ from those that `saved` was made with. Newer keys count as their defaults."""
     then = flatten(recipe_of(saved).model_dump(mode="json"))
     now = flatten(recipe.model_dump(mode="json"))
-    differing = (key for key in then | now if then.get(key) != now.get(key) and not key.startswith(_INCIDENTAL))
+    differing = (key for key in then | now if then.get(key) != now.get(key) and not _is_incidental(key))
     return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
 
 
@@ -112,6 +112,11 @@ def check_content(saved: Saved, recipe: Recipe, fingerprints: Mapping[str, str])
     for key, fingerprint in fingerprints.items():
         if has_changed(saved, key, fingerprint):
             raise recipe.error(key, f"its content has changed since {saved.folder} was saved. Set another output_dir.")
+
+
+def _is_incidental(key: str) -> bool:
+    """Another revision is judged by its content."""
+    return key.startswith(_INCIDENTAL) or (key.endswith("revision") and "kwargs." not in key and "config." not in key)
 
 
 def has_changed(saved: Saved, name: str, fingerprint: str) -> bool:

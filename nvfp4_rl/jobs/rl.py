@@ -3,6 +3,7 @@
 import gc
 import logging
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.migrations import REFERENCE_PROBE
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.task import Task, load_task
+from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.stopping import Stopped, StopSignal
 from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
@@ -26,7 +27,7 @@ from nvfp4_rl.jobs.assembly import (
     build_trainer,
     retention,
 )
-from nvfp4_rl.jobs.inputs import check_unchanged, fingerprints, load_chat, model_folder
+from nvfp4_rl.jobs.inputs import check_unchanged, fingerprints, load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.pretrain import pretrained
 from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
@@ -85,7 +86,7 @@ def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: R
         samplers = ColocatedSamplers(world, runner, plans.frozen, stop)
     try:
         saved = resumable(recipe)
-        task = load_task(recipe.data, recipe.eval.prompts, chat)
+        task = task_of(recipe, chat, saved)
         if saved:
             check_unchanged(saved, recipe, spec, task, chat)
         samplers.pause()
@@ -117,7 +118,7 @@ def _reinforce(
     inputs = fingerprints(task, chat) | _announced_inputs(task, chat, saved)
     if learner.reference:
         inputs[_REFERENCE] = _checked_fingerprint(learner.reference, world, saved)
-    header = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs}
+    header = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs, "beginning": asdict(task.beginning)}
     if recipe.self_check:  # it is never resumed
         checkpoints = Checkpoints(folder / "self_check_checkpoints", trainer, chat, retention(recipe, every=0), header)
     else:
@@ -138,15 +139,19 @@ def _reinforce(
         log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track, recipe.rollout.exact)
         dist.barrier()
         Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval).run()
-    first = min(log.accuracies)
-    last = max(log.accuracies)
-    before = f"{log.accuracies[first]:.3f} " + (f"at step {first}" if first else "before RL")
-    logger.info(f"Held-out accuracy: {before}, {log.accuracies[last]:.3f} after {last} steps. See {folder}")
+    accuracies = {step: figures["accuracy"] for step, figures in log.evaluations.items()}
+    first = min(accuracies)
+    last = max(accuracies)
+    before = f"{accuracies[first]:.3f} " + (f"at step {first}" if first else "before RL")
+    logger.info(f"Held-out accuracy: {before}, {accuracies[last]:.3f} after {last} steps. See {folder}")
+    if checkpoints.best:
+        logger.info(f"The best checkpoint by {recipe.checkpoint.keep_best} is {checkpoints.best}")
 
 
 def _announced_inputs(task: Task, chat: Chat, saved: Saved | None) -> dict[str, str]:
     """Return the fingerprints of inputs that may change during a run, and say which ones have."""
-    inputs = {"held-out problems": task.held_out_fingerprint, "end tokens": str(sorted(chat.stop_tokens))}
+    inputs = {f"{name} held-out problems".strip(): now for name, now in task.held_out_fingerprints.items()}
+    inputs["end tokens"] = str(sorted(chat.stop_tokens))
     for name, now in inputs.items():
         if saved and has_changed(saved, name, now):
             logger.warning(
@@ -173,7 +178,7 @@ def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[st
     trained = sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total
     formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
     logger.info(f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}")
-    logger.info(
-        f"{recipe.algorithm.name.upper()} on {len(task.train):,} problems, {len(task.held_out):,} held out; "
-        f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
-    )
+    ranks = f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
+    logger.info(f"{recipe.algorithm.name.upper()} on {task.summary}; {ranks}")
+    if (recipe.eval.top_k or recipe.eval.top_p) and not recipe.eval.temperature:
+        logger.warning("eval.top_k and eval.top_p have no effect while eval.temperature is 0.")

@@ -33,6 +33,8 @@ def chart(lines: Sequence[Line], y_label: str = "", width: float = 4.6) -> str:
             marker = "." if len(line.points) <= _FEW_POINTS else ""
             axes.plot(*_columns(line.points), color=color(number), linewidth=1.2, marker=marker, label=line.label)
             axes.plot(*_columns(line.marked), "x", color=color(number), markersize=8)
+        if all(value >= 0 for line in lines for _, value in line.points) and axes.get_ylim()[0] < 0:
+            axes.set_ylim(bottom=-0.03 * axes.get_ylim()[1])
         axes.set(xlabel="step", ylabel=y_label)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)

@@ -10,8 +10,9 @@ from typing import Any
 import jinja2
 
 from nvfp4_rl.precision.table import COLUMNS, module_rows
-from nvfp4_rl.report.charts import Line, chart, color
-from nvfp4_rl.report.run_log import Record
+from nvfp4_rl.report.charts import color
+from nvfp4_rl.report.figures import chart_sections
+from nvfp4_rl.report.run_log import Record, named
 from nvfp4_rl.report.runs import Run, series
 
 _RECENT_STEPS = 10
@@ -26,7 +27,8 @@ def render(folders: Sequence[Path]) -> str:
         runs=runs,
         colors={name: color(number) for number, name in enumerate(runs)},
         summaries={name: _summary(run) for name, run in runs.items()},
-        charts=_charts(list(runs.values())),
+        charts=chart_sections(runs),
+        sets={name: _sets(run) for name, run in runs.items()},
         differences=_differences(list(runs.values())),
         precision_columns=COLUMNS,
         module_rows=module_rows,
@@ -47,27 +49,24 @@ def _summary(run: Run) -> dict[str, str]:
     }
 
 
-def _charts(runs: list[Run]) -> dict[str, str]:
-    window = max(max(len(run.steps) for run in runs) // 20, 1)
-    reward_title = f"Reward, mean of {window} steps" if window > 1 else "Reward"
-    lines = {
-        reward_title: [Line(_smoothed(series(run.steps, "reward"), window)) for run in runs],
-        "Held-out accuracy": [Line(series(run.evaluations, "accuracy")) for run in runs],
-        "Largest log-probability gap": [Line(series(run.steps, "logprob_gap_max")) for run in runs],
-        "Gradient norm, with spikes marked": [
-            Line(series(run.steps, "grad_norm"), series(run.spikes, "grad_norm")) for run in runs
-        ],
-        "Response tokens per second": [
-            Line([(step["step"], step["tokens"] / step["seconds"]) for step in run.steps]) for run in runs
-        ],
-        "Pretraining loss": [Line(series(run.pretraining, "loss")) for run in runs],
-    }
-    return {title: chart(each) for title, each in lines.items() if any(line.points for line in each)}
-
-
-def _smoothed(points: list[tuple[int, float]], window: int) -> list[tuple[int, float]]:
-    values = [value for _, value in points]
-    return [(step, fmean(values[max(end - window, 0) : end])) for end, (step, _) in enumerate(points, 1)]
+def _sets(run: Run) -> list[list[str]]:
+    """Return a row for each named set: its first and latest accuracy, and its other figures in the latest."""
+    rows = []
+    for name in named(run.evaluations[-1], "accuracy") if run.evaluations else ():
+        records = _first_and_last([record for record in run.evaluations if f"accuracy/{name}" in record])
+        latest = {key.removesuffix(f"/{name}"): value for key, value in records[-1].items() if key.endswith(f"/{name}")}
+        most = max(int(key.removeprefix("pass@")) for key in latest if key.startswith("pass@"))
+        rows.append(
+            [
+                name,
+                str(latest["problems"]),
+                " → ".join(f"{record[f'accuracy/{name}']:.3f}" for record in records),
+                f"{latest[f'pass@{most}']:.3f} at {most}",
+                f"{latest['response_length']:,.0f}",
+                f"{latest['truncated_share']:.0%}",
+            ]
+        )
+    return rows
 
 
 def _differences(runs: list[Run]) -> dict[str, list[str]]:

@@ -4,10 +4,12 @@ import json
 import logging
 import math
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.files import keep_superseded, write_whole
 from nvfp4_rl.report.trackers import Track
@@ -30,6 +32,18 @@ def read_records(path: Path) -> list[Record]:
         except ValueError:
             raise UserError(f"{path}:{number}: this line is not JSON. Mend or delete it.") from None
     return records
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        keep_superseded(path)
+    write_whole(path, "".join(map(_line, records)))
+
+
+def named(record: Record, figure: str) -> dict[str, Any]:
+    """Return the values of the keys `figure/NAME`, by name."""
+    return {key.removeprefix(f"{figure}/"): value for key, value in record.items() if key.startswith(f"{figure}/")}
 
 
 class Journal:
@@ -78,12 +92,14 @@ class RunLog:
     """The RL stage's. Every rank has one, and one of them is the `writer`."""
 
     def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool) -> None:
+        self._folder = folder
+        self._writer = writer
         self._exact = exact
         kept = done if done > 0 else -1  # without a checkpoint even the first evaluation may be of other weights
         self._metrics, self._evaluations, self._episodes = (
             Journal(folder / f"{name}.jsonl", kept, writer) for name in ("metrics", "eval", "episodes")
         )
-        self.accuracies = {record["step"]: record["accuracy"] for record in self._evaluations.earlier}
+        self.evaluations = {record["step"]: record for record in self._evaluations.earlier}
         self._progress = Progress("rl", done, steps)
         self._track = track
         self._uniform_steps = 0
@@ -111,8 +127,14 @@ class RunLog:
         self._evaluations.add(step, metrics)
         self._track("eval", step, metrics)
         self._add_episodes(step, episodes)
-        self.accuracies[step] = metrics["accuracy"]
+        self.evaluations[step] = metrics
         logger.info(f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems")
+        for name, accuracy in named(metrics, "accuracy").items():
+            logger.info(f"  {name}: {accuracy:.3f} on {metrics[f'problems/{name}']} problems")
+
+    def responses(self, step: int, records: Iterable[Record]) -> None:
+        if self._writer:
+            write_records(self._folder / RESPONSES / f"step_{step:08}.jsonl", records)
 
     def _add_episodes(self, step: int, episodes: list[Record]) -> None:
         for episode in episodes:
@@ -120,6 +142,5 @@ class RunLog:
 
 
 def _line(record: Record) -> str:
-    """JSON has no NaN or infinity."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(finite) + "\n"
+    """JSON has no NaN or infinity, nor the dates and bytes that a row may hold."""
+    return json.dumps(json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)) + "\n"

@@ -6,9 +6,9 @@ from typing import TypedDict
 
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
-from nvfp4_rl.data.order import shuffled_place
-from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.failures import Failures
 from nvfp4_rl.rollout.placement import Samplers
 
 logger = logging.getLogger(__name__)
@@ -25,17 +25,20 @@ class GroupBuffer:
     def __init__(
         self,
         samplers: Samplers,
-        problems: Sequence[Problem],
+        task: Task,
         rollout: Rollout,
         algorithm: Algorithm,
         seed: int,
+        max_failed_share: float,
         state: BufferState | None = None,
     ) -> None:
         self.samplers = samplers
-        self._problems = problems
+        self._task = task
         self._rollout = rollout
         self._algorithm = algorithm
         self._seed = seed
+        self._max_failed_share = max_failed_share
+        self._failures = self._new_tally()
         self._next: int = state["next"] if state else 0
         self._replay: list[int] = list(state["unused"]) if state else []
         self._started: dict[int, int] = {}  # number -> the version that it started with, until it is used
@@ -45,8 +48,8 @@ class GroupBuffer:
         """Episodes in flight are not saved: after a restart they are played again."""
         return {"next": self._next, "unused": sorted([*self._replay, *self._started])}
 
-    def collect(self, version: int) -> tuple[list[Group], int]:
-        """Return the groups to train on at `version`, and the number of uniform ones that were dropped.
+    def collect(self, version: int) -> tuple[list[Group], dict[str, int]]:
+        """Return the groups to train on at `version`, and counts of what was left out.
 
         These are the oldest finished ones. It waits for any that would be too stale one step later.
         """
@@ -57,7 +60,9 @@ class GroupBuffer:
         while True:
             self._start_more(version)
             for number in sorted(self._finished):
-                if dropped < droppable and self._finished[number].uniform:
+                if not self._finished[number].trajectories:  # all of its episodes failed
+                    del self._finished[number], self._started[number]
+                elif dropped < droppable and self._finished[number].uniform:
                     del self._finished[number], self._started[number]
                     dropped += 1
             due = {number for number, start in self._started.items() if version - start >= rollout.max_staleness}
@@ -71,20 +76,30 @@ class GroupBuffer:
         chosen = sorted(numbers[: max(rollout.prompts, len(due))])
         for number in chosen:
             del self._started[number]
-        return [self._finished.pop(number) for number in chosen], dropped
+        left_out = {"dropped_groups": dropped, "failed_episodes": self._failures.report()}
+        self._failures = self._new_tally()
+        return [self._finished.pop(number) for number in chosen], left_out
 
-    def evaluate(self, problems: Sequence[Problem], samples: int, temperature: float) -> list[Group]:
-        """Play problems that are not trained on, with the same seeds every time."""
-        self.samplers.start(
-            [
-                Assignment(number, problem, samples, temperature, self._seed, evaluating=True)
-                for number, problem in enumerate(problems)
-            ]
-        )
+    def evaluate(self, sets: Sequence[HeldOutSet], temperature: float, step: int) -> dict[str, list[Group]]:
+        """Play problems that are not trained on, with the same seeds every time. Return the groups of each set."""
+        assignments = [
+            Assignment(number, problem, each.samples, temperature, self._seed, True, each.origin, step)
+            for each in sets
+            for number, problem in enumerate(each.problems)
+        ]
+        self.samplers.start(assignments)
         groups: list[Group] = []
-        while len(groups) < len(problems):
+        while len(groups) < len(assignments):
             groups += self._receive()
-        return sorted(groups, key=lambda group: group.assignment.number)
+        groups.sort(key=lambda group: group.assignment.number)
+        by_set = {}
+        for each in sets:
+            name = each.origin.name
+            by_set[name] = [group for group in groups if group.assignment.origin.name == name]
+            failures = Failures(f"the evaluation {name}".strip(), self._max_failed_share)
+            failures.count(by_set[name])
+            failures.report()
+        return by_set
 
     def _start_more(self, version: int) -> None:
         rollout = self._rollout
@@ -95,13 +110,23 @@ class GroupBuffer:
             else:
                 number = self._next
                 self._next += 1
-            problem = self._problems[shuffled_place(number, len(self._problems), self._seed)]
-            assignments.append(Assignment(number, problem, rollout.samples, rollout.temperature, self._seed))
-            self._started[number] = version
+            if drawn := self._task.draw(number, self._seed):
+                origin, problem = drawn
+                assignments.append(
+                    Assignment(
+                        number, problem, rollout.samples, rollout.temperature, self._seed, False, origin, version
+                    )
+                )
+                self._started[number] = version
         self.samplers.start(assignments)
 
     def _receive(self) -> list[Group]:
         """Keep the training groups that arrive, and return the others."""
         groups = self.samplers.wait()
-        self._finished |= {group.assignment.number: group for group in groups if not group.assignment.evaluating}
+        training = {group.assignment.number: group for group in groups if not group.assignment.evaluating}
+        self._failures.count([training[number] for number in sorted(training)])
+        self._finished |= training
         return [group for group in groups if group.assignment.evaluating]
+
+    def _new_tally(self) -> Failures:
+        return Failures("this step", self._max_failed_share, at_least=self._rollout.prompts * self._rollout.samples)

@@ -18,8 +18,9 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group
+from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.placement import PLAY_FAILURES
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
 
 _POLL_SECONDS = 0.002
@@ -95,6 +96,8 @@ def serve(runner: EpisodeRunner, bridge: Bridge) -> None:
         _serve(runner, bridge)
     except dist.DistNetworkError:
         raise Outage("the trainer has ended: see the first node's log.") from None
+    finally:
+        runner.close()
 
 
 def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:

@@ -9,7 +9,8 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group
+from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_sampler
 
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
@@ -66,4 +67,4 @@ class ColocatedSamplers:
         self.sampler.release()
 
     def close(self) -> None:
-        pass
+        self._runner.close()

@@ -1,21 +1,23 @@
 """Metrics of played episodes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from math import comb
 from statistics import fmean
 from typing import Any
 
-from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.rollout.episodes import Group, Trajectory
 
-_SHOWN_EPISODES = 4
+_COUNTS = ("problems", "failed_episodes")
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     versions = [sampled_with for trajectory in trajectories for sampled_with in trajectory.versions]
+    named = [group for group in groups if group.assignment.origin.name]
     return {
-        "reward": fmean(trajectory.reward for trajectory in trajectories),
+        **_rewards(trajectories),
+        **_means((f"set_reward/{g.assignment.origin.name}", t.reward) for g in named for t in g.trajectories),
         "uniform_share": fmean(group.uniform for group in groups),
         "tokens": len(versions),
         "response_length": len(versions) / len(trajectories),
@@ -25,24 +27,15 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     }
 
 
-def eval_metrics(groups: Sequence[Group], samples: int) -> dict[str, Any]:
-    """A reward of 1 or more counts as correct."""
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    counts = [(len(attempts), sum(attempt.reward >= 1 for attempt in attempts)) for attempts in map(_attempts, groups)]
-    powers = (1 << power for power in range(samples.bit_length()))
-    return {
-        "accuracy": fmean(correct / total for total, correct in counts),
-        "reward": fmean(trajectory.reward for trajectory in trajectories),
-        "response_length": fmean(len(trajectory.sampled) for trajectory in trajectories),
-        "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
-        "problems": len(groups),
-        **{f"pass@{k}": fmean(pass_at(k, *count) for count in counts) for k in sorted({*powers, samples})},
-    }
-
-
-def _attempts(group: Group) -> list[Trajectory]:
-    """One for each episode: that of the seat which replied first. A checker that rejects it has solved nothing."""
-    return [trajectory for trajectory in group.trajectories if trajectory.opened]
+def eval_metrics(by_set: Mapping[str, Sequence[Group]]) -> dict[str, Any]:
+    """Each named set has its figures as `FIGURE/NAME`. The plain ones are the means over sets, or the counts' sums."""
+    figures = {name: _set_metrics(groups) for name, groups in by_set.items()}
+    metrics = {}
+    for key in next(iter(figures.values())):
+        values = [own[key] for own in figures.values() if key in own]
+        if len(values) == len(figures):
+            metrics[key] = sum(values) if key in _COUNTS else fmean(values)
+    return metrics | {f"{key}/{name}": value for name, own in figures.items() if name for key, value in own.items()}
 
 
 def pass_at(k: int, total: int, correct: int) -> float:
@@ -50,16 +43,50 @@ def pass_at(k: int, total: int, correct: int) -> float:
     return 1 - comb(total - correct, k) / comb(total, k)
 
 
-def shown_episodes(groups: Sequence[Group], chat: Chat) -> list[dict[str, Any]]:
-    return [
-        {
-            "held_out": group.assignment.evaluating,
-            "seat": trajectory.seat,
-            "prompt": chat.tokenizer.decode(trajectory.tokens[: trajectory.sampled[0]]),
-            "response": chat.reply(trajectory.tokens[trajectory.sampled[0] :]),
-            "answer": group.assignment.problem.answer,
-            "reward": trajectory.reward,
-        }
-        for group in groups[:_SHOWN_EPISODES]
-        for trajectory in group.trajectories[:1]
-    ]
+def _set_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    """An episode's attempt is that of the seat which replied first. A checker that rejects it has solved nothing."""
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    samples = groups[0].assignment.samples
+    metrics = {
+        **_successes([[t for t in group.trajectories if t.opened] for group in groups], samples),
+        **_rewards(trajectories),
+        "response_length": fmean(len(trajectory.sampled) for trajectory in trajectories),
+        "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
+        "problems": len(groups),
+        "failed_episodes": sum(len(group.failures) for group in groups),
+    }
+    for seat in _several_seats(trajectories):
+        own = _successes([[t for t in group.trajectories if t.seat == seat] for group in groups], samples)
+        metrics |= {f"seat_{key}/{seat}": value for key, value in own.items()}
+    return metrics
+
+
+def _successes(attempts: Sequence[Sequence[Trajectory]], samples: int) -> dict[str, float]:
+    """`attempts` are by problem, and a reward of 1 or more is correct. pass@k is over the problems that have k."""
+    counts = [(len(each), sum(attempt.reward >= 1 for attempt in each)) for each in attempts if each]
+    sizes = sorted({*(1 << power for power in range(samples.bit_length())), samples})
+    passes = _means((f"pass@{k}", pass_at(k, total, correct)) for k in sizes for total, correct in counts if total >= k)
+    return {"accuracy": fmean(correct / total for total, correct in counts), **passes}
+
+
+def _rewards(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    """A further field is averaged over the episodes that have a number for it."""
+    fields = (field for trajectory in trajectories if trajectory.opened for field in trajectory.fields.items())
+    seats = _several_seats(trajectories)
+    return {
+        "reward": fmean(trajectory.reward for trajectory in trajectories),
+        **_means((f"reward/{name}", value) for name, value in fields if not isinstance(value, str)),
+        **_means((f"seat_reward/{t.seat}", t.reward) for t in trajectories if t.seat in seats),
+    }
+
+
+def _several_seats(trajectories: Sequence[Trajectory]) -> list[str]:
+    seats = sorted({trajectory.seat for trajectory in trajectories})
+    return seats if len(seats) > 1 else []
+
+
+def _means(named_values: Iterable[tuple[str, float]]) -> dict[str, float]:
+    values = defaultdict(list)
+    for name, value in named_values:
+        values[name].append(value)
+    return {name: fmean(each) for name, each in values.items()}

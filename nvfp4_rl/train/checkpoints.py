@@ -8,8 +8,9 @@ step_00000050/
 
 import json
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from nvfp4_rl.checkpoint.megatron import save_megatron
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.distributed.stopping import Stopped
+from nvfp4_rl.errors import SettingError, did_you_mean
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.train.trainer import Trainer
 
@@ -36,6 +38,7 @@ class Retention:
     last: int | None
     keep: int
     seconds_to_save: int | None = None  # between a batch system's warning and its time limit
+    keep_best: str | None = None  # the figure of an evaluation whose highest checkpoint stays too
 
     def is_due(self, step: int) -> bool:
         return step == self.last or bool(self.every and step % self.every == 0)
@@ -55,6 +58,8 @@ class Checkpoints:
         self.step = self._saved_step = 0
         self._position: dict[str, Any] = {}
         self._updates = 0  # the trainer's, at the end of that step
+        self.best: Path | None = None
+        self._best_figure = -math.inf
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
@@ -70,6 +75,31 @@ class Checkpoints:
         self._updates = self._trainer.updates
         if self._retention.is_due(step):
             self.save()
+
+    def evaluated(self, figures: Mapping[str, Any]) -> None:
+        """Keep the last completed step if it is the best so far."""
+        name = self._retention.keep_best
+        if name and name not in figures and self.best is None:
+            problem = f"evaluations have {', '.join(figures)}, but no '{name}'.{did_you_mean(name, figures)}"
+            raise Stopped(SettingError("checkpoint.keep_best", problem))
+        self.consider({self.step: figures})
+
+    def consider(self, evaluations: Mapping[int, Mapping[str, Any]]) -> None:
+        """Keep the best of these steps that can still be had, if it beats the best so far. The earlier wins a tie."""
+        name = self._retention.keep_best
+        before = self.best
+        for step, figures in evaluations.items():
+            figure = figures.get(name) if name else None
+            if (
+                figure is not None
+                and figure > self._best_figure
+                and (0 < step == self.step or self._folder(step).exists())
+            ):
+                self.best = self._folder(step)
+                self._best_figure = figure
+        if self.best != before and self.best == self._folder(self.step):
+            self.save()
+            self._remove_old()
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
@@ -90,7 +120,7 @@ class Checkpoints:
         if self.step == self._saved_step:
             return
         start = time.perf_counter()
-        target = self.parent / f"step_{self.step:08}"
+        target = self._folder(self.step)
         state = self._header | {"step": self.step, "recent_norms": self._trainer.guard.recent_norms}
         with atomic_folder(target, state | self._position, self._world) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
@@ -98,9 +128,17 @@ class Checkpoints:
             self._trainer.save(folder / "training")
         self._saved_step = self.step
         self._report(target, time.perf_counter() - start)
-        if self._world.rank == 0 and remove_old:
+        if remove_old:
+            self._remove_old()
+
+    def _folder(self, step: int) -> Path:
+        return self.parent / f"step_{step:08}"
+
+    def _remove_old(self) -> None:
+        if self._world.rank == 0:
             for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
-                remove(old)
+                if old != self.best:
+                    remove(old)
 
     def _report(self, target: Path, seconds: float) -> None:
         logger.info(f"Saved {target} in {seconds:.1f} s")

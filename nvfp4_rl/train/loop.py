@@ -6,11 +6,12 @@ from typing import Any
 
 from nvfp4_rl.config.recipe import Eval
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.data.task import HeldOutSet
 from nvfp4_rl.report.run_log import RunLog
 from nvfp4_rl.rollout.buffer import GroupBuffer
 from nvfp4_rl.rollout.episodes import Group
-from nvfp4_rl.rollout.summaries import eval_metrics, rollout_metrics, shown_episodes
+from nvfp4_rl.rollout.summaries import eval_metrics, rollout_metrics
+from nvfp4_rl.rollout.transcripts import saved_responses, shown_episodes
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.phases import AllocatorGauge, Phases
@@ -19,7 +20,7 @@ from nvfp4_rl.train.phases import AllocatorGauge, Phases
 def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
     """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
     with phase("rollout"):
-        groups, dropped = buffer.collect(version=step - 1)
+        groups, left_out = buffer.collect(version=step - 1)
     buffer.samplers.pause()
     with phase("advantages"):
         samples = learner.prepare(groups, version=step - 1)
@@ -28,7 +29,7 @@ def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -
     learner.pause()
     with phase("weight_update"):
         buffer.samplers.update(learner.policy, version=step)
-    return groups, metrics | rollout_metrics(groups, version=step - 1) | {"dropped_groups": dropped} | phase.metrics()
+    return groups, metrics | rollout_metrics(groups, version=step - 1) | left_out | phase.metrics()
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Loop:
     checkpoints: Checkpoints
     log: RunLog
     chat: Chat
-    held_out: Sequence[Problem]
+    held_out: Sequence[HeldOutSet]
     evaluation: Eval
 
     def run(self) -> None:
@@ -48,6 +49,7 @@ class Loop:
         gauge = AllocatorGauge() if world.device.type == "cuda" else None
         self.learner.pause()
         self.buffer.samplers.update(self.learner.policy, version=done)
+        self.checkpoints.consider(self.log.evaluations)
         self._evaluate_if_due(done)
         for step in range(done + 1, self.steps + 1):
             groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge))
@@ -58,6 +60,12 @@ class Loop:
     def _evaluate_if_due(self, step: int) -> None:
         settings = self.evaluation
         due = step in (0, self.steps) or (settings.every and step % settings.every == 0)
-        if due and step not in self.log.accuracies:
-            groups = self.buffer.evaluate(self.held_out, settings.samples, settings.temperature)
-            self.log.evaluation(step, eval_metrics(groups, settings.samples), shown_episodes(groups, self.chat))
+        if not due or step in self.log.evaluations:
+            return
+        by_set = self.buffer.evaluate(self.held_out, settings.temperature, step)
+        if settings.save_responses:
+            self.log.responses(step, saved_responses(by_set, self.chat))
+        episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, self.chat)]
+        metrics = eval_metrics(by_set)
+        self.log.evaluation(step, metrics, episodes)
+        self.checkpoints.evaluated(metrics)

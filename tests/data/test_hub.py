@@ -1,17 +1,18 @@
 """The real hub client, against a server on the loopback interface."""
 
 import json
+import time
 
 import pytest
 from huggingface_hub import constants
 
-from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.errors import UserError
+from tests.data.files import load
 from tests.hub_server import serving
 
 FILES = {"README.md": b"# Sums"} | {
-    f"{subset}/{split}-00000.jsonl": json.dumps({"question": f"{subset} {split}", "answer": "#### 7"}).encode()
+    f"{subset}/{split}-00000.jsonl": json.dumps({"question": f"{subset} {split}", "answer": "7"}).encode()
     for subset in ("main", "socratic")
     for split in ("train", "test")
 }
@@ -36,31 +37,32 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_only_the_chosen_subset_and_split_are_downloaded(hub):
-    assert load_problems("school/sums", subset="socratic", split="test") == [Problem("socratic test", "7")]
+    assert load("school/sums", subset="socratic", evaluating=True) == [Problem("socratic test", "7")]
     assert hub.fetched == {"README.md", "socratic/test-00000.jsonl"}
 
 
 def test_the_main_subset_is_the_default_with_a_notice(caplog):
-    assert load_problems("school/sums") == [Problem("main train", "7")]
+    assert load("school/sums") == [Problem("main train", "7")]
     assert "has the subsets main, socratic. Using main" in caplog.text
 
 
 @pytest.mark.parametrize("outage", ["server down", "offline mode"])
 def test_the_cache_serves_what_it_has_and_never_another_split(hub, monkeypatch, outage):
-    load_problems("school/sums")
+    load("school/sums")
     hub.is_down = True
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's retries
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline mode")
-    assert load_problems("school/sums") == [Problem("main train", "7")]
+    assert load("school/sums") == [Problem("main train", "7")]
     with pytest.raises(UserError, match="is not fully cached, and cannot be downloaded"):
-        load_problems("school/sums", split="test")
+        load("school/sums", evaluating=True)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("school/typo", "no such data set"), ("school/gated", "is gated")])
 def test_a_refusal_names_the_cause(name, cause):
     with pytest.raises(UserError, match=cause):
-        load_problems(name)
+        load(name)
 
 
 def test_a_revision_that_does_not_exist_is_named():
     with pytest.raises(UserError, match="school/sums has no branch, tag or commit 'v9'"):
-        load_problems("school/sums", revision="v9")
+        load("school/sums", revision="v9")

@@ -1,20 +1,17 @@
-import csv
 import gzip
-import io
 import json
 import subprocess
 import sys
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nvfp4_rl import math_reward
 from nvfp4_rl.data import parquet
-from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.envs.problem import Message, Problem
 from nvfp4_rl.errors import UserError
+from tests.data.files import load, rows_of, write
 
 QUESTION = 'What is 5², "roughly"; or,\nexactly?'
 CHAT = [{"role": "user", "content": QUESTION}]
@@ -41,25 +38,6 @@ TEXT_SHAPES = {
 }
 
 
-def write(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), path)
-    elif path.suffix == ".json":
-        path.write_text(json.dumps(rows, indent=2))
-    elif path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    else:
-        text = io.StringIO()
-        csv.writer(text).writerows([rows[0], *(row.values() for row in rows)])
-        path.write_text(text.getvalue())
-    return str(path)
-
-
-def rows_of(*pairs):
-    return [{"question": question, "answer": answer} for question, answer in pairs]
-
-
 @pytest.fixture(params=["parquet", "jsonl", "json", "csv"])
 def path(request, tmp_path):
     return tmp_path / f"set.{request.param}"
@@ -68,7 +46,12 @@ def path(request, tmp_path):
 @pytest.mark.parametrize("shape", CHAT_SHAPES | TEXT_SHAPES)
 def test_published_shapes_load_without_settings(path, shape, caplog):
     prompt = (Message("user", QUESTION),) if shape in CHAT_SHAPES else QUESTION
-    assert load_problems(write(path, [(CHAT_SHAPES | TEXT_SHAPES)[shape]])) == [Problem(prompt, "25")]
+    [problem] = load(write(path, [(CHAT_SHAPES | TEXT_SHAPES)[shape]]))
+    assert (problem.prompt, math_reward(r"\boxed{25}", problem.answer), math_reward("26", problem.answer)) == (
+        prompt,
+        1,
+        0,
+    )
     assert not caplog.records
 
 
@@ -86,39 +69,39 @@ def test_published_shapes_load_without_settings(path, shape, caplog):
         (r"Thus \boxed{\frac{1}{2}}.", r"\frac{1}{2}"),
     ],
 )
-def test_labels_are_reduced_to_the_result(path, stored, label):
-    assert load_problems(write(path, rows_of(("Q", stored)))) == [Problem("Q", label)]
+def test_a_released_reward_gets_labels_reduced_to_the_result(path, stored, label):
+    assert load(write(path, rows_of(("Q", stored))), "reduced") == [Problem("Q", label)]
 
 
 def test_columns_can_be_named_and_nested(path):
     source = write(path, [{"Task": "Q", "meta": {"gold": "7"}, "answer": "8"}])
-    assert load_problems(source, prompt_column="task", answer_column="meta.gold") == [Problem("Q", "7")]
+    assert load(source, prompt_column="task", answer_column="meta.gold") == [Problem("Q", "7")]
     with pytest.raises(UserError, match=r"data\.answer_column is 'meta\.glod'.*Did you mean 'meta\.gold'"):
-        load_problems(source, prompt_column="task", answer_column="meta.glod")
+        load(source, prompt_column="task", answer_column="meta.glod")
     with pytest.raises(UserError, match=r"no prompt column among 'Task'.*data\.prompt_column"):
-        load_problems(source)
+        load(source)
 
 
 def test_repeats_load_once_with_a_notice(path, caplog, monkeypatch):
     monkeypatch.setattr(parquet, "BATCH_ROWS", 7)
-    problems = load_problems(write(path, rows_of(("C", "1"), ("A", "2"), ("B", "3")) * 100))
+    problems = load(write(path, rows_of(("C", "1"), ("A", "2"), ("B", "3")) * 100))
     assert problems == [Problem("C", "1"), Problem("A", "2"), Problem("B", "3")]
     assert "removed 297 of 300 rows" in caplog.text
 
 
 def test_prompts_with_conflicting_labels_are_removed_and_reported(path, caplog):
     rows = rows_of(("A b", "1"), ("C", "025"), ("A\n b", "2"), ("C", "25"))
-    assert load_problems(write(path, rows)) == [Problem("C", "25")]
+    assert load(write(path, rows)) == [Problem("C", "025")]
     assert "removed 1 of 2 prompts, which have conflicting labels, such as '1' (set." in caplog.text
     with pytest.raises(UserError, match="every prompt has conflicting labels"):
-        load_problems(write(path, rows[::2]))
+        load(write(path, rows[::2]))
 
 
 def test_a_missing_answer_names_its_row(path, monkeypatch):
     monkeypatch.setattr(parquet, "BATCH_ROWS", 2)
     place = {".parquet": "row 3", ".jsonl": "line 3", ".json": "record 3", ".csv": "line 4"}[path.suffix]
     with pytest.raises(UserError, match=f"{path.name}: {place}: the answer in 'answer' is missing"):
-        load_problems(write(path, rows_of(("A", "1"), ("A", "1"), ("B", None))))
+        load(write(path, rows_of(("A", "1"), ("A", "1"), ("B", None))))
 
 
 JSON_LINES = '{"question": "É, 1\\n2", "answer": 3}\n{"question": "B", "answer": "4"}\n'
@@ -144,7 +127,7 @@ UNTIDY = {
 @pytest.mark.parametrize("name", UNTIDY)
 def test_untidy_files_read_like_clean_ones(tmp_path, name):
     (tmp_path / name).write_bytes(UNTIDY[name])
-    assert load_problems(str(tmp_path / name)) == [Problem("É, 1\n2", "3"), Problem("B", "4")]
+    assert load(str(tmp_path / name)) == [Problem("É, 1\n2", "3"), Problem("B", "4")]
 
 
 GOOD_LINE = b'{"question": "A", "answer": "1"}\n'
@@ -152,7 +135,7 @@ BROKEN = [
     ("a.jsonl", GOOD_LINE + b'\n{"question": "B", "ans', "line 3, column 19 is not valid JSON"),
     ("a.jsonl", GOOD_LINE + b'{"question": "B", "solution": "2"}', "line 2: the answer in 'answer' is missing"),
     ("a.jsonl", GOOD_LINE + b'{"question": "B", "answer": NaN}', "line 2: the answer in 'answer' is missing"),
-    ("a.jsonl", GOOD_LINE + b'{"question": "B", "answer": [1, 2]}', "line 2: .* must be one number or text"),
+    ("a.jsonl", GOOD_LINE + b'{"question": "B", "answer": [1, 2]}', "line 2: .* may be one tuple or several answers"),
     ("a.jsonl", GOOD_LINE + b'{"question": " ", "answer": 1}', "line 2: the prompt in 'question' is missing"),
     ("a.jsonl", GOOD_LINE + b'"text"', "line 2 must be an object"),
     ("a.jsonl", b'{"question": "A", "answer": 1, "answer": 2}', "line 1 .*'answer' appears 2 times"),
@@ -181,7 +164,7 @@ BROKEN = [
 def test_broken_files_name_the_place_and_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
-        load_problems(str(tmp_path / name))
+        load(str(tmp_path / name))
 
 
 def folder_of(root, *names):
@@ -195,17 +178,17 @@ def folder_of(root, *names):
     ("names", "options", "chosen"),
     [
         (["gsm8k_test.jsonl", "gsm8k_train.jsonl"], {}, [1]),
-        (["gsm8k_test.jsonl", "gsm8k_train.jsonl", "val.jsonl"], {"split": "test"}, [0]),
-        (["train/0.csv", "validation/0.csv"], {"split": "test"}, [1]),
-        (["data/train-00001.parquet", "data/train-00000.parquet"], {"split": "test"}, [1, 0]),
+        (["gsm8k_test.jsonl", "gsm8k_train.jsonl", "val.jsonl"], {"evaluating": True}, [0]),
+        (["train/0.csv", "validation/0.csv"], {"evaluating": True}, [1]),
+        (["data/train-00001.parquet", "data/train-00000.parquet"], {"evaluating": True}, [1, 0]),
         (["contest.json", "dataset_infos.json", ".cache/x.json", "test.json"], {}, [0]),
         (["all/train.parquet", "cn/train.parquet", "en/train.parquet"], {}, [0]),
         (["all/train.parquet", "cn/train.parquet", "en/train.parquet"], {"subset": "en"}, [2]),
-        (["aime.jsonl"], {"subset": "en", "split": "test"}, [0]),
+        (["aime.jsonl"], {"subset": "en", "evaluating": True}, [0]),
     ],
 )
 def test_a_folder_gives_one_subset_and_split(tmp_path, names, options, chosen):
-    problems = load_problems(folder_of(tmp_path, *names), **options)
+    problems = load(folder_of(tmp_path, *names), **options)
     assert [problem.prompt for problem in problems] == [names[index] for index in chosen]
 
 
@@ -220,13 +203,13 @@ def test_a_folder_gives_one_subset_and_split(tmp_path, names, options, chosen):
 )
 def test_an_unclear_folder_is_refused(tmp_path, names, options, cause):
     with pytest.raises(UserError, match=cause):
-        load_problems(folder_of(tmp_path, *names), **options)
+        load(folder_of(tmp_path, *names), **options)
 
 
 def test_a_misspelt_file_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
     monkeypatch.chdir(folder_of(tmp_path, "data/aime.jsonl"))
-    with pytest.raises(UserError, match=r"data\.eval_path: .*Did you mean 'data/aime\.jsonl'"):
-        load_problems("data/amie.jsonl", split="test")
+    with pytest.raises(UserError, match=r"data\.path: .*Did you mean 'data/aime\.jsonl'"):
+        load("data/amie.jsonl")
 
 
 def test_importing_the_loader_is_cheap():
@@ -246,13 +229,13 @@ quick = settings(max_examples=30, deadline=None, derandomize=True, database=None
 def test_awkward_text_survives_every_format(tmp_path_factory, answers, suffix):
     pairs = [(f"{index}{text}?", answer) for index, (text, answer) in enumerate(answers.items())]
     source = write(tmp_path_factory.mktemp("set") / f"set.{suffix}", rows_of(*pairs))
-    assert load_problems(source) == [Problem(question, str(answer)) for question, answer in pairs]
+    assert load(source) == [Problem(question, str(answer)) for question, answer in pairs]
 
 
 @quick
 @given(st.lists(st.lists(st.text("1:", min_size=1, max_size=2), min_size=1, max_size=3), min_size=1))
 def test_parquet_folds_only_equal_conversations(tmp_path_factory, chats):
     rows = [{"prompt": [{"role": "user", "content": text} for text in chat], "label": 1} for chat in chats]
-    problems = load_problems(write(tmp_path_factory.mktemp("set") / "set.parquet", rows))
+    problems = load(write(tmp_path_factory.mktemp("set") / "set.parquet", rows))
     loaded = [tuple(message.content for message in problem.prompt) for problem in problems]
     assert loaded == list(dict.fromkeys(map(tuple, chats)))

@@ -1,29 +1,21 @@
-import json
+import re
+from collections import Counter
 from random import Random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from nvfp4_rl import math_reward
-from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.data.task import load_task
+from nvfp4_rl.data.order import Interleaving
+from nvfp4_rl.data.task import Beginning
 from nvfp4_rl.envs.arithmetic import ADDITION, MULTIPLICATION
-
-PLAIN = Chat(byte_tokenizer(), frozenset({256}), template=False)
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{{ mood }}{% endif %}"
-)
+from nvfp4_rl.errors import UserError
+from tests.data import files
+from tests.data.files import task_of
 
 
 def write(path, prompts):
-    path.write_text("".join(json.dumps({"question": prompt, "answer": "1"}) + "\n" for prompt in prompts))
-    return path
-
-
-def task_of(settings):
-    recipe = load_recipe("quickstart.yaml", settings)
-    return load_task(recipe.data, recipe.eval.prompts, PLAIN)
+    return files.write(path, files.rows_of(*((prompt, "1") for prompt in prompts)))
 
 
 def test_held_out_additions_are_in_neither_pretraining_nor_rl_in_either_order():
@@ -53,46 +45,116 @@ def test_generated_products_are_right_and_careless_ones_drop_carries():
 
 def test_overlong_and_leaked_prompts_are_reported(tmp_path, caplog):
     train, test = write(tmp_path / "a.jsonl", ["one", "two", "x" * 200]), write(tmp_path / "b.jsonl", ["two"])
-    task = task_of([f"data.path={train}", f"data.eval_path={test}"])
-    assert [problem.prompt for problem in task.train] == ["one"]
+    task = task_of(f"data.path={train}", f"data.eval_path={test}")
+    assert [problem.prompt for problem in task.training[0].usable] == ["one"]
     assert "left out 1 of 3 prompts, which exceed data.max_prompt_tokens=120" in caplog.text
-    assert "Left 1 prompts out of training" in caplog.text
+    assert "left 1 prompts out of training" in caplog.text
 
 
 def test_a_part_of_the_data_is_held_out_the_same_for_every_seed(tmp_path):
     data = write(tmp_path / "a.jsonl", [f"q{n}" for n in range(40)])
-    first, second = (task_of([f"data.path={data}", f"seed={s}"]) for s in (1, 2))
+    first, second = (task_of(f"data.path={data}", f"seed={s}") for s in (1, 2))
     assert first == second
-    assert (len(first.train), len(first.held_out), len({*first.train, *first.held_out})) == (38, 2, 40)
+    training, held_out = first.training[0].usable, first.held_out[0].problems
+    assert (len(training), len(held_out), len({*training, *held_out})) == (38, 2, 40)
 
 
-@pytest.mark.parametrize("reply", ["yes<|end|>", "yes"], ids=["stopped", "cut off"])
-def test_turns_join_into_what_the_template_writes(reply):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": "!"})
-    tokens = chat.opening("Q") + tokenizer.encode(reply)
-    tokens += chat.continuation("sure?", tokens[-1])
-    assert tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
-    assert chat.reply(tokenizer.encode(reply)) == "yes"
+@pytest.fixture
+def two_sets(tmp_path):
+    math = write(tmp_path / "math.jsonl", [f"m{n}" for n in range(20)])
+    code = write(tmp_path / "code.csv", [f"c{n}" for n in range(60)])
+    return math, code
+
+
+def drawn(task, count):
+    return [(origin.name, problem.prompt) for n in range(count) for origin, problem in filter(None, [task.draw(n, 1)])]
+
+
+def test_sets_are_mixed_by_weight_each_with_its_own_reward(two_sets):
+    math, code = two_sets
+    task = task_of(f"data.path={{math: {{path: {math}, weight: 3, reward: math}}, code: {code}}}")
+    draws = drawn(task, 76)
+    for start in range(0, 76, 4):
+        assert sorted(name for name, _ in draws[start : start + 4]) == ["code", "math", "math", "math"]
+    assert set(Counter(prompt for name, prompt in draws if name == "math").values()) == {3}  # three whole epochs of 19
+    assert [each.origin.scoring.rewards for each in task.training] == [(("math", 1),), (("exact", 1),)]
+    assert [(each.origin.name, len(each.problems)) for each in task.held_out] == [("math", 1), ("code", 3)]
+
+
+def test_a_list_of_files_is_named_for_them_and_mixed_by_size(two_sets):
+    draws = drawn(task_of(f"data.path=[{', '.join(two_sets)}]"), 76)
+    assert Counter(name for name, _ in draws) == {"math": 19, "code": 57}
+    assert len(set(draws)) == 76
+
+
+@given(st.lists(st.floats(0.1, 10), min_size=1, max_size=4), st.integers(0, 200))
+def test_every_stretch_of_the_order_is_near_the_weights(weights, length):
+    order = Interleaving(weights)
+    taken = Counter(order.draw(number)[0] for number in range(length))
+    for index, weight in enumerate(weights):
+        assert taken[index] == pytest.approx(length * weight / sum(weights), abs=len(weights) / 2)
+
+
+def test_an_evaluation_set_takes_the_reward_of_its_namesake(two_sets):
+    math, code = two_sets
+    settings = [f"data.path={{a: {{path: {math}, reward: math}}}}", f"data.eval_path={{a: {code}, b: {code}}}"]
+    assert [each.origin.scoring.rewards[0][0] for each in task_of(*settings).held_out] == ["math", "exact"]
+
+
+def test_an_evaluation_prompt_is_left_out_of_training_in_any_form(tmp_path):
+    train = write(tmp_path / "a.jsonl", ["one", "two  too", "three"])
+    test = files.write(tmp_path / "b.jsonl", [{"prompt": [{"role": "user", "content": "two too"}], "label": 1}])
+    task = task_of(f"data.path={train}", f"data.eval_path={test}", "data.instruction=' Go.'")
+    assert {prompt for _, prompt in drawn(task, 9)} == {"one Go.", "three Go."}
+
+
+def test_a_set_that_is_added_later_changes_neither_the_order_nor_what_is_held_out(two_sets, tmp_path):
+    before = task_of(f"data.path={two_sets[0]}")
+    asked = before.training[0].problems[0].prompt
+    added = write(tmp_path / "new.jsonl", [asked])
+    after = task_of(f"data.path={two_sets[0]}", f"data.eval_path={{new: {added}}}", beginning=before.beginning)
+    assert after.fingerprint == before.fingerprint
+    assert drawn(after, 40) == [draw for draw in drawn(before, 40) if draw[1] != asked]
+    assert {each.origin.name: each.problems for each in after.held_out}["holdout"] == before.held_out[0].problems
+
+
+def test_a_run_cannot_give_up_its_only_evaluation_set(two_sets):
+    with pytest.raises(UserError, match=r"data\.eval_path: the run began with one"):
+        task_of(f"data.path={two_sets[0]}", beginning=Beginning(holds_out=False))
+
+
+def test_an_instruction_reaches_a_prompt_of_messages(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": f"q{n}"}], "label": 1} for n in range(2)]
+    task = task_of(f"data.path={files.write(tmp_path / 'a.jsonl', rows)}", "data.instruction=' Be brief.'")
+    assert re.fullmatch(r"q\d Be brief\.", task.training[0].problems[0].prompt[0].content)
+
+
+REWARDS = """
+def two(response, answer): return 0
+def with_row(response, answer, row): return 0
+def verl(data_source, solution_str, ground_truth, extra_info=None): return 0
+def generator(problem, rng): yield
+async def coroutine(problem, episode): pass
+"""
 
 
 @pytest.mark.parametrize(
-    ("ending", "question", "response", "reward"),
+    ("settings", "answer", "warns"),
     [
-        ("<think>\n", "Q", "Maybe the answer is 42. But no, I miscounted", 0),
-        ("<think>\n", "Q", r"So \boxed{42}. Let me check", 0),
-        ("<think>\nOkay,", "Q", r"so \boxed{42}. Let me check", 0),
-        ("<think>\n", "Q", r"It is 6 * 7.</think>\boxed{42}", 1),
-        ("<think>\n\n</think>\n\n", "Q", r"\boxed{42}", 1),
-        ("", "Reason after <think>", r"\boxed{42}", 1),
-        ("", "Q", r"<think>So \boxed{42}. Let me check", 0),
+        (["data.reward=exact"], "007", False),
+        (["data.reward={}:two"], "7", True),
+        (["data.environment={}:generator"], "7", True),
+        (["data.reward={}:two", "data.raw_answers=true"], "007", False),
+        (["data.environment={}:generator", "data.raw_answers=true"], "007", False),
+        (["data.reward={}:with_row"], "007", False),
+        (["data.reward={}:verl"], "007", False),
+        (["data.environment={}:coroutine"], "007", False),
     ],
 )
-def test_a_thought_that_never_closes_scores_0_wherever_it_was_opened(ending, question, response, reward):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": ending})
-    reply = chat.reply_to(question, tokenizer.encode(response))
-    assert math_reward(reply, "42") == reward
-    assert reply == response or not reward
+def test_only_the_released_forms_get_a_respelled_label(tmp_path, caplog, settings, answer, warns):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    data = files.write(tmp_path / "a.csv", files.rows_of(("A", "007"), ("B", "007")))
+    task = task_of(f"data.path={data}", *(setting.format(tmp_path / "mine.py") for setting in settings))
+    [problem] = task.training[0].problems
+    assert (problem.answer, problem.row["answer"]) == (answer, "007")
+    assert ("such as '7' for '007'. Set data.raw_answers=true" in caplog.text) == warns

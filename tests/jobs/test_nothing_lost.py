@@ -173,10 +173,14 @@ def test_every_rank_hears_of_a_shard_that_one_finds_damaged(tmp_path):
         ("exit", "SystemExit: 0"),
         ("cancel", "CancelledError"),
         ("interrupt", "KeyboardInterrupt"),
+        ("vanish", "its process exited with status 0"),
+        ("hang", "did not return within data.timeout, 5 s"),
     ],
 )
 def test_a_reward_that_fails_in_step_3_saves_step_2_and_fails_the_job(tmp_path, fault, message):
     settings = faults.failing_in_step_3(tmp_path / "run", fault)
+    if fault == "hang":
+        settings.append("data.timeout=5")
     result = forked.train(tmp_path / "run", "steps=6", *settings, check=False)
     assert (result.returncode, message in result.stdout) == (2, True), result.stdout
     assert saved_steps(tmp_path / "run") == [2]

@@ -13,7 +13,7 @@ from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import Rendezvous
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.rollout.overlap import RemoteSamplers
-from tests import forked
+from tests import faults, forked
 from tests.processes import ROOT, records, train
 
 OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
@@ -21,7 +21,7 @@ OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2",
 
 def test_an_episode_outlasts_dozens_of_updates(tmp_path):
     settings = [f"data.environment={ROOT}/tests/rewards.py:one_long_episode", f"data.environment_kwargs.run={tmp_path}"]
-    train(tmp_path, *OVERLAP, *settings, "steps=42", "rollout.max_episode_tokens=4000", ranks=2)
+    train(tmp_path, *OVERLAP, *settings, "steps=42", "data.concurrency=1", "rollout.max_episode_tokens=4000", ranks=2)
     rows = records(tmp_path)
     assert [row["step"] for row in rows] == list(range(1, 43))
     assert 24 <= max(row["staleness_max"] for row in rows) <= 40
@@ -58,7 +58,7 @@ def test_a_sampler_that_falls_silent_is_noticed(monkeypatch):
         trainer.check_beats(StopSignal())
 
 
-def lose_patience():
+def lose_patience_and_the_sampler():
     """Only once the sampler has its first weights, so that a slow start cannot pass for its death."""
     update = RemoteSamplers.update
 
@@ -67,10 +67,11 @@ def lose_patience():
         transport._SILENT_SECONDS = 3.0
 
     RemoteSamplers.update = update_and_hurry
+    faults.die_in_the_sampler()
 
 
 def test_the_trainer_fails_when_a_sampler_on_another_node_dies(tmp_path):
-    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, "data.reward=tests.rewards:fatal", before=lose_patience)
+    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, before=lose_patience_and_the_sampler)
     trainer, sampler = forked.finish_ranks(ranks, check=False)
     assert sampler.returncode == -signal.SIGKILL
     assert (trainer.returncode, "sampler 1 has been silent" in trainer.stdout) == (1, True), trainer.stdout

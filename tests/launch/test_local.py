@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from nvfp4_rl.config.load import load_recipe
-from tests import faults
 from tests.launch.launcher import LAUNCH, Launcher
 from tests.processes import ROOT, TINY, records, run, wait_until
 
@@ -40,8 +39,10 @@ def test_a_failing_job_gives_its_log_and_a_non_zero_status(place):
 
 
 def test_a_job_that_vanishes_with_status_0_has_failed(tmp_path, place):
-    settings = faults.failing_in_step_3(tmp_path / "run", "vanish")
-    result = run([*LAUNCH, TINY, "output_dir=run", *settings], check=False, **place)
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'train' in open('/proc/self/cmdline').read().split('\\0'): os._exit(0)"
+    )
+    result = run([*LAUNCH, TINY, "output_dir=run", f"launch.env.PYTHONPATH={tmp_path}"], check=False, **place)
     assert (result.returncode, "before the run was done" in result.stdout) == (1, True)
 
 
@@ -92,9 +93,11 @@ def test_after_the_launcher_is_killed_the_next_one_names_the_job(tmp_path, place
 
 def test_a_dry_run_of_the_flagship_prints_its_scripts_and_writes_nothing(tmp_path, place):
     (tmp_path / "mine.yaml").write_text(f"extends: [recipes/qwen3_moe_nvfp4_rl.yaml, {ROOT}/launch/sites/example.yaml]")
-    script = run([*LAUNCH, "mine.yaml", "--dry-run", "launch.slurm.time=0:30:00"], **place).stdout
+    offline = ["launch.env.HF_HUB_OFFLINE=1", f"launch.env.HF_HOME={tmp_path}/hub"]
+    script = run([*LAUNCH, "mine.yaml", "--dry-run", "launch.slurm.time=0:30:00", *offline], **place).stdout
     assert "#SBATCH --time=0:30:00\n" in script
     assert "--container-image /shared/images/nvfp4-rl.sqsh" in script
     assert "--nnodes 2 --nproc-per-node 8" in script
     assert "\nparallel:\n  expert: 8\n" in script
+    assert "Not checked: the inputs on the hub" in script
     assert not (tmp_path / "runs").exists()

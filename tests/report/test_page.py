@@ -41,6 +41,7 @@ def test_a_finished_run_beside_one_in_progress(finished, tmp_path):
     other = shutil.copytree(finished, finished.with_name("<b>other"))
     (other / "recipe.yaml").write_text((finished / "recipe.yaml").read_text().replace("seed: 1", "seed: 7"))
     spike = records(finished)[0] | {"grad_norm": 123.0, "spike": {"lm_head": 120.0}, "logprob_gap_max": None}
+    spike |= {"memory_gib_train": 70.0, f"reward/{HOSTILE}": 0.5}
     (other / "metrics.jsonl").write_text(json.dumps(spike) + '\n{"step": 2, "rew')
     (other / "episodes.jsonl").write_text(json.dumps(records(finished, "episodes")[0] | {"response": HOSTILE}) + "\n")
 
@@ -52,7 +53,9 @@ def test_a_finished_run_beside_one_in_progress(finished, tmp_path):
     assert page.after("Largest parts", 3) == ["1", "123", "lm_head"]
     assert page.after("mlp.experts.down_proj", 2) == ["0", "nvfp4"]
     assert HOSTILE in page.texts
-    assert page.tags.count("svg") == 6
+    titles = ["Entropy", "Response length", "Truncated share", "Clipped share", "Seconds in each phase: first"]
+    assert {*titles, "weight update", "GPU memory in GiB: <b>other", f"Field {HOSTILE}"} <= set(page.texts)
+    assert "GPU memory in GiB: first" not in page.texts
     assert not {"script", "img", "link", "b"} & set(page.tags)
 
 

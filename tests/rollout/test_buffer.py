@@ -1,16 +1,20 @@
 """Which groups make up a step, with samplers whose episodes take as long as the test says."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.data.task import Task
+from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.task import HeldOutSet, Task, TrainingSet
+from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.jobs.assembly import build_buffer
-from nvfp4_rl.rollout.episodes import Group, Trajectory
+from nvfp4_rl.rollout.episodes import FailedEpisode, Group, Trajectory
+from nvfp4_rl.rollout.summaries import eval_metrics
 from tests.processes import TINY
 
-TASK = Task([Problem(str(number), "") for number in range(6)], [])
+TASK = Task([TrainingSet(Origin(), [Problem(str(number), "") for number in range(6)])])
 
 
 class Scripted:
@@ -46,14 +50,14 @@ def test_each_epoch_has_every_problem_once_and_a_restart_keeps_the_order():
 
 def test_uniform_groups_are_replaced():
     recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true"])
-    groups, dropped = build_buffer(recipe, TASK, Scripted(uniform=lambda number: number in (1, 2, 4))).collect(0)
-    assert (numbers(groups), dropped) == ([0, 3, 5, 6], 3)
+    groups, left_out = build_buffer(recipe, TASK, Scripted(uniform=lambda number: number in (1, 2, 4))).collect(0)
+    assert (numbers(groups), left_out["dropped_groups"]) == ([0, 3, 5, 6], 3)
 
 
 def test_refilling_ends_when_every_group_is_uniform():
     recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true", "algorithm.max_refills=2"])
-    groups, dropped = build_buffer(recipe, TASK, Scripted(uniform=lambda _: True)).collect(0)
-    assert (len(groups), dropped) == (4, 8)
+    groups, left_out = build_buffer(recipe, TASK, Scripted(uniform=lambda _: True)).collect(0)
+    assert (len(groups), left_out["dropped_groups"]) == (4, 8)
 
 
 @given(st.lists(st.sampled_from([1, 2, 3, 50]), min_size=1, max_size=9), st.integers(1, 4), st.integers(4, 12))
@@ -68,3 +72,44 @@ def test_staleness_and_work_in_flight_are_bounded_and_no_problem_is_lost(duratio
         assert all(samplers.version - group.trajectories[0].versions[0] <= bound for group in groups)
         used += numbers(groups)
     assert sorted(used + buffer.state()["unused"]) == list(range(buffer.state()["next"]))
+
+
+class Failing(Scripted):
+    def __init__(self, failures):
+        super().__init__()
+        self.failures = failures
+
+    def wait(self):
+        [group] = super().wait()
+        count = self.failures(group.assignment.number)
+        rewards = range(group.assignment.samples - count)
+        trajectories = [Trajectory("policy", sampled=[1], reward=reward) for reward in rewards]
+        return [Group(group.assignment, trajectories, [FailedEpisode("it broke", [])] * count)]
+
+
+def test_failed_episodes_are_counted_and_a_group_without_any_other_is_replaced(caplog):
+    buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: {0: 4, 2: 1}.get(number, 0)))
+    groups, left_out = buffer.collect(0)
+    assert (numbers(groups), left_out["failed_episodes"]) == ([1, 2, 3, 4], 5)
+    assert "5 of 20 episodes in this step failed. In the first, it broke" in caplog.text
+    assert buffer.collect(1)[1]["failed_episodes"] == 0
+
+
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_too_many_failures_stop_the_job(share):
+    buffer = build_buffer(load_recipe(TINY, [f"data.max_failed_share={share}"]), TASK, Failing(lambda _: 4))
+    with pytest.raises(Stopped) as stopped:
+        buffer.collect(0)
+    assert str(stopped.value.failure).startswith(f"data.max_failed_share: it is {share}, and")
+
+
+def test_each_evaluation_set_has_its_own_samples_and_figures():
+    problems = TASK.training[0].problems
+    sets = [HeldOutSet(Origin("a"), problems[:2], samples=4), HeldOutSet(Origin("b"), problems[:3], samples=2)]
+    buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: int(number == 0)))
+    metrics = eval_metrics(buffer.evaluate(sets, 1.0, step=0))
+    # Each problem's first response is wrong. The first problem of each set has lost its last.
+    expected = {"accuracy/a": (2 / 3 + 3 / 4) / 2, "accuracy/b": 1 / 3, "pass@2/b": 1, "pass@4/a": 1, "problems/b": 3}
+    expected |= {"accuracy": (17 / 24 + 1 / 3) / 2, "problems": 5, "failed_episodes": 2}
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected)
+    assert "pass@4" not in metrics

@@ -1,30 +1,60 @@
-from functools import partial
+import json
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 import torch
 
-from nvfp4_rl import Message, Problem, Turn
+from nvfp4_rl import Problem, Turn
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.envs import nim
+from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.engine.requests import Completion
+from nvfp4_rl.envs import calculator, nim
+from nvfp4_rl.envs.scoring import Scoring
+from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Rules
+from nvfp4_rl.rollout.episodes import Assignment
+from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from tests.models import QWEN3, random_model, sampler_for
+from tests.rollout import environments
 
 BYTES = QWEN3 | {"vocab_size": 257}
 CHAT = Chat(byte_tokenizer(), frozenset({256}), template=False)
+HI = Problem("hi", "")
 
 
-def start(world, environment, model=None, samples=1, max_tokens=4, **options):
-    sampler = sampler_for(world, model or random_model(world, BYTES), **options)
-    runner = EpisodeRunner(sampler, CHAT, {False: Rules(environment, max_tokens, sampler.limits.max_length)})
-    runner.start(Assignment(0, Problem("hi", ""), samples, 1.0, seed=0))
-    return runner
+def playing(name, **kwargs):
+    return Scoring(
+        environment=name if name in ("nim", "calculator") else f"{environments.__file__}:{name}", kwargs=kwargs
+    )
+
+
+def scoring_by(name, **kwargs):
+    return Scoring(((f"{environments.__file__}:{name}", 1.0),), kwargs=kwargs)
+
+
+@pytest.fixture
+def start(world):
+    started = []
+
+    def start(scoring, samples=1, problem=HI, chat=CHAT, sampler=None, max_tokens=4, concurrency=4, **options):
+        sampler = sampler or sampler_for(world, random_model(world, BYTES))
+        rules = {False: Rules(max_tokens, sampler.limits.max_length), True: Rules(7, 9)}
+        workers = Workers([scoring], concurrency, timeout=3600)
+        runner = EpisodeRunner(sampler, chat, workers, rules, steps=1, skip_failures=options.pop("skip", False))
+        origin = Origin("", scoring, options.pop("system_prompt", None))
+        runner.start(Assignment(0, problem, samples, 1.0, seed=0, origin=origin, **options))
+        started.append(runner)
+        return runner
+
+    yield start
+    for runner in started:
+        runner.close()
 
 
 def finish(runner):
@@ -33,16 +63,13 @@ def finish(runner):
     return groups[0]
 
 
-def test_two_seats_have_their_own_tokens_and_rewards(world):
-    heard = []
+def heard_by(trajectory):
+    return json.loads(trajectory.fields["heard"])
 
-    def relay(problem, rng):
-        heard.append((yield Turn(problem.prompt, "a")))
-        heard.append((yield Turn([Message("user", "bb")], "b")))
-        heard.append((yield Turn("ccc", "a")))
-        return {"a": 1, "b": 0.5, "a seat that the environment played": 0}
 
-    a, b = finish(start(world, relay)).trajectories
+def test_two_seats_have_their_own_tokens_and_rewards(start):
+    a, b = finish(start(playing("relay"))).trajectories
+    heard = heard_by(a)
     assert (a.seat, a.reward, a.sampled) == ("a", 1, [2, 3, 4, 5, 9, 10, 11, 12])
     assert (b.seat, b.reward, b.sampled) == ("b", 0.5, [2, 3, 4, 5])
     assert heard == [CHAT.reply(tokens) for tokens in (a.tokens[2:6], b.tokens[2:], a.tokens[9:])]
@@ -50,20 +77,25 @@ def test_two_seats_have_their_own_tokens_and_rewards(world):
     assert CHAT.tokenizer.encode(heard[0]) != a.tokens[2:6]  # random bytes are no UTF-8, and still they are kept
 
 
-def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sampled_with(world):
-    def long_talk(problem, rng):
-        for _ in range(10):
-            yield Turn("go on")
-        return {"policy": 0}
-
+def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sampled_with(world, start):
     models = [random_model(world, BYTES, seed=seed) for seed in range(3)]
-    runner, version, first_routes = (start(world, long_talk, models[0], max_tokens=3, record_routes=True), 0, None)
-    while not (groups := runner.step()):
+    sampler = sampler_for(world, models[0], record_routes=True)
+    runner = start(playing("talk", text="go on", turns=10), sampler=sampler, max_tokens=3)
+    version, first_routes = 0, None
+    step = sampler.step
+
+    def step_and_update():
+        nonlocal version, first_routes
+        finished = step()
         if first_routes is None:
-            first_routes = np.stack(next(iter(runner.sampler.scheduler.running)).routes)
-        update_sampler(runner.sampler, models[(version := version + 1) % 3], version)
-    (trajectory,) = groups[0].trajectories
-    assert trajectory.versions == list(range(version + 1))
+            first_routes = np.stack(next(iter(sampler.scheduler.running)).routes)
+        version += 1
+        update_sampler(sampler, models[version % 3], version)
+        return finished
+
+    sampler.step = step_and_update
+    (trajectory,) = finish(runner).trajectories
+    assert trajectory.versions == list(range(version))
     assert version >= 24
     assert np.array_equal(trajectory.routes[: len(first_routes)], first_routes)
 
@@ -73,34 +105,33 @@ def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sam
     assert matches.T.nonzero()[:, 1].tolist() == [version % 3 for version in trajectory.versions]
 
 
-def test_a_seat_without_room_gives_empty_replies(world):
-    def talk(problem, rng):
-        replies = []
-        for _ in range(4):
-            replies.append((yield Turn("12345")))
-        return {"policy": replies.count("")}
-
-    (trajectory,) = finish(start(world, talk, max_length=16)).trajectories
-    assert (len(trajectory.tokens), trajectory.truncated, trajectory.reward) == (16, True, 2)
+def test_a_seat_without_room_gives_empty_replies(world, start):
+    cramped = sampler_for(world, random_model(world, BYTES), max_length=16)
+    (trajectory,) = finish(start(playing("talk", text="12345", turns=4), sampler=cramped)).trajectories
+    assert (len(trajectory.tokens), trajectory.truncated, heard_by(trajectory).count("")) == (16, True, 2)
 
 
 @pytest.mark.parametrize(
     ("turn", "rewards", "message"),
     [
         ("hi", {"policy": 1}, "must yield nvfp4_rl.Turn"),
-        (Turn("hi"), 1.0, "seat 'policy' needs a finite number"),
-        (Turn("hi"), {"policy": float("nan")}, "seat 'policy' needs a finite number"),
+        (Turn("hi"), "1", "seat 'policy' needs a finite number"),
+        (Turn("hi"), {"policy": float("inf")}, "seat 'policy' needs a finite number"),
         (Turn("hi", "a"), {"b": 1}, "seat 'a' needs a finite number"),
         (Turn("x" * 300), {}, "rollout.max_episode_tokens"),
+        (Turn([{"role": "user"}]), {}, "seat 'policy' has a message without text"),
+        (Turn("hi", tools=["add"]), {}, "tools must be a list of JSON schemas"),
     ],
 )
-def test_a_faulty_environment_is_explained(world, turn, rewards, message):
-    def faulty(problem, rng):
-        yield turn
-        return rewards
-
+def test_a_faulty_environment_is_explained(start, turn, rewards, message):
     with pytest.raises(UserError, match=message):
-        finish(start(world, faulty))
+        finish(start(playing("scripted", turn=turn, rewards=rewards)))
+
+
+def test_a_turn_may_be_plain_dicts_and_gets_the_system_prompt(start):
+    scoring = playing("scripted", turn=Turn([{"role": "user", "content": "hi"}]), rewards=1)
+    (trajectory,) = finish(start(scoring, chat=replace(CHAT, template=True), system_prompt="Be kind.")).trajectories
+    assert CHAT.tokenizer.decode(trajectory.tokens[: trajectory.sampled[0]]) == "s:Be kind.<|end|>u:hi<|end|>a:"
 
 
 @pytest.mark.parametrize(("moves", "winner"), [("311", "first"), ("23", "second"), ("33", "first"), ("x", "second")])
@@ -113,45 +144,80 @@ def test_nim_from_five_stones(moves, winner):
     assert end.value.value == {"first": winner == "first", "second": winner == "second"}
 
 
-def test_against_the_fixed_opponent_the_policy_has_one_seat(world):
-    rules = Rules(partial(nim.play, opponent="random"), max_tokens=2, max_length=256)
-    runner = EpisodeRunner(sampler_for(world, random_model(world, BYTES)), CHAT, {True: rules})
-    runner.start(Assignment(0, Problem("9", ""), 12, 1.0, seed=0, evaluating=True))
-    trajectories = finish(runner).trajectories
+def test_against_the_fixed_opponent_the_policy_has_one_seat(start):
+    trajectories = finish(start(playing("nim", opponent="random"), 12, Problem("9", ""), max_tokens=2)).trajectories
     assert len(trajectories) == 12
     assert {trajectory.seat for trajectory in trajectories} == {"first", "second"}
 
 
-def test_evaluation_has_a_length_of_its_own(world):
-    def talk(problem, rng):
-        yield Turn(problem.prompt)
-        return {"policy": 0}
-
-    endless = Chat(byte_tokenizer(), frozenset(), template=False)
-    rules = {False: Rules(talk, max_tokens=3, max_length=5), True: Rules(talk, max_tokens=7, max_length=9)}
-    runner = EpisodeRunner(sampler_for(world, random_model(world, BYTES)), endless, rules)
-    for evaluating, length in ((False, 3), (True, 7)):
-        runner.start(Assignment(0, Problem("hi", ""), 1, 1.0, seed=0, evaluating=evaluating))
-        assert len(finish(runner).trajectories[0].sampled) == length
+@pytest.mark.parametrize(("evaluating", "length"), [(False, 3), (True, 7)])
+def test_evaluation_has_a_length_of_its_own(start, evaluating, length):
+    runner = start(Origin().scoring, chat=replace(CHAT, stop_tokens=frozenset()), max_tokens=3, evaluating=evaluating)
+    assert len(finish(runner).trajectories[0].sampled) == length
 
 
-def test_the_reward_sees_that_a_prompts_thought_never_closed(world):
-    heard = []
-
-    def listen(problem, rng):
-        heard.append((yield Turn("Assistant: <think>")))
-        heard.append((yield Turn("And now?")))
-        return {"policy": 0}
-
-    finish(start(world, listen))
-    assert [reply.startswith("<think>") for reply in heard] == [True, False]
+def test_the_reward_sees_that_a_prompts_thought_never_closed(start):
+    (trajectory,) = finish(start(playing("thinking"))).trajectories
+    assert [reply.startswith("<think>") for reply in heard_by(trajectory)] == [True, False]
 
 
-def test_accuracy_counts_episodes_and_not_seats(world):
-    def solver_and_checker(problem, rng):
-        yield Turn(problem.prompt, "solver")
-        yield Turn("is it right?", "checker")
-        return {"solver": 0, "checker": 1}
-
-    metrics = eval_metrics([finish(start(world, solver_and_checker, samples=2))], samples=2)
+def test_accuracy_counts_episodes_and_each_seat_has_figures_of_its_own(start):
+    metrics = eval_metrics({"": [finish(start(playing("solver_and_checker"), samples=2))]})
     assert (metrics["accuracy"], metrics["pass@2"], metrics["reward"]) == (0, 0, 0.5)
+    assert (metrics["seat_pass@2/solver"], metrics["seat_pass@2/checker"]) == (0, 1)
+
+
+def test_a_stop_string_ends_a_reply_without_truncating_it(start):
+    (free,) = finish(start(Origin().scoring, max_tokens=40)).trajectories
+    stop = next(text for text in map(CHAT.tokenizer.decode, free.tokens[5:]) if text.isascii())
+    (stopped,) = finish(start(Origin().scoring, max_tokens=40, chat=replace(CHAT, stop_strings=[stop]))).trajectories
+    assert stopped.tokens == free.tokens[: free.tokens.index(CHAT.tokenizer.encode(stop)[0], 2) + 1]
+    assert (free.truncated, stopped.truncated) == (True, False)
+
+
+def test_a_tools_result_comes_back_as_a_message_and_gets_no_loss(world, start, monkeypatch):
+    call = '<tool_call>{"name":  "mul", "arguments": {"b": 3, "a": 7}}</tool_call>'
+    script = iter(CHAT.tokenizer.encode(f"{call}<|end|>21<|end|>"))
+    sampler = sampler_for(world, random_model(world, BYTES))
+    add = Completion.add
+    monkeypatch.setattr(Completion, "add", lambda completion, _, *rest: add(completion, next(script), *rest))
+    problem = replace(calculator.problems("test")[0], prompt="7*3", answer="21")
+    runner = start(playing("calculator"), 1, problem, replace(CHAT, template=True), sampler, max_tokens=99)
+    (trajectory,) = finish(runner).trajectories
+    assert CHAT.tokenizer.decode(trajectory.tokens) == f"add mul u:7*3<|end|>a:{call}<|end|>t:21<|end|>a:21<|end|>"
+    assert (
+        CHAT.tokenizer.decode([trajectory.tokens[place] for place in trajectory.sampled]) == f"{call}<|end|>21<|end|>"
+    )
+    assert (trajectory.reward, trajectory.fields) == (1, {"tool_calls": 1})
+
+
+def test_decoding_goes_on_while_a_reward_waits(start, tmp_path):
+    """The first problem's reward returns only when the second, which starts after it is called, has been scored."""
+    scoring = scoring_by("waiting_for_the_other", folder=str(tmp_path))
+    runner = start(scoring, problem=Problem("hi", "waits"))
+    while not (tmp_path / "waiting").exists():
+        assert not runner.step()
+    runner.start(Assignment(1, Problem("ho", "frees"), 1, 1.0, seed=0, origin=Origin("", scoring)))
+    groups = []
+    while runner.busy:
+        groups += runner.step()
+    assert sorted(group.assignment.number for group in groups) == [0, 1]
+
+
+def test_the_order_in_which_calls_finish_changes_nothing(start):
+    def played(concurrency):
+        group = finish(start(playing("jittery"), samples=6, concurrency=concurrency))
+        return [(trajectory.tokens, trajectory.logprobs, trajectory.reward) for trajectory in group.trajectories]
+
+    assert played(1) == played(6) == played(3)
+
+
+def test_an_episode_that_shared_a_process_with_a_crash_is_played_again(start):
+    sound = finish(start(playing("crashing", doomed=None), samples=4))
+    doomed = sound.trajectories[2].reward
+    group = finish(start(playing("crashing", doomed=doomed), samples=4, concurrency=1, skip=True))
+    assert [(t.sample, t.tokens) for t in group.trajectories] == [
+        (t.sample, t.tokens) for t in sound.trajectories if t.sample != 2
+    ]
+    [failure] = group.failures
+    assert failure.cause.endswith("its process exited with status 3.")

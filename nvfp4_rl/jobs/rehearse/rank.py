@@ -86,7 +86,7 @@ def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[
         load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
         _spread_routing(model)
     rollout = recipe.rollout
-    problems = stand_ins.TASK.train[: recipe.prompts_per_sampler]
+    problems = stand_ins.PROBLEMS[: recipe.prompts_per_sampler]
     assignments = [
         Assignment(n, problem, rollout.samples, rollout.temperature, 0) for n, problem in enumerate(problems)
     ]

@@ -1,6 +1,6 @@
 """Stand-ins for the task, and for the other ranks' share of a step's episodes and scores."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -10,18 +10,21 @@ import torch
 
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.task import Task
+from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.task import Task, TrainingSet
 from nvfp4_rl.engine.sampler import Sampler
-from nvfp4_rl.envs.environments import Episode, Turn
-from nvfp4_rl.envs.problem import Message, Problem
+from nvfp4_rl.envs.problem import Problem, Prompt, Tools
+from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.episodes import Assignment, EpisodeRunner, Group, Rules
+from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.weight_updates import gather_weights, update_sampler
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes, Scores
 
-TASK = Task([Problem(str(number), "") for number in range(1 << 12)], held_out=[])
+PROBLEMS = [Problem(str(number), "") for number in range(1 << 12)]
+TASK = Task([TrainingSet(Origin(), PROBLEMS)])
 
 
 def sequence_shape(recipe: Recipe) -> tuple[int, int]:
@@ -36,26 +39,24 @@ def sequence_shape(recipe: Recipe) -> tuple[int, int]:
 
 
 def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
-    """Every response runs to its limit, and every group has two rewards, so that none is dropped."""
+    """Every response runs to its limit."""
     prompt, response = sequence_shape(recipe)
-    episodes: Counter[Problem] = Counter()
-
-    def environment(problem: Problem, _: Random) -> Episode:
-        episodes[problem] += 1
-        reward = episodes[problem] % 2
-        yield Turn(problem.prompt)
-        return {"policy": reward}
-
-    chat = _RandomPrompts(None, frozenset(), length=prompt, vocabulary=sampler.model.blueprint.spec.vocabulary)
-    return EpisodeRunner(sampler, chat, {False: Rules(environment, response, prompt + response)})
+    vocabulary = sampler.model.blueprint.spec.vocabulary
+    chat = _RandomPrompts(None, frozenset(), template=False, length=prompt, vocabulary=vocabulary)
+    workers = Workers([Origin().scoring], recipe.data.concurrency, recipe.data.timeout)
+    return EpisodeRunner(sampler, chat, workers, {False: Rules(response, prompt + response)}, recipe.steps)
 
 
 def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Group]:
+    """Every group gets two rewards, so that none is dropped."""
     for assignment in assignments:
         runner.start(assignment)
     groups = []
     while runner.busy:
         groups += runner.step()
+    for group in groups:
+        for trajectory in group.trajectories:
+            trajectory.reward = trajectory.sample % 2
     return sorted(groups, key=lambda group: group.assignment.number)
 
 
@@ -64,10 +65,10 @@ class _RandomPrompts(Chat):
     length: int
     vocabulary: int
 
-    def opening(self, messages: str | Sequence[Message]) -> list[int]:
+    def opening(self, messages: Prompt, tools: Tools = ()) -> list[int]:
         return Random(str(messages)).choices(range(self.vocabulary), k=self.length)
 
-    def reply_to(self, messages: str | Sequence[Message], tokens: list[int]) -> str:
+    def reply(self, tokens: list[int], special_tokens: bool = True) -> str:
         return ""
 
 

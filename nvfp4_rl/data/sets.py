@@ -1,0 +1,101 @@
+"""One source of a recipe, loaded: its problems as the model will see them, and how they are scored."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nvfp4_rl.config.data import Data, Source
+from nvfp4_rl.data.chat import Chat, with_system_prompt
+from nvfp4_rl.data.generated import GENERATORS
+from nvfp4_rl.data.problems import load_problems
+from nvfp4_rl.data.rows import Reading
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.errors import SettingError, UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a sampler needs to know of a problem's set."""
+
+    name: str = ""
+    scoring: Scoring = Scoring((("checksum", 1.0),))  # noqa: RUF009 (it is frozen)
+    system_prompt: str | None = None
+
+
+def scoring_of(source: Source, further_kwargs: Mapping[str, Any]) -> Scoring:
+    kwargs = {**(source.environment_kwargs or {}), **further_kwargs}
+    if source.environment:
+        return Scoring(environment=source.environment, kwargs=kwargs, key=source.key("environment"))
+    if source.reward is None:
+        raise SettingError(source.key("reward_weights"), "needs a `reward` beside it.")
+    names = [source.reward] if isinstance(source.reward, str) else source.reward
+    weights = source.reward_weights or [1.0] * len(names)
+    if len(weights) != len(names):
+        raise SettingError(source.key("reward_weights"), f"has {len(weights)} weights for {len(names)} functions.")
+    return Scoring(tuple(zip(names, weights, strict=True)), kwargs=kwargs, key=source.key("reward"))
+
+
+def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ...]:
+    """Return all that a run may use. A part of any training set may be held out."""
+    training = data.training_sets().values()
+    evaluation = data.evaluation_sets().values()
+    scorings = [scoring_of(source, {}) for source in training]
+    scorings += [scoring_of(source, eval_kwargs) for source in (*training, *evaluation)]
+    return tuple(dict.fromkeys(scorings))
+
+
+def reading_for(scoring: Scoring, habits: Habits, raw_answers: bool, as_version_1: bool) -> Reading:
+    if as_version_1:
+        return Reading("reduced", as_version_1=True)
+    match scoring.rewards:
+        case [("math", _)]:
+            return Reading("math")
+        case [("exact", _)]:
+            return Reading("exact")
+    reduces = habits.reduces_answer and not raw_answers and not scoring.is_shipped
+    return Reading("reduced" if reduces else "written", habits.reads_row, habits.columns)
+
+
+def read_source(source: Source, reading: Reading, evaluating: bool) -> list[Problem]:
+    if source.path in GENERATORS:
+        return GENERATORS[source.path].problems("test" if evaluating else "train")
+    return load_problems(source, reading, evaluating)
+
+
+def with_instruction(problem: Problem, instruction: str | None, on_messages: bool) -> Problem:
+    prompt = problem.prompt
+    if not instruction or not (on_messages or isinstance(prompt, str)):
+        return problem
+    if isinstance(prompt, str):
+        return replace(problem, prompt=prompt + instruction)
+    users = [number for number, message in enumerate(prompt) if message.role == "user"]
+    if not users:
+        raise SettingError("data.instruction", f"there is no message from the user to append it to in {prompt!r:.200}.")
+    last = users[-1]
+    instructed = replace(prompt[last], content=prompt[last].content + instruction)
+    return replace(problem, prompt=(*prompt[:last], instructed, *prompt[last + 1 :]))
+
+
+def that_fit(problems: Sequence[Problem], source: Source, chat: Chat, max_tokens: int) -> list[Problem]:
+    """Leave out overlong prompts, and refuse any that the chat template would not pass on."""
+    if any(problem.tools for problem in problems) and not chat.shows_tools:
+        logger.warning(f"{source.path} has tools, which the model will not see: no chat template shows them.")
+        problems = [replace(problem, tools=()) for problem in problems]
+    fitting = []
+    for problem in problems:
+        try:
+            tokens = chat.opening(with_system_prompt(problem.prompt, source.system_prompt), problem.tools)
+        except UserError as error:
+            raise SettingError(source.key("path"), f"{error} The prompt is {problem.prompt!r:.200}.") from None
+        if len(tokens) <= max_tokens:
+            fitting.append(problem)
+    if not fitting:
+        raise SettingError("data.max_prompt_tokens", f"every prompt in {source.path} has more tokens than this.")
+    if overlong := len(problems) - len(fitting):
+        limit = f"data.max_prompt_tokens={max_tokens}"
+        logger.warning(f"{source.path}: left out {overlong:,} of {len(problems):,} prompts, which exceed {limit}.")
+    return fitting

@@ -1,0 +1,191 @@
+"""How each framework calls a reward. A function's parameter names tell which one it was written for."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.envs.results import Fields, plain_fields, score_and_fields
+from nvfp4_rl.errors import UserError
+
+type Score = tuple[float | None, Fields]  # None where the function does not apply
+type Finish = Callable[[Any], Any]  # gives a plain value back, and awaits any other
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    without_special_tokens: str  # which is what verl and TRL pass
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """Where and when a problem is played."""
+
+    source: str
+    step: int
+    steps: int
+
+
+class Reward:
+    """`f(response, answer)`, which may also ask for `row`."""
+
+    signature = "(response, answer)"
+    batched = False
+    reads_row = True
+
+    def __init__(self, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._function = function
+        self._kwargs = kwargs
+        self._signature = inspect.signature(function)
+        self._parameters = self._signature.parameters
+        try:
+            self._check()
+        except TypeError as error:
+            raise UserError(f"it is called with {self.signature}: {error}.") from None
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the data must have."""
+        return []
+
+    def scores(
+        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
+    ) -> list[Score]:
+        return [score_and_fields(finish(self._call(problem, response, occasion))) for response in responses]
+
+    def _check(self) -> None:
+        further = list(self._parameters.values())[2:]
+        self.reads_row = "row" not in self._kwargs and any(p.name == "row" and p.default is p.empty for p in further)
+        self._signature.bind(None, None, **self._own_keywords({}))
+
+    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
+        return self._function(response.text, problem.answer, **self._own_keywords(problem.row))
+
+    def _own_keywords(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._kwargs, "row": row} if self.reads_row else dict(self._kwargs)
+
+    def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keywords that the function has a place for, and the recipe's."""
+        takes_all = _takes_any_keyword(self._parameters)
+        return {name: value for name, value in offered.items() if takes_all or name in self._parameters} | {
+            **self._kwargs
+        }
+
+
+class VerlReward(Reward):
+    signature = "verl's (data_source, solution_str, ground_truth, extra_info)"
+
+    def _check(self) -> None:
+        self._signature.bind(
+            **self._accepted(dict.fromkeys(["data_source", "solution_str", "ground_truth", "extra_info"]))
+        )
+
+    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
+        row = problem.row
+        reward_model = row.get("reward_model")
+        extra_info = row.get("extra_info") or {}
+        if isinstance(extra_info, Mapping):
+            extra_info = {**extra_info, "num_turns": 2, "rollout_reward_scores": {}}  # verl counts the prompt as one
+        offered = {
+            "data_source": row.get("data_source", occasion.source),
+            "solution_str": response.without_special_tokens,
+            "ground_truth": (reward_model if isinstance(reward_model, Mapping) else {}).get(
+                "ground_truth", problem.answer
+            ),
+            "extra_info": extra_info,
+        }
+        return self._function(**self._accepted(offered))
+
+
+class SlimeReward(Reward):
+    signature = "slime's (args, sample)"
+
+    def _check(self) -> None:
+        self._signature.bind(None, None)
+
+    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
+        sample = SimpleNamespace(
+            prompt=_plain_prompt(problem),
+            response=response.text,
+            response_length=len(response.tokens),
+            label=problem.row.get("label", problem.answer),
+            metadata=problem.row.get("metadata") or {},
+        )
+        return self._function(SimpleNamespace(**self._kwargs), sample)
+
+
+class TrlReward(Reward):
+    """Its batch is one problem's samples, so that no timing decides which are scored together."""
+
+    signature = "TRL's (prompts, completions, completion_ids, COLUMNS...)"
+    batched = True
+    _OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+    @property
+    def columns(self) -> list[str]:
+        named = (p for p in self._parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return [p.name for p in named if p.default is p.empty and p.name not in (*self._OFFERED, *self._kwargs)]
+
+    def scores(
+        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
+    ) -> list[Score]:
+        count = len(responses)
+        extras: dict[str, Sequence[Any]] = {}
+        metrics: dict[str, list[float]] = {}
+        completions: list[Any] = [response.without_special_tokens for response in responses]
+        if not isinstance(problem.prompt, str):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        offered = dict.fromkeys(self.columns, [None] * count)  # JSON may leave a column out of some rows
+        offered |= {
+            name: [value] * count for name, value in problem.row.items() if name not in ("prompt", "completion")
+        }
+        given = {
+            "prompts": [_plain_prompt(problem) for _ in responses],
+            "completions": completions,
+            "completion_ids": [response.tokens for response in responses],
+            "trainer_state": SimpleNamespace(global_step=occasion.step, max_steps=occasion.steps),
+            "log_extra": lambda column, values: extras.update({column: values}),
+            "log_metric": lambda name, value: metrics.setdefault(name, []).append(value),
+        }
+        returned = finish(self._function(**self._accepted(offered | given)))
+        if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
+            raise UserError(f"{self.name} must return a reward for each of {count} completions, not {returned!r:.200}.")
+        scores: list[Score] = []
+        for index, value in enumerate(returned):
+            score, fields = (None, {}) if value is None else score_and_fields(value)
+            logged = {name: values[index] for name, values in extras.items()}
+            logged |= {name: fmean(values) for name, values in metrics.items()}
+            scores.append((score, fields | plain_fields(logged)))
+        return scores
+
+    def _check(self) -> None:
+        self._signature.bind(**self._accepted(dict.fromkeys([*self._OFFERED, *self.columns])))
+
+
+def reward_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Reward:
+    parameters = inspect.signature(function).parameters
+    takes_all = _takes_any_keyword(parameters)
+    # `f(solution_str, ground_truth)` alone is no function that verl could call, and has always been ours.
+    if "solution_str" in parameters and (takes_all or parameters.keys() & {"data_source", "extra_info"}):
+        return VerlReward(function, kwargs)
+    if parameters.keys() & {"completions", "completion_ids"}:
+        return TrlReward(function, kwargs)
+    if list(parameters)[:2] == ["args", "sample"]:
+        return SlimeReward(function, kwargs)
+    if list(parameters)[:2] == ["args", "samples"]:
+        raise UserError("slime's batched form is not supported. Name the function that scores one sample.")
+    return Reward(function, kwargs)
+
+
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def _plain_prompt(problem: Problem) -> str | list[dict[str, Any]]:
+    return problem.prompt if isinstance(problem.prompt, str) else [message.as_dict() for message in problem.prompt]

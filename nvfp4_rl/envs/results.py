@@ -1,0 +1,57 @@
+"""What a user's function returned, checked and reduced to plain values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+from nvfp4_rl.errors import UserError
+
+type Fields = dict[str, float | str]  # numbers are averaged in the metrics, and texts are saved with the response
+
+
+@dataclass(frozen=True)
+class Result:
+    rewards: dict[str, float]  # by seat
+    fields: Fields = field(default_factory=dict)
+
+
+def episode_result(returned: Any, seats: Sequence[str]) -> Result:
+    if not seats:
+        raise UserError("the environment ended an episode without giving the policy a turn.")
+    if not isinstance(returned, Mapping) and len(seats) == 1:
+        returned = {seats[0]: returned}
+    rewards = {}
+    for seat in seats:
+        reward = finite(returned.get(seat)) if isinstance(returned, Mapping) else None
+        if reward is None:
+            raise UserError(
+                f"seat '{seat}' needs a finite number as its reward, and the episode returned {returned!r:.200}."
+            )
+        rewards[seat] = reward
+    return Result(rewards, plain_fields({name: value for name, value in returned.items() if name not in seats}))
+
+
+def score_and_fields(returned: Any) -> tuple[float, Fields]:
+    """A reward is a number, or a dict that has one under `score`."""
+    fields = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
+    score = finite(fields.pop("score", None))
+    if score is None:
+        raise UserError(f"a reward needs a finite number, or a dict with one under 'score', not {returned!r:.200}.")
+    return score, plain_fields(fields)
+
+
+def plain_fields(values: Mapping[Any, Any]) -> Fields:
+    numbers = {name: finite(value) for name, value in values.items() if value is not None}
+    return {str(name): str(values[name]) if number is None else number for name, number in numbers.items()}
+
+
+def finite(value: Any) -> float | None:
+    """Numbers of NumPy and PyTorch count, and texts do not."""
+    if isinstance(value, str) or not isinstance(value, SupportsFloat):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # such as an array of several
+        return None
+    return number if math.isfinite(number) else None

@@ -1,0 +1,26 @@
+"""The shipped rewards beside `math`."""
+
+import re
+from typing import Any
+
+from nvfp4_rl.envs.math.labels import marked_result, spellings
+
+# In code or Markdown, #### is inside a string or has more lines after it.
+_MARK = re.compile(r"\\(boxed|fbox)|(^|\s)####.*\s*\Z")
+
+
+def exact_reward(response: str, answer: Any) -> float:
+    """The response is the label as written, one of its listed spellings, or a worked solution's marked result."""
+    labels = [answer] if isinstance(answer, str) else []
+    labels += spellings(answer)
+    accepted = {text for label in labels for text in (label.strip(), _solutions_result(label)) if text}
+    return float(response.strip() in accepted)
+
+
+def checksum_reward(response: str, answer: Any) -> float:
+    """For tests of the machinery: a random model meets it half of the time, so every step has a gradient."""
+    return float(sum(response.encode()) % 2)
+
+
+def _solutions_result(label: str) -> str | None:
+    return marked_result(label) if _MARK.search(label) else None

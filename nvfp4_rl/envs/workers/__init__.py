@@ -1,0 +1,1 @@
+"""Users' rewards and environments run in processes of their own, so that none can stall or end a sampler."""

@@ -1,0 +1,49 @@
+"""What a sampler asks of a worker, and what may come back."""
+
+from dataclasses import dataclass
+
+from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.problem import Problem, Reply
+from nvfp4_rl.envs.results import Result
+from nvfp4_rl.envs.scoring import Scoring
+
+
+@dataclass(frozen=True)
+class Score:
+    scoring: Scoring
+    problem: Problem
+    responses: list[Response]
+    occasion: Occasion
+
+
+@dataclass(frozen=True)
+class Begin:
+    episode: int
+    scoring: Scoring
+    problem: Problem
+    seed: str
+
+
+@dataclass(frozen=True)
+class Resume:
+    episode: int
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Abandon:
+    episode: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+
+
+class Lost:
+    """The episode went with its process, through no fault of its own."""
+
+
+type Call = Score | Begin | Resume | Abandon
+type Answer = list[Result] | Turn | Failure | Lost  # a result for each response, or one for an episode that has ended

@@ -1,0 +1,164 @@
+"""The process that workers are forked from. It imports the user's modules once, so that a worker starts at once.
+
+The sampler's own process cannot serve: it has CUDA and threads, which do not survive a fork. `multiprocessing`'s fork
+server cannot either: it runs the main script again in every child, and there is one for the whole process.
+"""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
+
+from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.workers.worker import Worker, loaded
+from nvfp4_rl.errors import UserError
+
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(int(sys.argv[1]))"
+_SECONDS_TO_LEAVE = 5  # for idle workers to flush the user's files
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What importing the user's modules showed."""
+
+    habits: dict[Scoring, Habits]
+    survives_fork: bool  # no thread, pipe or socket was opened, which a fork would lose or share
+    uses_gpu: bool
+
+
+@cache
+def survey(scorings: tuple[Scoring, ...]) -> Survey:
+    """Check the functions and their signatures, without bringing them into this process."""
+    nursery = Nursery()
+    try:
+        return nursery.load(scorings)
+    finally:
+        nursery.close()
+
+
+class Nursery:
+    """The sampler's end. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._lock = threading.Lock()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the job's to handle
+            )
+
+    def load(self, scorings: Sequence[Scoring]) -> Survey:
+        found = self._ask("load", scorings)
+        if isinstance(found, UserError):
+            raise found
+        return found
+
+    def start_worker(self, scorings: Sequence[Scoring]) -> tuple[int, Connection]:
+        """Return its process id and its connection. Its first message says that it has imported `scorings`."""
+        ours, theirs = Pipe()
+        with theirs:
+            return self._ask("start", scorings, theirs), ours
+
+    def end_worker(self, pid: int) -> int:
+        """Kill it with all that it started, and return its exit status: a signal's number if that is negative."""
+        return self._ask("end", pid)
+
+    def close(self) -> None:
+        if self._lock.locked():  # it is still importing, and would not notice
+            self.process.kill()
+        with self._lock:
+            self._connection.close()
+        try:
+            self.process.wait(2 * _SECONDS_TO_LEAVE)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+
+    def _ask(self, what: str, argument: Any, handed: Connection | None = None) -> Any:
+        with self._lock:
+            try:
+                self._connection.send((what, argument))
+                if handed:
+                    send_handle(self._connection, handed.fileno(), self.process.pid)
+                return self._connection.recv()
+            except (EOFError, OSError):
+                raise UserError("the process that imports the rewards and environments has ended.") from None
+
+
+def main(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    workers: set[int] = set()
+    with suppress(EOFError, ConnectionError):  # the sampler has ended, perhaps by force
+        while True:
+            what, argument = connection.recv()
+            if what == "load":
+                connection.send(_load(argument))
+            elif what == "start":
+                workers.add(pid := _fork(connection, argument))
+                connection.send(pid)
+            else:
+                workers.remove(argument)
+                connection.send(_end(argument))
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE
+    for pid in workers:
+        while time.monotonic() < deadline and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            time.sleep(0.005)
+        _end(pid)
+
+
+def _load(scorings: Sequence[Scoring]) -> Survey | UserError:
+    before = _channels()
+    try:
+        habits = {scoring: loaded(scoring).habits for scoring in scorings}
+    except UserError as error:
+        return error
+    torch = sys.modules.get("torch")
+    uses_gpu = torch is not None and torch.cuda.is_initialized()
+    return Survey(habits, threading.active_count() == 1 and _channels() <= before and not uses_gpu, uses_gpu)
+
+
+def _channels() -> set[int]:
+    """Return the open pipes and sockets."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        with suppress(OSError):  # the listing's own is closed by now
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                found.add(descriptor)
+    return found
+
+
+def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
+    descriptor = recv_handle(connection)
+    os.set_inheritable(descriptor, False)
+    if pid := os.fork():
+        os.setpgid(pid, pid)
+        os.close(descriptor)
+        return pid
+    connection.close()
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()  # or every worker would draw the same numbers; `random` sees to that itself
+    sampler = Connection(descriptor)
+    with suppress(ConnectionError):
+        sampler.send(_load(scorings))
+    Worker(sampler).serve()
+    sys.exit()
+
+
+def _end(pid: int) -> int:
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

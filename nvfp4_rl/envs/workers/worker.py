@@ -1,0 +1,94 @@
+"""A worker's life. It takes one call at a time, in its main thread, so signals and thread-shy code work."""
+
+import asyncio
+import inspect
+import pickle
+import sys
+import traceback
+from functools import cache, cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from nvfp4_rl.envs.environments import Play, Turn
+from nvfp4_rl.envs.problem import Reply
+from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Failure, Lost, Resume, Score
+from nvfp4_rl.errors import UserError
+
+loaded = cache(load_scoring)
+
+
+class Worker:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._plays: dict[int, Play] = {}
+
+    def serve(self) -> None:
+        """Until the sampler closes the connection."""
+        while True:
+            try:
+                self._connection.send_bytes(self._pickled_answer(self._next_call()))
+            except (EOFError, ConnectionError):
+                sys.exit()
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, since clients keep their connections in it."""
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        return loop
+
+    def _next_call(self) -> Call:
+        if self._plays:  # their background tasks, such as a connection's pings, go on while the policy writes
+            readable = asyncio.Event()
+            self._loop.add_reader(self._connection.fileno(), readable.set)
+            self._loop.run_until_complete(readable.wait())
+            self._loop.remove_reader(self._connection.fileno())
+        return self._connection.recv()
+
+    def _pickled_answer(self, call: Call) -> bytes:
+        try:
+            return pickle.dumps(self._answer(call))
+        except UserError as error:
+            return pickle.dumps(Failure(str(error)))
+        except BaseException as error:  # even `sys.exit(0)` is a failure
+            return pickle.dumps(Failure(_users_traceback(error)))
+
+    def _answer(self, call: Call) -> Answer:
+        match call:
+            case Score():
+                rewards = loaded(call.scoring)
+                assert isinstance(rewards, Rewards)
+                return rewards.score(call.problem, call.responses, call.occasion, self._finish)
+            case Begin():
+                environment = loaded(call.scoring)
+                assert isinstance(environment, Environment)
+                return self._advance(call.episode, environment.begin(call.problem, Random(call.seed), self._loop), None)
+            case Resume():
+                play = self._plays.pop(call.episode, None)
+                return self._advance(call.episode, play, call.reply) if play else Lost()
+            case Abandon():
+                if play := self._plays.pop(call.episode, None):
+                    play.close()
+                return []
+
+    def _advance(self, episode: int, play: Play, reply: Reply | None) -> Answer:
+        outcome = play.advance(reply)
+        if isinstance(outcome, Turn):
+            self._plays[episode] = play
+            return outcome
+        return [outcome]
+
+    def _finish(self, returned: Any) -> Any:
+        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+def _users_traceback(error: BaseException) -> str:
+    """Without the frames that lead to the user's code."""
+    ours = (str(Path(__file__).parent.parent), str(Path(asyncio.__file__).parent))
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,0 +1,245 @@
+"""Playing episodes on a sampler. Many run at once, and each turn joins the batch as soon as it is ready.
+
+Rewards and environments run in workers. An episode's seeds are its own, so the order of their answers changes nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+from nvfp4_rl.data.chat import Chat, with_system_prompt
+from nvfp4_rl.engine.requests import Completion, Narrowing, Request
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.problem import Reply, Tools
+from nvfp4_rl.envs.results import Result
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
+from nvfp4_rl.envs.workers.pool import Workers
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.rollout.episodes import Assignment, FailedEpisode, Group, Trajectory
+
+_MAX_TURNS_WITHOUT_ROOM = 1000
+_IDLE_SECONDS = 0.01  # with nothing to decode, before the caller may look for signals and new weights
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How episodes are played, in training or in evaluation."""
+
+    max_tokens: int  # of one reply
+    max_length: int  # of all that one seat sees and says
+    narrowing: Narrowing | None = None
+
+
+@dataclass(eq=False)
+class _Episode:
+    assignment: Assignment
+    sample: int
+    peers: list["_Episode"]  # its group, itself included
+    seeds: Random
+    name: int = 0  # that its worker knows it by
+    seats: dict[str, Trajectory] = field(default_factory=dict)
+    tools: dict[str, Tools] = field(default_factory=dict)  # by seat
+    turn: Turn = field(default_factory=lambda: Turn(""))  # the one that waits for its reply
+    tool_calls: int = 0
+    turns_without_room: int = 0
+    response: Response | None = None  # for a reward
+    finished: bool = False
+    failure: str | None = None
+
+    @property
+    def has_environment(self) -> bool:
+        return self.assignment.origin.scoring.environment is not None
+
+
+class EpisodeRunner:
+    def __init__(
+        self,
+        sampler: Sampler,
+        chat: Chat,
+        workers: Workers,
+        rules: Mapping[bool, Rules],
+        steps: int,
+        skip_failures: bool = False,
+    ) -> None:
+        """`rules` are by `Assignment.evaluating`. A failure that is not skipped is a `UserError`."""
+        self.sampler = sampler
+        self._chat = chat
+        self._workers = workers
+        self._rules = rules
+        self._steps = steps
+        self._skip_failures = skip_failures
+        self._names = count()
+        self._groups = 0
+        self._ready: dict[_Episode, list[int]] = {}  # with their prompts
+        self._decoding: dict[Completion, _Episode] = {}
+        self._finished: list[Group] = []
+
+    @property
+    def busy(self) -> bool:
+        return self._groups > 0
+
+    def start(self, assignment: Assignment) -> None:
+        self._groups += 1
+        peers: list[_Episode] = []
+        peers += [_new_episode(assignment, sample, peers) for sample in range(assignment.samples)]
+        for episode in peers:
+            self._begin(episode)
+
+    def step(self) -> list[Group]:
+        """Advance by one token, or wait a moment for a worker. Return the groups that are now complete."""
+        idle = not self.sampler.busy and not self._ready
+        for episodes, answer in self._workers.answers(_IDLE_SECONDS if idle else 0):
+            if episodes:
+                self._take_answer(episodes, answer)
+        self._submit_ready()
+        for completion in self.sampler.step() if self.sampler.busy else []:
+            self._take_completion(self._decoding.pop(completion), completion)
+        finished = self._finished
+        self._finished = []
+        self._groups -= len(finished)
+        return finished
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _begin(self, episode: _Episode) -> None:
+        assignment = episode.assignment
+        if episode.has_environment:
+            episode.name = next(self._names)
+            seed = _seed_of(assignment, episode.sample)
+            self._workers.submit([episode], Begin(episode.name, assignment.origin.scoring, assignment.problem, seed))
+        else:
+            self._take_turn(episode, Turn(assignment.problem.prompt, tools=assignment.problem.tools))
+
+    def _take_answer(self, episodes: list[_Episode], answer: Answer) -> None:
+        first = episodes[0]
+        match answer:
+            case Turn():
+                try:
+                    self._take_turn(first, answer)
+                except UserError as error:
+                    self._workers.submit([], Abandon(first.name))
+                    self._fail(first, str(error))
+            case Lost():
+                first.peers[first.sample] = _new_episode(first.assignment, first.sample, first.peers)
+                self._begin(first.peers[first.sample])
+            case Failure():
+                for episode in episodes:
+                    self._fail(episode, answer.cause)
+            case _:
+                for episode, result in zip(episodes, answer, strict=True):
+                    self._reward(episode, result)
+
+    def _take_turn(self, episode: _Episode, turn: Turn) -> None:
+        """A seat that has no room left gives empty replies."""
+        limit = self._rules[episode.assignment.evaluating].max_length
+        episode.turn = turn
+        if seat := episode.seats.get(turn.seat):
+            if turn.tools and list(turn.tools) != list(episode.tools[turn.seat]):
+                raise UserError(f"seat '{turn.seat}' has other tools than in its first turn, which fixes them.")
+            prompt = seat.tokens + self._chat.continuation(turn.prompt, seat.tokens[-1])
+        else:
+            system_prompt = None if episode.seats else episode.assignment.origin.system_prompt
+            prompt = self._chat.opening(with_system_prompt(turn.prompt, system_prompt), turn.tools)
+            if not 0 < len(prompt) < limit:
+                allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"
+                raise UserError(
+                    f"the first turn of seat '{turn.seat}' has {len(prompt)} tokens; it may have {allowed}."
+                )
+            seat = Trajectory(turn.seat, opened=not episode.seats, sample=episode.sample)
+            episode.seats[turn.seat] = seat
+            episode.tools[turn.seat] = turn.tools
+        if len(prompt) < limit:
+            self._ready[episode] = prompt
+            return
+        episode.turns_without_room += 1
+        if episode.turns_without_room >= _MAX_TURNS_WITHOUT_ROOM:
+            raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
+        seat.truncated = True
+        self._resume(episode, "", truncated=True)
+
+    def _submit_ready(self) -> None:
+        """Equal prompts are prefilled once. For that, a group's first turns wait for each other while others decode."""
+        sharing: dict[tuple[bool, float, tuple[int, ...]], list[_Episode]] = defaultdict(list)
+        for episode in list(self._ready):
+            is_first_turn = not any(seat.tokens for seat in episode.seats.values())
+            if is_first_turn and self.sampler.busy and not all(peer.seats or peer.finished for peer in episode.peers):
+                continue
+            assignment = episode.assignment
+            sharing[assignment.evaluating, assignment.temperature, tuple(self._ready.pop(episode))].append(episode)
+        chat = self._chat
+        for (evaluating, temperature, prompt), episodes in sharing.items():
+            rules = self._rules[evaluating]
+            request = Request(
+                list(prompt),
+                seeds=[episode.seeds.getrandbits(63) for episode in episodes],
+                max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
+                temperature=temperature,
+                stop_tokens=chat.stop_tokens,
+                stop_rule=chat.has_stop_string if chat.stop_strings else None,
+                narrowing=rules.narrowing,
+            )
+            self._decoding.update(zip(self.sampler.submit(request), episodes, strict=True))
+
+    def _take_completion(self, episode: _Episode, completion: Completion) -> None:
+        seat = episode.seats[episode.turn.seat]
+        seat.add(completion)
+        text = self._chat.reply_to(episode.turn.prompt, completion.response)
+        if episode.assignment.evaluating:
+            seat.replies.append(text)
+        if episode.has_environment:
+            self._resume(episode, text, truncated=not completion.stopped)
+            return
+        plain = self._chat.reply(completion.response, special_tokens=False)
+        episode.response = Response(text, plain, completion.response)
+        assignment = episode.assignment
+        scoring = assignment.origin.scoring
+        together = episode.peers if self._workers.habits(scoring).batched else [episode]
+        responses = [each.response for each in together if each.response]
+        if len(responses) == len(together):
+            occasion = Occasion(assignment.origin.name, assignment.step, self._steps)
+            self._workers.submit(together, Score(scoring, assignment.problem, responses, occasion))
+
+    def _resume(self, episode: _Episode, text: str, truncated: bool) -> None:
+        reply = Reply(text)
+        reply.truncated = truncated
+        reply.tool_calls = self._chat.tool_calls(text, episode.tools[episode.turn.seat], episode.tool_calls)
+        episode.tool_calls += len(reply.tool_calls)
+        self._workers.submit([episode], Resume(episode.name, reply))
+
+    def _reward(self, episode: _Episode, result: Result) -> None:
+        for seat in episode.seats.values():
+            seat.reward = result.rewards[seat.seat]
+            seat.fields = result.fields
+        self._finish(episode)
+
+    def _fail(self, episode: _Episode, cause: str) -> None:
+        problem = episode.assignment.problem
+        episode.failure = f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{cause}"
+        if not self._skip_failures:
+            raise UserError(episode.failure)
+        self._finish(episode)
+
+    def _finish(self, episode: _Episode) -> None:
+        episode.finished = True
+        if not all(peer.finished for peer in episode.peers):
+            return
+        group = Group(episode.assignment, [])
+        for peer in episode.peers:
+            if peer.failure:
+                group.failures.append(FailedEpisode(peer.failure, list(peer.seats.values())))
+            else:
+                group.trajectories += peer.seats.values()
+        self._finished.append(group)
+
+
+def _new_episode(assignment: Assignment, sample: int, peers: list[_Episode]) -> _Episode:
+    return _Episode(assignment, sample, peers, Random(f"sampler {_seed_of(assignment, sample)}"))
+
+
+def _seed_of(assignment: Assignment, sample: int) -> str:
+    return f"{assignment.seed} {assignment.evaluating} {assignment.number} {sample}"

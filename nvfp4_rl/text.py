@@ -1,0 +1,14 @@
+"""The one place where a user's file becomes text."""
+
+import webencodings
+
+from nvfp4_rl.errors import UserError
+
+
+def decoded(content: bytes) -> str:
+    """Read UTF-8, or the UTF-16 that a byte-order mark announces. Other encodings cannot be told apart."""
+    try:
+        return webencodings.decode(content, "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"line {line} has bytes that are not {error.encoding.upper()}. Save it as UTF-8.") from None

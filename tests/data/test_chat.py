@@ -1,0 +1,159 @@
+"""Chat templates, tool calls and stop strings."""
+
+import datetime
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4_rl import Message, ToolCall, math_reward
+from nvfp4_rl.data.chat import Chat, byte_tokenizer, with_system_prompt
+from nvfp4_rl.errors import UserError
+from tests.data.files import PLAIN, load, write
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ mood }}{% endif %}"
+)
+# As Qwen3's does, it passes over a role that it does not know.
+KNOWN_ROLES = "{% for m in messages if m.role in ('system', 'user') %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+CALL_FORMATS = {
+    "JSON in tags": "<tool_call>{{ call.function | tojson }}</tool_call>",
+    "a list": "[TOOL_CALLS][{{ call.function | tojson }}]",
+    "parameters in tags": (
+        "<tool_call><function={{ call.function.name }}>{% for name, value in call.function.arguments.items() %}"
+        "<parameter={{ name }}>\n{{ value }}\n</parameter>{% endfor %}</function></tool_call>"
+    ),
+}
+SCHEMA = {"properties": {"text": {"type": "string"}, "times": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "say", "parameters": SCHEMA}}]
+
+
+def chat_with(template, **options):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    return Chat(tokenizer, frozenset({256}), **options)
+
+
+def with_calls(call_format):
+    return chat_with(
+        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        f"{{% for call in m.tool_calls or [] %}}{call_format}{{% endfor %}}<|end|>{{% endfor %}}"
+    )
+
+
+def opening(chat, *arguments):
+    return chat.tokenizer.decode(chat.opening(*arguments))
+
+
+def test_a_developers_message_reaches_the_model():
+    prompt = [Message("developer", "Be brief."), Message("user", "Q")]
+    assert opening(chat_with(KNOWN_ROLES), prompt) == "[system]Be brief.[user]Q"
+    assert opening(chat_with(TEMPLATE), prompt).startswith("[developer]Be brief.")
+
+
+def test_tool_calls_in_a_prompt_reach_the_model_or_are_refused(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "say", "arguments": '{"text": "hi"}'}}
+    messages = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "said", "tool_call_id": "1"},
+    ]
+    [problem] = load(write(tmp_path / "a.parquet", [{"prompt": messages, "label": "1"}]))
+    shown = opening(with_calls(CALL_FORMATS["JSON in tags"]), problem.prompt)
+    assert '<tool_call>{"name": "say", "arguments": {"text": "hi"}}</tool_call><|end|>[tool]said' in shown
+    with pytest.raises(UserError, match="would drop the tool_calls of the assistant"):
+        chat_with(TEMPLATE).opening(problem.prompt)
+    with pytest.raises(UserError, match=r"only with data\.chat_template=true"):
+        PLAIN.opening(problem.prompt)
+
+
+def test_tools_that_a_template_would_not_show_are_refused():
+    with pytest.raises(UserError, match="has no place for tools"):
+        chat_with(TEMPLATE).opening("Q", TOOLS)
+
+
+def test_a_system_prompt_comes_first_in_one_message():
+    assert with_system_prompt("Q", "S") == [Message("system", "S"), Message("user", "Q")]
+    own = [Message("system", "Own"), Message("user", "Q")]
+    assert with_system_prompt(own, "S") == [Message("system", "S\n\nOwn"), Message("user", "Q")]
+
+
+def test_a_template_takes_the_runs_date_for_today():
+    template = "\n{{ 'On ' + strftime_now('%B %-d, %Y') + ': ' }}{{ messages[0].content }}"
+    assert opening(chat_with(template, today=datetime.date(2001, 2, 3)), "%Y?") == "\nOn February 3, 2001: %Y?"
+
+
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+@given(st.text('07{}"\\\n é', min_size=1).map(lambda text: f"0{text}7"), st.integers())
+def test_calls_are_read_in_the_format_that_the_template_writes(call_format, text, times):
+    chat = with_calls(CALL_FORMATS[call_format])
+    arguments = {"text": text, "times": times}
+    calls = [{"function": {"name": "say", "arguments": arguments}}] * 2
+    written = opening(chat, [Message("user", "Q"), Message("assistant", "Let me see.", {"tool_calls": calls})])
+    expected = (ToolCall("say", arguments, "call00003"), ToolCall("say", arguments, "call00004"))
+    assert chat.tool_calls(written, TOOLS, earlier_calls=3) == expected
+
+
+def test_a_broken_call_is_the_policys_mistake_and_one_in_a_thought_is_none():
+    chat = with_calls(CALL_FORMATS["JSON in tags"])
+    call = f"<tool_call>{json.dumps({'name': 'say', 'arguments': {}})}</tool_call>"
+    broken, whole = chat.tool_calls('<tool_call>{"name": say}</tool_call>' + call, TOOLS, 0)
+    assert ("not valid JSON" in broken.error, whole.error) == (True, None)
+    assert chat.tool_calls(f"<think>{call}</think>No.", TOOLS, 0) == chat.tool_calls(f"<think>{call}", TOOLS, 0) == ()
+
+
+def test_an_unknown_call_format_is_refused():
+    with pytest.raises(UserError, match="a format that is not supported"):
+        with_calls("{{ call.function.name }}()").tool_calls("say()", TOOLS, 0)
+
+
+@given(st.text("ab é", max_size=12), st.text("ab é", max_size=12), st.text("abé", min_size=1, max_size=3))
+def test_a_stop_string_ends_a_response_at_its_first_occurrence_after_the_prompt(prompt, response, stop):
+    chat = replace(PLAIN, stop_strings=[stop])
+    start = len(prompt.encode())
+    tokens = chat.tokenizer.encode(prompt + response)
+    ends = [end for end in range(start + 1, len(tokens) + 1) if chat.has_stop_string(tokens[:end], start)]
+    before, found, _ = response.partition(stop)
+    assert [chat.reply(tokens[start:end]) for end in ends[:1]] == ([before + stop] if found else [])
+
+
+def test_a_reply_ends_with_a_stop_string_that_lies_within_its_last_token():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["er>\n\nSo"])
+    chat = Chat(tokenizer, frozenset(), template=False, stop_strings=["</answer>"])
+    assert chat.reply(tokenizer.encode("4</answer>\n\nSo")) == "4</answer>"
+
+
+@pytest.mark.parametrize("reply", ["yes<|end|>", "yes"], ids=["stopped", "cut off"])
+def test_turns_join_into_what_the_template_writes(reply):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": "!"})
+    tokens = chat.opening("Q") + tokenizer.encode(reply)
+    tokens += chat.continuation("sure?", tokens[-1])
+    assert tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
+    assert chat.reply(tokenizer.encode(reply)) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("ending", "question", "response", "reward"),
+    [
+        ("<think>\n", "Q", "Maybe the answer is 42. But no, I miscounted", 0),
+        ("<think>\n", "Q", r"So \boxed{42}. Let me check", 0),
+        ("<think>\nOkay,", "Q", r"so \boxed{42}. Let me check", 0),
+        ("<think>\n", "Q", r"It is 6 * 7.</think>\boxed{42}", 1),
+        ("<think>\n\n</think>\n\n", "Q", r"\boxed{42}", 1),
+        ("", "Reason after <think>", r"\boxed{42}", 1),
+        ("", "Q", r"<think>So \boxed{42}. Let me check", 0),
+    ],
+)
+def test_a_thought_that_never_closes_scores_0_wherever_it_was_opened(ending, question, response, reward):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": ending})
+    reply = chat.reply_to(question, tokenizer.encode(response))
+    assert math_reward(reply, "42") == reward
+    assert reply == response or not reward

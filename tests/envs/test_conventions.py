@@ -1,0 +1,102 @@
+"""Each framework's rewards get what that framework would pass."""
+
+import asyncio
+import inspect
+from textwrap import dedent
+
+import pytest
+
+from nvfp4_rl import Message, Problem
+from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.scoring import Scoring, load_scoring
+from nvfp4_rl.errors import UserError
+
+ROW = {"data_source": "apps", "reward_model": {"ground_truth": 7}, "extra_info": {"index": 3}, "label": "007"}
+PROBLEM = Problem((Message("user", "Q"),), "7", ROW)
+RESPONSES = [Response("a<pad>", "a", [1, 0]), Response("bb", "bb", [2, 2])]
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(source, weights=None, problem=PROBLEM, **kwargs):
+        (tmp_path / "mine.py").write_text(dedent(source))
+        rewards = tuple((f"{tmp_path}/mine.py:{name}", weight) for name, weight in (weights or {"f": 1}).items())
+        results = load_scoring(Scoring(rewards, kwargs=kwargs)).score(problem, RESPONSES, Occasion("set", 4, 9), finish)
+        return [(result.rewards["policy"], result.fields) for result in results]
+
+    return score
+
+
+def finish(returned):
+    return asyncio.run(returned) if inspect.isawaitable(returned) else returned
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_verl(score, kind):
+    source = f"""
+    import numpy
+    {kind} f(extra_info, ground_truth, data_source, solution_str, bonus=0):
+        assert (data_source, ground_truth, extra_info.pop("index"), extra_info["num_turns"]) == ("apps", 7, 3, 2)
+        return {{"score": len(solution_str) + bonus, "acc": numpy.bool_(True), "pred": solution_str, "none": None}}
+    """
+    assert score(source, bonus=10) == [(11, {"acc": 1, "pred": "a"}), (12, {"acc": 1, "pred": "bb"})]
+    assert ROW["extra_info"] == {"index": 3}
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_trl(score, kind):
+    source = f"""
+    {kind} f(prompts, completions, completion_ids, label, trainer_state, log_metric, log_extra, **kwargs):
+        assert prompts == [[{{"role": "user", "content": "Q"}}]] * 2
+        assert completions == [[{{"role": "assistant", "content": text}}] for text in ("a", "bb")]
+        assert (completion_ids, label, kwargs["data_source"]) == ([[1, 0], [2, 2]], ["007"] * 2, ["apps"] * 2)
+        log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+        log_extra("note", ["x", "y"])
+        return [0.5, 1]
+    """
+    assert score(source) == [(0.5, {"progress": 4 / 9, "note": "x"}), (1, {"progress": 4 / 9, "note": "y"})]
+
+
+def test_trl_gets_texts_for_a_text_prompt_and_its_functions_are_weighted_and_may_abstain(score):
+    source = """
+    def length(completions, **kwargs): return [len(text) for text in completions]
+    def picky(completions, **kwargs): return [None, 1.0]
+    """
+    scores = score(source, {"length": 0.5, "picky": 10}, Problem("Q"))
+    assert scores == [(0.5, {"length": 1}), (11, {"length": 2, "picky": 1})]
+
+
+def test_slime(score):
+    source = "async def f(args, sample): return (sample.label == '007') * sample.response_length * args.factor"
+    assert score(source, factor=3) == [(6, {}), (6, {})]
+
+
+@pytest.mark.parametrize(
+    ("source", "rewards"),
+    [
+        ("def f(response, answer): return len(response + answer)", [7, 3]),
+        ("def f(solution_str, ground_truth): return len(solution_str + ground_truth)", [7, 3]),
+        ("def f(response, answer, row): return row['extra_info']['index']", [3, 3]),
+        ("def f(response, answer, row=5): return row", [5, 5]),
+    ],
+)
+def test_our_own(score, source, rewards):
+    assert [reward for reward, _ in score(source)] == rewards
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def f(response): pass", r"data\.reward: it is called with \(response, answer\): too many"),
+        ("def f(data_source, solution_str, truth): pass", "verl's .* missing a required argument: 'truth'"),
+        ("def f(args, samples): pass", "slime's batched form"),
+        ("def f(completions): return [1]", "a reward for each of 2 completions"),
+        ("def f(completions): return 1", "a reward for each of 2 completions"),
+        ("def f(response, answer): return {'reward': 1}", "a dict with one under 'score'"),
+        ("def f(response, answer): return '1'", "needs a finite number"),
+        ("def g(response, answer): pass", "has no function 'f'"),
+    ],
+)
+def test_what_does_not_fit_is_explained(score, source, cause):
+    with pytest.raises(UserError, match=cause):
+        score(source)

@@ -1,0 +1,133 @@
+"""Rewards in real processes."""
+
+import os
+from textwrap import dedent
+
+import psutil
+import pytest
+
+from nvfp4_rl import Problem
+from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.scoring import Scoring
+from nvfp4_rl.envs.workers.calls import Failure, Score
+from nvfp4_rl.envs.workers.pool import Workers
+from tests.processes import HANG_SECONDS, ROOT, wait_until
+
+IMPORTS = "import os, signal, subprocess, sys, threading, time\nfrom pathlib import Path\n"
+
+
+def scores(scoring, responses, answer=None, concurrency=8, timeout=HANG_SECONDS):
+    """Return each response's reward, or the cause of its failure."""
+    workers = Workers([scoring], concurrency, timeout)
+    answers = {}
+    try:
+        for number, text in enumerate(responses):
+            workers.submit(number, Score(scoring, Problem("Q", answer), [Response(text, text, [])], Occasion("", 0, 1)))
+        while len(answers) < len(responses):
+            answers.update(workers.answers(0.01))
+    finally:
+        workers.close()
+    ordered = (answers[number] for number in range(len(responses)))
+    return [each.cause if isinstance(each, Failure) else each[0].rewards["policy"] for each in ordered]
+
+
+@pytest.fixture
+def reward(tmp_path):
+    def reward(source):
+        (tmp_path / "mine.py").write_text(IMPORTS + dedent(source))
+        return Scoring(((f"{tmp_path}/mine.py:f", 1.0),))
+
+    return reward
+
+
+def test_as_many_calls_wait_at_once_as_are_allowed(reward, tmp_path):
+    meeting = reward("""
+    def f(response, answer):
+        Path(answer, f"arrived {response}").touch()
+        while len(list(Path(answer).glob("arrived *"))) < 8:
+            time.sleep(0.05)
+        return os.getpid()
+    """)
+    assert len(set(scores(meeting, list("abcdefghijklmnop"), str(tmp_path)))) == 8
+
+
+def test_a_reward_may_use_alarms_and_need_not_be_thread_safe(reward):
+    shy = reward("""
+    current = None
+    def ring(*_): raise TimeoutError
+    def f(response, answer):
+        global current
+        current = response
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            time.sleep(3600)
+        except TimeoutError:
+            return int(current)
+    """)
+    assert scores(shy, [str(number) for number in range(12)]) == list(range(12))
+
+
+def test_a_reward_that_starts_a_thread_on_import_still_has_it(reward):
+    pooled = reward("""
+    from concurrent.futures import ThreadPoolExecutor
+    pool = ThreadPoolExecutor(1)
+    pool.submit(int).result()
+    def f(response, answer): return pool.submit(int, response).result()
+    """)
+    assert scores(pooled, ["1", "2"]) == [1, 2]
+
+
+def test_each_kind_of_failure_is_its_own_calls_alone(reward):
+    faulty = reward("def f(response, answer): return eval(response)")
+    calls = ["1", "1 / 0", "sys.exit(0)", "os._exit(0)", "2", "os.kill(os.getpid(), signal.SIGKILL)", "3"]
+    one, raised, exited, vanished, two, killed, three = scores(faulty, calls, concurrency=1)
+    assert (one, two, three) == (1, 2, 3)
+    assert raised.endswith("ZeroDivisionError: division by zero")
+    assert "mine.py" in raised.splitlines()[1]
+    assert exited.endswith("SystemExit: 0")
+    assert (vanished, killed) == ("its process exited with status 0.", "its process was killed by SIGKILL.")
+
+
+def test_a_time_out_ends_the_call_and_all_that_it_started(reward, tmp_path):
+    stubborn = reward("""
+    def f(response, answer):
+        if response == "hang":
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            child = subprocess.Popen(["sleep", "3600"])
+            Path(answer).write_text(str(child.pid))
+            child.wait()
+        return 1
+    """)
+    found = scores(stubborn, ["hang", "fine"], str(tmp_path / "pid"), concurrency=1, timeout=2)
+    assert found == ["it did not return within data.timeout, 2 s.", 1]
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_no_worker_outlives_its_sampler(reward):
+    [pid] = scores(reward("def f(response, answer): return os.getpid()"), [""])
+    assert pid != os.getpid()
+    assert has_ended(int(pid))
+
+
+def test_the_math_reward_works_in_a_worker():
+    assert scores(Scoring((("math", 1.0),)), [r"\boxed{\sqrt{8}}", r"\boxed{3}"], r"2\sqrt{2}", concurrency=1) == [1, 0]
+
+
+def test_the_example_runs_programs_on_their_tests():
+    scoring = Scoring(((f"{ROOT}/examples/code_tests.py:compute_score", 1.0),), kwargs={"seconds": 2})
+    programs = [
+        "print(2 * int(input()))",
+        "print(4)",
+        "import time; time.sleep(3600)",
+        "print(2 * int(input())); 1 / 0",
+    ]
+    responses = [f"Like this:\n```python\n{program}\n```" for program in programs] + ["I cannot."]
+    assert scores(scoring, responses, '{"inputs": ["2", "5"], "outputs": ["4", "10"]}') == [1, 0, 0, 0, 0]

@@ -1,0 +1,58 @@
+"""They run in workers, so they tell what they heard in a field."""
+
+import asyncio
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+from nvfp4_rl import Message, Turn
+
+
+def relay(problem, rng):
+    heard = [(yield Turn(problem.prompt, "a")), (yield Turn([Message("user", "bb")], "b")), (yield Turn("ccc", "a"))]
+    return {"a": 1, "b": 0.5, "a seat that the environment played": 0, "heard": json.dumps(heard)}
+
+
+async def talk(problem, episode, text, turns):
+    return {"policy": 0, "heard": json.dumps([await episode.reply(text) for _ in range(turns)])}
+
+
+def scripted(problem, rng, turn, rewards):
+    yield turn
+    return rewards
+
+
+def thinking(problem, rng):
+    heard = [(yield Turn("Assistant: <think>")), (yield Turn("And now?"))]
+    return {"policy": 0, "heard": json.dumps(heard)}
+
+
+def solver_and_checker(problem, rng):
+    yield Turn(problem.prompt, "solver")
+    yield Turn("is it right?", "checker")
+    return {"solver": 0, "checker": 1}
+
+
+def waiting_for_the_other(response, answer, folder):
+    Path(folder, "waiting" if answer == "waits" else "freed").touch()
+    while not Path(folder, "freed").exists():
+        time.sleep(0.01)
+    return 0
+
+
+async def jittery(problem, episode):
+    for _ in range(episode.rng.randint(1, 3)):
+        await asyncio.sleep(random.random() / 20)
+        reply = await episode.reply(problem.prompt)
+    return sum(reply.encode()) + episode.rng.random()
+
+
+async def crashing(problem, episode, doomed):
+    lot = episode.rng.random()
+    await episode.reply(problem.prompt)
+    if lot == doomed:
+        os._exit(3)
+    await episode.reply("again")
+    return lot
