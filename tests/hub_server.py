@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-_API = re.compile(r"/api/(models|datasets)/(?P<name>\w+/\w+)/(?P<what>revision|tree)/(?P<revision>\w+)")
-_FILE = re.compile(r"(/datasets)?/(?P<name>\w+/\w+)/resolve/(?P<revision>\w+)/(?P<file>.+)")
+_API = re.compile(r"/api/(models|datasets)/(?P<name>[\w-]+/[\w-]+)/(?P<what>revision|tree)/(?P<revision>\w+)")
+_FILE = re.compile(r"(/datasets)?/(?P<name>[\w-]+/[\w-]+)/resolve/(?P<revision>\w+)/(?P<file>.+)")
 
 
 class Hub(ThreadingHTTPServer):

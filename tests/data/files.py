@@ -15,6 +15,17 @@ from nvfp4_rl.data.rows import Reading
 from nvfp4_rl.data.task import load_task
 
 PLAIN = Chat(byte_tokenizer(), frozenset({256}), template=False)
+SUMS = [{"question": f"{n}+0=", "answer": str(n)} for n in range(20)]
+CODE = [
+    {
+        "data_source": "apps",
+        "prompt": [{"role": "user", "content": f"Print {n} times the input."}],
+        "reward_model": {"style": "rule", "ground_truth": json.dumps({"inputs": ["2"], "outputs": [str(2 * n)]})},
+        "extra_info": {"index": n},
+    }
+    for n in range(20)
+]
+POEMS = [{"prompt": f"Write poem {n}.", "rubric": f"It has {n} lines."} for n in range(20)]
 
 
 def write(path, rows):

@@ -78,6 +78,16 @@ def test_a_reward_that_starts_a_thread_on_import_still_has_it(reward):
     assert scores(pooled, ["1", "2"]) == [1, 2]
 
 
+def test_a_reward_that_computes_with_torch_on_import_can_do_so_in_a_worker(reward):
+    warmed_up = reward("""
+    import torch
+    torch.set_num_threads(2)
+    def f(response, answer): return torch.ones(1 << 20).sum()
+    f("", "")
+    """)
+    assert scores(warmed_up, [""], timeout=60) == [1 << 20]
+
+
 def test_each_kind_of_failure_is_its_own_calls_alone(reward):
     faulty = reward("def f(response, answer): return eval(response)")
     calls = ["1", "1 / 0", "sys.exit(0)", "os._exit(0)", "2", "os.kill(os.getpid(), signal.SIGKILL)", "3"]

@@ -2,46 +2,15 @@
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from nvfp4_rl.commands.main import nemo_run, nvfp4_rl
 from nvfp4_rl.envs.rewards import checksum_reward
 from tests import forked
-from tests.data.files import rows_of, write
+from tests.data.files import CODE, POEMS, SUMS, rows_of, write
+from tests.judge_server import judging
 from tests.processes import ROOT, TINY, records, without_times
-
-SUMS = rows_of(*((f"{n}+0=", str(n)) for n in range(20)))
-CODE = [
-    {
-        "data_source": "apps",
-        "prompt": [{"role": "user", "content": f"Print {n} times the input."}],
-        "reward_model": {"style": "rule", "ground_truth": json.dumps({"inputs": ["2"], "outputs": [str(2 * n)]})},
-        "extra_info": {"index": n},
-    }
-    for n in range(20)
-]
-POEMS = [{"prompt": f"Write poem {n}.", "rubric": f"It has {n} lines."} for n in range(20)]
-
-
-class Judge(BaseHTTPRequestHandler):
-    """Its grade is the number in the rubric, or 10. It cannot grade poem 3."""
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        assert (self.path, request["model"]) == ("/v1/chat/completions", "critic")
-        lines = int(re.search(r"It has (\d+) lines", request["messages"][0]["content"])[1])
-        verdict = "No idea." if lines == 3 else f"Not bad.\nGrade: {min(lines, 10)}"
-        body = json.dumps({"choices": [{"index": 0, "message": {"role": "assistant", "content": verdict}}]}).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +20,7 @@ def mixed(tmp_path_factory):
     for name, rows in {"code.parquet": CODE, "poems.jsonl": POEMS, "sums.csv": SUMS}.items():
         write(home / name, rows[5:])
         write(home / f"test_{name}", rows[:5])
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with judging() as address:
         (home / "recipe.yaml").write_text(f"""
             extends: {TINY}
             steps: 2
@@ -62,17 +30,14 @@ def mixed(tmp_path_factory):
                 poems:
                   path: poems.jsonl
                   reward: {ROOT}/examples/judge.py:judge
-                  environment_kwargs: {{url: "http://127.0.0.1:{server.server_port}/v1", model: critic}}
+                  environment_kwargs: {{url: "{address}/v1", model: critic}}
                 sums: {{path: sums.csv, weight: 2}}
               eval_path: {{code: test_code.parquet, poems: test_poems.jsonl, sums: {{path: test_sums.csv, samples: 4}}}}
               on_error: skip
+              concurrency: 4
             eval: {{prompts: null, temperature: 1.0, top_p: 0.7, top_k: 50, save_responses: true}}
         """)
-        try:
-            ranks = forked.start_ranks(2, home / "run", recipe=home / "recipe.yaml")
-            output = forked.finish_ranks(ranks)[0].stdout
-        finally:
-            server.shutdown()
+        output = forked.finish_ranks(forked.start_ranks(2, home / "run", recipe=home / "recipe.yaml"))[0].stdout
     return home / "run", output
 
 

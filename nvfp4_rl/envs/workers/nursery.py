@@ -151,6 +151,8 @@ def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
     connection.close()
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()  # or every worker would draw the same numbers; `random` sees to that itself
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them for ever
     sampler = Connection(descriptor)
     with suppress(ConnectionError):
         sampler.send(_load(scorings))
