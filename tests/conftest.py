@@ -30,11 +30,11 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def quiet_logger():
-    """A command that a test runs in its own process sets the logger up for a terminal."""
-    yield
-    logging.getLogger("nvfp4_rl").setLevel(logging.NOTSET)
-    logging.getLogger("nvfp4_rl").handlers.clear()
+def logging_warnings():
+    """Commands that tests run in their own process change this logger, and NeMo-Run changes the root's level."""
+    logger = logging.getLogger("nvfp4_rl")
+    logger.setLevel(logging.WARNING)
+    logger.handlers.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

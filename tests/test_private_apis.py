@@ -43,7 +43,7 @@ HOMES = {
     "_quantizer": "integrations/te_quantizer.py",
     "parse_expr": "envs/math/equivalence_worker.py",  # tests/envs/test_equivalence.py
 }
-OUR_OWN = {"_origins", "_make", "_replace", "_asdict"}  # a recipe's, and a named tuple's
+OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict"}  # our classes', and a named tuple's
 
 FLASH_BACKWARD = (
     "aten::_flash_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, "
