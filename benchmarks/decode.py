@@ -101,10 +101,13 @@ def transformers_generate(world: World) -> Iterator[Row]:
 
 
 def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
-    for seed in range(batch):
-        sampler.submit(Request(random_tokens(context - 2 * _STEPS, QWEN3), [seed], 4 * _STEPS + 1))
-    while sampler.scheduler.waiting:
-        sampler.step()
+    prompts = [random_tokens(context - 2 * _STEPS, QWEN3) for _ in range(batch)]
+    sampler.scheduler.forget()
+    sampler.generate(Request(prompt, [0], 1) for prompt in prompts)  # into the cache, so that all begin together
+    for seed, prompt in enumerate(prompts):
+        sampler.submit(Request(prompt, [seed], 4 * _STEPS + 1))
+    sampler.step()
+    assert all(completion.response for completion in sampler.scheduler.running) and not sampler.scheduler.waiting
     seconds = wall_seconds(lambda: [sampler.step() for _ in range(_STEPS)]) / _STEPS
     assert not sampler.busy
     return seconds

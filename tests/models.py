@@ -84,8 +84,11 @@ def reference_model(config):
     return model.eval()
 
 
-def sampler_for(world, model, max_batch=16, max_length=256, cache_tokens=4096, blueprint=None, **options):
-    sampler = Sampler(blueprint or model.blueprint, world.alone, Limits(max_batch, max_length, cache_tokens), **options)
+def sampler_for(
+    world, model, max_batch=16, max_length=256, cache_tokens=4096, step_tokens=8192, blueprint=None, **options
+):
+    limits = Limits(max_batch, max_length, cache_tokens, step_tokens)
+    sampler = Sampler(blueprint or model.blueprint, world.alone, limits, **options)
     update_sampler(sampler, model, version=0)
     return sampler
 

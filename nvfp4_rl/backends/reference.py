@@ -96,25 +96,15 @@ class Reference(Backend):
         return queries
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        """Pad each sequence with repeats of its own last token, so that none sees another's values."""
-        starts = sequences.starts[:-1, None].long()
-        lengths = sequences.lengths[:, None].long()
-        counts = sequences.starts.diff()[:, None]
-        place = torch.arange(sequences.most_queries, device=q.device)
-        key_position = torch.arange(int(lengths.max()), device=q.device)
-        query = place.minimum(counts - 1)
-        key = key_position.minimum(lengths - 1)
-        slots = starts + key if sequences.pages is None else sequences.pages.gather(1, key // PAGE) * PAGE + key % PAGE
-
-        def gather(x: Tensor, index: Tensor) -> Tensor:
-            return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(self._wide)
-
-        visible = key_position <= (lengths - counts + query)[:, None, :, None]
-        out = scaled_dot_product_attention(
-            gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
-        )
-        real = (place < counts).flatten().nonzero()[:, 0]
-        return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
+        decoding = sequences.starts.diff() == 1
+        if sequences.pages is None or decoding.all() or not decoding.any():
+            return self._padded_attention(q, k, v, sequences, scale, slice(None))
+        out = torch.empty_like(q)
+        for chosen in (decoding, ~decoding):  # apart, or each lone query would be padded to a whole chunk
+            out[chosen.repeat_interleave(sequences.starts.diff())] = self._padded_attention(
+                q, k, v, sequences, scale, chosen
+            )
+        return out
 
     def top_experts(self, logits: Tensor, count: int) -> Tensor:
         return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
@@ -171,6 +161,33 @@ class Reference(Backend):
         keys = zip(seeds.tolist(), positions.tolist(), strict=True)
         noise = np.stack([np.random.default_rng(key).gumbel(size=logits.shape[1]) for key in keys])
         return (logits + torch.from_numpy(noise).to(logits.device) * temperature[:, None]).argmax(1)
+
+    def _padded_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, chosen: Tensor | slice
+    ) -> Tensor:
+        """Pad each chosen sequence with repeats of its own last token, so that none sees another's values."""
+        starts = sequences.starts[:-1, None][chosen].long()
+        lengths = sequences.lengths[chosen, None].long()
+        counts = sequences.starts.diff()[chosen, None]
+        place = torch.arange(int(counts.max()), device=q.device)
+        key_position = torch.arange(int(lengths.max()), device=q.device)
+        query = place.minimum(counts - 1)
+        key = key_position.minimum(lengths - 1)
+        slots = (
+            starts + key
+            if sequences.pages is None
+            else sequences.pages[chosen].gather(1, key // PAGE) * PAGE + key % PAGE
+        )
+
+        def gather(x: Tensor, index: Tensor) -> Tensor:
+            return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(self._wide)
+
+        visible = key_position <= (lengths - counts + query)[:, None, :, None]
+        out = scaled_dot_product_attention(
+            gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
+        )
+        real = (place < counts).flatten().nonzero()[:, 0]
+        return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
 
     def _unrounded_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.to(self._wide)

@@ -15,7 +15,7 @@ from nvfp4_rl.config.yaml_text import Origin
 from nvfp4_rl.errors import Key, UserError, dotted
 
 PAGE_TOKENS = 64  # the KV cache is dealt out in pages
-PREFILL_TOKENS = 8192  # in one pass of the sampler, unless a single sequence is longer
+PREFILL_TOKENS = 8192  # in one pass of the sampler; a longer prompt takes several
 
 
 def _pattern_is_selector(value: Any) -> Any:
@@ -245,7 +245,7 @@ class Recipe(Section):
         if rollout.cache_tokens:
             return rollout.cache_tokens
         sequences = min(self.prompts_per_sampler * rollout.samples, rollout.max_batch)
-        # A prompt's samples share its pages, unless a later turn or new weights have each prefilled by itself.
+        # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
         has_turns = any(source.environment for source in self.data.training_sets().values())
         shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)
         if shares_prompts and self.prompts_per_sampler * rollout.samples <= rollout.max_batch:

@@ -1,6 +1,6 @@
 """Top-k and top-p, for evaluations. They draw again after the sampler's pass, outside its CUDA graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import batched
 
 import torch
@@ -14,11 +14,11 @@ _UNIT = 2.0**32  # probabilities are summed as integers, since a GPU's order of 
 
 
 def draw_narrowed(
-    model: LanguageModel, hidden: Tensor, sampled: Sequence[Completion]
+    model: LanguageModel, hidden: Tensor, sampled: Mapping[int, Completion]
 ) -> Iterator[tuple[int, int, float]]:
     """Yield the row, the token and its log-probability before narrowing, for each completion that asks for it."""
     rows_by_rule: dict[tuple[Narrowing, float], list[int]] = {}
-    for row, completion in enumerate(sampled):
+    for row, completion in sampled.items():
         request = completion.request
         if request.narrowing and request.temperature:
             rows_by_rule.setdefault((request.narrowing, request.temperature), []).append(row)

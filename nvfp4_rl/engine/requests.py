@@ -16,7 +16,7 @@ class Narrowing:
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, to be continued once for each seed. The prompt is prefilled once for all of them."""
+    """One prompt, to be continued once for each seed."""
 
     prompt: list[int]
     seeds: list[int]
@@ -37,6 +37,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # of each response token; at temperature 1 if greedy
     versions: list[int] = field(default_factory=list)  # of the weights that sampled each response token
     routes: list[np.ndarray] = field(default_factory=list)  # [layers, top_k] for each token but the last
+    prefilled: int = 0  # tokens that were computed for it, other than by decoding
     stopped: bool = False  # by a token or the request's rule, and not by its length
 
     def add(self, token: int, logprob: float, version: int) -> None:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Sequences
+from nvfp4_rl.config.recipe import PREFILL_TOKENS
 from nvfp4_rl.engine.inputs import Inputs
 from nvfp4_rl.engine.narrowing import draw_narrowed
+from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Admission, Scheduler, pages_for
+from nvfp4_rl.engine.scheduler import Scheduler, Step, Work
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -27,12 +29,13 @@ class Limits:
     max_batch: int
     max_length: int  # of a prompt with its response
     cache_tokens: int
+    step_tokens: int = PREFILL_TOKENS
 
 
 class _Outputs(NamedTuple):
-    drawn: Tensor  # [2, S] float64: the tokens and their log-probabilities, to be fetched together
+    drawn: Tensor  # [2, B] float64: the tokens and their log-probabilities, to be fetched together
     routes: Tensor | None  # [T, layers, top_k]
-    hidden: Tensor  # [S, H]: what the logits were computed from
+    hidden: Tensor  # [B, H]: what the logits were computed from
 
 
 class Sampler:
@@ -47,12 +50,14 @@ class Sampler:
         self.version: int | None = None
         self.limits = limits
         self.device = blueprint.device
-        self._record_routes = record_routes
         pages = pages_for(limits.cache_tokens)
         self.scheduler = Scheduler(pages, limits.max_batch)
         heads = blueprint.spec.attention
         shape = (len(blueprint.spec.layers), 2, (pages + 1) * PAGE, heads.kv_heads, heads.head_size)
         self._cache = torch.empty(shape, dtype=blueprint.dtype, device=self.device)
+        # Slot by slot like the cache, so that they are found with it.
+        routes_shape = (shape[2], shape[0], blueprint.spec.moe.top_k)
+        self._routes = np.empty(routes_shape, np.int16) if record_routes else None
         tensors = [self._cache, *self.model.parameters(), *self.model.buffers()]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._memory = ReleasableMemory(tensors) if releasable and self.device.type == "cuda" else None
@@ -76,23 +81,23 @@ class Sampler:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Prefill those that can start, or else add a token to all that run. Return those that finished."""
+        """Run one pass: a token for all that decode, and a chunk for newcomers. Return those that finished."""
         if self.version is None:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
-        if admissions := self.scheduler.admit():
-            sampled, outputs = self._prefill(admissions)
-        else:
-            self.scheduler.make_room()
-            sampled, outputs = self._decode()
-        tokens, logprobs = (values[: len(sampled)] for values in outputs.drawn.tolist())
-        if not math.isfinite(sum(logprobs)):
+        step = self.scheduler.schedule(self.limits.step_tokens)
+        outputs = self._run(step)
+        tokens, logprobs = outputs.drawn.tolist()
+        if not math.isfinite(sum(logprobs[: len(step.work)])):
             raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
+        sampled = {
+            row: each.completion for row, each in enumerate(step.work) if each.end == len(each.completion.tokens)
+        }
         for row, token, logprob in draw_narrowed(self.model, outputs.hidden, sampled):
             tokens[row] = token
             logprobs[row] = logprob
         finished = []
-        for completion, token, logprob in zip(sampled, tokens, logprobs, strict=True):
-            completion.add(int(token), logprob, self.version)
+        for row, completion in sampled.items():
+            completion.add(int(tokens[row]), logprobs[row], self.version)
             if completion.finished:
                 self.scheduler.remove(completion)
                 finished.append(completion)
@@ -112,50 +117,55 @@ class Sampler:
             self._memory.restore()
         yield self.model
         self.version = version
+        self.scheduler.forget()
         if self.model.blueprint.exact:  # keys and values from older weights are not what the trainer computes
             self.scheduler.preempt_all()
 
-    def _prefill(self, admissions: list[Admission]) -> tuple[list[Completion], _Outputs]:
-        sampled = [member for admission in admissions for member in admission.members]
-        lengths = [len(admission.members[0].tokens) for admission in admissions]
-        inputs = Inputs(sum(lengths), len(lengths), len(sampled), pages_for(max(lengths)), self.device)
-        inputs.fill_prefill(admissions, self.scheduler.running)
-        outputs = self._forward(inputs)
-        if copies := [copy for admission in admissions for copy in admission.copies]:
-            sources, targets = torch.tensor(copies, device=self.device).T
-            pages = self._cache.unflatten(2, (-1, PAGE))
-            pages[:, :, targets] = pages[:, :, sources]
-        if outputs.routes is not None:
-            per_admission = np.split(outputs.routes.cpu().numpy(), np.cumsum(lengths[:-1], dtype=int))
-            for admission, routes in zip(admissions, per_admission, strict=True):
-                for member in admission.members:  # one that was preempted keeps the routes it was sampled with
-                    member.routes.extend(routes[len(member.routes) :])
-        return sampled, outputs
+    def _run(self, step: Step) -> _Outputs:
+        work = step.work
+        if step.copies:
+            self._copy_pages(*map(list, zip(*step.copies, strict=True)))
+        if self._graph_pool is not None and step.tokens == len(work):
+            inputs, outputs = self._replay_graph(work)
+        else:
+            inputs = Inputs(step.tokens, len(work), max(len(each.pages) for each in work), self.device)
+            inputs.fill(work)
+            outputs = self._forward(inputs)
+        if self._routes is not None and outputs.routes is not None:
+            self._routes[inputs.slots] = outputs.routes.cpu().numpy()
+            for each in work:  # one that was preempted keeps the routes that it was sampled with
+                places = np.arange(len(each.completion.routes), each.end)
+                slots = np.array(each.pages)[places // PAGE] * PAGE + places % PAGE
+                each.completion.routes.extend(self._routes[slots])
+        return outputs
 
-    def _decode(self) -> tuple[list[Completion], _Outputs]:
-        running = self.scheduler.running
-        size = len(running) if self._graph_pool is None else _graph_size(len(running))
+    def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        pages = self._cache.unflatten(2, (-1, PAGE))
+        pages[:, :, targets] = pages[:, :, sources]
+        if self._routes is not None:
+            routes = self._routes.reshape(-1, PAGE, *self._routes.shape[1:])
+            routes[targets] = routes[sources]
+
+    def _replay_graph(self, work: list[Work]) -> tuple[Inputs, _Outputs]:
+        """For one token of each sequence."""
+        size = _graph_size(len(work))
         if size in self._graphs:
             inputs, graph, outputs = self._graphs[size]
-            inputs.fill_decode(running)
+            inputs.fill(work)
             graph.replay()
-        else:
-            inputs = Inputs(size, size, size, pages_for(self.limits.max_length), self.device)
-            inputs.fill_decode(running)
-            outputs = self._forward(inputs)  # this also compiles the kernels, which a capture cannot
-            if self._graph_pool is not None:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-                    self._graphs[size] = inputs, graph, self._forward(inputs)
-        if outputs.routes is not None:
-            for completion, routes in zip(running, outputs.routes.cpu().numpy(), strict=False):
-                completion.routes.append(routes)
-        return list(running), outputs
+            return inputs, outputs
+        inputs = Inputs(size, size, pages_for(self.limits.max_length), self.device)
+        inputs.fill(work)
+        outputs = self._forward(inputs)  # this also compiles the kernels, which a capture cannot
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+            self._graphs[size] = inputs, graph, self._forward(inputs)
+        return inputs, outputs
 
     def _forward(self, inputs: Inputs) -> _Outputs:
         given = inputs.device
         sequences = Sequences(given.starts, given.lengths, inputs.most_queries, given.pages)
-        chosen: list[Tensor] | None = [] if self._record_routes else None
+        chosen: list[Tensor] | None = None if self._routes is None else []
         hidden = self.model(Batch(given.tokens, given.positions, sequences, self._cache, given.slots, chosen=chosen))
         last = hidden[:, 0].index_select(0, given.rows)
         logits = self.model.logits(last)

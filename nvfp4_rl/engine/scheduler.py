@@ -1,102 +1,152 @@
-"""Continuous batching over a paged cache: who runs, who waits, and which pages they hold. No tensors here."""
+"""Continuous batching: which tokens of which sequences the next pass computes. No tensors here.
+
+There is one kind of step. A sequence that is up to date has one token to compute, and a newcomer has all that the cache
+lacks, in as many chunks as the budget makes of them.
+"""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nvfp4_rl.backends.operands import PAGE
-from nvfp4_rl.config.recipe import PREFILL_TOKENS
+from nvfp4_rl.engine.pages import Found, Pages, pages_for
 from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.errors import UserError
 
-SCRATCH_PAGE = 0  # takes the writes of the rows that pad a CUDA graph's batch
+
+class Work(NamedTuple):
+    completion: Completion
+    pages: list[int]
+    start: int
+    end: int  # a token is drawn if this is the sequence's end
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+@dataclass
+class Step:
+    work: list[Work] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to): pages to copy first, all at once
+    tokens: int = 0
 
 
-@dataclass(frozen=True)
-class Admission:
-    """Completions with the same tokens so far. They share full pages, and each has its own last one."""
-
-    members: list[Completion]
-    copies: list[tuple[int, int]]  # (from, to): pages to copy once the first member is prefilled
+@dataclass
+class _Running:
+    pages: list[int]
+    computed: int  # its tokens that the cache has, once the last step has run
+    decoding: bool = False
+    reusable: bool = True  # false once a part of its cache is from older weights
 
 
 class Scheduler:
     def __init__(self, pages: int, max_batch: int) -> None:
-        self.running: dict[Completion, list[int]] = {}  # with their pages, oldest first
-        self.waiting: deque[list[Completion]] = deque()
+        self.running: dict[Completion, _Running] = {}  # oldest first
+        self.waiting: deque[Completion] = deque()
+        self.pages = Pages(pages)
         self.preemptions = 0
-        self._capacity = pages
         self._max_batch = max_batch
-        self._free = list(range(pages, SCRATCH_PAGE, -1))
-        self._users = [0] * (pages + 1)
 
     def add(self, request: Request) -> list[Completion]:
         if not request.prompt:
             raise UserError("a prompt has no tokens, so there is nothing to continue.")
-        if pages_for(needed := len(request.prompt) + request.max_tokens - 1) > self._capacity:
+        if pages_for(needed := len(request.prompt) + request.max_tokens - 1) > self.pages.count:
             raise UserError(
                 f"a prompt and its response need up to {needed} tokens of cache, "
-                f"and rollout.cache_tokens gives {self._capacity * PAGE}."
+                f"and rollout.cache_tokens gives {self.pages.count * PAGE}."
             )
         group = [Completion(request, index, list(request.prompt)) for index in range(len(request.seeds))]
-        self.waiting.append(group)
-        return list(group)
+        self.waiting.extend(group)
+        return group
 
-    def admit(self) -> list[Admission]:
-        """Start as many waiting groups as fit, in order. A group is split only if it cannot fit whole."""
-        admissions: list[Admission] = []
-        budget = PREFILL_TOKENS
-        while self.waiting:
-            group = self.waiting[0]
-            if admissions and len(group[0].tokens) > budget:  # the pass's memory is planned for no more
-                break
-            shared, rest = divmod(len(group[0].tokens), PAGE)
-            # One spare page for each running sequence keeps a newcomer from being preempted at once.
-            spare = len(self._free) - shared - len(self.running)
-            room = min(self._max_batch - len(self.running), spare if self.running or rest else len(group))
-            if room < len(group) and self.running:
-                break
-            members = group[:room]
-            group[:] = group[room:]
-            if not group:
-                self.waiting.popleft()
-            prefix = [self._take(len(members)) for _ in range(shared)]
-            for member in members:
-                self.running[member] = [*prefix, self._take(1)] if rest else list(prefix)
-            first, *others = (self.running[member][-1] for member in members)
-            admissions.append(Admission(members, [(first, other) for other in others if rest]))
-            budget -= len(members[0].tokens)
-        return admissions
+    def schedule(self, token_budget: int) -> Step:
+        """Return a step that must run before the next call. Decoding comes first, and is never cut to the budget."""
+        self._make_room()
+        step = Step()
+        for completion, state in self.running.items():
+            if state.decoding:
+                step.work.append(Work(completion, state.pages, state.computed, state.computed + 1))
+                state.computed += 1
+        step.tokens = len(step.work)
+        unwritten: set[int] = set()
+        for completion, state in self.running.items():
+            if not state.decoding and step.tokens < token_budget:
+                self._prefill(completion, step, token_budget, unwritten)
+        self._admit(step, token_budget, unwritten)
+        return step
 
-    def make_room(self) -> None:
-        """Give each running sequence a slot for its newest token. If pages run out, the youngest waits again."""
-        for completion, pages in list(self.running.items()):
-            while completion in self.running and len(completion.tokens) > len(pages) * PAGE:
-                if self._free:
-                    pages.append(self._take(1))
-                else:
-                    self._preempt_youngest()
-                    self.preemptions += 1
+    def remove(self, completion: Completion) -> None:
+        state = self.running.pop(completion)
+        if state.reusable:
+            self.pages.remember(completion.tokens[: state.computed], state.pages)
+        self.pages.release(state.pages)
+
+    def forget(self) -> None:
+        """Let no later sequence use what the cache holds now."""
+        self.pages.forget()
+        for state in self.running.values():
+            state.reusable = False
 
     def preempt_all(self) -> None:
         while self.running:
             self._preempt_youngest()
 
-    def remove(self, completion: Completion) -> None:
-        for page in self.running.pop(completion):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
+    def _make_room(self) -> None:
+        """Give each running sequence a slot for its newest token. If pages run out, the youngest waits again."""
+        full = [each for each, state in self.running.items() if len(each.tokens) > len(state.pages) * PAGE]
+        for completion in full:
+            while completion in self.running and not self.pages.unused:
+                self._preempt_youngest()
+                self.preemptions += 1
+            if completion in self.running:
+                self.running[completion].pages.append(self.pages.take())
+
+    def _admit(self, step: Step, token_budget: int, unwritten: set[int]) -> None:
+        """In order. Those that will copy a page which this step writes keep their places until the next.
+
+        Whole pages can be shared at once, since a layer writes all its keys before it reads any.
+        """
+        next_step: list[Completion] = []
+        while self.waiting and step.tokens < token_budget:
+            completion = self.waiting[0]
+            places = len(self.running) + len(next_step)
+            if places >= self._max_batch:
+                break
+            found = self.pages.find(completion.tokens[:-1])  # the last token gives the logits
+            needed = pages_for(len(completion.tokens)) - len(found.whole) + self.pages.unused_among(found.whole)
+            # One spare page for each sequence keeps a newcomer from being preempted at once.
+            if self.pages.unused < needed + places:
+                break
+            self.waiting.popleft()
+            if found.partial in unwritten:
+                next_step.append(completion)
+            else:
+                self._start(completion, found, step)
+                self._prefill(completion, step, token_budget, unwritten)
+        self.waiting.extendleft(reversed(next_step))
+
+    def _start(self, completion: Completion, found: Found, step: Step) -> None:
+        self.pages.share(found.whole)
+        own = [self.pages.take() for _ in range(pages_for(len(completion.tokens)) - len(found.whole))]
+        if found.partial is not None:
+            step.copies.append((found.partial, own[0]))
+        self.running[completion] = _Running(found.whole + own, computed=found.length)
+
+    def _prefill(self, completion: Completion, step: Step, token_budget: int, unwritten: set[int]) -> None:
+        state = self.running[completion]
+        start = state.computed
+        end = min(len(completion.tokens), start + token_budget - step.tokens)
+        step.work.append(Work(completion, state.pages, start, end))
+        step.tokens += end - start
+        completion.prefilled += end - start
+        state.computed = end
+        state.decoding = end == len(completion.tokens)
+        if not state.reusable:
+            return
+        self.pages.remember(completion.tokens[: end - end % PAGE], state.pages)
+        shared = len(completion.request.prompt) - 1  # with the other samples of its prompt
+        if start < shared <= end:
+            self.pages.remember(completion.tokens[:shared], state.pages)
+            unwritten.add(state.pages[(shared - 1) // PAGE])
 
     def _preempt_youngest(self) -> None:
         youngest = next(reversed(self.running))
         self.remove(youngest)
-        self.waiting.appendleft([youngest])
-
-    def _take(self, users: int) -> int:
-        page = self._free.pop()
-        self._users[page] = users
-        return page
+        self.waiting.appendleft(youngest)

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.data.sets import scorings_of
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Narrowing
 from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import precision_plans
@@ -17,6 +18,8 @@ from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer
+from nvfp4_rl.rollout.dealing import Dealer
+from nvfp4_rl.rollout.episodes import Assignment
 from nvfp4_rl.rollout.placement import Samplers
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.train.checkpoints import Retention
@@ -90,6 +93,21 @@ def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat, evaluation: Rules
     }
     workers = Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout)
     return EpisodeRunner(sampler, chat, workers, rules, recipe.steps, skip_failures=data.on_error == "skip")
+
+
+def build_dealer(recipe: Recipe, chat: Chat, samplers: int) -> Dealer:
+    habits = survey(scorings_of(recipe.data, recipe.eval.environment_kwargs)).habits
+
+    def together(assignment: Assignment) -> int:
+        """The cache has room for one longest prompt for each group. Shorter ones fit that many times."""
+        origin = assignment.origin
+        if habits[origin.scoring].batched:
+            return assignment.samples
+        prompt = with_system_prompt(assignment.problem.prompt, origin.system_prompt)
+        tokens = len(chat.opening(prompt, assignment.problem.tools))
+        return -(-tokens * assignment.samples // recipe.data.max_prompt_tokens)
+
+    return Dealer(samplers, together)
 
 
 def build_buffer(recipe: Recipe, task: Task, samplers: Samplers, state: BufferState | None = None) -> GroupBuffer:

@@ -14,7 +14,7 @@ from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import build_buffer, build_model, build_runner, build_sampler, freeze
+from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
 from nvfp4_rl.jobs.inputs import load_chat, model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
@@ -35,7 +35,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         plan = precision_plans(recipe, spec).sampler
         policy = freeze(build_model(recipe, Blueprint(spec, plan, world.device, recipe.rollout.exact), world, weights))
         runner = build_runner(recipe, build_sampler(recipe, spec, plan, world), chat)
-        samplers = ColocatedSamplers(world, runner, frozenset(), StopSignal())
+        samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         samplers.update(policy, version=0)
         with raising_failures(), closing(samplers):
             saved = latest(Path(recipe.output_dir, "checkpoints"))

@@ -20,6 +20,7 @@ from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import (
     build_buffer,
+    build_dealer,
     build_learner,
     build_reference,
     build_runner,
@@ -77,13 +78,14 @@ def _be_a_sampler(recipe: Recipe, spec: ModelSpec, device_type: str, bridge_rank
 def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:
     chat = load_chat(recipe, spec)
     plans = precision_plans(recipe, spec)
+    dealer = build_dealer(recipe, chat, recipe.sampler_ranks or world.size)
     samplers: Samplers
     if recipe.sampler_ranks:
         bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
-        samplers = RemoteSamplers(world, bridge, plans.sampler, plans.frozen, stop)
+        samplers = RemoteSamplers(world, bridge, dealer, plans.sampler, plans.frozen, stop)
     else:
         runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
-        samplers = ColocatedSamplers(world, runner, plans.frozen, stop)
+        samplers = ColocatedSamplers(world, runner, dealer, plans.frozen, stop)
     try:
         saved = resumable(recipe)
         task = task_of(recipe, chat, saved)

@@ -12,7 +12,7 @@ from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_buffer, build_model, build_runner, freeze
+from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, freeze
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
 from nvfp4_rl.jobs.inputs import load_chat
 from nvfp4_rl.model.blueprint import Blueprint
@@ -43,7 +43,7 @@ def measure_sensitivity(
         limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))
         sampler = Sampler(blueprint, world.alone, limits, releasable=rollout.release_memory)
         runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
-        samplers = ColocatedSamplers(world, runner, frozenset(), StopSignal())
+        samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         samplers.update(policy, version=0)
         with raising_failures(), closing(samplers):
             sets = _some_training_problems(task, prompts, recipe.seed)

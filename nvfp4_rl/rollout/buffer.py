@@ -1,6 +1,7 @@
 """Which problems are played when, and which finished groups make up a step."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -43,13 +44,15 @@ class GroupBuffer:
         self._replay: list[int] = list(state["unused"]) if state else []
         self._started: dict[int, int] = {}  # number -> the version that it started with, until it is used
         self._finished: dict[int, Group] = {}
+        self._spares: dict[int, Group | None] = {}  # played before their turn; None until they arrive
+        self._prefilled = 0
 
     def state(self) -> BufferState:
         """Episodes in flight are not saved: after a restart they are played again."""
         return {"next": self._next, "unused": sorted([*self._replay, *self._started])}
 
     def collect(self, version: int) -> tuple[list[Group], dict[str, int]]:
-        """Return the groups to train on at `version`, and counts of what was left out.
+        """Return the groups to train on at `version`, and counts of the work behind them.
 
         These are the oldest finished ones. It waits for any that would be too stale one step later.
         """
@@ -58,7 +61,7 @@ class GroupBuffer:
         dropped = 0
         droppable = algorithm.max_refills * rollout.prompts if algorithm.drop_uniform_groups else 0
         while True:
-            self._start_more(version)
+            self._start_more(version, dropped)
             for number in sorted(self._finished):
                 if not self._finished[number].trajectories:  # all of its episodes failed
                     del self._finished[number], self._started[number]
@@ -70,15 +73,23 @@ class GroupBuffer:
                 break
             if len(self._started) >= rollout.prompts_in_flight:
                 self._receive()
+        while None in self._spares.values():
+            self._receive()
+        self._spares.clear()
         if droppable and dropped == droppable:
             logger.warning(f"Dropped {dropped} uniform groups, the limit of algorithm.max_refills: keeping the rest.")
         numbers = sorted(self._finished, key=lambda number: (number not in due, number))
         chosen = sorted(numbers[: max(rollout.prompts, len(due))])
         for number in chosen:
             del self._started[number]
-        left_out = {"dropped_groups": dropped, "failed_episodes": self._failures.report()}
+        counts = {
+            "dropped_groups": dropped,
+            "failed_episodes": self._failures.report(),
+            "prefill_tokens": self._prefilled,
+        }
         self._failures = self._new_tally()
-        return [self._finished.pop(number) for number in chosen], left_out
+        self._prefilled = 0
+        return [self._finished.pop(number) for number in chosen], counts
 
     def evaluate(self, sets: Sequence[HeldOutSet], temperature: float, step: int) -> dict[str, list[Group]]:
         """Play problems that are not trained on, with the same seeds every time. Return the groups of each set."""
@@ -101,32 +112,59 @@ class GroupBuffer:
             failures.report()
         return by_set
 
-    def _start_more(self, version: int) -> None:
-        rollout = self._rollout
+    def _start_more(self, version: int, dropped: int) -> None:
+        kept = len(self._finished)
         assignments = []
-        while len(self._started) < rollout.prompts_in_flight:
+        while len(self._started) < self._rollout.prompts_in_flight:
             if self._replay:
                 number = self._replay.pop(0)
             else:
                 number = self._next
                 self._next += 1
-            if drawn := self._task.draw(number, self._seed):
-                origin, problem = drawn
-                assignments.append(
-                    Assignment(
-                        number, problem, rollout.samples, rollout.temperature, self._seed, False, origin, version
-                    )
-                )
+            if assignment := self._assignment(number, version):
                 self._started[number] = version
+                if number not in self._spares:
+                    assignments.append(assignment)
+                elif group := self._spares.pop(number):
+                    self._accept([group])
+        if assignments and dropped and not self._rollout.max_staleness:
+            assignments += self._spare_assignments(len(assignments), max(kept, 1) / (kept + dropped), version)
         self.samplers.start(assignments)
+
+    def _spare_assignments(self, needed: int, kept_share: float, version: int) -> list[Assignment]:
+        """A round takes as long as its longest response, so refills bring the next problems along for those that drop.
+
+        A spare counts only when its turn comes, and is played again if that is in a later step. So it changes nothing.
+        """
+        wanted = min(math.ceil((needed + math.sqrt(needed)) / kept_share), self._rollout.prompts)
+        numbers = (number for number in range(self._next, self._next + wanted - needed) if number not in self._spares)
+        spares = [assignment for number in numbers if (assignment := self._assignment(number, version))]
+        self._spares |= dict.fromkeys(assignment.number for assignment in spares)
+        return spares
+
+    def _assignment(self, number: int, version: int) -> Assignment | None:
+        if (drawn := self._task.draw(number, self._seed)) is None:
+            return None
+        origin, problem = drawn
+        rollout = self._rollout
+        return Assignment(
+            number, problem, rollout.samples, rollout.temperature, self._seed, origin=origin, step=version
+        )
 
     def _receive(self) -> list[Group]:
         """Keep the training groups that arrive, and return the others."""
-        groups = self.samplers.wait()
-        training = {group.assignment.number: group for group in groups if not group.assignment.evaluating}
-        self._failures.count([training[number] for number in sorted(training)])
-        self._finished |= training
+        groups = sorted(self.samplers.wait(), key=lambda group: group.assignment.number)
+        training = [group for group in groups if not group.assignment.evaluating]
+        self._prefilled += sum(group.prefilled for group in training)
+        self._accept([group for group in training if group.assignment.number not in self._spares])
+        self._spares |= {
+            group.assignment.number: group for group in training if group.assignment.number in self._spares
+        }
         return [group for group in groups if group.assignment.evaluating]
+
+    def _accept(self, groups: list[Group]) -> None:
+        self._failures.count(groups)
+        self._finished |= {group.assignment.number: group for group in groups}
 
     def _new_tally(self) -> Failures:
         return Failures("this step", self._max_failed_share, at_least=self._rollout.prompts * self._rollout.samples)

@@ -23,6 +23,11 @@ class Assignment:
     evaluating: bool = False
     origin: Origin = field(default_factory=Origin)
     step: int = 0  # those that were done when it started
+    piece: range | None = None  # the samples that one sampler plays, if not all
+
+    @property
+    def to_play(self) -> range:
+        return self.piece or range(self.samples)
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Trajectory:
     routes: list[np.ndarray] = field(default_factory=list)
     longest_reply: int = 0
     truncated: bool = False
+    prefilled: int = 0
     reward: float = math.nan
     opened: bool = True  # whether it had the episode's first turn
     sample: int = 0  # the episode's number in its group
@@ -49,6 +55,7 @@ class Trajectory:
         self.versions += completion.versions
         self.routes += completion.routes[len(self.routes) :]
         self.tokens = completion.tokens
+        self.prefilled += completion.prefilled
         self.longest_reply = max(self.longest_reply, len(completion.logprobs))
         self.truncated |= not completion.stopped
 
@@ -64,6 +71,11 @@ class Group:
     assignment: Assignment
     trajectories: list[Trajectory]
     failures: list[FailedEpisode] = field(default_factory=list)
+
+    @property
+    def prefilled(self) -> int:
+        failed = [trajectory for failure in self.failures for trajectory in failure.trajectories]
+        return sum(trajectory.prefilled for trajectory in self.trajectories + failed)
 
     def by_seat(self) -> list[list[Trajectory]]:
         seats = dict.fromkeys(trajectory.seat for trajectory in self.trajectories)

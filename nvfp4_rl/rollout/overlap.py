@@ -7,7 +7,6 @@ world without the samplers, so Megatron never waits for those.
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle
 from threading import Thread
 
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.placement import PLAY_FAILURES
 from nvfp4_rl.rollout.runner import EpisodeRunner
@@ -28,7 +28,13 @@ _POLL_SECONDS = 0.002
 
 class RemoteSamplers:
     def __init__(
-        self, world: World, bridge: Bridge | None, plan: PrecisionPlan, frozen: frozenset[str], stop: StopSignal
+        self,
+        world: World,
+        bridge: Bridge | None,
+        dealer: Dealer,
+        plan: PrecisionPlan,
+        frozen: frozenset[str],
+        stop: StopSignal,
     ) -> None:
         """Only the trainer's first rank has the `bridge`."""
         self._world = world
@@ -38,7 +44,7 @@ class RemoteSamplers:
         self._frozen = frozen
         self._skipped: frozenset[str] = frozenset()
         self._ranks = range(1, bridge.ranks.size if bridge else 1)
-        self._turns = cycle(self._ranks)
+        self._dealer = dealer
         self._failure: Exception | None = None  # kept for `wait`
 
     def update(self, model: LanguageModel, version: int) -> None:
@@ -53,8 +59,9 @@ class RemoteSamplers:
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         if self._bridge:
-            for assignment in assignments:
-                self._bridge.send(next(self._turns), ("play", assignment))
+            for rank, pieces in zip(self._ranks, self._dealer.deal(assignments, in_turn=True), strict=True):
+                for piece in pieces:
+                    self._bridge.send(rank, ("play", piece))
 
     def wait(self) -> list[Group]:
         groups: list[Group] = []
@@ -74,11 +81,12 @@ class RemoteSamplers:
 
     def _next_groups(self, bridge: Bridge) -> list[Group]:
         while not self._stop.received:
-            if messages := list(bridge.received()):
-                for message in messages:
-                    if isinstance(message, PLAY_FAILURES):
-                        raise message
-                return messages
+            messages = list(bridge.received())
+            for message in messages:
+                if isinstance(message, PLAY_FAILURES):
+                    raise message
+            if groups := self._dealer.joined(messages):
+                return groups
             bridge.check_beats(self._stop)
             time.sleep(_POLL_SECONDS)
         return []

@@ -9,6 +9,7 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_sampler
@@ -36,7 +37,10 @@ class Samplers(Protocol):
 class ColocatedSamplers:
     """A sampler on every rank, taking turns with the trainer."""
 
-    def __init__(self, world: World, runner: EpisodeRunner, frozen: frozenset[str], stop: StopSignal) -> None:
+    def __init__(
+        self, world: World, runner: EpisodeRunner, dealer: Dealer, frozen: frozenset[str], stop: StopSignal
+    ) -> None:
+        self._dealer = dealer
         self._world = world
         self._runner = runner
         self._frozen = frozen
@@ -48,7 +52,7 @@ class ColocatedSamplers:
         update_sampler(self.sampler, model, version, self._frozen)
 
     def start(self, assignments: Sequence[Assignment]) -> None:
-        self._to_start += assignments[self._world.rank :: self._world.size]
+        self._to_start += self._dealer.deal(assignments)[self._world.rank]
 
     def wait(self) -> list[Group]:
         groups = []
@@ -61,7 +65,7 @@ class ColocatedSamplers:
         except PLAY_FAILURES as error:
             failure = error
         self._stop.check(self._world, failure)
-        return self._world.gather(groups)
+        return self._dealer.joined(self._world.gather(groups))
 
     def pause(self) -> None:
         self.sampler.release()

@@ -3,7 +3,6 @@
 Rewards and environments run in workers. An episode's seeds are its own, so the order of their answers changes nothing.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -74,7 +73,6 @@ class EpisodeRunner:
         self._skip_failures = skip_failures
         self._names = count()
         self._groups = 0
-        self._ready: dict[_Episode, list[int]] = {}  # with their prompts
         self._decoding: dict[Completion, _Episode] = {}
         self._finished: list[Group] = []
 
@@ -83,19 +81,19 @@ class EpisodeRunner:
         return self._groups > 0
 
     def start(self, assignment: Assignment) -> None:
+        if not self.busy:  # so that a resumed run's passes are those of an unbroken one
+            self.sampler.scheduler.forget()
         self._groups += 1
         peers: list[_Episode] = []
-        peers += [_new_episode(assignment, sample, peers) for sample in range(assignment.samples)]
+        peers += [_new_episode(assignment, sample, peers) for sample in assignment.to_play]
         for episode in peers:
             self._begin(episode)
 
     def step(self) -> list[Group]:
         """Advance by one token, or wait a moment for a worker. Return the groups that are now complete."""
-        idle = not self.sampler.busy and not self._ready
-        for episodes, answer in self._workers.answers(_IDLE_SECONDS if idle else 0):
+        for episodes, answer in self._workers.answers(0 if self.sampler.busy else _IDLE_SECONDS):
             if episodes:
                 self._take_answer(episodes, answer)
-        self._submit_ready()
         for completion in self.sampler.step() if self.sampler.busy else []:
             self._take_completion(self._decoding.pop(completion), completion)
         finished = self._finished
@@ -125,8 +123,9 @@ class EpisodeRunner:
                     self._workers.submit([], Abandon(first.name))
                     self._fail(first, str(error))
             case Lost():
-                first.peers[first.sample] = _new_episode(first.assignment, first.sample, first.peers)
-                self._begin(first.peers[first.sample])
+                again = _new_episode(first.assignment, first.sample, first.peers)
+                first.peers[first.peers.index(first)] = again
+                self._begin(again)
             case Failure():
                 for episode in episodes:
                     self._fail(episode, answer.cause)
@@ -154,7 +153,7 @@ class EpisodeRunner:
             episode.seats[turn.seat] = seat
             episode.tools[turn.seat] = turn.tools
         if len(prompt) < limit:
-            self._ready[episode] = prompt
+            self._submit(episode, prompt)
             return
         episode.turns_without_room += 1
         if episode.turns_without_room >= _MAX_TURNS_WITHOUT_ROOM:
@@ -162,28 +161,20 @@ class EpisodeRunner:
         seat.truncated = True
         self._resume(episode, "", truncated=True)
 
-    def _submit_ready(self) -> None:
-        """Equal prompts are prefilled once. For that, a group's first turns wait for each other while others decode."""
-        sharing: dict[tuple[bool, float, tuple[int, ...]], list[_Episode]] = defaultdict(list)
-        for episode in list(self._ready):
-            is_first_turn = not any(seat.tokens for seat in episode.seats.values())
-            if is_first_turn and self.sampler.busy and not all(peer.seats or peer.finished for peer in episode.peers):
-                continue
-            assignment = episode.assignment
-            sharing[assignment.evaluating, assignment.temperature, tuple(self._ready.pop(episode))].append(episode)
+    def _submit(self, episode: _Episode, prompt: list[int]) -> None:
         chat = self._chat
-        for (evaluating, temperature, prompt), episodes in sharing.items():
-            rules = self._rules[evaluating]
-            request = Request(
-                list(prompt),
-                seeds=[episode.seeds.getrandbits(63) for episode in episodes],
-                max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
-                temperature=temperature,
-                stop_tokens=chat.stop_tokens,
-                stop_rule=chat.has_stop_string if chat.stop_strings else None,
-                narrowing=rules.narrowing,
-            )
-            self._decoding.update(zip(self.sampler.submit(request), episodes, strict=True))
+        rules = self._rules[episode.assignment.evaluating]
+        request = Request(
+            prompt,
+            seeds=[episode.seeds.getrandbits(63)],
+            max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
+            temperature=episode.assignment.temperature,
+            stop_tokens=chat.stop_tokens,
+            stop_rule=chat.has_stop_string if chat.stop_strings else None,
+            narrowing=rules.narrowing,
+        )
+        [completion] = self.sampler.submit(request)
+        self._decoding[completion] = episode
 
     def _take_completion(self, episode: _Episode, completion: Completion) -> None:
         seat = episode.seats[episode.turn.seat]

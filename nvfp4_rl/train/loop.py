@@ -20,7 +20,7 @@ from nvfp4_rl.train.phases import AllocatorGauge, Phases
 def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
     """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
     with phase("rollout"):
-        groups, left_out = buffer.collect(version=step - 1)
+        groups, counts = buffer.collect(version=step - 1)
     buffer.samplers.pause()
     with phase("advantages"):
         samples = learner.prepare(groups, version=step - 1)
@@ -29,7 +29,7 @@ def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -
     learner.pause()
     with phase("weight_update"):
         buffer.samplers.update(learner.policy, version=step)
-    return groups, metrics | rollout_metrics(groups, version=step - 1) | left_out | phase.metrics()
+    return groups, metrics | rollout_metrics(groups, version=step - 1) | counts | phase.metrics()
 
 
 @dataclass(frozen=True)

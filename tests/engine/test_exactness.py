@@ -48,6 +48,15 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
     assert largest_gap(model, [groups[1][:1]]) == 0
 
 
+def test_no_gap_with_chunks_and_prefix_hits(world):
+    model = random_model(world)
+    sampler = sampler_for(world, model, step_tokens=24)
+    first = sampler.generate(requests(max_tokens=10))
+    later = sampler.generate(Request(group[1].tokens + random_tokens(30), [1, 2], 10) for group in first)
+    assert [[completion.prefilled for completion in group] for group in later] == [[31, 1]] * 4
+    assert largest_gap(model, first + later) == 0
+
+
 class ForgetfulMemory:
     """Loses a sampler's tensors as `ReleasableMemory` does, which needs a GPU."""
 

@@ -1,16 +1,32 @@
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_rl.backends.operands import PAGE
-from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.engine.requests import Request
-from nvfp4_rl.engine.scheduler import SCRATCH_PAGE, Scheduler, pages_for
-from nvfp4_rl.errors import UserError
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import random_model, random_tokens, sampler_for
-from tests.processes import TINY
+
+LENGTHS = [1, 2, 63, 64, 65, 66, 128, 129, 150]
+REQUESTS = st.tuples(st.sampled_from(LENGTHS), st.integers(1, 3))
+
+
+@pytest.fixture(scope="module")
+def roomy(world):
+    """Beginnings of one text, each sample by itself in one pass, with nothing in the cache."""
+    model, text = random_model(world), [(7 * place * place + 3) % 67 for place in range(150)]
+    sampler, expected = sampler_for(world, model, record_routes=True), {}
+    for length in LENGTHS:
+        for seed in range(3):
+            sampler.scheduler.forget()
+            [[alone]] = sampler.generate([Request(text[:length], [seed], 3)])
+            assert alone.prefilled == length
+            expected.setdefault(length, []).append(alone)
+    return model, text, expected
 
 
 def responses(groups):
@@ -28,11 +44,31 @@ def test_responses_do_not_depend_on_batch_or_cache_size(world):
     assert responses(sampler_for(world, model, max_batch=2).generate(requests[::-1])) == expected[::-1]
 
 
+def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch):
+    """A CPU has no graphs, so one that computes again stands in."""
+    model = random_model(world)
+    requests = [Request(random_tokens(n), list(range(7)), n // 10) for n in (70, 30)]
+    expected = responses(sampler_for(world, model).generate(requests))
+    sampler = sampler_for(world, model)
+
+    class Graph:
+        def replay(self):
+            [(inputs, _, outputs)] = (entry for entry in sampler._graphs.values() if entry[1] is self)
+            outputs.drawn.copy_(sampler._forward(inputs).drawn)
+
+    if world.device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+        sampler._graph_pool = "a pool"
+    assert responses(sampler.generate(requests)) == responses(sampler.generate(requests)) == expected
+    assert {8, 16} <= sampler._graphs.keys()
+
+
 def test_a_group_is_prefilled_once(world):
     sampler, tokens_seen = sampler_for(world, random_model(world)), []
     sampler.model.register_forward_pre_hook(lambda _, args: tokens_seen.append(len(args[0].tokens)))
     sampler.generate([Request(random_tokens(70), list(range(8)), 1)])
-    assert tokens_seen == [70]
+    assert tokens_seen[:2] == [70, 7 if world.device.type == "cpu" else 8]  # a graph's batch is padded
 
 
 def test_a_stop_token_ends_the_response_and_is_part_of_it(world):
@@ -60,57 +96,40 @@ def test_a_nan_weight_stops_the_sampler(world):
         sampler.generate([Request([1, 2], [0], 3)])
 
 
-def test_a_request_that_can_never_fit_is_refused():
-    with pytest.raises(UserError, match=r"129 tokens of cache, and rollout\.cache_tokens gives 128"):
-        Scheduler(pages=2, max_batch=4).add(Request([1] * 100, [0], 30))
+@given(st.lists(REQUESTS, min_size=1, max_size=4), st.integers(3, 8), st.integers(1, 5), st.integers(7, 200))
+@settings(max_examples=8)
+def test_no_schedule_changes_an_output(world, roomy, shapes, pages, max_batch, step_tokens):
+    model, text, expected = roomy
+    sampler = sampler_for(
+        world, model, max_batch, cache_tokens=pages * PAGE, step_tokens=step_tokens, record_routes=True
+    )
+    groups = sampler.generate(Request(text[:length], list(range(samples)), 3) for length, samples in shapes)
+    for completion in (completion for group in groups for completion in group):
+        alone = expected[len(completion.request.prompt)][completion.index]
+        assert (completion.tokens, completion.logprobs) == (alone.tokens, alone.logprobs)
+        assert np.array_equal(completion.routes, alone.routes)
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from([1, 63, 64, 65, 128]), st.integers(1, 5), st.integers(1, 129)), max_size=6),
-    st.integers(4, 9),
-    st.integers(1, 6),
-)
-def test_every_request_finishes_and_no_slot_has_two_writers(shapes, pages, max_batch):
-    scheduler = Scheduler(pages, max_batch)
-    groups = [scheduler.add(Request([1] * length, list(range(size)), new)) for length, size, new in shapes]
-    while scheduler.running or scheduler.waiting:
-        active = [member for admission in scheduler.admit() for member in admission.members]
-        if not active:
-            scheduler.make_room()
-            active = list(scheduler.running)
-            held = [page for table in scheduler.running.values() for page in table]
-            written = [scheduler.running[c][(len(c.tokens) - 1) // PAGE] for c in active]
-            assert all(held.count(page) == 1 and page != SCRATCH_PAGE for page in written)
-        assert active
-        assert len(scheduler.running) <= max_batch
-        for completion in active:
-            completion.tokens.append(1)
-            completion.logprobs.append(0.0)
-            if completion.finished:
-                scheduler.remove(completion)
-    assert [[len(c.response) for c in group] for group in groups] == [[new] * size for _, size, new in shapes]
-    assert sorted(scheduler._free) == list(range(1, pages + 1))
+def test_a_later_turn_prefills_only_what_is_new_until_the_weights_change(world):
+    model = random_model(world)
+    sampler, tokens, prefilled = sampler_for(world, model), [], []
+    for _ in range(10):
+        [[turn]] = sampler.generate([Request(tokens + random_tokens(15), [0], 5)])
+        tokens = turn.tokens
+        prefilled.append(turn.prefilled)
+    assert prefilled == [15] + [16] * 9  # the last token of a reply has not been an input yet
+    update_sampler(sampler, model, version=1)
+    [[again]] = sampler.generate([turn.request])
+    assert (again.prefilled, again.tokens, again.logprobs) == (195, turn.tokens, turn.logprobs)
 
 
-@given(st.lists(st.integers(1, 12_000), min_size=1, max_size=8))
-def test_a_prefill_exceeds_its_budget_only_for_a_single_sequence(lengths):
-    scheduler = Scheduler(pages=2000, max_batch=8)
-    for length in lengths:
-        scheduler.add(Request([0] * length, [0], 1))
-    while scheduler.waiting:
-        admitted = [len(admission.members[0].tokens) for admission in scheduler.admit()]
-        assert len(admitted) == 1 or 0 < sum(admitted) <= 8192
-
-
-@given(st.integers(1, 300), st.integers(1, 200), st.integers(1, 4), st.integers(2, 8), st.data())
-def test_the_default_cache_holds_a_whole_batch(prompt_limit, response_limit, prompts, samples, data):
-    limits = [f"data.max_prompt_tokens={prompt_limit}", f"rollout.max_tokens={response_limit}"]
-    recipe = load_recipe(TINY, [*limits, f"rollout.prompts={prompts}", f"rollout.samples={samples}"])
-    scheduler = Scheduler(pages_for(recipe.cache_tokens), recipe.rollout.max_batch)
-    for _ in range(prompts):
-        scheduler.add(Request([0] * data.draw(st.integers(1, prompt_limit)), list(range(samples)), response_limit))
-    scheduler.admit()
-    for completion in scheduler.running:
-        completion.tokens += [0] * response_limit
-    scheduler.make_room()
-    assert (len(scheduler.running), scheduler.preemptions) == (prompts * samples, 0)
+def test_a_groups_prompt_is_prefilled_once_after_an_update_too(world):
+    model = random_model(world)
+    sampler = sampler_for(world, model)
+    group = sampler.submit(Request(random_tokens(100), list(range(4)), 20))
+    for _ in range(6):
+        sampler.step()
+    before, responses = sum(each.prefilled for each in group), sum(len(each.response) for each in group)
+    update_sampler(sampler, model, version=1)
+    sampler.generate([])
+    assert sum(each.prefilled for each in group) - before == 99 + 4 + responses

@@ -1,5 +1,7 @@
 """Which groups make up a step, with samplers whose episodes take as long as the test says."""
 
+from itertools import count
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,14 +52,14 @@ def test_each_epoch_has_every_problem_once_and_a_restart_keeps_the_order():
 
 def test_uniform_groups_are_replaced():
     recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true"])
-    groups, left_out = build_buffer(recipe, TASK, Scripted(uniform=lambda number: number in (1, 2, 4))).collect(0)
-    assert (numbers(groups), left_out["dropped_groups"]) == ([0, 3, 5, 6], 3)
+    groups, counts = build_buffer(recipe, TASK, Scripted(uniform=lambda number: number in (1, 2, 4))).collect(0)
+    assert (numbers(groups), counts["dropped_groups"]) == ([0, 3, 5, 6], 3)
 
 
 def test_refilling_ends_when_every_group_is_uniform():
     recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true", "algorithm.max_refills=2"])
-    groups, left_out = build_buffer(recipe, TASK, Scripted(uniform=lambda _: True)).collect(0)
-    assert (len(groups), left_out["dropped_groups"]) == (4, 8)
+    groups, counts = build_buffer(recipe, TASK, Scripted(uniform=lambda _: True)).collect(0)
+    assert (len(groups), counts["dropped_groups"]) == (4, 8)
 
 
 @given(st.lists(st.sampled_from([1, 2, 3, 50]), min_size=1, max_size=9), st.integers(1, 4), st.integers(4, 12))
@@ -81,16 +83,16 @@ class Failing(Scripted):
 
     def wait(self):
         [group] = super().wait()
-        count = self.failures(group.assignment.number)
-        rewards = range(group.assignment.samples - count)
+        failed = self.failures(group.assignment.number)
+        rewards = range(group.assignment.samples - failed)
         trajectories = [Trajectory("policy", sampled=[1], reward=reward) for reward in rewards]
-        return [Group(group.assignment, trajectories, [FailedEpisode("it broke", [])] * count)]
+        return [Group(group.assignment, trajectories, [FailedEpisode("it broke", [])] * failed)]
 
 
 def test_failed_episodes_are_counted_and_a_group_without_any_other_is_replaced(caplog):
     buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: {0: 4, 2: 1}.get(number, 0)))
-    groups, left_out = buffer.collect(0)
-    assert (numbers(groups), left_out["failed_episodes"]) == ([1, 2, 3, 4], 5)
+    groups, counts = buffer.collect(0)
+    assert (numbers(groups), counts["failed_episodes"]) == ([1, 2, 3, 4], 5)
     assert "5 of 20 episodes in this step failed. In the first, it broke" in caplog.text
     assert buffer.collect(1)[1]["failed_episodes"] == 0
 
@@ -113,3 +115,41 @@ def test_each_evaluation_set_has_its_own_samples_and_figures():
     expected |= {"accuracy": (17 / 24 + 1 / 3) / 2, "problems": 5, "failed_episodes": 2}
     assert {key: metrics[key] for key in expected} == pytest.approx(expected)
     assert "pass@4" not in metrics
+
+
+class InRounds(Scripted):
+    """As colocated samplers do, it answers when all that was started is done."""
+
+    def __init__(self, uniform):
+        super().__init__(uniform=uniform)
+        self.rounds = []
+
+    def wait(self):
+        self.rounds.append(len(self.running))
+        return [group for _ in range(self.rounds[-1]) for group in Scripted.wait(self)]
+
+
+@given(st.sets(st.integers(0, 40)), st.integers(1, 3))
+def test_spare_refills_change_no_step(uniform, refills):
+    recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true", f"algorithm.max_refills={refills}"])
+    samplers, order = InRounds(uniform.__contains__), count()
+    buffer = build_buffer(recipe, TASK, samplers)
+    for samplers.version in range(4):
+        expected, dropped = [], 0
+        while len(expected) < 4:
+            if (number := next(order)) in uniform and dropped < 4 * refills:
+                dropped += 1
+            else:
+                expected.append(number)
+        groups, counts = buffer.collect(samplers.version)
+        assert (numbers(groups), counts["dropped_groups"]) == (expected, dropped)
+        assert {group.trajectories[0].versions[0] for group in groups} == {samplers.version}
+        assert buffer.state() == {"next": expected[-1] + 1, "unused": []}
+    assert max(samplers.rounds) == 4
+
+
+def test_refills_take_one_more_round_where_they_would_take_five():
+    samplers = InRounds(lambda number: number % 2 == 0)
+    recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true", "rollout.prompts=32"])
+    build_buffer(recipe, TASK, samplers).collect(0)
+    assert samplers.rounds == [32, 32]  # and not 32, 16, 8, 4, 2, 1

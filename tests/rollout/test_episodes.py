@@ -105,6 +105,14 @@ def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sam
     assert matches.T.nonzero()[:, 1].tolist() == [version % 3 for version in trajectory.versions]
 
 
+def test_each_token_of_ten_turns_is_prefilled_once(start):
+    endless = replace(CHAT, stop_tokens=frozenset())
+    group = finish(start(playing("talk", text="Please go on.", turns=10), samples=3, chat=endless))
+    assert [len(trajectory.tokens) for trajectory in group.trajectories] == [10 * (13 + 4)] * 3
+    # The first turn is shared. Each later one follows a sampled token that has not been an input yet.
+    assert group.prefilled == 13 + 1 + 1 + 3 * 9 * (13 + 1)
+
+
 def test_a_seat_without_room_gives_empty_replies(world, start):
     cramped = sampler_for(world, random_model(world, BYTES), max_length=16)
     (trajectory,) = finish(start(playing("talk", text="12345", turns=4), sampler=cramped)).trajectories

@@ -1,0 +1,130 @@
+"""The scheduler against a cache that holds, in each slot, all the tokens that its key would depend on."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvfp4_rl.backends.operands import PAGE
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.engine.pages import SCRATCH_PAGE, pages_for
+from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.scheduler import Scheduler
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.jobs.assembly import build_dealer
+from nvfp4_rl.rollout.episodes import Assignment
+from tests.data.files import PLAIN
+from tests.processes import TINY
+
+
+class Simulation:
+    def __init__(self, pages, max_batch, budget):
+        self.scheduler, self.max_batch, self.budget = Scheduler(pages, max_batch), max_batch, budget
+        self.cache = [[None] * PAGE for _ in range(pages + 1)]
+        self.version, self.finished = 0, []
+
+    @property
+    def busy(self):
+        return self.scheduler.running or self.scheduler.waiting
+
+    def keys(self, tokens):
+        keys = [self.version]
+        for token in tokens:
+            keys.append(hash((keys[-1], token)))
+        return keys[1:]
+
+    def step(self):
+        step = self.scheduler.schedule(self.budget)
+        assert 0 < len(step.work) <= len(self.scheduler.running) <= self.max_batch
+        assert step.tokens == sum(work.end - work.start for work in step.work) <= max(self.budget, len(step.work))
+        for target, content in [(target, list(self.cache[source])) for source, target in step.copies]:
+            self.cache[target] = content
+        expected = [self.keys(work.completion.tokens[: work.end]) for work in step.work]
+        written = set()
+        for work, keys in zip(step.work, expected, strict=True):
+            for place in range(work.start, work.end):
+                page, offset = work.pages[place // PAGE], place % PAGE
+                assert page != SCRATCH_PAGE and (page, offset) not in written
+                written.add((page, offset))
+                self.cache[page][offset] = keys[place]
+        for work, keys in zip(step.work, expected, strict=True):
+            assert [key for page in work.pages for key in self.cache[page]][: work.end] == keys
+        for completion in (work.completion for work in step.work if work.end == len(work.completion.tokens)):
+            completion.add(completion.index % 2, 0.0, self.version)
+            if completion.finished:
+                self.scheduler.remove(completion)
+                self.finished.append(completion)
+
+    def update(self):
+        self.version += 1
+        self.scheduler.forget()
+        self.scheduler.preempt_all()
+
+
+SIZES = st.sampled_from([1, 2, 30, 63, 64, 65, 66, 128, 129])
+EVENTS = st.tuples(st.sampled_from(["new", "turn", "steps", "steps", "update"]), SIZES, st.integers(1, 4), SIZES)
+
+
+@given(st.lists(EVENTS, max_size=14), st.integers(5, 12), st.integers(1, 6), st.sampled_from([1, 7, 64, 100, 8192]))
+@settings(max_examples=200)
+def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget):
+    simulation, completions = Simulation(pages, max_batch, budget), []
+    for kind, length, samples, new in events:
+        earlier = simulation.finished[-1].tokens[: 60 * samples] if kind == "turn" and simulation.finished else []
+        if kind in ("new", "turn"):
+            prompt = (earlier + [samples % 2] * length)[:190]
+            completions += simulation.scheduler.add(Request(prompt, list(range(samples)), new))
+        elif kind == "update":
+            simulation.update()
+        else:
+            for _ in range(length):
+                if simulation.busy:
+                    simulation.step()
+    while simulation.busy:
+        simulation.step()
+    assert all(len(completion.response) == completion.request.max_tokens for completion in completions)
+    assert simulation.scheduler.pages.unused == pages
+
+
+def test_decoding_goes_on_beside_a_long_prompts_chunks():
+    simulation = Simulation(pages=9, max_batch=2, budget=101)
+    [early] = simulation.scheduler.add(Request([5], [0], 9))
+    simulation.step()
+    [late] = simulation.scheduler.add(Request([7] * 300, [0], 9))
+    for _ in range(3):
+        assert not late.response
+        simulation.step()
+    assert (len(early.response), len(late.response)) == (4, 1)
+
+
+def test_unused_pages_go_least_recently_used_and_last_of_a_sequence_first():
+    simulation = Simulation(pages=4, max_batch=1, budget=8192)
+
+    def prefilled(token, length):
+        [completion] = simulation.scheduler.add(Request([token] * length, [0], 1))
+        simulation.step()
+        return completion.prefilled
+
+    assert [prefilled(1, 128), prefilled(2, 128), prefilled(3, 64), prefilled(1, 128)] == [128, 128, 64, 64]
+
+
+def test_a_request_that_can_never_fit_is_refused():
+    with pytest.raises(UserError, match=r"129 tokens of cache, and rollout\.cache_tokens gives 128"):
+        Scheduler(pages=2, max_batch=4).add(Request([1] * 100, [0], 30))
+
+
+@given(st.integers(1, 600), st.integers(1, 70), st.sampled_from([1, 2, 4]), st.sampled_from([2, 4, 8]), st.data())
+def test_the_default_cache_holds_a_samplers_share_of_a_step(prompt_limit, response_limit, ranks, samples, data):
+    limits = [f"data.max_prompt_tokens={prompt_limit}", f"rollout.max_tokens={response_limit}"]
+    recipe = load_recipe(TINY, [*limits, f"rollout.samples={samples}", f"launch.processes={ranks}"])
+    prompts = [letter * data.draw(st.integers(1, prompt_limit)) for letter in "abcd"]
+    assignments = [Assignment(n, Problem(prompt), samples, 1.0, 0, origin=Origin()) for n, prompt in enumerate(prompts)]
+    for hand in build_dealer(recipe, PLAIN, ranks).deal(assignments):
+        simulation = Simulation(pages_for(recipe.cache_tokens), recipe.rollout.max_batch, 8192)
+        for piece in hand:
+            simulation.scheduler.add(Request(list(piece.problem.prompt.encode()), list(piece.to_play), response_limit))
+        for _ in range(response_limit + 1):
+            if simulation.busy:
+                simulation.step()
+        assert (len(simulation.finished), simulation.scheduler.preemptions) == (4 * samples // ranks, 0)
