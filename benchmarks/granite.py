@@ -83,7 +83,7 @@ class Subject:
             place = weight.name.removesuffix(".weight")
             how = quantization("bf16" if weight in in_bf16 else plan.choices[weight.name].format, precision)
             if how is None:
-                plain = Bf16Projection(self.model.blueprint, weight, self.world.groups)
+                plain = Bf16Projection(self.model.blueprint, weight, self.world.pg_collection)
                 plain.weight = quantized.weight
                 self.model.set_submodule(place, plain)
                 continue

@@ -35,7 +35,7 @@ def spread_routing(embedding: torch.Tensor) -> None:
 
 
 def random_model(world: World, config: dict[str, Any], precision: Precision) -> LanguageModel:
-    model = LanguageModel(blueprint(world, config, precision), world.groups)
+    model = LanguageModel(blueprint(world, config, precision), world.pg_collection)
     model.initialize(seed=0)
     spread_routing(model.embedding.word_embeddings.weight)
     model.requantize()

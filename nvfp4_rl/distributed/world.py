@@ -22,7 +22,7 @@ _TIMEOUT = Launch().timeout
 @dataclass(frozen=True)
 class World:
     device: torch.device
-    groups: Any  # Megatron's, for the trainer
+    pg_collection: Any  # Megatron's process groups, for the trainer
     alone: Any  # the same with this rank as the only member, for a sampler
 
     @property
@@ -84,9 +84,9 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
         distributed_timeout_minutes=ranks.timeout // timedelta(minutes=1),
         create_gloo_process_groups=False,  # nothing uses them, and they fail where a host's name means 127.0.1.1
     )
-    groups = ProcessGroupCollection.use_mpu_process_groups()
-    own = groups.tp  # tensor parallelism is always 1
-    yield World(device, groups, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None))
+    pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+    own = pg_collection.tp  # tensor parallelism is always 1
+    yield World(device, pg_collection, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None))
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

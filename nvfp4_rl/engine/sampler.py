@@ -42,10 +42,17 @@ class Sampler:
     """A whole replica of the model. It has no weights until `weight_updates` gives it the trainer's."""
 
     def __init__(
-        self, blueprint: Blueprint, groups: Any, limits: Limits, record_routes: bool = False, releasable: bool = False
+        self,
+        blueprint: Blueprint,
+        pg_collection: Any,
+        limits: Limits,
+        record_routes: bool = False,
+        releasable: bool = False,
     ) -> None:
         self.model = (
-            LanguageModel(replace(blueprint, packed_only=True, value_head=False), groups).requires_grad_(False).eval()
+            LanguageModel(replace(blueprint, packed_only=True, value_head=False), pg_collection)
+            .requires_grad_(False)
+            .eval()
         )
         self.version: int | None = None
         self.limits = limits

@@ -33,7 +33,7 @@ def build_model(
     recipe: Recipe, blueprint: Blueprint, world: World, weights: Path | None, kind: type[LanguageModel] = LanguageModel
 ) -> LanguageModel:
     """Return this rank's part, with the weights in a folder or with random ones."""
-    model = kind(blueprint, world.groups, megatron_settings(recipe.megatron).transformer)
+    model = kind(blueprint, world.pg_collection, megatron_settings(recipe.megatron).transformer)
     load_or_initialize(model, weights, recipe.seed, world)
     return model
 

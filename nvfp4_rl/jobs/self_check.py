@@ -61,7 +61,7 @@ def self_check(recipe: Recipe, trainer: Trainer, samplers: Samplers, checkpoints
 
 def time_all_to_all(world: World) -> None:
     """NCCL takes sockets without a word where it finds no faster link, and only the speed shows it."""
-    for name, group in (("expert ranks", world.groups.ep), ("training ranks", dist.group.WORLD)):
+    for name, group in (("expert ranks", world.pg_collection.ep), ("training ranks", dist.group.WORLD)):
         ranks = dist.get_world_size(group)
         if ranks == 1 or (name == "expert ranks" and ranks == world.size):
             continue

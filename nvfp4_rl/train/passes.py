@@ -65,7 +65,7 @@ class Passes:
         forward_only: bool,
     ) -> list[Any]:
         model: LanguageModel = getattr(runner, "module", runner)
-        ranks = self.world.groups.dp
+        ranks = self.world.pg_collection.dp
         lengths = [len(sample.tokens) - 1 for sample in samples]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
 

@@ -15,7 +15,7 @@ from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, blueprint_for, random_t
 
 def load(world, folder, **options):
     config = json.loads((folder / "config.json").read_text())
-    model = LanguageModel(blueprint_for(world, config, BF16, **options), world.groups)
+    model = LanguageModel(blueprint_for(world, config, BF16, **options), world.pg_collection)
     load_huggingface(model, folder)
     return model
 

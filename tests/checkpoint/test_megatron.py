@@ -31,7 +31,7 @@ def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, s
         run(python_command(*arguments))
     else:
         forked.python(*arguments, ranks=2)
-    ours, expected = (LanguageModel(blueprint_for(world, QWEN3, BF16), world.groups) for _ in range(2))
+    ours, expected = (LanguageModel(blueprint_for(world, QWEN3, BF16), world.pg_collection) for _ in range(2))
     load_megatron(ours, tmp_path / "stock")
     load_huggingface(expected, tmp_path / "original")
     batch = pack([random_tokens(30)], world.device)

@@ -19,7 +19,7 @@ def twins(world, folder, precision, **options):
     from nvfp4_rl.integrations.te_model import TELanguageModel
 
     save_megatron(ours := random_model(world, ALL_EXPERTS, precision), folder)
-    stock = TELanguageModel(blueprint_for(world, ALL_EXPERTS, precision, exact=False, **options), world.groups)
+    stock = TELanguageModel(blueprint_for(world, ALL_EXPERTS, precision, exact=False, **options), world.pg_collection)
     load_megatron(stock, folder)
     return ours, stock
 

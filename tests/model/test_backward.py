@@ -22,7 +22,7 @@ def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, re
     linear.requantize()
     x = torch.zeros(1, 128, dtype=torch.bfloat16, device=world.device)
     x[0, :2] = torch.tensor([6, 4.75])
-    dispatch = Dispatch(linear.backend, torch.tensor([[2]], device=world.device), 4, world.groups.ep)
+    dispatch = Dispatch(linear.backend, torch.tensor([[2]], device=world.device), 4, world.pg_collection.ep)
 
     values, row_scale = (
         checkpoint(linear, x.requires_grad_(), dispatch, use_reentrant=False)
@@ -78,7 +78,7 @@ def test_recomputation_gives_the_same_gradients_above_a_frozen_embedding(world):
 def test_the_backward_keeps_activations_packed(world):
     linear = random_model(world, precision=Precision()).decoder.layers[0].mlp.experts.linear_fc1
     x, saved = torch.ones(10, 128, dtype=torch.bfloat16, device=world.device), []
-    dispatch = Dispatch(linear.backend, torch.tensor([[0, 1]] * 10, device=world.device), 4, world.groups.ep)
+    dispatch = Dispatch(linear.backend, torch.tensor([[0, 1]] * 10, device=world.device), 4, world.pg_collection.ep)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
         linear(x, dispatch)
     assert sum(saved) == 10 * (128 * 4.5 / 8 + 4)
