@@ -111,7 +111,8 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     choices = plan.choices.values()
     # A weight arrives whole, and a packed one is copied into the GEMM's layout.
     arriving = max(c.weight.size * _gemm_bytes(c, on_gpu) * (1 if c.format == "bf16" else 2) for c in choices)
-    tokens = min(PREFILL_TOKENS, recipe.cache_tokens)
+    # More than a pass holds if sequences are long. Without that margin the total falls below a measured peak.
+    tokens = min(max(PREFILL_TOKENS, recipe.longest_sampled_sequence), recipe.cache_tokens)
     prefill = tokens * 2 * (4 * spec.hidden_size + spec.moe.top_k * (spec.hidden_size + 3 * spec.moe.expert_size))
     return {
         "weights": sum(choice.weight.size * _gemm_bytes(choice, on_gpu) for choice in choices),
