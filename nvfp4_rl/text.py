@@ -12,3 +12,8 @@ def decoded(content: bytes) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"line {line} has bytes that are not {error.encoding.upper()}. Save it as UTF-8.") from None
+
+
+def well_formed(text: str) -> str:
+    r"""JSON can spell half a character, such as \ud83d. Tokenizers refuse that, so it becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

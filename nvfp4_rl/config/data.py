@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, PrivateAttr, TypeAdapter
+from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr, TypeAdapter
 
 from nvfp4_rl.config.fields import Fraction, Positive, Section, Untyped
 from nvfp4_rl.errors import Key
@@ -93,7 +93,7 @@ class Source(Section):
         return self._keys.get(name, ("data", name))
 
 
-Sources = Annotated[str | dict[str, Source], PlainValidator(_one_or_named)]
+Sources = Annotated[str | dict[str, Source], PlainValidator(_one_or_named), PlainSerializer(lambda value: value)]
 
 
 class Data(Section):
@@ -173,6 +173,6 @@ class Data(Section):
     def _completed(self, source: Source, keys: dict[str, Key], parent: Source) -> Source:
         groups = [group for group in _INHERITED if all(getattr(source, name) is None for name in group)]
         inherited = {name: getattr(parent, name) for group in groups for name in group}
-        completed = source.model_copy(update=inherited | {"subset": source.subset or self.subset})
+        completed = source.model_copy(update=inherited | {"subset": source.subset or parent.subset or self.subset})
         completed._keys = keys | {name: parent.key(name) for name in inherited}
         return completed

@@ -11,6 +11,7 @@ from nvfp4_rl.data.templates import MARK, Template
 from nvfp4_rl.envs.math.final_answer import THOUGHT_END, THOUGHT_START, ends_in_thought
 from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.text import well_formed
 
 # As short as it can be, since each byte is a token.
 _BYTES_TEMPLATE = (
@@ -97,10 +98,10 @@ class Chat:
     def _render(self, prompt: Prompt, tools: Tools = ()) -> str:
         messages = as_messages(prompt)
         if self.template:
-            return self._template.render(messages, tools)
+            return well_formed(self._template.render(messages, tools))
         if tools or any("tool_calls" in message.extra for message in messages):
             raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
-        return "\n".join(message.content for message in messages)
+        return well_formed("\n".join(message.content for message in messages))
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
@@ -110,7 +111,7 @@ def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
     messages = list(as_messages(prompt))
     if messages and messages[0].role == "system":
         system_prompt += f"\n\n{messages.pop(0).content}"
-    return [Message("system", system_prompt), *messages]
+    return (Message("system", system_prompt), *messages)
 
 
 def byte_tokenizer() -> Any:

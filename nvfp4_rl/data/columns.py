@@ -12,7 +12,15 @@ PROMPT_NAMES = [("prompt",), ("messages", "problem", "question")]
 ANSWER_NAMES = [("reward_model.ground_truth",), ("final_answer",), ("answer", "label", "ground_truth"), ("solution",)]
 # Without these, a question may make no sense.
 _PARTS_OF_A_QUESTION = {"options", "choices", "answer_choices", "body", "context", "passage", "table", "starter_code"}
-_LETTERED_OPTIONS = ({"a", "b", "c"}, {"option_a", "option_b"}, {"opa", "opb"}, {"choice_a", "choice_b"})
+_PARTS_OF_A_QUESTION |= {"input", "story", "article", "paragraph", "image", "images"}
+_LETTERED_OPTIONS = (
+    {"a", "b", "c"},
+    {"option_a", "option_b"},
+    {"opa", "opb"},
+    {"choice_a", "choice_b"},
+    {"option1", "option2"},
+    {"choice1", "choice2"},
+)
 
 
 def fold(name: str) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from nvfp4_rl.data.sources import files_under, is_data
 from nvfp4_rl.data.tables import format_of, read_rows, read_text
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.text import well_formed
 
 _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?", re.IGNORECASE)
 _TEXT_FILE = re.compile(r".*\.(txt|text)(\.gz)?", re.IGNORECASE)
@@ -79,7 +80,7 @@ def _documents_in(file: Path, is_table: bool) -> Iterator[str]:
         for row in read_rows(file):
             if not isinstance(text := row.cells.get("text"), str):
                 raise UserError(f"{row.place}: expected a string under 'text'.")
-            yield text
+            yield well_formed(text)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
 

@@ -1,6 +1,6 @@
 """Finding the training problems that an evaluation would ask again."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nvfp4_rl.data.problems import digest, prompt_key
@@ -11,19 +11,23 @@ from nvfp4_rl.envs.problem import Message, Problem, as_messages
 def leaked(training: Sequence[Problem], held_out: Sequence[Problem], instructions: Sequence[str]) -> frozenset[int]:
     """Return their places. The recipe's `instructions` make no two prompts different.
 
-    A prompt that several training problems share does not identify one: there the row or the answer must match too.
+    A prompt identifies a problem unless the training problems that share it are most of the set, or lack one answer.
+    Then other columns do, and the whole row must match.
     """
     endings = sorted(set(instructions), key=len, reverse=True)
-    keys = [_bare_prompt(problem, endings) for problem in training]
-    sharing = Counter(keys)
-    held_keys = [_bare_prompt(problem, endings) for problem in held_out]
-    prompts = set(held_keys)
-    details = {(key, detail) for key, problem in zip(held_keys, held_out, strict=True) for detail in _details(problem)}
-    return frozenset(
-        place
-        for place, (key, problem) in enumerate(zip(keys, training, strict=True))
-        if key in prompts and (sharing[key] == 1 or any((key, detail) in details for detail in _details(problem)))
-    )
+    places_by_prompt = defaultdict(list)
+    for place, problem in enumerate(training):
+        places_by_prompt[_bare_prompt(problem, endings)].append(place)
+    rows_by_prompt = defaultdict(set)
+    for problem in held_out:
+        rows_by_prompt[_bare_prompt(problem, endings)].add(digest(problem.row))
+    found = []
+    for prompt, rows in rows_by_prompt.items():
+        places = places_by_prompt.get(prompt, [])
+        answers = {meaning_of(training[place].answer) for place in places}
+        identifies = len(places) == 1 or (len(answers) == 1 and answers != {()} and 2 * len(places) <= len(training))
+        found += [place for place in places if identifies or digest(training[place].row) in rows]
+    return frozenset(found)
 
 
 def _bare_prompt(problem: Problem, endings: Sequence[str]) -> object:
@@ -32,7 +36,3 @@ def _bare_prompt(problem: Problem, endings: Sequence[str]) -> object:
         ending = next((ending for ending in endings if message.content.endswith(ending)), "")
         messages.append(Message(message.role, message.content.removesuffix(ending), message.extra))
     return prompt_key(messages)
-
-
-def _details(problem: Problem) -> list[object]:
-    return [digest(problem.row)] if problem.answer is None else [digest(problem.row), meaning_of(problem.answer)]

@@ -104,11 +104,13 @@ def _warn_of_surprises(
             f"{path}: the model sees '{reader.prompt_names[0]}', but not {', '.join(map(repr, parts))}. "
             "If the questions need that, build them with data.prompt_template."
         )
-    if not reader.answer_names and not reading.whole_rows:
+    if not reader.answer_names and reading.needs_answer:
         logger.warning(
             f"{path}: no answer column among {columns.listed()}, so the reward gets None. "
             "If there is one, name it with data.answer_column."
         )
+    elif reading.needs_answer and (blank := sum(problem.answer is None for problem in problems)):
+        logger.warning(f"{path}: {blank:,} of {len(problems):,} rows have no answer, so the reward gets None.")
     if reading.answers == "reduced":
         changes = [(label, problem.answer) for problem in problems if (label := reader.respelled(problem)) is not None]
         if changes:

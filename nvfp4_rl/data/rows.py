@@ -15,10 +15,11 @@ from nvfp4_rl.config.data import Source
 from nvfp4_rl.data.columns import Columns, cells_of, is_blank
 from nvfp4_rl.data.text_tables import AmbiguousNumber
 from nvfp4_rl.envs.math.labels import marked_result, reduced, spellings
-from nvfp4_rl.envs.problem import Message, Problem, Tools, message_from
+from nvfp4_rl.envs.problem import Message, Problem, Tools, as_messages, message_from
 from nvfp4_rl.errors import SettingError, UserError
 
 _MAX_LABEL_WORDS = 8
+_CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _MISSING_VALUES = {"", "nan", "null", "n/a", "#n/a"}
 
 
@@ -30,12 +31,14 @@ class Reading:
         answers: `math` and `exact` need a label that they can use. `reduced` is a label's result, in one spelling.
         whole_rows: rows that differ in any column are different problems. Otherwise the prompt decides.
         columns: those that the reward asks for by name.
+        needs_answer: it is given the answer, so a lack of one is worth a warning.
         as_version_1: the run began with format version 1, whose list of problems it must keep.
     """
 
     answers: Literal["math", "exact", "reduced", "written"] = "math"
     whole_rows: bool = False
     columns: Sequence[str] = ()
+    needs_answer: bool = True
     as_version_1: bool = False
 
 
@@ -70,11 +73,14 @@ class RowReader:
 
     def _prompt(self, cells: Mapping[str, Any]) -> str | tuple[Message, ...]:
         unsolved = [name for name in self.prompt_names if not _is_solved(cells.get(name))]
-        return _agreed("prompt", unsolved or self.prompt_names, cells, _prompt, lambda prompt: prompt)
+        convert = _prompt if self._reading.as_version_1 else lambda value: _prompt(_messages_in(value))
+        return _agreed(
+            "prompt", unsolved or self.prompt_names, cells, convert, lambda prompt: tuple(as_messages(prompt))
+        )
 
     def _answer(self, cells: Mapping[str, Any]) -> Any:
         reading = self._reading
-        may_be_absent = not self.answer_names or reading.whole_rows
+        may_be_absent = not self.answer_names or (reading.whole_rows and reading.answers in ("reduced", "written"))
         if may_be_absent and all(is_blank(cells.get(name)) for name in self.answer_names):
             return None
         convert = {"math": _math_label, "exact": _exact_label, "reduced": _reduced_label, "written": _as_written}
@@ -111,6 +117,14 @@ def _is_solved(value: Any) -> bool:
         and isinstance(last := value[-1], dict)
         and last.get("role") == "assistant"
     )
+
+
+def _messages_in(value: Any) -> Any:
+    """An export may have written a chat as JSON text."""
+    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _prompt(value: Any) -> str | tuple[Message, ...]:

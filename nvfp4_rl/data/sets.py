@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from nvfp4_rl.config.data import Data, Source
 from nvfp4_rl.data.chat import Chat, with_system_prompt
@@ -51,13 +51,14 @@ def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ..
 def reading_for(scoring: Scoring, habits: Habits, raw_answers: bool, as_version_1: bool) -> Reading:
     if as_version_1:
         return Reading("reduced", as_version_1=True)
-    match scoring.rewards:
-        case [("math", _)]:
-            return Reading("math")
-        case [("exact", _)]:
-            return Reading("exact")
-    reduces = habits.reduces_answer and not raw_answers and not scoring.is_shipped
-    return Reading("reduced" if reduces else "written", habits.reads_row, habits.columns)
+    answers: Literal["math", "exact", "reduced", "written"] = "written"
+    if "math" in dict(scoring.rewards):
+        answers = "math"
+    elif "exact" in dict(scoring.rewards):
+        answers = "exact"
+    elif habits.reduces_answer and not raw_answers and not scoring.is_shipped:
+        answers = "reduced"
+    return Reading(answers, habits.reads_row, habits.columns, habits.needs_answer)
 
 
 def read_source(source: Source, reading: Reading, evaluating: bool) -> list[Problem]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
 
-from nvfp4_rl.config.data import Data, Source
+from nvfp4_rl.config.data import Data, Source, named_sets
 from nvfp4_rl.config.recipe import Eval
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.generated import GENERATORS
@@ -104,6 +104,8 @@ def load_task(data: Data, evaluation: Eval, chat: Chat, beginning: Beginning | N
     training = {name: loader.training_set(name, source) for name, source in sources.items()}
     named = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
     held_out = list(named)
+    if beginning.holds_out and isinstance(data.eval_path, str):  # it has company, and needs figures of its own
+        held_out = [_renamed(named[0], *named_sets([data.eval_path]))]
     for name, source in sources.items():
         if beginning.holds_out:
             training[name], own = loader.split(training[name], source)

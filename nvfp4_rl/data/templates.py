@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from nvfp4_rl.data.tool_calls import FORMATS, Format, as_arguments, granite_list
 from nvfp4_rl.envs.problem import Message, Tools
 from nvfp4_rl.errors import UserError
@@ -112,7 +110,7 @@ class Template:
                 codes = {code: self._today.strftime(code) for code in _DATE_CODE.findall(source)}
                 options |= {"chat_template": _FIXED_CLOCK + source, "date_codes": codes}
             return self._tokenizer.apply_chat_template(conversation, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and is given whatever an environment wrote
             roles = ", ".join(message["role"] for message in conversation)
             raise UserError(f"the model's chat template refuses a chat of {roles}: {error}") from None
 

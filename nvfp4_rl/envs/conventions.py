@@ -37,9 +37,10 @@ class Reward:
     signature = "(response, answer)"
     batched = False
     reads_row = True
+    needs_answer = False
+    reduces_answer = False
 
     def __init__(self, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
-        self.name = getattr(function, "__name__", type(function).__name__)
         self._function = function
         self._kwargs = kwargs
         self._signature = inspect.signature(function)
@@ -48,6 +49,11 @@ class Reward:
             self._check()
         except TypeError as error:
             raise UserError(f"it is called with {self.signature}: {error}.") from None
+
+    @property
+    def _required(self) -> set[str]:
+        named = (p for p in self._parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return {p.name for p in named if p.default is p.empty}
 
     @property
     def columns(self) -> list[str]:
@@ -62,6 +68,7 @@ class Reward:
     def _check(self) -> None:
         further = list(self._parameters.values())[2:]
         self.reads_row = "row" not in self._kwargs and any(p.name == "row" and p.default is p.empty for p in further)
+        self.needs_answer = self.reduces_answer = not self.reads_row
         self._signature.bind(None, None, **self._own_keywords({}))
 
     def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
@@ -80,8 +87,13 @@ class Reward:
 
 class VerlReward(Reward):
     signature = "verl's (data_source, solution_str, ground_truth, extra_info)"
+    needs_answer = True
 
     def _check(self) -> None:
+        # Such a function has always been one of ours too, and has had the reduced answer.
+        self.reduces_answer = (
+            next(iter(self._parameters)) == "solution_str" and not {"data_source", "extra_info"} & self._required
+        )
         self._signature.bind(
             **self._accepted(dict.fromkeys(["data_source", "solution_str", "ground_truth", "extra_info"]))
         )
@@ -129,8 +141,7 @@ class TrlReward(Reward):
 
     @property
     def columns(self) -> list[str]:
-        named = (p for p in self._parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return [p.name for p in named if p.default is p.empty and p.name not in (*self._OFFERED, *self._kwargs)]
+        return sorted(self._required - {*self._OFFERED, *self._kwargs})
 
     def scores(
         self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
@@ -155,7 +166,9 @@ class TrlReward(Reward):
         }
         returned = finish(self._function(**self._accepted(offered | given)))
         if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
-            raise UserError(f"{self.name} must return a reward for each of {count} completions, not {returned!r:.200}.")
+            raise UserError(
+                f"a batched function must return a reward for each of {count} completions, not {returned!r:.200}."
+            )
         scores: list[Score] = []
         for index, value in enumerate(returned):
             score, fields = (None, {}) if value is None else score_and_fields(value)
@@ -183,9 +196,20 @@ def reward_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Rewar
     return Reward(function, kwargs)
 
 
+def keywords_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that it has a place for."""
+    parameters = inspect.signature(function).parameters
+    takes_all = _takes_any_keyword(parameters) or list(parameters)[:1] == ["args"]
+    return {name: value for name, value in kwargs.items() if takes_all or name in parameters}
+
+
 def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _plain_prompt(problem: Problem) -> str | list[dict[str, Any]]:
-    return problem.prompt if isinstance(problem.prompt, str) else [message.as_dict() for message in problem.prompt]
+    """A text keeps the white space around it, which the model does not see: it may be the start of a program."""
+    if not isinstance(problem.prompt, str):
+        return [message.as_dict() for message in problem.prompt]
+    written = problem.row.get("prompt")
+    return written if isinstance(written, str) and written.strip() == problem.prompt else problem.prompt

@@ -34,7 +34,7 @@ class Problem:
         tools: the schemas in the row's `tools` column.
     """
 
-    prompt: str | tuple[Message, ...]
+    prompt: Prompt
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     tools: Tools = field(default=(), repr=False, compare=False)
@@ -68,7 +68,9 @@ def as_messages(prompt: Prompt) -> Sequence[Message]:
 def message_from(item: Any) -> Message:
     """Read a message as data sets and OpenAI's clients write it. Errors continue a sentence about its list."""
     if isinstance(item, Message):
-        return item
+        if isinstance(item.role, str) and isinstance(item.content, str):
+            return item
+        item = item.as_dict()
     named = item.items() if isinstance(item, Mapping) else ()
     fields = {str(name).casefold(): value for name, value in named if value is not None}
     role = fields.pop("role", None)

@@ -10,7 +10,7 @@ from functools import partial
 from random import Random
 from typing import Any, cast
 
-from nvfp4_rl.envs.conventions import Finish, Occasion, Response, reward_for
+from nvfp4_rl.envs.conventions import Finish, Occasion, Response, keywords_for, reward_for
 from nvfp4_rl.envs.environments import AsyncPlay, Game, GeneratorPlay, Play
 from nvfp4_rl.envs.loading import load_function
 from nvfp4_rl.envs.problem import Problem
@@ -49,21 +49,27 @@ class Habits:
 
     reads_row: bool
     reduces_answer: bool  # unless `data.raw_answers` is set
+    needs_answer: bool
     batched: bool = False
     columns: tuple[str, ...] = ()
 
 
 class Rewards:
     def __init__(self, scoring: Scoring) -> None:
-        self._weighted = [
-            (reward_for(load_function(name, _REWARDS), scoring.kwargs), weight) for name, weight in scoring.rewards
-        ]
+        functions = [load_function(name, _REWARDS) for name, _ in scoring.rewards]
+        keywords = [keywords_for(function, scoring.kwargs) for function in functions]
+        if unknown := [name for name in scoring.kwargs if not any(name in own for own in keywords)]:
+            raise UserError(f"environment_kwargs has '{unknown[0]}', which is no parameter of it.")
+        rewards = [reward_for(function, own) for function, own in zip(functions, keywords, strict=True)]
+        names = [name.rpartition(":")[2] for name, _ in scoring.rewards]
+        if len(set(names)) < len(names):
+            names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
+        self._terms = list(zip(names, rewards, (weight for _, weight in scoring.rewards), strict=True))
         self._has_warned = False
-        rewards = [reward for reward, _ in self._weighted]
-        reads_row = any(reward.reads_row for reward in rewards)
         self.habits = Habits(
-            reads_row,
-            reduces_answer=len(rewards) == 1 and not reads_row,
+            reads_row=any(reward.reads_row for reward in rewards),
+            reduces_answer=len(rewards) == 1 and rewards[0].reduces_answer,
+            needs_answer=any(reward.needs_answer for reward in rewards),
             batched=any(reward.batched for reward in rewards),
             columns=tuple(column for reward in rewards for column in reward.columns),
         )
@@ -73,14 +79,14 @@ class Rewards:
     ) -> list[Result]:
         terms: list[list[float]] = [[] for _ in responses]
         logged: list[Fields] = [{} for _ in responses]
-        for reward, weight in self._weighted:
+        for name, reward, weight in self._terms:
             # Graders of code often take the row's tests apart.
             for index, (score, fields) in enumerate(reward.scores(deepcopy(problem), responses, occasion, finish)):
                 logged[index] |= fields
                 if score is not None:
                     terms[index].append(weight * score)
-                    if len(self._weighted) > 1:
-                        logged[index][reward.name] = score
+                    if len(self._terms) > 1:
+                        logged[index][name] = score
         if not all(terms) and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -99,7 +105,7 @@ class Environment:
             second = "episode" if self._is_async else "rng"
             raise UserError(f"it is called with (problem, {second}, **environment_kwargs): {error}.") from None
         self._function = partial(function, **kwargs)
-        self.habits = Habits(reads_row=True, reduces_answer=not self._is_async)
+        self.habits = Habits(reads_row=True, reduces_answer=not self._is_async, needs_answer=not self._is_async)
 
     def begin(self, problem: Problem, rng: Random, loop: asyncio.AbstractEventLoop) -> Play:
         if self._is_async:

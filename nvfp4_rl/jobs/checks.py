@@ -49,7 +49,12 @@ def _check_sets(recipe: Recipe) -> None:
     for source in data.training_sets().values():
         if source.samples:
             raise recipe.error(source.key("samples"), "is for evaluation sets. In training, rollout.samples decides.")
+    trained = [(source.reward, source.environment) for source in data.training_sets().values()]
     for source in data.evaluation_sets().values():
+        if source.key("reward") == ("data", "reward") and (source.reward, source.environment) not in trained:
+            problem = f"no training set is scored by {source.environment or source.reward}, which this set would be"
+            ways = "Give it a `reward` of its own, or a training set's name, as in {NAME: {path: FILE}}"
+            raise recipe.error(source.key("path"), f"{problem}. {ways}.")
         if source.weight:
             raise recipe.error(source.key("weight"), "is for training sets. Evaluation sets all count the same.")
     for prefix in ("", "eval_"):

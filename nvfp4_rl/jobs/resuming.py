@@ -14,7 +14,6 @@ from nvfp4_rl.jobs.planning import recipe_of
 
 # Changing these would make the saved weights, optimizer state or data position mean something else.
 _BINDING = ("seed", "model.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
-_FREE_IN_DATA = ("data.eval_", "data.concurrency", "data.timeout", "data.on_error", "data.max_failed_share")
 _PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretrain.")
 _INCIDENTAL = (
     "output_dir",
@@ -28,6 +27,10 @@ _INCIDENTAL = (
     "launch.timeout_minutes",
     "launch.slurm.",
     "data.date",
+    "data.concurrency",
+    "data.timeout",
+    "data.on_error",
+    "data.max_failed_share",
 )
 
 
@@ -43,7 +46,7 @@ def resumable(recipe: Recipe) -> Saved | None:
         raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
     finished = saved.step >= recipe.steps
     for key, change in changes(saved, recipe).items():
-        if finished or (key.startswith(_BINDING) and not key.startswith(_FREE_IN_DATA)):
+        if finished or (key.startswith(_BINDING) and not key.startswith("data.eval_")):
             raise recipe.error(
                 key,
                 f"changed from {change}, but {recipe.output_dir} holds {'a finished run' if finished else 'a run'} "

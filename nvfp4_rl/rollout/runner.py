@@ -4,7 +4,7 @@ Rewards and environments run in workers. An episode's seeds are its own, so the 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from random import Random
 
@@ -193,14 +193,19 @@ class EpisodeRunner:
         responses = [each.response for each in together if each.response]
         if len(responses) == len(together):
             occasion = Occasion(assignment.origin.name, assignment.step, self._steps)
-            self._workers.submit(together, Score(scoring, assignment.problem, responses, occasion))
+            problem = assignment.problem
+            problem = replace(problem, prompt=with_system_prompt(problem.prompt, assignment.origin.system_prompt))
+            seed = _seed_of(assignment, together[0].sample)
+            self._workers.submit(together, Score(scoring, problem, responses, occasion, seed))
 
     def _resume(self, episode: _Episode, text: str, truncated: bool) -> None:
         reply = Reply(text)
         reply.truncated = truncated
         reply.tool_calls = self._chat.tool_calls(text, episode.tools[episode.turn.seat], episode.tool_calls)
         episode.tool_calls += len(reply.tool_calls)
-        self._workers.submit([episode], Resume(episode.name, reply))
+        sampled = sum(len(seat.sampled) for seat in episode.seats.values())
+        seed = f"{_seed_of(episode.assignment, episode.sample)} {sampled}"
+        self._workers.submit([episode], Resume(episode.name, reply, seed))
 
     def _reward(self, episode: _Episode, result: Result) -> None:
         for seat in episode.seats.values():

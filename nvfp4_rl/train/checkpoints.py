@@ -8,7 +8,6 @@ step_00000050/
 
 import json
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -59,7 +58,7 @@ class Checkpoints:
         self._position: dict[str, Any] = {}
         self._updates = 0  # the trainer's, at the end of that step
         self.best: Path | None = None
-        self._best_figure = -math.inf
+        self._bests: dict[frozenset[tuple[str, int]], tuple[float, Path]] = {}  # by the sets that were evaluated
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
@@ -85,18 +84,20 @@ class Checkpoints:
         self.consider({self.step: figures})
 
     def consider(self, evaluations: Mapping[int, Mapping[str, Any]]) -> None:
-        """Keep the best of these steps that can still be had, if it beats the best so far. The earlier wins a tie."""
+        """Keep the best of these steps that can still be had. The earlier wins a tie.
+
+        Figures from other sets do not compare, so the best from before a change of sets stays too.
+        """
         name = self._retention.keep_best
         before = self.best
         for step, figures in evaluations.items():
             figure = figures.get(name) if name else None
-            if (
-                figure is not None
-                and figure > self._best_figure
-                and (0 < step == self.step or self._folder(step).exists())
-            ):
-                self.best = self._folder(step)
-                self._best_figure = figure
+            if figure is None or not (0 < step == self.step or self._folder(step).exists()):
+                continue
+            sets = frozenset((key, count) for key, count in figures.items() if key.startswith("problems"))
+            if sets not in self._bests or figure > self._bests[sets][0]:
+                self._bests[sets] = figure, self._folder(step)
+            self.best = self._bests[sets][1]
         if self.best != before and self.best == self._folder(self.step):
             self.save()
             self._remove_old()
@@ -137,7 +138,7 @@ class Checkpoints:
     def _remove_old(self) -> None:
         if self._world.rank == 0:
             for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
-                if old != self.best:
+                if all(old != folder for _, folder in self._bests.values()):
                     remove(old)
 
     def _report(self, target: Path, seconds: float) -> None:

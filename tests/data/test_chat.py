@@ -75,10 +75,14 @@ def test_tools_that_a_template_would_not_show_are_refused():
         chat_with(TEMPLATE).opening("Q", TOOLS)
 
 
+def test_half_a_character_from_json_is_replaced():
+    assert opening(PLAIN, json.loads(r'"a\ud83d \ud83d\ude00"')) == "a\ufffd \U0001f600"
+
+
 def test_a_system_prompt_comes_first_in_one_message():
-    assert with_system_prompt("Q", "S") == [Message("system", "S"), Message("user", "Q")]
+    assert with_system_prompt("Q", "S") == (Message("system", "S"), Message("user", "Q"))
     own = [Message("system", "Own"), Message("user", "Q")]
-    assert with_system_prompt(own, "S") == [Message("system", "S\n\nOwn"), Message("user", "Q")]
+    assert with_system_prompt(own, "S") == (Message("system", "S\n\nOwn"), Message("user", "Q"))
 
 
 def test_a_template_takes_the_runs_date_for_today():

@@ -5,7 +5,7 @@ import json
 import datasets
 import pytest
 
-from nvfp4_rl import Problem, math_reward
+from nvfp4_rl import Message, Problem, math_reward
 from nvfp4_rl.envs.rewards import exact_reward
 from nvfp4_rl.errors import UserError
 from tests.data.files import load, rows_of, write
@@ -66,7 +66,8 @@ def test_a_problem_has_its_whole_row_and_needs_no_answer(path):
 
 
 @pytest.mark.parametrize(
-    ("label", "right"), [(["0.5", "one half"], "1/2"), (["a", "41250"], "41250"), ('["41,250"]', "41250")]
+    ("label", "right"),
+    [(["0.5", "one half"], "1/2"), (["a", "41250"], "41250"), ('["41,250"]', "41250"), ("['5', '7']", "7")],
 )
 def test_any_listed_spelling_scores(tmp_path, label, right):
     [problem] = load(write(tmp_path / "a.parquet", rows_of(("Q", label))))
@@ -89,7 +90,7 @@ def test_a_solved_chat_or_an_empty_column_does_not_hide_the_real_one(path):
     ]
 
 
-@pytest.mark.parametrize("column", ["options", "choices", "Body"])
+@pytest.mark.parametrize("column", ["options", "choices", "Body", "input"])
 def test_a_question_with_parts_needs_a_template(path, caplog, column):
     write(path, [{"question": "Which?", column: "A) {{ 1 }} B) 2", "answer": "B"}])
     assert load(path)[0].prompt == "Which?"
@@ -119,6 +120,12 @@ def test_tools_come_from_their_column_without_parquets_nulls(path):
     tools = [{"name": name, "parameters": {"properties": {name: {"type": "string"}}}} for name in "ab"]
     [problem] = load(write(path, [{"prompt": "Q", "label": "1", "tools": tools}]))
     assert list(problem.tools) == [{"type": "function", "function": tool} for tool in tools]
+
+
+def test_a_chat_may_be_json_text_and_agrees_with_the_same_question_as_text(path):
+    chat = [{"role": "user", "content": "Q"}]
+    assert load(write(path, [{"prompt": json.dumps(chat), "label": "1"}]))[0].prompt == (Message("user", "Q"),)
+    assert load(write(path, [{"problem": "Q", "messages": chat, "label": "1"}]))[0].prompt == "Q"
 
 
 def test_a_large_cell_loads_and_deep_nesting_is_refused(tmp_path):

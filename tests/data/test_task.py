@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.data.order import Interleaving
 from nvfp4_rl.data.task import Beginning
 from nvfp4_rl.envs.arithmetic import ADDITION, MULTIPLICATION
@@ -118,6 +119,11 @@ def test_a_set_that_is_added_later_changes_neither_the_order_nor_what_is_held_ou
     assert {each.origin.name: each.problems for each in after.held_out}["holdout"] == before.held_out[0].problems
 
 
+def test_a_single_added_set_is_named_for_its_file(two_sets):
+    task = task_of(f"data.path={two_sets[0]}", f"data.eval_path={two_sets[1]}", beginning=Beginning(holds_out=True))
+    assert [each.origin.name for each in task.held_out] == ["code", "holdout"]
+
+
 def test_a_run_cannot_give_up_its_only_evaluation_set(two_sets):
     with pytest.raises(UserError, match=r"data\.eval_path: the run began with one"):
         task_of(f"data.path={two_sets[0]}", beginning=Beginning(holds_out=False))
@@ -133,6 +139,7 @@ REWARDS = """
 def two(response, answer): return 0
 def with_row(response, answer, row): return 0
 def verl(data_source, solution_str, ground_truth, extra_info=None): return 0
+def either(solution_str, ground_truth, **kwargs): return 0
 def generator(problem, rng): yield
 async def coroutine(problem, episode): pass
 """
@@ -143,6 +150,7 @@ async def coroutine(problem, episode): pass
     [
         (["data.reward=exact"], "007", False),
         (["data.reward={}:two"], "7", True),
+        (["data.reward={}:either"], "7", True),
         (["data.environment={}:generator"], "7", True),
         (["data.reward={}:two", "data.raw_answers=true"], "007", False),
         (["data.environment={}:generator", "data.raw_answers=true"], "007", False),
@@ -158,3 +166,32 @@ def test_only_the_released_forms_get_a_respelled_label(tmp_path, caplog, setting
     [problem] = task.training[0].problems
     assert (problem.answer, problem.row["answer"]) == (answer, "007")
     assert ("such as '7' for '007'. Set data.raw_answers=true" in caplog.text) == warns
+
+
+def test_a_missing_answer_is_named_where_a_reward_is_given_one(tmp_path, caplog):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    data = f"data.path={files.write(tmp_path / 'a.csv', [{'question': n, 'gold': n} for n in range(4)])}"
+    task_of(data, f"data.reward={tmp_path}/mine.py:with_row")
+    assert not caplog.records
+    task_of(data, f"data.reward={tmp_path}/mine.py:verl")
+    assert "no answer column among 'question', 'gold', so the reward gets None" in caplog.text
+    with pytest.raises(UserError, match="no answer column"):
+        task_of(data, f"data.reward=[math, {tmp_path}/mine.py:with_row]")
+
+
+@pytest.mark.parametrize("answers", [["yes", "no"], ["win"]])
+def test_one_prompt_with_hidden_columns_is_no_leak(tmp_path, answers):
+    (tmp_path / "mine.py").write_text(REWARDS)
+    rows = [{"prompt": "Play.", "seed": seed, "answer": answers[seed % len(answers)]} for seed in range(200)]
+    task = task_of(f"data.path={files.write(tmp_path / 'a.jsonl', rows)}", f"data.reward={tmp_path}/mine.py:with_row")
+    assert len(task.training[0].usable) == 190
+
+
+@pytest.mark.filterwarnings("error")
+def test_named_sets_are_stored_as_they_were_given(two_sets):
+    recipe = load_recipe(
+        "quickstart.yaml",
+        [f"data.path={{a: {{path: {two_sets[0]}, subset: hard}}}}", f"data.eval_path={{a: {two_sets[1]}}}"],
+    )
+    assert recipe.model_dump(mode="json")["data"]["path"]["a"]["subset"] == "hard"
+    assert recipe.data.evaluation_sets()["a"].subset == "hard"

@@ -66,6 +66,22 @@ def test_trl_gets_texts_for_a_text_prompt_and_its_functions_are_weighted_and_may
     assert scores == [(0.5, {"length": 1}), (11, {"length": 2, "picky": 1})]
 
 
+def test_each_function_of_a_list_gets_its_own_keywords_and_its_own_name(score):
+    source = """
+    def times(factor): return lambda response, answer: factor
+    two, three = times(2), times(3)
+    def judge(completions, url): return [len(url)] * 2
+    """
+    assert score(source, {"two": 1, "three": 1, "judge": 1}, url="u")[0] == (6, {"two": 2, "three": 3, "judge": 1})
+    with pytest.raises(UserError, match="environment_kwargs has 'uri', which is no parameter"):
+        score(source, {"two": 1, "three": 1}, uri="u")
+
+
+def test_trl_gets_the_start_of_a_program_as_it_is_written(score):
+    problem = Problem("def f():", row={"prompt": "def f():\n"})
+    assert score("def f(prompts, completions): return [len(p) for p in prompts]", problem=problem)[0] == (9, {})
+
+
 def test_slime(score):
     source = "async def f(args, sample): return (sample.label == '007') * sample.response_length * args.factor"
     assert score(source, factor=3) == [(6, {}), (6, {})]

@@ -254,6 +254,8 @@ HEDGED_OR_ABSENT = [
     "<think>So far there are 18.",
     "<think>It is 9 + 9.\nAnswer: 18",
     "<think>Maybe the answer is 18. But no, I miscounted",
+    r"<thinking>So \boxed{18}",
+    r"[THINK]So \boxed{18}",
     r"<think>That gives \boxed{18}. Let me start over:",
     r"<think>Hm.</think>So \boxed{18}.<think>Or is it",
     "She has 17 apples. She then has 18 and so the next",

@@ -1,6 +1,7 @@
 """Rewards in real processes."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import psutil
@@ -9,7 +10,8 @@ import pytest
 from nvfp4_rl import Problem
 from nvfp4_rl.envs.conventions import Occasion, Response
 from nvfp4_rl.envs.scoring import Scoring
-from nvfp4_rl.envs.workers.calls import Failure, Score
+from nvfp4_rl.envs.workers.calls import Begin, Failure, Score
+from nvfp4_rl.envs.workers.claims import FileClaims
 from nvfp4_rl.envs.workers.pool import Workers
 from tests.processes import HANG_SECONDS, ROOT, wait_until
 
@@ -22,7 +24,8 @@ def scores(scoring, responses, answer=None, concurrency=8, timeout=HANG_SECONDS)
     answers = {}
     try:
         for number, text in enumerate(responses):
-            workers.submit(number, Score(scoring, Problem("Q", answer), [Response(text, text, [])], Occasion("", 0, 1)))
+            call = Score(scoring, Problem("Q", answer), [Response(text, text, [])], Occasion("", 0, 1), str(number))
+            workers.submit(number, call)
         while len(answers) < len(responses):
             answers.update(workers.answers(0.01))
     finally:
@@ -141,3 +144,94 @@ def test_the_example_runs_programs_on_their_tests():
     ]
     responses = [f"Like this:\n```python\n{program}\n```" for program in programs] + ["I cannot."]
     assert scores(scoring, responses, '{"inputs": ["2", "5"], "outputs": ["4", "10"]}') == [1, 0, 0, 0, 0]
+
+
+def test_calls_that_rewrite_one_file_take_turns(reward, tmp_path, caplog):
+    scratch = reward("""
+    def f(response, answer):
+        Path(answer).write_text(response)
+        time.sleep(0.1)
+        return int(Path(answer).read_text())
+    """)
+    assert scores(scratch, list(map(str, range(10))), str(tmp_path / "solution.py")) == list(range(10))
+    assert caplog.text.count("solution.py run one after another") == 1
+
+
+def test_two_calls_that_claim_two_files_in_opposite_orders_both_end():
+    claims = FileClaims()
+    claims.claim("a", first := object())
+    claims.claim("b", second := object())
+
+    def finish(path, owner):
+        claims.claim(path, owner)
+        claims.release(owner)
+        return path
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(finish, "ba", (first, second), timeout=HANG_SECONDS)) == ["b", "a"]
+
+
+def test_a_file_that_is_opened_on_import_has_a_position_for_each_worker(reward, tmp_path):
+    (tmp_path / "digits").write_text("0123456789")
+    seeking = reward("""
+    file = open(Path(__file__).with_name("digits"), "rb", buffering=0)
+    def f(response, answer):
+        file.seek(int(response))
+        time.sleep(0.2)
+        return int(file.read(1))
+    """)
+    assert scores(seeking, list("0123456789"), concurrency=3) == list(range(10))
+
+
+def test_a_call_draws_the_same_numbers_in_any_worker(reward):
+    drawing = reward("import random\ndef f(response, answer): return random.random()")
+    assert len({*scores(drawing, ["a"] * 3, concurrency=1), *scores(drawing, ["a"] * 3)}) == 3
+
+
+def test_workers_share_their_samplers_math_graders(reward):
+    grading = reward("""
+    import psutil
+    from nvfp4_rl import math_reward
+    def f(response, answer): return math_reward(response, answer) + len(psutil.Process().children())
+    """)
+    assert scores(grading, [r"\boxed{\sqrt{8}}"], r"2\sqrt{2}") == [1]
+
+
+def test_an_alarm_during_a_comparison_does_not_shift_later_answers(reward):
+    impatient = reward("""
+    from nvfp4_rl import math_reward
+    def ring(*_): raise TimeoutError
+    def f(response, answer):
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, 0.5 if "9^" in response else 0)
+        try:
+            return math_reward(response, answer)
+        except TimeoutError:
+            return -1
+    """)
+    responses = [r"\boxed{9^{9^{9^9}}}", r"\boxed{\sqrt{4}}", r"\boxed{\sqrt{9}}"]
+    assert scores(impatient, responses, "2", concurrency=1) == [-1, 1, 0]
+
+
+def test_closing_ends_open_episodes_while_workers_still_start(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        IMPORTS
+        + dedent("""
+    import asyncio
+    async def play(problem, episode):
+        Path(problem.prompt, f"pid {os.getpid()}").touch()
+        try:
+            await episode.reply("hi")
+        finally:
+            await asyncio.sleep(0.01)
+            Path(problem.prompt, "closed").touch()
+    """)
+    )
+    scoring = Scoring(environment=f"{tmp_path}/mine.py:play")
+    workers = Workers([scoring], 32, HANG_SECONDS)
+    for number in range(32):
+        workers.submit(number, Begin(number, scoring, Problem(str(tmp_path)), ""))
+    wait_until(lambda: workers.answers(0.01))
+    workers.close()
+    assert (tmp_path / "closed").exists()
+    assert all(has_ended(int(file.name[4:])) for file in tmp_path.glob("pid *"))

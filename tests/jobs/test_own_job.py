@@ -94,13 +94,23 @@ def test_the_best_checkpoint_stays_and_a_set_can_be_added_on_resume(tmp_path):
 
     added = f"data.eval_path={{extra: {write(tmp_path / 'extra.jsonl', rows_of(('5+5=', '10')))}}}"
     output = forked.train(run, *settings, "steps=5", added, "data.concurrency=2").stdout
-    assert saved_steps(run) == [2, 5]
-    assert f"The best checkpoint by reward is {run}/checkpoints/step_00000002" in output
+    assert saved_steps(run) == [2, 4, 5]  # the best before the sets changed, and the best since
+    assert f"The best checkpoint by reward is {run}/checkpoints/step_00000004" in output
     assert {"accuracy/extra", "accuracy/holdout"} <= records(run, "eval")[-1].keys()
     assert "date: '2001-02-03'" in (run / "recipe.yaml").read_text()
 
     forked.train(tmp_path / "unbroken", *settings, "steps=5", "data.concurrency=1")
     assert without_times(records(run)) == without_times(records(tmp_path / "unbroken"))
+
+
+def test_a_last_evaluation_that_failed_can_be_repeated_with_other_limits(tmp_path):
+    source = "def f(completions, trainer_state): return [1 / (1 - trainer_state.global_step)] * len(completions)"
+    (tmp_path / "late.py").write_text(source)
+    settings = ["steps=1", f"data.reward={tmp_path}/late.py:f"]
+    assert "ZeroDivisionError" in forked.train(tmp_path / "run", *settings, check=False).stdout
+    (tmp_path / "late.py").write_text(source.replace("1 -", "2 -"))
+    forked.train(tmp_path / "run", *settings, "data.on_error=skip", "data.timeout=900")
+    assert [row["step"] for row in records(tmp_path / "run", "eval")] == [0, 1]
 
 
 def test_a_figure_that_evaluations_lack_is_named_before_the_first_step(tmp_path):
@@ -126,11 +136,18 @@ def test_eval_saves_responses_and_leaves_the_folder_fit_for_a_run(mixed, tmp_pat
         ("f(completions, solution, **kwargs)", [], 2, "the reward asks for the column 'solution'"),
         ("f(response, answer)", ["data.answer_column=gold"], 2, "data.answer_column is 'gold'"),
         ("f(response, answer)", ["data.eval_path={a: {path: generated:nim, weight: 2}}"], 2, "is for training sets"),
+        (
+            "f(response, answer)",
+            ["data.path={a: {path: generated:nim, reward: exact}}", "data.eval_path=generated:nim"],
+            2,
+            "data.eval_path: no training set is scored by",
+        ),
     ],
 )
 def test_a_dry_run_loads_the_data_and_checks_the_signature(tmp_path, capsys, function, settings, status, message):
     (tmp_path / "mine.py").write_text(f"def {function}: pass")
-    data = [f"data.path={write(tmp_path / 'sums.jsonl', SUMS)}", f"data.reward={tmp_path}/mine.py:f"]
-    assert nemo_run(["launch", TINY, f"output_dir={tmp_path}/run", "--dry-run", *data, *settings]) == status
+    write(tmp_path / "sums.jsonl", SUMS)
+    (recipe := tmp_path / "recipe.yaml").write_text(f"extends: {TINY}\ndata: {{path: sums.jsonl, reward: 'mine.py:f'}}")
+    assert nemo_run(["launch", str(recipe), f"output_dir={tmp_path}/run", "--dry-run", *settings]) == status
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()

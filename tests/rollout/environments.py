@@ -44,7 +44,7 @@ def waiting_for_the_other(response, answer, folder):
 
 async def jittery(problem, episode):
     for _ in range(episode.rng.randint(1, 3)):
-        await asyncio.sleep(random.random() / 20)
+        await asyncio.sleep(random.SystemRandom().random() / 20)
         reply = await episode.reply(problem.prompt)
     return sum(reply.encode()) + episode.rng.random()
 

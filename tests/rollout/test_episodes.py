@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from nvfp4_rl import Problem, Turn
+from nvfp4_rl import Message, Problem, Turn
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.sets import Origin
 from nvfp4_rl.engine.requests import Completion
@@ -128,6 +128,7 @@ def test_a_seat_without_room_gives_empty_replies(world, start):
         (Turn("hi", "a"), {"b": 1}, "seat 'a' needs a finite number"),
         (Turn("x" * 300), {}, "rollout.max_episode_tokens"),
         (Turn([{"role": "user"}]), {}, "seat 'policy' has a message without text"),
+        (Turn(Message("tool", None)), {}, "has a message without text"),
         (Turn("hi", tools=["add"]), {}, "tools must be a list of JSON schemas"),
     ],
 )

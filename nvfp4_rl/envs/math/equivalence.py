@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,8 +65,11 @@ class WorkerPool:
         self.workers: set[Worker] = set()
         self.idle: list[Worker] = []
         self.vacancies = threading.Semaphore(MAX_WORKERS)
+        self.delegate: Callable[[str, str], bool | None] | None = None  # is asked first, and may have no verdict
 
     def are_equal(self, label: str, value: str) -> bool:
+        if self.delegate and (verdict := self.delegate(label, value)) is not None:
+            return verdict
         with self.vacancies:
             worker = self._borrow()
             verdict = None
@@ -106,8 +110,8 @@ class WorkerPool:
         self.workers.discard(worker)
 
 
-_pool = WorkerPool()
-atexit.register(_pool.stop)
-os.register_at_fork(after_in_child=_pool.disown)
+graders = WorkerPool()
+atexit.register(graders.stop)
+os.register_at_fork(after_in_child=graders.disown)
 
-are_equal = _pool.are_equal
+are_equal = graders.are_equal

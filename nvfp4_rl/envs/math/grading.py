@@ -12,6 +12,7 @@ from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, read
 MAX_ANSWER_CHARACTERS = 1000
 
 _NAME = re.compile(r"[^\W\d_]{3,}[^\d\\+*/^=]*")
+_OTHER_THOUGHT_TAG = re.compile(r"<(/?)thinking>|\[(/?)THINK\]")
 _PERCENT = r"\%"
 
 
@@ -23,7 +24,7 @@ def math_reward(response: str, answer: object) -> float:
     Equivalent forms count. Any thread may call this, it is bounded in time, and it executes nothing.
     """
     labels = [label for result in accepted_results(answer) for label in readings(result) if label]
-    given = final_answer(response)
+    given = final_answer(_OTHER_THOUGHT_TAG.sub(r"<\1\2think>", response))
     if not given or len(given) > MAX_ANSWER_CHARACTERS:
         return 0.0
     return float(any(_is_right(reading, label) for reading in readings(given) for label in labels))

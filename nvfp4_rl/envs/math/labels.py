@@ -1,11 +1,15 @@
 """The result that a data set's label states."""
 
+import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from nvfp4_rl.envs.math.final_answer import boxed_answer, find_boxes
 from nvfp4_rl.envs.math.numerals import plain_numeral
+
+_LIST_OF_STRINGS = re.compile(r"""\s*\[\s*["']""")
 
 
 def marked_result(label: str) -> str:
@@ -22,15 +26,16 @@ def reduced(label: str) -> str:
 
 
 def spellings(label: Any) -> list[str]:
-    """Return the accepted answers: a list's items, those of the JSON text of a list of strings, or the label.
+    """Return the accepted answers: the items of a list, also as JSON or pandas writes one, or else the label.
 
     The text `[1, 2]` is an interval, so only strings make it a list.
     """
-    if isinstance(label, str) and label.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            items = json.loads(label)
-            if items and all(isinstance(item, str) for item in items):
-                return items
+    if isinstance(label, str) and _LIST_OF_STRINGS.match(label):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                items = parse(label.strip())
+                if isinstance(items, list) and all(isinstance(item, str) for item in items):
+                    return items
     if isinstance(label, list | tuple):
         return [str(item) for item in label if item is not None]
     return [] if label is None else [str(label)]

@@ -15,6 +15,7 @@ class Score:
     problem: Problem
     responses: list[Response]
     occasion: Occasion
+    seed: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Begin:
 class Resume:
     episode: int
     reply: Reply
+    seed: str
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,21 @@ class Failure:
 
 class Lost:
     """The episode went with its process, through no fault of its own."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Asked by a worker during a call, since a math grader for each would take minutes to start."""
+
+    label: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Asked by a worker during a call, before it rewrites a file."""
+
+    path: str
 
 
 type Call = Score | Begin | Resume | Abandon

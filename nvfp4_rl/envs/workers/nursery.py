@@ -4,6 +4,7 @@ The sampler's own process cannot serve: it has CUDA and threads, which do not su
 server cannot either: it runs the main script again in every child, and there is one for the whole process.
 """
 
+import fcntl
 import os
 import signal
 import stat
@@ -33,7 +34,7 @@ class Survey:
     """What importing the user's modules showed."""
 
     habits: dict[Scoring, Habits]
-    survives_fork: bool  # no thread, pipe or socket was opened, which a fork would lose or share
+    survives_fork: bool  # no thread, pipe, socket or readable file was opened, which a fork would lose or share
     uses_gpu: bool
 
 
@@ -53,6 +54,7 @@ class Nursery:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
         self._lock = threading.Lock()
+        self._has_loaded = False
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
@@ -63,6 +65,7 @@ class Nursery:
 
     def load(self, scorings: Sequence[Scoring]) -> Survey:
         found = self._ask("load", scorings)
+        self._has_loaded = True
         if isinstance(found, UserError):
             raise found
         return found
@@ -78,7 +81,7 @@ class Nursery:
         return self._ask("end", pid)
 
     def close(self) -> None:
-        if self._lock.locked():  # it is still importing, and would not notice
+        if not self._has_loaded:  # it would not notice while it imports, and has no workers yet
             self.process.kill()
         with self._lock:
             self._connection.close()
@@ -132,11 +135,13 @@ def _load(scorings: Sequence[Scoring]) -> Survey | UserError:
 
 
 def _channels() -> set[int]:
-    """Return the open pipes and sockets."""
+    """Return the open pipes, sockets and readable files. Forks may share a log's position, but not a reader's."""
     found = set()
     for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
         with suppress(OSError):  # the listing's own is closed by now
-            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+            kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
+            is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            if kind in (stat.S_IFIFO, stat.S_IFSOCK) or (kind == stat.S_IFREG and is_readable):
                 found.add(descriptor)
     return found
 
@@ -149,8 +154,6 @@ def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
         os.close(descriptor)
         return pid
     connection.close()
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed()  # or every worker would draw the same numbers; `random` sees to that itself
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them for ever
     sampler = Connection(descriptor)

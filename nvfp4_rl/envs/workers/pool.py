@@ -17,9 +17,10 @@ from typing import Any
 import psutil
 
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.math.equivalence import MAX_WORKERS
+from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
 from nvfp4_rl.envs.scoring import Habits, Scoring
-from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Failure, Score
+from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Claim, Comparison, Failure, Score
+from nvfp4_rl.envs.workers.claims import FileClaims
 from nvfp4_rl.envs.workers.nursery import Nursery, survey
 from nvfp4_rl.errors import UserError
 
@@ -50,6 +51,7 @@ class Workers:
         self._nursery: Nursery | None = None
         self._starting = threading.Lock()
         self._changed = threading.Condition()
+        self._claims = FileClaims()
         self._closed = False
         self._slots: list[_Slot] = []
         self._homes: dict[int, _Slot] = {}
@@ -102,7 +104,7 @@ class Workers:
             logger.warning("Importing the reward starts CUDA, so one process makes all calls, one after another.")
             return 1
         if not self._survey.survives_fork and concurrency > 1:
-            logger.info("Importing the reward opens a thread or a connection, so each worker imports it anew.")
+            logger.info("Importing the reward opens a thread, a connection or a file, so each worker imports it anew.")
         return concurrency
 
     def _emptiest_slot(self) -> _Slot:
@@ -151,6 +153,7 @@ class Workers:
             except Exception as error:  # no worker could start: that is the job's failure, and not one episode's
                 answer = error
             slot.busy_since = None
+            self._claims.release(slot)
             self._answers.put((tag, call, answer))
         if slot.connection:
             slot.connection.close()
@@ -160,19 +163,41 @@ class Workers:
         slot.busy_since = time.monotonic()
         try:
             connection.send(call)
-            if connection.poll(self._timeout):
-                return connection.recv()
+            if (answer := self._await_answer(connection, slot)) is not None:
+                return answer
         except (EOFError, ConnectionError):
             status = self._end(slot)
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             return Failure(f"its process {how}.")
         except (ImportError, AttributeError) as error:
             return Failure(f"a turn holds an object of the environment's own, and not plain data: {error}")
+        except RuntimeError as error:  # the math grader's
+            self._end(slot)
+            return Failure(str(error))
         self._end(slot)
         return Failure(f"it did not return within data.timeout, {self._timeout:g} s.")
 
+    def _await_answer(self, connection: Connection, slot: _Slot) -> Answer | None:
+        """Return None at the time-out. The time that its questions take here does not count towards that."""
+        left = self._timeout
+        while True:
+            start = time.monotonic()
+            if not connection.poll(max(left, 0)):
+                return None
+            left -= time.monotonic() - start
+            match connection.recv():
+                case Comparison(label, value):
+                    connection.send(are_equal(label, value))
+                case Claim(path):
+                    self._claims.claim(path, slot)
+                    connection.send(None)
+                case answer:
+                    return answer
+
     def _start(self, slot: _Slot) -> Connection:
         with self._starting:
+            if self._closed:
+                raise UserError("the workers are closed.")
             if self._nursery is None:
                 self._nursery = Nursery()
                 atexit.register(self.close)

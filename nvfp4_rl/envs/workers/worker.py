@@ -2,9 +2,13 @@
 
 import asyncio
 import inspect
+import os
 import pickle
+import random
 import sys
+import threading
 import traceback
+from contextlib import suppress
 from functools import cache, cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,9 +16,10 @@ from random import Random
 from typing import Any
 
 from nvfp4_rl.envs.environments import Play, Turn
+from nvfp4_rl.envs.math.equivalence import graders
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
-from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Failure, Lost, Resume, Score
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Claim, Comparison, Failure, Lost, Resume, Score
 from nvfp4_rl.errors import UserError
 
 loaded = cache(load_scoring)
@@ -24,14 +29,26 @@ class Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._plays: dict[int, Play] = {}
+        self._pid = os.getpid()
+        self._asking = threading.Lock()
+        self._in_call = False
+        self._awaits_reply = False
 
     def serve(self) -> None:
         """Until the sampler closes the connection."""
-        while True:
-            try:
-                self._connection.send_bytes(self._pickled_answer(self._next_call()))
-            except (EOFError, ConnectionError):
-                sys.exit()
+        graders.delegate = lambda label, value: self._ask(Comparison(label, value))
+        sys.addaudithook(self._claim_rewritten_file)
+        with suppress(EOFError, ConnectionError):
+            while True:
+                call = self._next_call()
+                self._in_call = True
+                answer = self._pickled_answer(call)
+                with self._asking:
+                    self._in_call = False
+                    self._drop_late_reply()
+                self._connection.send_bytes(answer)
+        for episode in list(self._plays):
+            self._pickled_answer(Abandon(episode))
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -48,6 +65,32 @@ class Worker:
             self._loop.remove_reader(self._connection.fileno())
         return self._connection.recv()
 
+    def _ask(self, question: Comparison | Claim) -> Any:
+        """Return None between two calls, and in a process that the user's code has forked."""
+        if os.getpid() != self._pid:
+            return None
+        with self._asking:
+            if not self._in_call:
+                return None
+            self._drop_late_reply()
+            self._connection.send(question)
+            self._awaits_reply = True
+            reply = self._connection.recv()
+            self._awaits_reply = False
+            return reply
+
+    def _drop_late_reply(self) -> None:
+        """The user's alarm may have cut the last question short."""
+        if self._awaits_reply:
+            self._connection.recv()
+            self._awaits_reply = False
+
+    def _claim_rewritten_file(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_TRUNC:
+            path = Path(os.fsdecode(arguments[0])).absolute()
+            if not path.is_char_device():
+                self._ask(Claim(str(path)))
+
     def _pickled_answer(self, call: Call) -> bytes:
         try:
             return pickle.dumps(self._answer(call))
@@ -59,14 +102,17 @@ class Worker:
     def _answer(self, call: Call) -> Answer:
         match call:
             case Score():
+                _seed_global_generators(call.seed)
                 rewards = loaded(call.scoring)
                 assert isinstance(rewards, Rewards)
                 return rewards.score(call.problem, call.responses, call.occasion, self._finish)
             case Begin():
+                _seed_global_generators(f"begin {call.seed}")
                 environment = loaded(call.scoring)
                 assert isinstance(environment, Environment)
                 return self._advance(call.episode, environment.begin(call.problem, Random(call.seed), self._loop), None)
             case Resume():
+                _seed_global_generators(call.seed)
                 play = self._plays.pop(call.episode, None)
                 return self._advance(call.episode, play, call.reply) if play else Lost()
             case Abandon():
@@ -83,6 +129,13 @@ class Worker:
 
     def _finish(self, returned: Any) -> Any:
         return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+def _seed_global_generators(seed: str) -> None:
+    """A call draws the same numbers in whichever worker it is made."""
+    random.seed(f"global {seed}")
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(random.getrandbits(32))
 
 
 def _users_traceback(error: BaseException) -> str:
