@@ -100,38 +100,27 @@ def load_task(data: Data, evaluation: Eval, chat: Chat, beginning: Beginning | N
     """A new run has no `beginning` yet."""
     beginning = beginning or Beginning(holds_out=data.eval_path is None)
     loader = _Loader(data, evaluation, chat, beginning)
-    sources = data.training_sets()
-    training = {name: loader.training_set(name, source) for name, source in sources.items()}
-    named = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
-    held_out = list(named)
+    held_out = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
     if beginning.holds_out and isinstance(data.eval_path, str):  # it has company, and needs figures of its own
-        held_out = [_renamed(named[0], *named_sets([data.eval_path]))]
+        held_out = [_renamed(held_out[0], *named_sets([data.eval_path]))]
+    if not held_out and not beginning.holds_out:
+        raise SettingError("data.eval_path", "the run began with one and trains on all of data.path. Set it again.")
+    sources = data.training_sets()
+    training = []
     for name, source in sources.items():
+        each = loader.training_set(name, source)
         if beginning.holds_out:
-            training[name], own = loader.split(training[name], source)
-            held_out.append(own if not named else _renamed(own, f"{name}_holdout".lstrip("_")))
-        elif beginning.as_version_1 and named and source.path not in GENERATORS:
-            training[name] = _without_equal_prompts(training[name], named[0])
-    if not held_out:
-        raise SettingError(
-            "data.eval_path", "the run began with one and has trained on all of data.path. Set it again."
-        )
-    evaluated = [problem for each in held_out for problem in each.problems]
-    instructions = [source.instruction or "" for source in (*sources.values(), *data.evaluation_sets().values())]
-    weighted = any(source.weight for source in sources.values())
-    for name, source in sources.items():
-        each = training[name]
-        withheld = frozenset() if source.path in GENERATORS else leaked(each.problems, evaluated, instructions)
-        if withheld:
-            logger.warning(f"{source.path}: left {len(withheld):,} prompts out of training, which are held out too.")
-        if len(withheld) == len(each.problems):
-            raise SettingError(
-                source.key("path"), "no problem is left to train on once the held-out ones are set aside."
-            )
-        training[name] = replace(
-            each, withheld=withheld, weight=(source.weight or 1.0) if weighted else len(each.problems)
-        )
-    return Task(list(training.values()), [_at_most(each, evaluation.prompts) for each in held_out], beginning)
+            each, own = loader.split(each, source)
+            held_out.append(_renamed(own, f"{name}_holdout".lstrip("_")) if data.eval_path else own)
+        elif beginning.as_version_1 and source.path not in GENERATORS:
+            each = _without_equal_prompts(each, held_out[0])
+        training.append(each)
+    has_weights = any(source.weight for source in sources.values())
+    mixed = []
+    for each, source in zip(training, sources.values(), strict=True):
+        weight = (source.weight or 1.0) if has_weights else len(each.problems)
+        mixed.append(replace(each, weight=weight, withheld=loader.withheld(each, source, held_out)))
+    return Task(mixed, [_at_most(each, evaluation.prompts) for each in held_out], beginning)
 
 
 @dataclass(frozen=True)
@@ -160,6 +149,18 @@ class _Loader:
         count = max(round(len(problems) * self.data.holdout), 1)
         held_out = HeldOutSet(self._origin_in_evaluation(name, source), problems[:count], self.evaluation.samples)
         return replace(whole, problems=problems[count:]), held_out
+
+    def withheld(self, training: TrainingSet, source: Source, held_out: list[HeldOutSet]) -> frozenset[int]:
+        if source.path in GENERATORS:
+            return frozenset()
+        sources = [*self.data.training_sets().values(), *self.data.evaluation_sets().values()]
+        evaluated = [problem for each in held_out for problem in each.problems]
+        places = leaked(training.problems, evaluated, [each.instruction or "" for each in sources])
+        if len(places) == len(training.problems):
+            raise SettingError(source.key("path"), "no problem is left once the held-out ones are set aside.")
+        if places:
+            logger.warning(f"{source.path}: left {len(places):,} prompts out of training, which are held out too.")
+        return places
 
     def _origin_in_evaluation(self, name: str, source: Source) -> Origin:
         return Origin(name, scoring_of(source, self.evaluation.environment_kwargs), source.system_prompt)

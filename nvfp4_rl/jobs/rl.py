@@ -146,8 +146,10 @@ def _reinforce(
     last = max(accuracies)
     before = f"{accuracies[first]:.3f} " + (f"at step {first}" if first else "before RL")
     logger.info(f"Held-out accuracy: {before}, {accuracies[last]:.3f} after {last} steps. See {folder}")
-    if checkpoints.best:
-        logger.info(f"The best checkpoint by {recipe.checkpoint.keep_best} is {checkpoints.best}")
+    if checkpoints.best.step:
+        logger.info(
+            f"The best checkpoint by {recipe.checkpoint.keep_best} is {checkpoints.folder(checkpoints.best.step)}"
+        )
 
 
 def _announced_inputs(task: Task, chat: Chat, saved: Saved | None) -> dict[str, str]:

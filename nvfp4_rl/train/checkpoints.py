@@ -24,6 +24,7 @@ from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.errors import SettingError, did_you_mean
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.train.best import BestSteps
 from nvfp4_rl.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -57,8 +58,7 @@ class Checkpoints:
         self.step = self._saved_step = 0
         self._position: dict[str, Any] = {}
         self._updates = 0  # the trainer's, at the end of that step
-        self.best: Path | None = None
-        self._bests: dict[frozenset[tuple[str, int]], tuple[float, Path]] = {}  # by the sets that were evaluated
+        self.best = BestSteps(retention.keep_best)
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Continue from `saved`, whose weights the trainer's model was built with."""
@@ -77,28 +77,18 @@ class Checkpoints:
 
     def evaluated(self, figures: Mapping[str, Any]) -> None:
         """Keep the last completed step if it is the best so far."""
-        name = self._retention.keep_best
-        if name and name not in figures and self.best is None:
+        if not self.best.is_ranked_by(figures):
+            name = self._retention.keep_best or ""
             problem = f"evaluations have {', '.join(figures)}, but no '{name}'.{did_you_mean(name, figures)}"
             raise Stopped(SettingError("checkpoint.keep_best", problem))
         self.consider({self.step: figures})
 
     def consider(self, evaluations: Mapping[int, Mapping[str, Any]]) -> None:
-        """Keep the best of these steps that can still be had. The earlier wins a tie.
-
-        Figures from other sets do not compare, so the best from before a change of sets stays too.
-        """
-        name = self._retention.keep_best
-        before = self.best
+        """Rank those of these steps that can still be had."""
         for step, figures in evaluations.items():
-            figure = figures.get(name) if name else None
-            if figure is None or not (0 < step == self.step or self._folder(step).exists()):
-                continue
-            sets = frozenset((key, count) for key, count in figures.items() if key.startswith("problems"))
-            if sets not in self._bests or figure > self._bests[sets][0]:
-                self._bests[sets] = figure, self._folder(step)
-            self.best = self._bests[sets][1]
-        if self.best != before and self.best == self._folder(self.step):
+            if 0 < step == self.step or self.folder(step).exists():
+                self.best.add(step, figures)
+        if self.best.step == self.step:
             self.save()
             self._remove_old()
 
@@ -121,7 +111,7 @@ class Checkpoints:
         if self.step == self._saved_step:
             return
         start = time.perf_counter()
-        target = self._folder(self.step)
+        target = self.folder(self.step)
         state = self._header | {"step": self.step, "recent_norms": self._trainer.guard.recent_norms}
         with atomic_folder(target, state | self._position, self._world) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
@@ -132,13 +122,13 @@ class Checkpoints:
         if remove_old:
             self._remove_old()
 
-    def _folder(self, step: int) -> Path:
+    def folder(self, step: int) -> Path:
         return self.parent / f"step_{step:08}"
 
     def _remove_old(self) -> None:
         if self._world.rank == 0:
             for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
-                if all(old != folder for _, folder in self._bests.values()):
+                if old not in map(self.folder, self.best.to_keep):
                     remove(old)
 
     def _report(self, target: Path, seconds: float) -> None:
