@@ -21,7 +21,8 @@ def tagged_json(text: str, _: Tools) -> Iterator[ToolCall]:
 
 
 def granite_list(text: str, _: Tools) -> Iterator[ToolCall]:
-    return _json_after("<|tool_call|>", text)
+    """Granite 3.1's template asks for the first tag, and the model writes the second."""
+    return _json_after("<tool_call>", text.replace("<|tool_call|>", "<tool_call>"))
 
 
 def mistral_list(text: str, _: Tools) -> Iterator[ToolCall]:

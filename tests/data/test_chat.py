@@ -109,6 +109,13 @@ def test_a_broken_call_is_the_policys_mistake_and_one_in_a_thought_is_none():
     assert chat.tool_calls(f"<think>{call}</think>No.", TOOLS, 0) == chat.tool_calls(f"<think>{call}", TOOLS, 0) == ()
 
 
+@pytest.mark.parametrize("tag", ["<|tool_call|>", "<tool_call>"])
+def test_granites_calls_are_read_with_the_tag_that_it_is_asked_for_or_the_one_that_it_writes(tag):
+    chat = chat_with("{% if tools %}Use <|tool_call|>. {{ tools | tojson }}{% endif %}" + TEMPLATE)
+    calls = chat.tool_calls(tag + '[{"arguments": {"text": "hi"}, "name": "say"}]', TOOLS, 0)
+    assert calls == (ToolCall("say", {"text": "hi"}, "call00000"),)
+
+
 def test_an_unknown_call_format_is_refused():
     with pytest.raises(UserError, match="a format that is not supported"):
         with_calls("{{ call.function.name }}()").tool_calls("say()", TOOLS, 0)
