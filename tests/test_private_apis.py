@@ -41,6 +41,8 @@ HOMES = {
     "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
     "_getframe": "patches/cpu_tensor_methods.py",
     "_quantizer": "integrations/te_quantizer.py",
+    "sympy_numeric_eq": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
+    "get_pct_val": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
     "parse_expr": "envs/math/equivalence_worker.py",  # tests/envs/test_equivalence.py
 }
 OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict"}  # our classes', and a named tuple's

@@ -12,6 +12,7 @@ from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.data.rows import Reading
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.errors import SettingError, UserError
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,11 @@ def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ..
     scorings = [scoring_of(source, {}) for source in training]
     scorings += [scoring_of(source, eval_kwargs) for source in (*training, *evaluation)]
     return tuple(dict.fromkeys(scorings))
+
+
+def habits_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, Habits]:
+    """The first call imports the functions in another process, and checks their signatures."""
+    return survey(scorings_of(data, eval_kwargs)).habits
 
 
 def reading_for(scoring: Scoring, habits: Habits, raw_answers: bool, as_version_1: bool) -> Reading:

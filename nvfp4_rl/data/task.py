@@ -13,9 +13,16 @@ from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.leaks import leaked
 from nvfp4_rl.data.order import Interleaving, shuffled_place
 from nvfp4_rl.data.problems import digest
-from nvfp4_rl.data.sets import Origin, read_source, reading_for, scoring_of, scorings_of, that_fit, with_instruction
+from nvfp4_rl.data.sets import (
+    Origin,
+    habits_of,
+    read_source,
+    reading_for,
+    scoring_of,
+    that_fit,
+    with_instruction,
+)
 from nvfp4_rl.envs.problem import Problem, as_messages
-from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.errors import SettingError
 
 logger = logging.getLogger(__name__)
@@ -168,7 +175,7 @@ class _Loader:
     def _problems(self, source: Source, origin: Origin, evaluating: bool) -> tuple[list[Problem], bool]:
         """Return them, and whether their reward reads whole rows."""
         data = self.data
-        habits = survey(scorings_of(data, self.evaluation.environment_kwargs)).habits[origin.scoring]
+        habits = habits_of(data, self.evaluation.environment_kwargs)[origin.scoring]
         as_version_1 = self.beginning.as_version_1 and not (origin.name and source.key("reward")[1] == "eval_path")
         reading = reading_for(origin.scoring, habits, data.raw_answers, as_version_1)
         problems = read_source(source, reading, evaluating)

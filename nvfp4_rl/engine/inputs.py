@@ -70,7 +70,7 @@ class Inputs:
         sequence = np.arange(len(counts)).repeat(counts)
         host.positions[:] = np.arange(len(sequence)) + (host.lengths - host.starts[1:])[sequence]
         host.slots[:] = host.pages[sequence, host.positions // PAGE] * PAGE + host.positions % PAGE
-        host.seeds[:used] = [each.completion.request.seeds[each.completion.index] for each in work]
+        host.seeds[:used] = [each.completion.seed for each in work]
         host.temperatures[:used] = [each.completion.request.temperature for each in work]
         self.most_queries = int(counts.max())
         self._device.copy_(self._host, non_blocking=True)

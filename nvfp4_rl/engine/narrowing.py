@@ -27,7 +27,7 @@ def draw_narrowed(
     for (narrowing, temperature), all_rows in rows_by_rule.items():
         for rows in map(list, batched(all_rows, _ROWS_AT_ONCE)):
             completions = [sampled[row] for row in rows]
-            seeds = torch.tensor([each.request.seeds[each.index] for each in completions], device=device)
+            seeds = torch.tensor([each.seed for each in completions], device=device)
             positions = torch.tensor([len(each.tokens) - 1 for each in completions], dtype=torch.int32, device=device)
             divisor = model.logit_temperature(torch.full((len(rows),), temperature, device=device))
             logits = model.logits(hidden[rows])

@@ -50,6 +50,10 @@ class Completion:
             self.stopped = request.stop_rule(self.tokens, len(request.prompt))
 
     @property
+    def seed(self) -> int:
+        return self.request.seeds[self.index]
+
+    @property
     def response(self) -> list[int]:
         return self.tokens[len(self.request.prompt) :]
 

@@ -79,10 +79,7 @@ class Reward:
 
     def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         """Return the keywords that the function has a place for, and the recipe's."""
-        takes_all = _takes_any_keyword(self._parameters)
-        return {name: value for name, value in offered.items() if takes_all or name in self._parameters} | {
-            **self._kwargs
-        }
+        return {**_with_a_place(self._parameters, offered), **self._kwargs}
 
 
 class VerlReward(Reward):
@@ -199,8 +196,13 @@ def reward_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Rewar
 def keywords_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return those that it has a place for."""
     parameters = inspect.signature(function).parameters
-    takes_all = _takes_any_keyword(parameters) or list(parameters)[:1] == ["args"]
-    return {name: value for name, value in kwargs.items() if takes_all or name in parameters}
+    is_slimes = list(parameters)[:1] == ["args"]  # which holds them all
+    return dict(kwargs) if is_slimes else _with_a_place(parameters, kwargs)
+
+
+def _with_a_place(parameters: Mapping[str, inspect.Parameter], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    takes_all = _takes_any_keyword(parameters)
+    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
 
 
 def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:

@@ -5,12 +5,11 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.data.sets import scorings_of
+from nvfp4_rl.data.sets import habits_of, scorings_of
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Narrowing
 from nvfp4_rl.engine.sampler import Limits, Sampler
-from nvfp4_rl.envs.workers.nursery import survey
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import precision_plans
@@ -96,7 +95,7 @@ def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat, evaluation: Rules
 
 
 def build_dealer(recipe: Recipe, chat: Chat, samplers: int) -> Dealer:
-    habits = survey(scorings_of(recipe.data, recipe.eval.environment_kwargs)).habits
+    habits = habits_of(recipe.data, recipe.eval.environment_kwargs)
 
     def together(assignment: Assignment) -> int:
         """The cache has room for one longest prompt for each group. Shorter ones fit that many times."""

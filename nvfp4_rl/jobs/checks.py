@@ -3,8 +3,7 @@
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.data.sets import scorings_of
-from nvfp4_rl.envs.workers.nursery import survey
+from nvfp4_rl.data.sets import habits_of
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_expressible
@@ -13,7 +12,7 @@ from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
 
 def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
     check_settings(recipe)
-    survey(scorings_of(recipe.data, recipe.eval.environment_kwargs))
+    habits_of(recipe.data, recipe.eval.environment_kwargs)
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.data.sets import read_source, reading_for, scoring_of, scorings_of
-from nvfp4_rl.envs.workers.nursery import survey
+from nvfp4_rl.data.sets import habits_of, read_source, reading_for, scoring_of
 from nvfp4_rl.errors import UserError, dotted
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.inputs import load_chat, task_of, with_commits
@@ -29,7 +28,7 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
 
 def _read_local_sets(recipe: Recipe) -> None:
     data = recipe.data
-    habits = survey(scorings_of(data, recipe.eval.environment_kwargs)).habits
+    habits = habits_of(data, recipe.eval.environment_kwargs)
     for evaluating, sources in ((False, data.training_sets()), (True, data.evaluation_sets())):
         for source in sources.values():
             if dotted(source.key("path")) not in hub_inputs(recipe):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
-from nvfp4_rl.checkpoint.saved import latest
+from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import Beginning, Task, load_task
@@ -29,16 +29,16 @@ logger = logging.getLogger(__name__)
 
 def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any]:
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
-        weights = weights_to_measure(recipe, spec)
+        saved = latest(Path(recipe.output_dir, "checkpoints"))
+        weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
-        task = task_to_measure(recipe, chat)
+        task = task_to_measure(recipe, chat, saved)
         plan = precision_plans(recipe, spec).sampler
         policy = freeze(build_model(recipe, Blueprint(spec, plan, world.device, recipe.rollout.exact), world, weights))
         runner = build_runner(recipe, build_sampler(recipe, spec, plan, world), chat)
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         samplers.update(policy, version=0)
         with raising_failures(), closing(samplers):
-            saved = latest(Path(recipe.output_dir, "checkpoints"))
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
         result = {"weights": str(weights)} | eval_metrics(by_set)
@@ -49,17 +49,16 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         return result
 
 
-def task_to_measure(recipe: Recipe, chat: Chat) -> Task:
+def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     """With `data.eval_path`, only its sets are measured, even if the run holds out others."""
-    saved = latest(Path(recipe.output_dir, "checkpoints"))
     as_version_1 = bool(saved and saved.state.get("beginning", {}).get("as_version_1"))
     return load_task(recipe.data, recipe.eval, chat, Beginning(recipe.data.eval_path is None, as_version_1))
 
 
-def weights_to_measure(recipe: Recipe, spec: ModelSpec) -> Path:
+def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Path:
     """Return the run's newest weights, or without a run those of `model.path`."""
     pretrained = Path(recipe.output_dir, "pretrained")
-    if saved := latest(Path(recipe.output_dir, "checkpoints")):
+    if saved:
         if change := changes(saved, recipe).get("model.path"):
             problem = f"changed from {change}. To measure it and not the run, set another output_dir."
             raise recipe.error("model.path", problem)

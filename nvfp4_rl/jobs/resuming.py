@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.config.paths import revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.families.registry import describe
@@ -59,9 +60,12 @@ def resumable(recipe: Recipe) -> Saved | None:
 
 def changes(saved: Saved, recipe: Recipe) -> dict[str, str]:
     """Return the settings that differ from those that `saved` was made with. Newer keys count as their defaults."""
-    then = flatten(recipe_of(saved).model_dump(mode="json"))
+    stored = recipe_of(saved)
+    # Another revision is judged by its content.
+    incidental = (*_INCIDENTAL, *revision_keys(stored).values(), *revision_keys(recipe).values())
+    then = flatten(stored.model_dump(mode="json"))
     now = flatten(recipe.model_dump(mode="json"))
-    differing = (key for key in then | now if then.get(key) != now.get(key) and not _is_incidental(key))
+    differing = (key for key in then | now if then.get(key) != now.get(key) and not key.startswith(incidental))
     return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
 
 
@@ -115,11 +119,6 @@ def check_content(saved: Saved, recipe: Recipe, fingerprints: Mapping[str, str])
     for key, fingerprint in fingerprints.items():
         if has_changed(saved, key, fingerprint):
             raise recipe.error(key, f"its content has changed since {saved.folder} was saved. Set another output_dir.")
-
-
-def _is_incidental(key: str) -> bool:
-    """Another revision is judged by its content."""
-    return key.startswith(_INCIDENTAL) or (key.endswith("revision") and "kwargs." not in key and "config." not in key)
 
 
 def has_changed(saved: Saved, name: str, fingerprint: str) -> bool:

@@ -1,10 +1,12 @@
 """`sensitivity`: quantize every routed expert, sample responses to training prompts, and measure the harm on those."""
 
 from contextlib import closing
+from pathlib import Path
 from random import Random
 
 import numpy as np
 
+from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.recipe import PAGE_TOKENS, Recipe
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
@@ -34,9 +36,10 @@ def measure_sensitivity(
     max_tokens = min(tokens, rollout.max_tokens)
     max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
-        weights = weights_to_measure(recipe, spec)
+        saved = latest(Path(recipe.output_dir, "checkpoints"))
+        weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
-        task = task_to_measure(recipe, chat)
+        task = task_to_measure(recipe, chat, saved)
         blueprint = Blueprint(spec, plan, world.device, exact=False)
         policy = freeze(build_model(recipe, blueprint, world, weights))
 
