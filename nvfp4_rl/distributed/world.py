@@ -1,7 +1,8 @@
 """Starting torch.distributed and Megatron's process groups, on GPUs or on CPUs."""
 
 import os
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -40,6 +41,30 @@ class World:
         gathered: list[Any] = [None] * self.size
         dist.all_gather_object(gathered, items)
         return [item for part in gathered for item in part]
+
+    def exchange[T](self, addressed: Iterable[tuple[int, T]]) -> list[T]:
+        """Send each item to its rank alone, and return those for this one, its own first. Every rank must call this."""
+        by_rank: list[list[T]] = [[] for _ in range(self.size)]
+        for rank, item in addressed:
+            by_rank[rank].append(item)
+        own = by_rank[self.rank]
+        if self.size == 1:
+            return own
+        by_rank[self.rank] = []
+        return own + [
+            item for part in self._all_to_all(list(map(pickle.dumps, by_rank))) for item in pickle.loads(part)
+        ]
+
+    def _all_to_all(self, parts: list[bytes]) -> list[bytes]:
+        """Through the device, as torch's own collectives of objects go: NCCL takes nothing else."""
+        sizes = [len(part) for part in parts]
+        announced = torch.empty(self.size, dtype=torch.int64, device=self.device)
+        dist.all_to_all_single(announced, torch.tensor(sizes, device=self.device))
+        arriving = announced.tolist()
+        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(self.device)
+        received = sent.new_empty(sum(arriving))
+        dist.all_to_all_single(received, sent, arriving, sizes)
+        return [part.numpy().tobytes() for part in received.cpu().split(arriving)]
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,10 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
         result = {"weights": str(weights)} | eval_metrics(by_set)
+        responses = saved_responses(by_set, chat, world) if recipe.eval.save_responses else []
         if recipe.eval.save_responses and world.rank == 0:
             file = Path(recipe.output_dir, RESPONSES, f"eval-{datetime.now():%Y%m%d-%H%M%S}.jsonl")
-            write_records(file, saved_responses(by_set, chat))
+            write_records(file, responses)
             result["responses"] = str(file)
         return result
 

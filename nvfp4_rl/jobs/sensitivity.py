@@ -55,7 +55,7 @@ def measure_sensitivity(
 
         groups = [group for groups in by_set.values() for group in groups]
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-        samples = [Sample(np.array(trajectory.tokens), np.array(trajectory.sampled)) for trajectory in trajectories]
+        samples = [Sample(np.array(each.tokens), np.array(each.sampled), held=each.held) for each in trajectories]
         return harm_by_projection(
             policy, Passes(world, recipe.trainer.micro_batch_tokens, rollout.temperature), samples
         )

@@ -34,7 +34,7 @@ class Dealer:
         groups = []
         for piece in pieces:
             whole = replace(piece.assignment, piece=None)
-            key = whole.evaluating, whole.origin.name, whole.number
+            key = whole.key
             self._arrived.setdefault(key, []).append(piece)
             if sum(len(each.assignment.to_play) for each in self._arrived[key]) == whole.samples:
                 parts = sorted(self._arrived.pop(key), key=lambda part: part.assignment.to_play.start)

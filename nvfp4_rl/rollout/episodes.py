@@ -1,7 +1,8 @@
 """What samplers are asked to play, and what they bring back."""
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -29,6 +30,21 @@ class Assignment:
     def to_play(self) -> range:
         return self.piece or range(self.samples)
 
+    @property
+    def key(self) -> tuple[bool, str, int]:
+        """The same for all of its pieces, and for no other assignment in flight."""
+        return self.evaluating, self.origin.name, self.number
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What every rank knows of a trajectory's tokens."""
+
+    length: int
+    sampled: int  # how many of them the policy chose
+    versions: Counter[int]  # how many each version chose
+    holder: int | None = None  # the only rank that has them; None if all do
+
 
 @dataclass
 class Trajectory:
@@ -48,6 +64,18 @@ class Trajectory:
     sample: int = 0  # the episode's number in its group
     fields: Fields = field(default_factory=dict)  # what the episode returned beside its rewards
     replies: list[str] = field(default_factory=list)  # in an evaluation: as its reward or environment got them
+    held: Outline | None = None  # once one rank keeps the bulk, and the others have it `without_bulk`
+
+    @property
+    def outline(self) -> Outline:
+        return self.held or Outline(len(self.tokens), len(self.sampled), Counter(self.versions))
+
+    def held_by(self, rank: int) -> "Trajectory":
+        return replace(self, held=replace(self.outline, holder=rank))
+
+    def without_bulk(self) -> "Trajectory":
+        numbers: Fields = {name: value for name, value in self.fields.items() if not isinstance(value, str)}
+        return replace(self, tokens=[], sampled=[], logprobs=[], versions=[], routes=[], replies=[], fields=numbers)
 
     def add(self, completion: Completion) -> None:
         self.sampled += range(len(completion.request.prompt), len(completion.tokens))

@@ -19,6 +19,7 @@ from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.holding import Announcer
 from nvfp4_rl.rollout.placement import PLAY_FAILURES
 from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
@@ -36,8 +37,9 @@ class RemoteSamplers:
         frozen: frozenset[str],
         stop: StopSignal,
     ) -> None:
-        """Only the trainer's first rank has the `bridge`."""
+        """Only the trainer's first rank has the `bridge`, so it holds every trajectory."""
         self._world = world
+        self._announcer = Announcer(world)
         self._bridge = bridge
         self._stop = stop
         self._plan = plan
@@ -58,6 +60,7 @@ class RemoteSamplers:
         self._skipped = self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:
+        self._announcer.expect(assignments)
         if self._bridge:
             for rank, pieces in zip(self._ranks, self._dealer.deal(assignments, in_turn=True), strict=True):
                 for piece in pieces:
@@ -71,7 +74,7 @@ class RemoteSamplers:
             except (Outage, *PLAY_FAILURES) as failure:
                 self._failure = failure
         self._stop.check(self._world, self._failure)
-        return self._world.gather(groups)
+        return self._announcer.announce(groups)
 
     def pause(self) -> None:
         pass

@@ -11,6 +11,7 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.holding import Announcer
 from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_sampler
 
@@ -23,7 +24,7 @@ class Samplers(Protocol):
     def start(self, assignments: Sequence[Assignment]) -> None: ...
 
     def wait(self) -> list[Group]:
-        """Return the groups that have finished since the last call: at least one.
+        """Return the groups that have finished since the last call: at least one. One rank has each one's bulk.
 
         Only this call raises `Stopped`, so a sampler's failure always finds the trainer between two steps.
         """
@@ -42,6 +43,7 @@ class ColocatedSamplers:
     ) -> None:
         self._dealer = dealer
         self._world = world
+        self._announcer = Announcer(world)
         self._runner = runner
         self._frozen = frozen
         self._stop = stop
@@ -52,6 +54,7 @@ class ColocatedSamplers:
         update_sampler(self.sampler, model, version, self._frozen)
 
     def start(self, assignments: Sequence[Assignment]) -> None:
+        self._announcer.expect(assignments)
         self._to_start += self._dealer.deal(assignments)[self._world.rank]
 
     def wait(self) -> list[Group]:
@@ -65,7 +68,7 @@ class ColocatedSamplers:
         except PLAY_FAILURES as error:
             failure = error
         self._stop.check(self._world, failure)
-        return self._dealer.joined(self._world.gather(groups))
+        return self._dealer.joined(self._announcer.announce(groups))
 
     def pause(self) -> None:
         self.sampler.release()

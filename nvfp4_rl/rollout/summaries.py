@@ -1,6 +1,6 @@
 """Metrics of played episodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import comb
 from statistics import fmean
@@ -13,16 +13,16 @@ _COUNTS = ("problems", "failed_episodes")
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    versions = [sampled_with for trajectory in trajectories for sampled_with in trajectory.versions]
+    versions = sum((trajectory.outline.versions for trajectory in trajectories), Counter[int]())
     named = [group for group in groups if group.assignment.origin.name]
     return {
         **_rewards(trajectories),
         **_means((f"set_reward/{g.assignment.origin.name}", t.reward) for g in named for t in g.trajectories),
         "uniform_share": fmean(group.uniform for group in groups),
-        "tokens": len(versions),
-        "response_length": len(versions) / len(trajectories),
+        "tokens": versions.total(),
+        "response_length": versions.total() / len(trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
-        "staleness_mean": version - fmean(versions),
+        "staleness_mean": version - fmean(versions.keys(), weights=versions.values()),
         "staleness_max": version - min(versions),
     }
 
@@ -50,7 +50,7 @@ def _set_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     metrics = {
         **_successes([[t for t in group.trajectories if t.opened] for group in groups], samples),
         **_rewards(trajectories),
-        "response_length": fmean(len(trajectory.sampled) for trajectory in trajectories),
+        "response_length": fmean(trajectory.outline.sampled for trajectory in trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
         "problems": len(groups),
         "failed_episodes": sum(len(group.failures) for group in groups),

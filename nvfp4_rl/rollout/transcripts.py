@@ -1,42 +1,52 @@
-"""Played episodes as text."""
+"""Played episodes as text. Every rank makes the calls, since it holds some of the tokens, and rank 0 gets the text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.distributed.world import World
 from nvfp4_rl.rollout.episodes import Group, Trajectory
+from nvfp4_rl.rollout.holding import on_first_rank
 
 _SHOWN_EPISODES = 4
 _SHOWN_LABEL_CHARACTERS = 1000  # a label may be a program's tests
 
 
-def shown_episodes(groups: Sequence[Group], chat: Chat) -> list[dict[str, Any]]:
-    shown = []
-    for group in groups[:_SHOWN_EPISODES]:
-        answer = group.assignment.problem.answer
-        label = "" if answer is None else str(answer)[:_SHOWN_LABEL_CHARACTERS]
-        for trajectory in group.trajectories[:1]:
-            shown.append({"held_out": group.assignment.evaluating, **_record(group, trajectory, chat), "answer": label})
-    return shown
+def shown_episodes(groups: Sequence[Group], chat: Chat, world: World) -> list[dict[str, Any]]:
+    shown = [(group, trajectory) for group in groups[:_SHOWN_EPISODES] for trajectory in group.trajectories[:1]]
+    holders = [trajectory.outline.holder for _, trajectory in shown]
+    return on_first_rank(world, holders, lambda place: _shown(*shown[place], chat))
 
 
-def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat) -> Iterator[dict[str, Any]]:
+def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat, world: World) -> list[dict[str, Any]]:
     """One for each seat of each episode, with all that scoring it again takes. Those that failed are among them."""
+    saved: list[tuple[Group, Trajectory, str | None]] = []
     for group in (group for groups in by_set.values() for group in groups):
-        problem = group.assignment.problem
-        errors: list[tuple[Trajectory, str | None]] = [(trajectory, None) for trajectory in group.trajectories]
-        errors += [(seat, failure.cause) for failure in group.failures for seat in failure.trajectories if seat.sampled]
-        for trajectory, error in errors:
-            yield _record(group, trajectory, chat) | {
-                "problem": group.assignment.number,
-                "sample": trajectory.sample,
-                "replies": trajectory.replies,
-                "tokens": len(trajectory.sampled),
-                "truncated": trajectory.truncated,
-                "error": error,
-                "answer": problem.answer,
-                "row": problem.row,
-            }
+        saved += [(group, trajectory, None) for trajectory in group.trajectories]
+        for failure in group.failures:
+            saved += [(group, seat, failure.cause) for seat in failure.trajectories if seat.outline.sampled]
+    holders = [trajectory.outline.holder for _, trajectory, _ in saved]
+    return on_first_rank(world, holders, lambda place: _saved(*saved[place], chat))
+
+
+def _shown(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:
+    answer = group.assignment.problem.answer
+    label = "" if answer is None else str(answer)[:_SHOWN_LABEL_CHARACTERS]
+    return {"held_out": group.assignment.evaluating, **_record(group, trajectory, chat), "answer": label}
+
+
+def _saved(group: Group, trajectory: Trajectory, error: str | None, chat: Chat) -> dict[str, Any]:
+    problem = group.assignment.problem
+    return _record(group, trajectory, chat) | {
+        "problem": group.assignment.number,
+        "sample": trajectory.sample,
+        "replies": trajectory.replies,
+        "tokens": len(trajectory.sampled),
+        "truncated": trajectory.truncated,
+        "error": error,
+        "answer": problem.answer,
+        "row": problem.row,
+    }
 
 
 def _record(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Group, Trajectory
+from nvfp4_rl.rollout.holding import on_first_rank
 from nvfp4_rl.train.packing import MicroBatch, Sample
 from nvfp4_rl.train.passes import Scores, Statistics
 from nvfp4_rl.train.trainer import Trainer, lr_scale
@@ -27,6 +28,8 @@ class Learner:
     - `sampled`: the sampler's log-probability. `fresh`: whether it came from the weights that the trainer holds.
     - `old`: the trainer's before this step's updates. Absent if there is one update, whose own pass gives it.
     - `advantage`; for PPO `value` and `return`; for the KL term `reference`.
+
+    Every rank computes advantages, mini-batches and weights. Only a sample's holder has its log-probabilities.
     """
 
     def __init__(
@@ -61,24 +64,21 @@ class Learner:
         peers = [(group.assignment.number, seat) for group in groups for seat in group.by_seat()]
         samples = [_sample(trajectory, number, version) for number, seat in peers for trajectory in seat]
         several_updates = algorithm.mini_batches * algorithm.epochs > 1
-        sampler_knows_old = rollout.exact and all(sample.columns["fresh"].all() for sample in samples)
+        versions = {each for _, seat in peers for trajectory in seat for each in trajectory.outline.versions}
+        sampler_knows_old = rollout.exact and versions == {version}
 
         if algorithm.name == "ppo" or rollout.audit or (several_updates and not sampler_knows_old):
-            for sample, scores in zip(samples, passes.score(self.trainer.model, samples), strict=True):
-                sample.columns["old"] = scores["logprobs"]
-                if "values" in scores:
-                    sample.columns["value"] = scores["values"]
+            _keep_scores(samples, passes.score(self.trainer.model, samples), {"logprobs": "old", "values": "value"})
         elif several_updates:
-            _set_column(samples, "old", [sample.columns["sampled"] for sample in samples])
+            for sample in samples:
+                sample.columns["old"] = sample.columns["sampled"]
         if self.reference is not None:
-            own_routes = [Sample(sample.tokens, sample.scored) for sample in samples]
-            _set_column(
-                samples, "reference", [scores["logprobs"] for scores in passes.score(self.reference, own_routes)]
-            )
+            own_routes = [Sample(sample.tokens, sample.scored, held=sample.held) for sample in samples]
+            _keep_scores(samples, passes.score(self.reference, own_routes), {"logprobs": "reference"})
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
         if algorithm.name == "ppo":
-            _add_gae(samples, torch.cat(rewards), algorithm)
+            _add_gae(samples, self._all_values(samples), torch.cat(rewards), algorithm)
         else:
             each = [advantages.group_advantages(r, algorithm.baseline, algorithm.normalize) for r in rewards]
             _set_column(samples, "advantage", torch.cat(each))
@@ -90,11 +90,8 @@ class Learner:
         self.trainer.seed_rounding(self._seed, step)
         objective = partial(loss, self._algorithm)
         updates = [self.trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
-        if self._rollout.audit:
-            columns = [torch.cat([sample.columns[name] for sample in samples]) for name in ("old", "sampled", "fresh")]
-            gap = {name: value.item() for name, value in _gap(*columns).items()}
-        else:
-            gap = updates[0]
+        audited = self._audit(samples) if self._rollout.audit else None
+        gap = audited or updates[0]
         averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
         return {
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
@@ -105,6 +102,23 @@ class Learner:
             "skipped_updates": sum(update["skipped"] for update in updates),
             "spike": next((update["spike"] for update in updates if update["spike"]), None),
         }
+
+    def _audit(self, samples: list[Sample]) -> dict[str, float] | None:
+        """Return the gap over all samples on rank 0, which logs it."""
+        columns = on_first_rank(
+            self.trainer.passes.world,
+            [sample.holder for sample in samples],
+            lambda place: [samples[place].columns[name] for name in ("old", "sampled", "fresh")],
+        )
+        if not columns:
+            return None
+        return {name: value.item() for name, value in _gap(*map(torch.cat, zip(*columns, strict=True))).items()}
+
+    def _all_values(self, samples: list[Sample]) -> list[Tensor]:
+        """Every rank needs them, since advantages are whitened over all of a step's tokens."""
+        own = [(place, sample.columns["value"]) for place, sample in enumerate(samples) if "value" in sample.columns]
+        values = dict(own if samples[0].holder is None else self.trainer.passes.world.gather(own))
+        return [values[place] for place in range(len(samples))]
 
     def _shaped_rewards(self, peers: list[Trajectory]) -> Tensor:
         lengths = torch.tensor([peer.longest_reply for peer in peers])
@@ -124,7 +138,7 @@ class Learner:
             for part in range(algorithm.mini_batches):
                 chosen = set(prompts[part :: algorithm.mini_batches])
                 batch = [sample for sample, prompt in zip(samples, prompt_of, strict=True) if prompt in chosen]
-                lengths = torch.tensor([len(sample.scored) for sample in batch])
+                lengths = torch.tensor([sample.scored_count for sample in batch])
                 numbers = torch.tensor([prompt for prompt in prompt_of if prompt in chosen])
                 _set_column(batch, "weight", losses.token_weights(lengths, numbers, algorithm.average))
                 yield batch
@@ -172,16 +186,20 @@ def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
 
 def _sample(trajectory: Trajectory, prompt: int, version: int) -> Sample:
     columns = {
-        "prompt": torch.full((len(trajectory.sampled),), prompt),
+        "prompt": torch.tensor(prompt).expand(trajectory.outline.sampled),
         "sampled": torch.tensor(trajectory.logprobs),
         "fresh": torch.tensor(trajectory.versions) == version,
     }
     routes = np.stack(trajectory.routes) if trajectory.routes else None
-    return Sample(np.array(trajectory.tokens), np.array(trajectory.sampled), columns, routes)
+    return Sample(np.array(trajectory.tokens), np.array(trajectory.sampled), columns, routes, trajectory.held)
 
 
-def _add_gae(samples: list[Sample], rewards: Tensor, algorithm: Algorithm) -> None:
-    values = [sample.columns["value"] for sample in samples]
+def _keep_scores(samples: list[Sample], scores: list[Scores], column_of: dict[str, str]) -> None:
+    for sample, own in zip(samples, scores, strict=True):
+        sample.columns |= {column: own[name] for name, column in column_of.items() if name in own}
+
+
+def _add_gae(samples: list[Sample], values: list[Tensor], rewards: Tensor, algorithm: Algorithm) -> None:
     estimates = advantages.gae(rewards, values, algorithm.value.gamma, algorithm.value.gae_lambda)
     _set_column(samples, "return", [value + estimate for value, estimate in zip(values, estimates, strict=True)])
     if algorithm.normalize:
@@ -192,4 +210,4 @@ def _add_gae(samples: list[Sample], rewards: Tensor, algorithm: Algorithm) -> No
 def _set_column(samples: Sequence[Sample], name: str, values: Sequence[Tensor] | Tensor) -> None:
     """Each sample takes a value for every token, or one for all."""
     for sample, value in zip(samples, values, strict=True):
-        sample.columns[name] = value.expand(len(sample.scored))
+        sample.columns[name] = value.clone().expand(sample.scored_count)  # a view would be sent with its base

@@ -53,7 +53,7 @@ class Loop:
         self._evaluate_if_due(done)
         for step in range(done + 1, self.steps + 1):
             groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge))
-            self.log.step(step, metrics, shown_episodes(groups, self.chat))
+            self.log.step(step, metrics, shown_episodes(groups, self.chat, world))
             self.checkpoints.completed(step, rollouts=self.buffer.state())
             self._evaluate_if_due(step)
 
@@ -62,10 +62,11 @@ class Loop:
         due = step in (0, self.steps) or (settings.every and step % settings.every == 0)
         if not due or step in self.log.evaluations:
             return
+        world = self.learner.trainer.passes.world
         by_set = self.buffer.evaluate(self.held_out, settings.temperature, step)
         if settings.save_responses:
-            self.log.responses(step, saved_responses(by_set, self.chat))
-        episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, self.chat)]
+            self.log.responses(step, saved_responses(by_set, self.chat, world))
+        episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, self.chat, world)]
         metrics = eval_metrics(by_set)
         self.log.evaluation(step, metrics, episodes)
         self.checkpoints.evaluated(metrics)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.model.batch import Batch, pack, to_device
+from nvfp4_rl.rollout.episodes import Outline
 
 
 @dataclass
@@ -17,6 +18,19 @@ class Sample:
     scored: np.ndarray  # the places in `tokens` that get a loss; never 0
     columns: dict[str, Tensor] = field(default_factory=dict)  # a value for each of those
     routes: np.ndarray | None = None  # [len(tokens) - 1, layers, top_k]
+    held: Outline | None = None  # if only one rank has the arrays. On the others they are empty
+
+    @property
+    def holder(self) -> int | None:
+        return self.held.holder if self.held else None
+
+    @property
+    def length(self) -> int:
+        return self.held.length if self.held else len(self.tokens)
+
+    @property
+    def scored_count(self) -> int:
+        return self.held.sampled if self.held else len(self.scored)
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ def split(lengths: Sequence[int], max_tokens: int, ranks: int) -> list[list[int]
 
 def micro_batch(samples: Sequence[Sample], members: list[int], device: torch.device) -> MicroBatch:
     """A rank with no members still runs one token, because its experts serve the other ranks."""
-    chosen = [samples[number] for number in members] or [_filler(samples[0])]
+    chosen = [samples[number] for number in members] or [filler(samples[0])]
     starts = np.cumsum([0] + [len(sample.tokens) - 1 for sample in chosen[:-1]])
 
     def joined(arrays: Sequence[np.ndarray | Tensor | None]) -> Tensor:
@@ -68,6 +82,6 @@ def micro_batch(samples: Sequence[Sample], members: list[int], device: torch.dev
     )
 
 
-def _filler(like: Sample) -> Sample:
-    columns = {name: column[:0] for name, column in like.columns.items()}
+def filler(like: Sample) -> Sample:
+    columns = {name: column.new_empty(0) for name, column in like.columns.items()}
     return Sample(like.tokens[:2], like.scored[:0], columns, None if like.routes is None else like.routes[:1])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.train.packing import MicroBatch, Sample, micro_batch, split
+from nvfp4_rl.train.packing import MicroBatch, Sample, filler, micro_batch, split
 
 Scores = dict[str, Tensor]  # per scored token: "logprobs", "entropy", and with a value head "values"
 Statistics = dict[str, Tensor]  # summed over all micro-batches, or maximized if the name ends in "_max"
@@ -19,7 +19,7 @@ Objective = Callable[[Scores, MicroBatch], tuple[Tensor, Statistics]]
 
 @dataclass(frozen=True)
 class Passes:
-    """Every rank passes the same samples, computes its share, and gets the whole result."""
+    """Every rank passes the same samples and computes its share. Either all of them have a holder, or none has."""
 
     world: World
     micro_batch_tokens: int
@@ -39,10 +39,10 @@ class Passes:
 
     @torch.no_grad()
     def score(self, model: LanguageModel, samples: Sequence[Sample]) -> list[Scores]:
-        """Return each sample's scores, on the CPU."""
+        """Return each sample's scores, on the CPU. Those of a sample that another rank holds are empty."""
 
         def finish(scores: Scores, micro: MicroBatch) -> tuple[Tensor, list[tuple[int, Scores]]]:
-            sizes = [len(samples[number].scored) for number in micro.members]
+            sizes = [samples[number].scored_count for number in micro.members]
             pieces = {name: values.cpu().split(sizes) for name, values in scores.items() if sizes}
             each = [{name: piece[place].clone() for name, piece in pieces.items()} for place in range(len(sizes))]
             return scores["logprobs"].sum(), list(zip(micro.members, each, strict=True))
@@ -54,8 +54,24 @@ class Passes:
         return self.world.gather(local)
 
     def _all_scores(self, local: list[tuple[int, Scores]], samples: Sequence[Sample]) -> list[Scores]:
-        by_number = dict(self.world.gather(local))
-        return [by_number[number] for number in range(len(samples))]
+        if holders := _holders(samples):
+            by_number = dict(self.world.exchange((holders[number], (number, scores)) for number, scores in local))
+        else:
+            by_number = dict(self.world.gather(local))
+        return [by_number.get(number, {}) for number in range(len(samples))]
+
+    def _fetched(self, samples: Sequence[Sample], bins: list[list[int]]) -> Sequence[Sample]:
+        """Return the samples with the arrays of those in this rank's `bins`, which their holders send."""
+        if not (holders := _holders(samples)):
+            return samples
+        addressed = []
+        for rank, its_bins in enumerate(self.world.gather([bins])):
+            wanted = [number for members in its_bins for number in members]
+            addressed += [(rank, (number, samples[number])) for number in wanted if holders[number] == self.world.rank]
+            if holders[0] == self.world.rank and 0 not in wanted and not all(its_bins):
+                addressed.append((rank, (0, filler(samples[0]))))  # all that an empty micro-batch takes of it
+        arrived = dict(self.world.exchange(addressed))
+        return [arrived.get(number, sample) for number, sample in enumerate(samples)]
 
     def _run(
         self,
@@ -66,8 +82,9 @@ class Passes:
     ) -> list[Any]:
         model: LanguageModel = getattr(runner, "module", runner)
         ranks = self.world.pg_collection.dp
-        lengths = [len(sample.tokens) - 1 for sample in samples]
+        lengths = [sample.length - 1 for sample in samples]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
+        samples = self._fetched(samples, bins)
 
         def forward_step(members: Iterator[list[int]], runner: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = micro_batch(samples, next(members), self.world.device)
@@ -94,3 +111,7 @@ class Passes:
         logprobs, entropy = model.logprobs(hidden, micro.targets, self.temperature)
         values = {"values": model.values(hidden)} if model.blueprint.value_head else {}
         return {"logprobs": logprobs, "entropy": entropy, **values}
+
+
+def _holders(samples: Sequence[Sample]) -> list[int]:
+    return [sample.holder for sample in samples if sample.holder is not None]

@@ -35,7 +35,7 @@ def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[S
     for hook in hooks:
         hook.remove()
     dist.all_reduce(totals)
-    return dict(zip(weights, (totals / sum(len(sample.scored) for sample in samples)).tolist(), strict=True))
+    return dict(zip(weights, (totals / sum(sample.scored_count for sample in samples)).tolist(), strict=True))
 
 
 def _watch(
