@@ -33,10 +33,11 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     from nvfp4_rl.jobs.rehearse import rank, stand_ins
 
     prompt, response = stand_ins.sequence_shape(recipe)
+    hand = stand_ins.first_hand(recipe)
     logger.info(
         f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {len(spec.layers)} layers, "
         f"{spec.moe.experts // int(recipe.parallel.expert)} of {spec.moe.experts} experts in the trainer, "
-        f"{recipe.prompts_per_sampler} x {recipe.rollout.samples} responses of {response:,} tokens "
+        f"{len(hand)} x {len(hand[0].to_play)} responses of {response:,} tokens "
         f"to prompts of {prompt:,}"
     )
     result = rank.rehearse(recipe, spec, device, steps, planned_card(recipe), planned.runtime["nccl"])

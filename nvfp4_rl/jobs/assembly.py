@@ -98,15 +98,19 @@ def build_dealer(recipe: Recipe, chat: Chat, samplers: int) -> Dealer:
     habits = habits_of(recipe.data, recipe.eval.environment_kwargs)
 
     def together(assignment: Assignment) -> int:
-        """The cache has room for one longest prompt for each group. Shorter ones fit that many times."""
         origin = assignment.origin
         if habits[origin.scoring].batched:
             return assignment.samples
         prompt = with_system_prompt(assignment.problem.prompt, origin.system_prompt)
         tokens = len(chat.opening(prompt, assignment.problem.tools))
-        return -(-tokens * assignment.samples // recipe.data.max_prompt_tokens)
+        return sharing_a_prompt(recipe, assignment.samples, tokens)
 
     return Dealer(samplers, together)
+
+
+def sharing_a_prompt(recipe: Recipe, samples: int, prompt_tokens: int) -> int:
+    """The cache has room for one longest prompt for each group. Shorter ones fit that many times."""
+    return -(-prompt_tokens * samples // recipe.data.max_prompt_tokens)
 
 
 def build_buffer(recipe: Recipe, task: Task, samplers: Samplers, state: BufferState | None = None) -> GroupBuffer:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.jobs.rehearse.stand_ins import sequence_shape
+from nvfp4_rl.jobs.rehearse.stand_ins import first_hand, sequence_shape
 from tests import faults, forked
 from tests.processes import TINY, python_command, run
 
@@ -54,6 +54,11 @@ def test_the_flagship_needs_no_download(tmp_path):
     small += ["data.max_prompt_tokens=4", "trainer.micro_batch_tokens=64"]
     output = forked.nvfp4_rl("rehearse", "qwen3_moe_nvfp4_rl.yaml", *small, before=faults.cut_the_network).stdout
     assert "rank 0 of 16 with random weights: 2 layers, 16 of 128 experts in the trainer, 2 x 8 responses" in output
+
+
+def test_the_flagships_rank_plays_four_samples_of_four_prompts():
+    hand = first_hand(load_recipe("qwen3_moe_nvfp4_rl.yaml"))
+    assert (len({piece.number for piece in hand}), [len(piece.to_play) for piece in hand]) == (4, [4] * 4)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 2000))

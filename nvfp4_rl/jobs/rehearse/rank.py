@@ -21,7 +21,7 @@ from nvfp4_rl.jobs.rehearse import stand_ins
 from nvfp4_rl.jobs.rehearse.card import Card
 from nvfp4_rl.jobs.rehearse.collectives import BACKEND, fill_at_random
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.episodes import Trajectory
 from nvfp4_rl.rollout.placement import Samplers
 from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights
 from nvfp4_rl.train.loop import take_step
@@ -53,7 +53,8 @@ def rehearse(
                 metrics = _train(recipe, spec, world, stand_ins.AbsentSamplers(played, plans.sampler), steps, card)
             else:
                 sampler = build_sampler(recipe, spec, plans.sampler, world)
-                samplers = stand_ins.OneOfManySamplers(stand_ins.runner(recipe, sampler), world.size, plans.frozen)
+                runner = stand_ins.runner(recipe, sampler)
+                samplers = stand_ins.OneOfManySamplers(runner, stand_ins.dealer(recipe), plans.frozen)
                 metrics = _train(recipe, spec, world, samplers, steps, card)
                 _prefill_the_longest(sampler, sampler_phase)
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
@@ -79,22 +80,17 @@ def _train(
     return results
 
 
-def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Group]:
+def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Trajectory]:
     with sampler.updating(version=0) as model:
         plan = model.blueprint.plan
         arriving = ((name, empty_parts(choice, plan, model.blueprint)) for name, choice in plan.choices.items())
         load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
         _spread_routing(model)
-    rollout = recipe.rollout
-    problems = stand_ins.PROBLEMS[: recipe.prompts_per_sampler]
-    assignments = [
-        Assignment(n, problem, rollout.samples, rollout.temperature, 0) for n, problem in enumerate(problems)
-    ]
     logger.info("A sampler rank's rollout")
     with phase("rollout"):
-        groups = stand_ins.play(stand_ins.runner(recipe, sampler), assignments)
+        played = stand_ins.play(stand_ins.runner(recipe, sampler), stand_ins.first_hand(recipe))
     _prefill_the_longest(sampler, phase)
-    return groups
+    return played
 
 
 def _prefill_the_longest(sampler: Sampler, phase: Phases) -> None:

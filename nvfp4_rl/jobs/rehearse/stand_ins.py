@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 from random import Random
 
 import torch
@@ -15,9 +15,11 @@ from nvfp4_rl.data.task import Task, TrainingSet
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.problem import Problem, Prompt, Tools
 from nvfp4_rl.envs.workers.pool import Workers
+from nvfp4_rl.jobs.assembly import sharing_a_prompt
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.dealing import Dealer
+from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.weight_updates import gather_weights, update_sampler
 from nvfp4_rl.train.packing import Sample
@@ -38,6 +40,20 @@ def sequence_shape(recipe: Recipe) -> tuple[int, int]:
     return (filling if 0 < filling < prompt else prompt), response
 
 
+def dealer(recipe: Recipe) -> Dealer:
+    prompt, _ = sequence_shape(recipe)
+    samplers = recipe.sampler_ranks or recipe.launch.world_size
+    return Dealer(samplers, lambda assignment: sharing_a_prompt(recipe, assignment.samples, prompt))
+
+
+def first_hand(recipe: Recipe) -> list[Assignment]:
+    """Return the first sampler's pieces of the problems in flight. No other has more."""
+    rollout = recipe.rollout
+    problems = enumerate(islice(cycle(PROBLEMS), rollout.prompts_in_flight))
+    assignments = [Assignment(number, problem, rollout.samples, rollout.temperature, 0) for number, problem in problems]
+    return dealer(recipe).deal(assignments)[0]
+
+
 def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
     """Every response runs to its limit."""
     prompt, response = sequence_shape(recipe)
@@ -47,17 +63,14 @@ def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
     return EpisodeRunner(sampler, chat, workers, {False: Rules(response, prompt + response)}, recipe.steps)
 
 
-def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Group]:
-    """Every group gets two rewards, so that none is dropped."""
+def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Trajectory]:
     for assignment in assignments:
         runner.start(assignment)
     groups = []
     while runner.busy:
         groups += runner.step()
-    for group in groups:
-        for trajectory in group.trajectories:
-            trajectory.reward = trajectory.sample % 2
-    return sorted(groups, key=lambda group: group.assignment.number)
+    groups.sort(key=lambda group: group.assignment.number)
+    return [trajectory for group in groups for trajectory in group.trajectories]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,26 +95,31 @@ class _Samplers:
     def close(self) -> None:
         pass
 
-    def _answered_with(self, played: list[Group]) -> list[Group]:
-        groups = [Group(assignment, group.trajectories) for assignment, group in zip(self._started, cycle(played))]
+    def _answered_with(self, played: list[Trajectory]) -> list[Group]:
+        """Every group gets two rewards, so that none is dropped. No trajectory has a holder, so none is sent."""
+        copies = cycle(played)
+        groups = [
+            Group(assignment, [replace(next(copies), sample=each, reward=each % 2) for each in assignment.to_play])
+            for assignment in self._started
+        ]
         self._started = []
         return groups
 
 
 class OneOfManySamplers(_Samplers):
-    """This rank plays its share of the prompts, and copies of those episodes stand in for the others."""
+    """This rank plays the hand that it is dealt, and copies of those episodes stand in for the others."""
 
-    def __init__(self, runner: EpisodeRunner, ranks: int, frozen: frozenset[str]) -> None:
+    def __init__(self, runner: EpisodeRunner, dealer: Dealer, frozen: frozenset[str]) -> None:
         super().__init__()
         self._runner = runner
-        self._ranks = ranks
+        self._dealer = dealer
         self._frozen = frozen
 
     def update(self, model: LanguageModel, version: int) -> None:
         update_sampler(self._runner.sampler, model, version, self._frozen)
 
     def wait(self) -> list[Group]:
-        return self._answered_with(play(self._runner, self._started[:: self._ranks]))
+        return self._answered_with(play(self._runner, self._dealer.deal(self._started)[0]))
 
     def pause(self) -> None:
         self._runner.sampler.release()
@@ -110,14 +128,11 @@ class OneOfManySamplers(_Samplers):
 class AbsentSamplers(_Samplers):
     """With overlap: the weights are gathered for samplers on other ranks, whose episodes were played beforehand."""
 
-    def __init__(self, played: list[Group], plan: PrecisionPlan) -> None:
+    def __init__(self, played: list[Trajectory], plan: PrecisionPlan) -> None:
         super().__init__()
         self._plan = plan
         # Other weights sampled them, so they must not count towards the gap.
-        self._played = [
-            replace(group, trajectories=[replace(t, versions=[-1] * len(t.versions)) for t in group.trajectories])
-            for group in played
-        ]
+        self._played = [replace(trajectory, versions=[-1] * len(trajectory.versions)) for trajectory in played]
 
     def update(self, model: LanguageModel, version: int) -> None:
         deque(gather_weights(model, self._plan), maxlen=0)
