@@ -37,10 +37,8 @@ def experts(world: World) -> Iterator[Row]:
     sides = [random_model(world, one_layer, p).decoder.layers[0].mlp.experts for p in (BF16, Precision())]
     for tokens in (8, 32, 64, 128, 512, 8192):
         x = torch.randn(tokens, 2048, dtype=torch.bfloat16, device=world.device)
-        dispatch = Dispatch(
-            backend, backend.top_experts(torch.randn(tokens, 128, device=x.device), 8), 128, world.alone.ep
-        )
-        probs = torch.rand(tokens, 8, device=x.device)
+        chosen, probs = backend.route(torch.randn(tokens, 128, device=x.device), 8, normalize=True)
+        dispatch = Dispatch(backend, chosen, 128, world.alone.ep)
         gemms = [_gemm_seconds(side, x, probs, dispatch.layout) for side in sides]
         whole = [kernel_seconds(partial(side, x, probs, dispatch)) for side in sides]
         yield {
@@ -66,5 +64,5 @@ def _gemm_alone(projection: Any, rows: torch.Tensor, layout: ExpertRows) -> Call
     if not isinstance(projection, QuantizedProjection):
         return lambda: Scaled(backend.grouped_matmul(rows, projection.weight, layout.offsets))
     q = backend.quantize(rows, projection.quantization.activations)
-    unscaled, row_scale = backend.gemm_operand(q, None, projection.packed.outer_scale, layout.expert, rows.dtype)
-    return lambda: Scaled(projection.packed(unscaled, layout.offsets), row_scale)
+    operand = backend.gemm_operand(q, None, projection.packed.for_rows(layout), rows.dtype)
+    return partial(projection.packed.multiply, operand, layout)

@@ -28,6 +28,7 @@ from tests.processes import ROOT
 PACKAGE = ROOT / "nvfp4_rl"
 HOMES = {
     "_flash_attention_backward": "backends/hopper/attention.py",
+    "_scaled_dot_product_cudnn_attention_backward": "backends/hopper/attention.py",
     "_get_model_param_range_map": "train/megatron_internals.py",
     "model_param_gbuf_map": "train/megatron_internals.py",
     "chained_optimizers": "train/megatron_internals.py",
@@ -90,8 +91,21 @@ def test_flash_attentions_backward_takes_what_we_give_it():
     # Our own forward stands in for this one, and its backward makes up the generator's state.
     assert (log_sum.shape, log_sum.dtype) == ((4, 16), torch.float32)
     assert (rng_state.shape, rng_state.dtype) == ((2,), torch.uint64)
-    saved = SimpleNamespace(saved_tensors=(q, k, k, out, log_sum), sequences=Sequences(starts, starts[1:], 9), scale=1)
+    saved = SimpleNamespace(
+        saved_tensors=(q, k, k, out, log_sum), sequences=Sequences(starts, starts[1:], [9, 7]), scale=1
+    )
     assert [grad.shape for grad in _Attention.backward(saved, out)[:3]] == [q.shape, k.shape, k.shape]
+
+
+def test_cudnns_backward_takes_what_we_give_it():
+    q = torch.empty(5000, 4, 32, dtype=torch.bfloat16, device="meta")
+    k = q.new_empty(5000, 2, 32)
+    heads_first = [x.transpose(0, 1)[None] for x in (q, k, k)]
+    _, theirs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
+    assert (theirs.shape, theirs.dtype) == ((1, 4, 5000, 1), torch.float32)
+    log_sum = theirs[0, :, :, 0]
+    saved = SimpleNamespace(saved_tensors=(q, k, k, q, log_sum), sequences=Sequences(q, q, [4096, 904]), scale=1)
+    assert [grad.shape for grad in _Attention.backward(saved, q)[:3]] == [q.shape, k.shape, k.shape]
 
 
 def test_an_nccl_back_end_is_built_and_used_as_gloos_is():

@@ -12,16 +12,18 @@ from nvfp4_rl.backends.operands import Scaled, ScoreGradients
 _CHUNK_ROWS = 128  # chunks of logits are multiples of this, to fill a GEMM's tiles
 
 
-def linear(backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return _Linear.apply(backend, x, weight, dtype or x.dtype)
+def linear(
+    backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype | None = None, onto: Tensor | None = None
+) -> Tensor:
+    return _Linear.apply(backend, x, weight, dtype or x.dtype, onto)
 
 
 def swiglu(backend: Backend, gate_up: Scaled) -> Tensor:
     return _SwiGLU.apply(backend, gate_up.values, gate_up.row_scale)
 
 
-def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor) -> Tensor:
-    return _Combine.apply(backend, outputs.values, outputs.row_scale, rows, probs.contiguous())
+def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor, onto: Tensor | None = None) -> Tensor:
+    return _Combine.apply(backend, outputs.values, outputs.row_scale, rows, probs.contiguous(), onto)
 
 
 def token_logprobs(
@@ -36,16 +38,19 @@ def token_logprobs(
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, backend: Backend, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.backend = backend
         ctx.weight = weight  # a saved tensor may come back without its `main_grad`
-        return backend.matmul(x, weight, dtype)
+        return backend.matmul(x, weight, dtype, onto)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        _, for_x, for_weight, _ = ctx.needs_input_grad
+        _, for_x, for_weight, _, for_onto = ctx.needs_input_grad
+        grad_onto = grad if for_onto else None
         grad = grad.to(x.dtype)
         grad_weight = None
         if for_weight:
@@ -53,7 +58,7 @@ class _Linear(torch.autograd.Function):
             ctx.backend.add_weight_gradient(total, grad, x)
             grad_weight = gradients.for_autograd(ctx.weight, total)
         grad_x = ctx.backend.input_gradient(grad, ctx.weight) if for_x else None
-        return None, grad_x, grad_weight, None
+        return None, grad_x, grad_weight, None, grad_onto
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -71,11 +76,17 @@ class _SwiGLU(torch.autograd.Function):
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None, rows: Tensor, probs: Tensor
+        ctx: Any,
+        backend: Backend,
+        values: Tensor,
+        row_scale: Tensor | None,
+        rows: Tensor,
+        probs: Tensor,
+        onto: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(values, row_scale, rows, probs)
         ctx.backend = backend
-        return backend.combine(Scaled(values, row_scale), rows, probs)
+        return backend.combine(Scaled(values, row_scale), rows, probs, onto)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,7 +94,8 @@ class _Combine(torch.autograd.Function):
         grad_values, grad_probs = ctx.backend.combine_gradients(values, rows, probs, grad)
         if row_scale is not None:
             grad_probs = grad_probs * row_scale[rows]
-        return None, grad_values, None, None, grad_probs
+        *_, for_onto = ctx.needs_input_grad
+        return None, grad_values, None, None, grad_probs, grad if for_onto else None
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import ExpertRows, Rotary, Scaled, ScoreGradients, Scores, Sequences
+from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, ScoreGradients, Scores, Sequences
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
 
@@ -37,6 +37,12 @@ class PackedWeights(torch.nn.Module, ABC):
         self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
         for name, tensor in self._as_operands(q).items():
             self.operands[name].copy_(tensor)
+
+    def for_rows(self, layout: ExpertRows) -> RowWeights:
+        return RowWeights(self.outer_scale, layout.expert)
+
+    def multiply(self, operand: Scaled, layout: ExpertRows) -> Scaled:
+        return Scaled(self(operand.values, layout.offsets), operand.row_scale)
 
     @abstractmethod
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
@@ -64,8 +70,8 @@ class Backend(ABC):
     # Unquantized GEMMs
 
     @abstractmethod
-    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return `[T, K] @ [N, K].T`, rounded once to `dtype`."""
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+        """Return `[T, K] @ [N, K].T`, rounded once to `dtype`, and only then added to any `onto`."""
 
     @abstractmethod
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -96,13 +102,19 @@ class Backend(ABC):
         """Return `q.dequantize(dtype)[source]`, or every row if `source` is None."""
 
     @abstractmethod
-    def gemm_operand(
-        self, q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         """Return the unscaled rows `source` of `q`, and the FP32 factor that each row's product will lack.
 
-        That factor is the row's outer scale times `weight_scale[expert[row]]`, the outer scale of its weights.
+        That factor is the row's outer scale times that of its weights.
         """
+
+    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme, weights: RowWeights) -> Scaled:
+        """For a caller that keeps no packed bytes, so that a back end may skip them."""
+        return self.gemm_operand(self.quantize(x, scheme), source, weights, x.dtype)
+
+    def activated_operand(self, gate_up: Scaled, scheme: Scheme, weights: RowWeights) -> Scaled:
+        """Likewise for the second projection."""
+        return self.quantized_operand(self.swiglu(gate_up), None, scheme, weights)
 
     @abstractmethod
     def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights: ...
@@ -133,8 +145,11 @@ class Backend(ABC):
     # Experts
 
     @abstractmethod
-    def top_experts(self, logits: Tensor, count: int) -> Tensor:
-        """Return `[T, count]` experts, best first. Ties go to the lower index, which `topk` does not promise."""
+    def route(self, logits: Tensor, count: int, normalize: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return `[T, count]` experts, the best first unless they are `given`, and their differentiable probabilities.
+
+        Ties go to the lower index, which `topk` does not promise. `normalize` makes the probabilities sum to 1.
+        """
 
     @abstractmethod
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
@@ -148,8 +163,11 @@ class Backend(ABC):
     def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:
-        """Return `sum_j probs[t, j] * outputs[rows[t, j]]`: in FP32, best expert first. Missing `probs` are 1."""
+    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
+        """Return `sum_j probs[t, j] * outputs[rows[t, j]]`: in FP32, best expert first. Missing `probs` are 1.
+
+        The sum is rounded, and only then added to any `onto`.
+        """
 
     @abstractmethod
     def combine_gradients(self, values: Tensor, rows: Tensor, probs: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """What the operations take and give, beside plain tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -31,8 +31,12 @@ class Sequences:
 
     starts: Tensor  # [B + 1]: sequence b has the queries starts[b]:starts[b + 1]
     lengths: Tensor  # [B]: keys, those of the queries included
-    most_queries: int
+    queries: Sequence[int]  # how many each has, for the host
     pages: Tensor | None = None  # [B, P] pages of the cache. Without them, keys lie where their queries do
+
+    @cached_property
+    def most_queries(self) -> int:
+        return max(self.queries)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,13 @@ class ExpertRows:
     source: Tensor  # [T * k]: each row's token
     expert: Tensor  # [T * k]: each row's expert
     rows: Tensor  # [T, k]: each choice's row
+
+
+class RowWeights(NamedTuple):
+    """What a quantized GEMM's rows need to know of the weights that they will meet."""
+
+    outer_scale: Tensor  # [E]
+    expert: Tensor  # [R]: each row's
 
 
 class Scores(NamedTuple):

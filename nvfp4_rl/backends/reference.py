@@ -9,7 +9,17 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from nvfp4_rl.backends.interface import Backend, PackedWeights
-from nvfp4_rl.backends.operands import PAGE, ExpertRows, Rotary, Scaled, ScoreGradients, Scores, Sequences, occupied
+from nvfp4_rl.backends.operands import (
+    PAGE,
+    ExpertRows,
+    Rotary,
+    RowWeights,
+    Scaled,
+    ScoreGradients,
+    Scores,
+    Sequences,
+    occupied,
+)
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.minifloat import per_row
@@ -25,7 +35,9 @@ class Reference(Backend):
     def _wide(self) -> torch.dtype:
         return torch.float64 if self.exact else torch.float32
 
-    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+        if onto is not None:
+            return onto + self.matmul(x, weight, dtype)
         wide = self._wide
         x = x.to(wide)
         pieces = weight.split(max(_WIDENED_VALUES // weight.shape[1], 1))
@@ -63,15 +75,13 @@ class Reference(Backend):
         values = q.dequantize(dtype)
         return values if source is None else values[source]
 
-    def gemm_operand(
-        self, q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
+    def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         values = formats.unscaled(q).to(dtype)
         outer = per_row(q.amax, len(q.codes)) * (1 / formats.peak(q))
         if source is not None:
             values = values[source]
             outer = outer[source]
-        return values, outer * weight_scale[expert]
+        return Scaled(values, outer * weights.outer_scale[weights.expert])
 
     def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
         return _DecodedWeights(self, shape, scheme)
@@ -106,8 +116,11 @@ class Reference(Backend):
             )
         return out
 
-    def top_experts(self, logits: Tensor, count: int) -> Tensor:
-        return logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+    def route(self, logits: Tensor, count: int, normalize: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        chosen = (
+            logits.detach().argsort(dim=1, descending=True, stable=True)[:, :count] if given is None else given.long()
+        )
+        return chosen, logits.gather(1, chosen).softmax(1) if normalize else logits.softmax(1).gather(1, chosen)
 
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
         sorted_experts, order = chosen.flatten().sort(stable=True)
@@ -127,7 +140,7 @@ class Reference(Backend):
         grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
         return torch.cat([grad_gate, grad * silu(gate)], 1).to(grad.dtype)
 
-    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:
+    def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
         values, row_scale = outputs
         weights = torch.ones(rows.shape, device=rows.device) if probs is None else probs
         if row_scale is not None:
@@ -135,7 +148,7 @@ class Reference(Backend):
         total = torch.zeros(len(rows), values.shape[1], device=rows.device)
         for rank in range(rows.shape[1]):
             total += values[rows[:, rank]] * weights[:, rank, None]
-        return total.to(values.dtype)
+        return total.to(values.dtype) if onto is None else onto + total.to(values.dtype)
 
     def combine_gradients(self, values: Tensor, rows: Tensor, probs: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         grad_values = torch.empty_like(values)

@@ -42,17 +42,18 @@ class Inputs:
             sequences,
             sequences * pages,
         ]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._host.to(device)
+        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._device = torch.empty_like(self._host, device=device)
         host, self.device = (_split(buffer, sizes, pages) for buffer in (self._host, self._device))
         self._fields = Fields(*(getattr(host, field.name).numpy() for field in fields(host)))
-        self.most_queries = 1
+        self.queries: list[int] = []
 
     @property
     def slots(self) -> np.ndarray:
         return self._fields.slots
 
-    def fill(self, work: Sequence[Work]) -> None:
+    def fill(self, work: Sequence[Work], drawn: Tensor | None) -> None:
+        """`drawn` are the tokens, if only the device knows them yet."""
         host = self._fields
         used = len(work)
         counts = np.ones_like(host.lengths)
@@ -72,8 +73,11 @@ class Inputs:
         host.slots[:] = host.pages[sequence, host.positions // PAGE] * PAGE + host.positions % PAGE
         host.seeds[:used] = [each.completion.seed for each in work]
         host.temperatures[:used] = [each.completion.request.temperature for each in work]
-        self.most_queries = int(counts.max())
-        self._device.copy_(self._host, non_blocking=True)
+        self.queries = counts.tolist()
+        # A pinned copy of its own, since the next `fill` may come before the device has read this one.
+        self._device.copy_(self._host.pin_memory() if self._device.is_cuda else self._host, non_blocking=True)
+        if drawn is not None:
+            self.device.tokens[:used] = drawn
 
 
 def _split(buffer: Tensor, sizes: list[int], pages: int) -> Fields[Tensor]:

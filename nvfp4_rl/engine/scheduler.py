@@ -18,7 +18,12 @@ class Work(NamedTuple):
     completion: Completion
     pages: list[int]
     start: int
-    end: int  # a token is drawn if this is the sequence's end
+    end: int
+
+    @property
+    def draws(self) -> bool:
+        """A sequence may have met its stop token after this was scheduled ahead."""
+        return self.end == len(self.completion.tokens) and not self.completion.finished
 
 
 @dataclass
@@ -72,10 +77,29 @@ class Scheduler:
         self._admit(step, token_budget, unwritten)
         return step
 
+    def schedule_ahead(self, pending: list[Work]) -> Step | None:
+        """Return the step after one whose tokens are not known yet, if it is one more token for the same rows."""
+        has_place = len(self.running) < self._max_batch
+        if (self.waiting and has_place) or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
+            return None
+        full = [each for each in pending if each.end == len(each.pages) * PAGE]
+        if len(full) > self.pages.unused:
+            return None
+        for each in full:
+            each.pages.append(self.pages.take())
+        for each in pending:
+            self.running[each.completion].computed += 1
+        return Step([each._replace(start=each.end, end=each.end + 1) for each in pending], tokens=len(pending))
+
+    def take_back(self, ahead: list[Work]) -> None:
+        for each in ahead:
+            if each.completion in self.running:
+                self.running[each.completion].computed = each.start
+
     def remove(self, completion: Completion) -> None:
         state = self.running.pop(completion)
-        if state.reusable:
-            self.pages.remember(completion.tokens[: state.computed], state.pages)
+        if state.reusable:  # its last token may be in a step ahead, which may be dropped
+            self.pages.remember(completion.tokens[:-1][: state.computed], state.pages)
         self.pages.release(state.pages)
 
     def forget(self) -> None:
@@ -150,3 +174,9 @@ class Scheduler:
         youngest = next(reversed(self.running))
         self.remove(youngest)
         self.waiting.appendleft(youngest)
+
+
+def _goes_on(work: Work) -> bool:
+    """Whether the token that the device draws is the sequence's next input, unless it stops the sequence."""
+    request = work.completion.request
+    return work.draws and len(work.completion.logprobs) + 1 < request.max_tokens and not request.narrowing

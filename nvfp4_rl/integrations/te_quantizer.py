@@ -12,6 +12,7 @@ from torch import Tensor
 from transformer_engine.pytorch.quantized_tensor import QuantizedTensorStorage, Quantizer
 from transformer_engine.pytorch.tensor.identity_tensor import IdentityQuantizer
 
+from nvfp4_rl.backends.operands import RowWeights
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.precision.schemes import Quantization
 from nvfp4_rl.quant import formats
@@ -84,7 +85,10 @@ class _Packed(QuantizedTensorStorage):
         """Return the unscaled rows, and each one's outer scale."""
         q = self._quantized()
         only_expert = self.data.new_zeros(len(self.data), dtype=torch.int32)
-        return select_backend(self.device).gemm_operand(q, None, self.scale.new_ones(1), only_expert, torch.bfloat16)
+        weights = RowWeights(self.scale.new_ones(1), only_expert)
+        values, row_scale = select_backend(self.device).gemm_operand(q, None, weights, torch.bfloat16)
+        assert row_scale is not None
+        return values, row_scale
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         values = select_backend(self.device).dequantize(self._quantized(), None, dtype or self.dtype)

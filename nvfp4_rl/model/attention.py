@@ -29,7 +29,7 @@ class SelfAttention(MegatronModule):
         self.k_layernorm = RMSNorm(blueprint, f"{name}.k_layernorm") if heads.qk_norm else None
         self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
         qkv = self.linear_qkv(x)
         qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
@@ -39,4 +39,4 @@ class SelfAttention(MegatronModule):
         else:
             k, v = batch.cache[self.layer]
             q = self.backend.split_heads_into(qkv, batch.positions, rotary, k, v, batch.slots)
-        return self.linear_proj(self.backend.attention(q, k, v, batch.sequences, self.scale).flatten(1))
+        return self.linear_proj(self.backend.attention(q, k, v, batch.sequences, self.scale).flatten(1), onto=onto)

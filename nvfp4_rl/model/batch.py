@@ -32,7 +32,7 @@ def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) 
     tensors = [
         to_device(array.astype(np.int32), device) for array in (np.concatenate(sequences), positions, starts, lengths)
     ]
-    return Batch(tensors[0], tensors[1], Sequences(tensors[2], tensors[3], int(lengths.max())))
+    return Batch(tensors[0], tensors[1], Sequences(tensors[2], tensors[3], lengths.tolist()))
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -54,8 +54,10 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         return state
 
     def _layer(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self._add(x, self.self_attention(self.input_layernorm(x), batch))
-        return self._add(x, self.mlp(self.pre_mlp_layernorm(x), batch))
+        x = self._add(x, self.self_attention, self.input_layernorm(x), batch)
+        return self._add(x, self.mlp, self.pre_mlp_layernorm(x), batch)
 
-    def _add(self, x: Tensor, update: Tensor) -> Tensor:
-        return x + (update if self.residual_scale == 1 else update * self.residual_scale)
+    def _add(self, x: Tensor, block: torch.nn.Module, normed: Tensor, batch: Batch) -> Tensor:
+        if self.residual_scale == 1:
+            return block(normed, batch, onto=x)  # the block's last kernel adds
+        return x + block(normed, batch) * self.residual_scale

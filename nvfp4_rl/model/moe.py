@@ -33,28 +33,24 @@ class MixtureOfExperts(MegatronModule):
             self.shared_experts = Experts(config, blueprint, f"{name}.shared_experts", pg_collection)
             self.shared_gate = Linear(blueprint, f"{name}.shared_gate")
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
         chosen, probs = self._route(x, batch)
-        routed = self.experts(x, probs, Dispatch(self.backend, chosen, self.spec.experts, self.expert_group))
+        dispatch = Dispatch(self.backend, chosen, self.spec.experts, self.expert_group)
         if not self.spec.shared:
-            return routed
+            return self.experts(x, probs, dispatch, onto=onto)
+        routed = self.experts(x, probs, dispatch)
         gate = self.shared_gate(x, torch.float32).double().sigmoid().float()
         all_to_one = Dispatch(self.backend, torch.zeros_like(chosen[:, :1]), 1, self.own_group)
-        return routed + self.shared_experts(x, gate, all_to_one)
+        both = self.shared_experts(x, gate, all_to_one, onto=routed)
+        return both if onto is None else onto + both
 
     def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each token's `[T, top_k]` experts, and their weights."""
         logits = self.router(x, torch.float32)
-        if batch.routes is None:
-            chosen = self.backend.top_experts(logits.detach(), self.spec.top_k)
-        else:
-            chosen = batch.routes[:, self.layer].long()
+        given = None if batch.routes is None else batch.routes[:, self.layer]
+        chosen, probs = self.backend.route(logits, self.spec.top_k, self.spec.normalize_top_k, given)
         if batch.chosen is not None:
             batch.chosen.append(chosen)
-        if self.spec.normalize_top_k:
-            probs = logits.gather(1, chosen).softmax(1)
-        else:
-            probs = logits.softmax(1).gather(1, chosen)
         if batch.balance_weight:
             probs = MoEAuxLossAutoScaler.apply(probs, batch.balance_weight * _balance_loss(logits, chosen))
         return chosen, probs

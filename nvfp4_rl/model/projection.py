@@ -12,9 +12,10 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
 from nvfp4_rl.backends import gradients
-from nvfp4_rl.backends.interface import Backend, PackedWeights
+from nvfp4_rl.backends.differentiable import swiglu
+from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import Scaled, occupied
-from nvfp4_rl.distributed.dispatch import Feed
+from nvfp4_rl.distributed.dispatch import Feed, InPlace
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.precision.schemes import Quantization, quantization
@@ -23,8 +24,7 @@ from nvfp4_rl.quant.formats import Quantized
 from nvfp4_rl.quant.pretraining import QuantizedBackward
 
 
-def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> torch.nn.Module:
-    """Each kind maps an input and its `Feed` to `Scaled` rows, sorted by expert."""
+def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> "Projection":
     choice = blueprint.plan.choices[name]
     how = quantization(choice.format, blueprint.plan.precision)
     if how is None:
@@ -34,8 +34,17 @@ def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> tor
     return QuantizedProjection(blueprint, choice.weight, pg_collection, how)
 
 
-class PackedProjection(torch.nn.Module):
-    """A sampler's. It keeps no BF16 original, and is given the bytes that the trainer made."""
+class Projection(torch.nn.Module):
+    """Each kind maps an input and its `Feed` to `Scaled` rows, sorted by expert."""
+
+    backend: Backend
+
+    def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
+        return self(swiglu(self.backend, gate_up), feed)
+
+
+class PackedProjection(Projection):
+    """A sampler's, with all experts on one rank. It keeps no BF16 original, and is given the trainer's bytes."""
 
     def __init__(self, backend: Backend, shape: tuple[int, int, int], how: Quantization) -> None:
         super().__init__()
@@ -44,14 +53,27 @@ class PackedProjection(torch.nn.Module):
         self.packed = backend.packed_weights(shape, how.weights)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
-        q = _quantize_and_send(self.backend, self.quantization, x, feed)
-        return _quantized_gemm(self.backend, q, self.packed, feed, x.dtype)
+        how = self.quantization
+        weights = self.packed.for_rows(feed.layout)
+        if how.per_token:
+            operand = self.backend.quantized_operand(x, feed.source, how.activations, weights)
+        else:
+            q = self.backend.quantize(x, how.activations, runs=1)
+            operand = self.backend.gemm_operand(q, feed.source, weights, x.dtype)
+        return self.packed.multiply(operand, feed.layout)
+
+    def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
+        how = self.quantization
+        if not how.per_token:
+            return super().after_swiglu(gate_up, feed)
+        operand = self.backend.activated_operand(gate_up, how.activations, self.packed.for_rows(feed.layout))
+        return self.packed.multiply(operand, feed.layout)
 
     def load(self, parts: Sequence[Tensor]) -> None:
         self.packed.load(formats.from_parts(parts, self.quantization.weights))
 
 
-class TrainableProjection(torch.nn.Module, ABC):
+class TrainableProjection(Projection, ABC):
     """Holds BF16 weights. A subclass says how to multiply, and which operands the backward uses."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any) -> None:
@@ -113,9 +135,12 @@ class QuantizedProjection(TrainableProjection):
         self.packed.load(self.quantized)
 
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        q = _quantize_and_send(self.backend, self.quantization, x, feed)
-        saved = formats.to_parts(q) if self.quantization.backward == "dequantized" else [x]
-        return _quantized_gemm(self.backend, q, self.packed, feed, x.dtype), saved
+        how = self.quantization
+        own = self.backend.quantize(x, how.activations, runs=None if how.per_token else 1)
+        q = feed.send_quantized(own, how.activations)
+        operand = self.backend.gemm_operand(q, feed.source, self.packed.for_rows(feed.layout), x.dtype)
+        saved = formats.to_parts(q) if how.backward == "dequantized" else [x]
+        return self.packed.multiply(operand, feed.layout), saved
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
         mode = self.quantization.backward
@@ -196,13 +221,3 @@ def _local_shape(weight: Weight, pg_collection: Any) -> tuple[int, int, int]:
     """Every rank has the whole of a shared expert."""
     experts, outputs, inputs = weight.shape
     return experts if weight.kind == "shared" else experts // pg_collection.ep.size(), outputs, inputs
-
-
-def _quantize_and_send(backend: Backend, how: Quantization, x: Tensor, feed: Feed) -> Quantized:
-    q = backend.quantize(x, how.activations, runs=None if how.per_token else 1)
-    return feed.send_quantized(q, how.activations)
-
-
-def _quantized_gemm(backend: Backend, q: Quantized, weights: PackedWeights, feed: Feed, dtype: torch.dtype) -> Scaled:
-    rows, row_scale = backend.gemm_operand(q, feed.source, weights.outer_scale, feed.layout.expert, dtype)
-    return Scaled(weights(rows, feed.layout.offsets), row_scale)

@@ -13,8 +13,8 @@ class Linear(torch.nn.Module):
         self.weight = blueprint.parameter(name)
         self.backend = blueprint.backend
 
-    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return linear(self.backend, x, self.weight, dtype)
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None, onto: Tensor | None = None) -> Tensor:
+        return linear(self.backend, x, self.weight, dtype, onto)
 
 
 class Bias(torch.nn.Module):

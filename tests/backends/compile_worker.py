@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.hopper.backend import Hopper
-from nvfp4_rl.backends.operands import Rotary, Scaled, ScoreGradients, Sequences
+from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
@@ -90,12 +90,13 @@ def attention_kernels():
     rotary = Rotary(torch.zeros(4, 128), bf16(128), bf16(128), 1e-6)
     q, k, v = HOPPER.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
-    HOPPER.attention(q, k, v, Sequences(int32(0, 16), int32(16), 16), 1.0)
-    HOPPER.fastest.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), 1, int32(0)[None]), 1.0)
+    HOPPER.attention(q, k, v, Sequences(int32(0, 16), int32(16), [16]), 1.0)
+    HOPPER.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), [1], int32(*range(128))[None]), 1.0)
 
 
 def token_kernels():
-    HOPPER.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), torch.bfloat16)
+    HOPPER.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), torch.bfloat16, onto=bf16(16, 5120))
+    forward_and_backward(HOPPER.rms_norm(bf16(16, HIDDEN), bf16(HIDDEN), 1e-6))
     logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
     HOPPER.sample(logits, ones, tokens, int32(0))
     HOPPER.score(logits, tokens, ones)
@@ -103,13 +104,18 @@ def token_kernels():
 
 
 def expert_kernels():
-    layout = HOPPER.group_by_expert(HOPPER.top_experts(torch.zeros(2, EXPERTS), 8), EXPERTS)
+    chosen, probs = HOPPER.route(torch.zeros(2, EXPERTS), 8, normalize=True)
+    layout = HOPPER.group_by_expert(chosen, EXPERTS)
+    weights = RowWeights(torch.ones(EXPERTS), layout.expert)
+    HOPPER.quantized_operand(bf16(2, HIDDEN), layout.source, SCHEMES[0], weights)
+    HOPPER.activated_operand(Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)), SCHEMES[0], weights)
+    HOPPER.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
     for scheme in SCHEMES:
         q = HOPPER.quantize(bf16(2, HIDDEN), scheme)
-        HOPPER.gemm_operand(q, layout.source, torch.ones(EXPERTS), layout.expert, torch.bfloat16)
+        HOPPER.gemm_operand(q, layout.source, weights, torch.bfloat16)
         HOPPER.dequantize(q, None, torch.bfloat16)
     forward_and_backward(swiglu(HOPPER, Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16))))
-    forward_and_backward(combine(HOPPER, Scaled(bf16(16, HIDDEN)), layout.rows, torch.ones(2, 8)))
+    forward_and_backward(combine(HOPPER, Scaled(bf16(16, HIDDEN)), layout.rows, probs, onto=bf16(2, HIDDEN)))
     total = torch.zeros(1, HIDDEN, EXPERT_SIZE)
     HOPPER.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), layout.offsets)
 

@@ -5,6 +5,7 @@ import torch
 
 from nvfp4_rl.backends.operands import PAGE, Rotary, Sequences, rotary_table
 from nvfp4_rl.backends.reference import Reference
+from nvfp4_rl.backends.triton.attention import CHUNK
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
 HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64)])
@@ -12,7 +13,7 @@ HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 
 
 def sequences_of(queries, lengths, device, pages=None):
     starts, lengths = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([0, *accumulate(queries)], lengths))
-    return Sequences(starts, lengths, max(queries), pages)
+    return Sequences(starts, lengths, queries, pages)
 
 
 def textbook_attention(q, k, v, scale):
@@ -24,7 +25,18 @@ def textbook_attention(q, k, v, scale):
 
 @HEADS
 def test_packed_attention_and_its_gradients(backend, device, heads, groups, size):
-    lengths = [1, 150, 64, 7]
+    check_against_the_textbook(backend, [1, 150, 64, 7], heads, groups, size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1100, 3], [2048], [2100], [1, 4000, 2560]], ids=str)
+@pytest.mark.parametrize(("heads", "groups", "size"), [(8, 1, 128), (2, 2, 64), (4, 2, 32)])
+def test_long_sequences_and_both_kinds_of_backward(hopper, lengths, heads, groups, size):
+    check_against_the_textbook(hopper, lengths, heads, groups, size)
+
+
+def check_against_the_textbook(backend, lengths, heads, groups, size):
+    device = backend.device
     qkv = [randn(sum(lengths), count, size, device=device) for count in (heads, groups, groups)]
     wide = wide_copies(*qkv)
     parts = zip(*(x.split(lengths) for x in wide), strict=True)
@@ -42,8 +54,13 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
 
     pages = torch.randperm(length // PAGE, device=device)
     cache = [x[5:].unflatten(0, (-1, PAGE))[pages.argsort()].flatten(0, 1) for x in (k, v)]
-    ends = [1, 2, PAGE, PAGE + 1, 2 * PAGE - 1, length - 9, length]
-    for queries in ([1] * len(ends), [1, 2, 3, 40, 100, 17, length]):
+    short = [1, 2, PAGE, PAGE + 1, 2 * PAGE - 1, length - 9, length]
+    cases = [([1] * 7, short), ([1, 2, 3, 40, 100, 17, length], short)]
+    if length > 2 * CHUNK:
+        edges = [CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 1, length]
+        cases += [([1] * 6 * copies, edges * copies) for copies in (1, 3, 8, 50)]  # ever fewer programs for each
+        cases += [([count] * 6, edges) for count in (2, 9, 300)]
+    for queries, ends in cases:
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))
         assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
@@ -81,7 +98,8 @@ def test_rms_norm_is_batch_invariant_with_and_without_autograd(backend, device):
     x, weight = randn(3000, 2048, device=device), randn(2048, device=device)
     whole = backend.rms_norm(x, weight, 1e-6)
     wide_x, wide_weight = wide_copies(x, weight)
-    assert_near(whole, wide_x / wide_x.square().mean(1, keepdim=True).sqrt() * wide_weight)
+    expected = wide_x / wide_x.square().mean(1, keepdim=True).sqrt() * wide_weight
+    assert_same_function([whole], [x, weight], [expected], [wide_x, wide_weight])
     with torch.no_grad():
         for count in (1, 7, 64, 1025):
             assert_same_bits(backend.rms_norm(x[-count:], weight, 1e-6), whole[-count:])

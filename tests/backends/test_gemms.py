@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.differentiable import linear
+from nvfp4_rl.backends.operands import RowWeights
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -25,6 +26,14 @@ def test_linear(backend, device, exact):
     )
 
 
+def test_a_product_is_rounded_before_it_is_added(backend, device):
+    x, weight, onto = (randn(*shape, device=device) for shape in [(37, 96), (259, 96), (37, 259)])
+    wide = wide_copies(x, weight, onto)
+    total = linear(backend, x, weight, onto=onto)
+    assert_same_bits(total, onto + linear(backend, x, weight))
+    assert_same_function([total], [x, weight, onto], [wide[2] + wide[0] @ wide[1].T], wide)
+
+
 @pytest.mark.parametrize(("outputs", "dtype"), [(5120, torch.bfloat16), (128, torch.float32)])
 def test_matmul_is_batch_invariant(backend, device, outputs, dtype):
     rows, depth = (4096, 2048) if device.type == "cuda" else (200, 256)
@@ -34,9 +43,10 @@ def test_matmul_is_batch_invariant(backend, device, outputs, dtype):
         assert_same_bits(backend.matmul(x[-count:], weight, dtype), whole[-count:])
 
 
-def test_grouped_gemms_with_an_idle_expert(backend, device):
-    counts = [5, 0, 131, 1]
-    x, weights, grad = (randn(*s, device=device).detach() for s in [(137, 128), (4, 192, 128), (137, 192)])
+@pytest.mark.parametrize("counts", [[5, 0, 131, 1], [0, 17, 2, 0]], ids=str)
+def test_grouped_gemms_with_an_idle_expert(backend, device, counts):
+    shapes = [(sum(counts), 128), (4, 192, 128), (sum(counts), 192)]
+    x, weights, grad = (randn(*shape, device=device).detach() for shape in shapes)
     wide_x, wide_weights = wide_copies(x, weights)
     expected = torch.cat([rows @ w.T for rows, w in zip(wide_x.split(counts), wide_weights, strict=True)])
     expected.backward(grad.cpu().double())
@@ -62,7 +72,7 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, sche
     decoded = formats.unscaled(q).bfloat16().view(shape)
     x = formats.unscaled(hopper.quantize(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
     whole = hopper.grouped_matmul(x, decoded, offsets_of([600] * experts, device)).view(experts, 600, -1)
-    for count in (1, 8, 20, 100, 600):
+    for count in (1, 4, 5, 8, 9, 20, 100, 600):
         rows, offsets = (x.view(experts, 600, -1)[:, :count].flatten(0, 1), offsets_of([count] * experts, device))
         assert_same_bits(packed(rows.contiguous(), offsets), whole[:, :count].flatten(0, 1))
         assert_same_bits(hopper.grouped_matmul(rows.contiguous(), decoded, offsets), whole[:, :count].flatten(0, 1))
@@ -80,7 +90,7 @@ def test_expert_gemm_equals_transformer_engine(backend, device, name, x_mode, w_
     packed = backend.packed_weights((1, len(w.codes), formats.width(w)), scheme)
     packed.load(w)
     expert = torch.zeros(len(x.codes), dtype=torch.int32, device=device)
-    values, row_scale = backend.gemm_operand(x, None, packed.outer_scale, expert, torch.bfloat16)
+    values, row_scale = backend.gemm_operand(x, None, RowWeights(packed.outer_scale, expert), torch.bfloat16)
     product = packed(values, offsets_of([len(values)], device)) * row_scale[:, None]
     expected = VECTORS[f"{name}.y_fp32"]
     assert_near(product[: len(expected), : expected.shape[1]], expected, 2**-8)

@@ -3,17 +3,29 @@ import torch
 
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.operands import Scaled
-from tests.helpers import assert_same_function, randn, wide_copies
+from tests.helpers import assert_same_bits, assert_same_function, randn, wide_copies
 
 
 def test_ties_go_to_the_lower_expert(backend, device):
     logits = torch.tensor([[1.0, 3.0, 3.0, 2.0, 3.0], [0.0, 0.0, 0.0, 0.0, 0.0]], device=device)
-    assert backend.top_experts(logits, 4).tolist() == [[1, 2, 4, 3], [0, 1, 2, 3]]
+    assert backend.route(logits, 4, normalize=True)[0].tolist() == [[1, 2, 4, 3], [0, 1, 2, 3]]
 
 
 def test_nan_logits_still_choose_real_experts(backend, device):
-    chosen = backend.top_experts(torch.full((1, 5), float("nan"), device=device), 4)
+    chosen, _ = backend.route(torch.full((1, 5), float("nan"), device=device), 4, normalize=True)
     assert set(chosen[0].tolist()) <= set(range(5))
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("replayed", [True, False])
+def test_the_chosen_experts_probabilities(backend, device, normalize, replayed):
+    logits = torch.randn(9, 60, device=device, requires_grad=True)
+    (wide,) = wide_copies(logits)
+    expected = torch.rand(9, 60).argsort(1)[:, :6] if replayed else wide.topk(6).indices
+    shares = wide.softmax(1).gather(1, expected)
+    chosen, probs = backend.route(logits, 6, normalize, expected.short().to(device) if replayed else None)
+    assert torch.equal(chosen.cpu(), expected)
+    assert_same_function([probs], [logits], [shares / shares.sum(1, keepdim=True) if normalize else shares], [wide])
 
 
 def test_grouping_by_hand(backend, device):
@@ -25,11 +37,11 @@ def test_grouping_by_hand(backend, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [100, 3000])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 256, 3000])
 def test_routing_equals_the_reference(hopper, reference, tokens):
     logits = torch.randn(tokens, 128)
-    on_gpu = hopper.group_by_expert(hopper.top_experts(logits.cuda(), 8), 128)
-    on_cpu = reference.group_by_expert(reference.top_experts(logits, 8), 128)
+    on_gpu = hopper.group_by_expert(hopper.route(logits.cuda(), 8, normalize=True)[0], 128)
+    on_cpu = reference.group_by_expert(reference.route(logits, 8, normalize=True)[0], 128)
     for name, expected in vars(on_cpu).items():
         assert torch.equal(getattr(on_gpu, name).cpu(), expected), name
 
@@ -51,3 +63,12 @@ def test_combine(backend, device, scaled):
     actual = combine(backend, Scaled(values, row_scale.to(device) if scaled else None), rows.int().to(device), probs)
     expected = torch.einsum("tkh,tk->th", wide_values[rows], wide_probs)
     assert_same_function([actual], [values, probs], [expected], [wide_values, wide_probs])
+
+
+def test_the_experts_sum_is_rounded_before_it_is_added(backend, device):
+    outputs, onto = Scaled(randn(15, 640, device=device)), randn(5, 640, device=device)
+    rows, probs = torch.randperm(15, device=device).int().view(5, 3), torch.rand(5, 3, device=device)
+    total = combine(backend, outputs, rows, probs, onto)
+    assert_same_bits(total, onto + combine(backend, outputs, rows, probs))
+    grad = torch.randn_like(total)
+    assert_same_bits(torch.autograd.grad(total, onto, grad)[0], grad)

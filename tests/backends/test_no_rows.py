@@ -20,5 +20,5 @@ def test_every_expert_operation_takes_no_rows(backend, device):
 
     packed = backend.packed_weights(weights.shape, NVFP4Scheme())
     q = backend.quantize(x, NVFP4Scheme())
-    rows, row_scale = backend.gemm_operand(q, layout.source, packed.outer_scale, layout.expert, x.dtype)
+    rows, row_scale = backend.gemm_operand(q, layout.source, packed.for_rows(layout), x.dtype)
     assert backend.swiglu(Scaled(packed(rows, layout.offsets), row_scale)).shape == (0, 128)

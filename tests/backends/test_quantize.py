@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, quantize
@@ -57,10 +58,30 @@ def test_operand_times_row_scale_is_the_dequantized_row(backend, reference, devi
     x = torch.randn(5, 768).bfloat16()
     q = backend.quantize(x.to(device), scheme)
     source, expert = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([4, 0, 4], [0, 1, 1]))
-    values, row_scale = backend.gemm_operand(q, source, torch.tensor([1.0, 2.0], device=device), expert, x.dtype)
+    values, row_scale = backend.gemm_operand(
+        q, source, RowWeights(torch.tensor([1.0, 2.0], device=device), expert), x.dtype
+    )
     expected = reference.quantize(x, scheme).dequantize()[[4, 0, 4]]
     assert_near(values.cpu() * row_scale.cpu()[:, None], expected * torch.tensor([[1], [2], [2]]), 1e-6)
     assert_same_bits(backend.dequantize(q, source, x.dtype), expected.bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("width", [2048, 768, 128])
+def test_the_samplers_fused_operands_are_the_trainers(hopper, scheme, width):
+    def assert_same_operand(fused, x, source):
+        expected = hopper.gemm_operand(hopper.quantize(x, scheme), source, weights, x.dtype)
+        assert torch.equal(fused.values, expected.values)  # the sign of a 0 changes no sum
+        assert_same_bits(fused.row_scale, expected.row_scale)
+
+    source, expert = torch.randint(512, (2, 512), dtype=torch.int32, device="cuda")
+    weights = RowWeights(torch.rand(512, device="cuda"), expert)
+    x = hard_rows(512, width).cuda()
+    assert_same_operand(hopper.quantized_operand(x, source, scheme, weights), x, source)
+    for row_scale in (None, torch.rand(512, device="cuda")):
+        gate_up = Scaled(4 * torch.randn(512, 2 * width, device="cuda").bfloat16(), row_scale)
+        assert_same_operand(hopper.activated_operand(gate_up, scheme, weights), hopper.swiglu(gate_up), None)
 
 
 def test_fp8_by_hand(backend, device):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from nvfp4_rl.backends.triton.attention import CHUNK
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.model.batch import pack
@@ -61,7 +62,7 @@ class ForgetfulMemory:
     """Loses a sampler's tensors as `ReleasableMemory` does, which needs a GPU."""
 
     def __init__(self, sampler):
-        self.tensors = [sampler._cache, *sampler.model.parameters(), *sampler.model.buffers()]
+        self.tensors = [sampler._executor.cache, *sampler.model.parameters(), *sampler.model.buffers()]
 
     def release(self):
         for tensor in self.tensors:
@@ -83,7 +84,7 @@ def test_no_gap_after_each_release_and_weight_update(world):
         groups = sampler.generate(prompts)
         assert largest_gap(model, groups) == 0
         responses.append([completion.tokens for group in groups for completion in group])
-        graphs.append(dict(sampler._graphs))
+        graphs.append(dict(sampler._executor._graphs))
         sampler.release()
     assert responses[0] == responses[2] != responses[1]
     with pytest.raises(RuntimeError, match="has released its memory"):
@@ -138,15 +139,27 @@ def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world):
 
 
 @pytest.mark.gpu
-def test_no_gap_at_the_real_widths_past_4k_tokens(world):
+def test_no_gap_at_the_real_widths_past_8k_tokens(world):
     widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 8192, "initializer_range": 0.02}
+    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 9216, "initializer_range": 0.02}
     last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
     model = random_model(world, QWEN3 | widths | experts | rest, last_in_bf16)
-    sampler = sampler_for(world, model, max_batch=64, max_length=8192, cache_tokens=65536)
-    long = [Request(random_tokens(4000, 151936), [1, 2], 300), Request(random_tokens(30, 151936), [3], 4200)]
-    many = [Request(random_tokens(9 * n, 151936), list(range(8)), 5 * n) for n in range(1, 8)]
-    groups = sampler.generate(long + many)
-    assert largest_gap(model, groups) == 0
-    assert largest_gap(model, groups[1:2]) == 0
+    model.embedding.word_embeddings.weight.data.normal_()  # so that tokens choose different experts
+    sampler = sampler_for(world, model, max_batch=320, max_length=9216, cache_tokens=131072, step_tokens=3000)
+    batches = set()
+    launch = sampler._executor.launch
+    sampler._executor.launch = lambda step, **after: batches.add(step.tokens) or launch(step, **after)
+
+    def prompt(length):
+        return random_tokens(length, 151936)
+
+    # One sequence ends at each step, so every batch occurs. The long ones decode across the edges of chunks.
+    long = [Request(prompt(8192 - 100), [1, 2], 400), Request(prompt(CHUNK - 9), [3], CHUNK + 20)]
+    shrinking = [Request(prompt(1 + length % 23), [length], length) for length in range(2, 312)]
+    groups = sampler.generate(long + shrinking)
+    assert batches >= set(range(1, 300))
+    hits = sampler.generate([Request(groups[0][0].tokens + prompt(700), [4, 5], 9)])
+    assert [completion.prefilled for completion in hits[0]] == [701, 1]
+    for some in (groups[:2], groups[2:], groups[2:3], hits):
+        assert largest_gap(model, some) == 0

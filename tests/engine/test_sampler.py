@@ -47,28 +47,30 @@ def test_responses_do_not_depend_on_batch_or_cache_size(world):
 def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch):
     """A CPU has no graphs, so one that computes again stands in."""
     model = random_model(world)
-    requests = [Request(random_tokens(n), list(range(7)), n // 10) for n in (70, 30)]
+    requests = [Request(random_tokens(n), list(range(9)), n // 10) for n in (70, 30)]
     expected = responses(sampler_for(world, model).generate(requests))
     sampler = sampler_for(world, model)
+    sampler.runs_ahead = True
+    executor = sampler._executor
 
     class Graph:
         def replay(self):
-            [(inputs, _, outputs)] = (entry for entry in sampler._graphs.values() if entry[1] is self)
-            outputs.drawn.copy_(sampler._forward(inputs).drawn)
+            [(inputs, _, outputs)] = (entry for entry in executor._graphs.values() if entry[1] is self)
+            outputs.drawn.copy_(executor._forward(inputs).drawn)
 
     if world.device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
-        sampler._graph_pool = "a pool"
+        executor._graph_pool = "a pool"
     assert responses(sampler.generate(requests)) == responses(sampler.generate(requests)) == expected
-    assert {8, 16} <= sampler._graphs.keys()
+    assert {10, 16} <= executor._graphs.keys()
 
 
 def test_a_group_is_prefilled_once(world):
     sampler, tokens_seen = sampler_for(world, random_model(world)), []
     sampler.model.register_forward_pre_hook(lambda _, args: tokens_seen.append(len(args[0].tokens)))
     sampler.generate([Request(random_tokens(70), list(range(8)), 1)])
-    assert tokens_seen[:2] == [70, 7 if world.device.type == "cpu" else 8]  # a graph's batch is padded
+    assert tokens_seen[:2] == [70, 7]
 
 
 def test_a_stop_token_ends_the_response_and_is_part_of_it(world):
@@ -78,6 +80,29 @@ def test_a_stop_token_ends_the_response_and_is_part_of_it(world):
     [[stopped]] = sampler.generate([Request(prompt, [7], 20, stop_tokens=frozenset({stop}))])
     assert stopped.response == free.response[: free.response.index(stop) + 1]
     assert (stopped.stopped, free.stopped, len(free.response)) == (True, False, 20)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_running_ahead_changes_nothing_across_stops_later_turns_and_updates(world, exact):
+    models = [random_model(world, seed=seed, exact=exact) for seed in (1, 2)]
+    stops = frozenset(range(6))
+    requests = [Request(random_tokens(length), [1, 2, 3], 40, stop_tokens=stops) for length in (55, 7)]
+
+    def play(runs_ahead):
+        sampler = sampler_for(world, models[0], record_routes=True)
+        sampler.runs_ahead = runs_ahead
+        completions = [completion for request in requests for completion in sampler.submit(request)]
+        for _ in range(4):
+            sampler.step()
+        assert (sampler._ahead is not None) == runs_ahead
+        update_sampler(sampler, models[1], version=1)
+        sampler.generate([])
+        assert sum(completion.stopped for completion in completions) > 3
+        turns = sampler.generate(Request([*completion.tokens, 9], [4], 3) for completion in completions)
+        completions += [turn for (turn,) in turns]
+        return [(each.tokens, each.versions, len(each.routes), each.prefilled) for each in completions]
+
+    assert play(runs_ahead=True) == play(runs_ahead=False)
 
 
 def test_the_sampler_keeps_no_original_of_a_quantized_weight(world):
@@ -103,6 +128,7 @@ def test_no_schedule_changes_an_output(world, roomy, shapes, pages, max_batch, s
     sampler = sampler_for(
         world, model, max_batch, cache_tokens=pages * PAGE, step_tokens=step_tokens, record_routes=True
     )
+    sampler.runs_ahead = True
     groups = sampler.generate(Request(text[:length], list(range(samples)), 3) for length, samples in shapes)
     for completion in (completion for group in groups for completion in group):
         alone = expected[len(completion.request.prompt)][completion.index]

@@ -17,9 +17,12 @@ from nvfp4_rl.rollout.episodes import Assignment
 from tests.data.files import PLAIN
 from tests.processes import TINY
 
+STOP = 99
+
 
 class Simulation:
-    def __init__(self, pages, max_batch, budget):
+    def __init__(self, pages, max_batch, budget, runs_ahead=False):
+        self.runs_ahead, self.ahead = runs_ahead, None
         self.scheduler, self.max_batch, self.budget = Scheduler(pages, max_batch), max_batch, budget
         self.cache = [[None] * PAGE for _ in range(pages + 1)]
         self.version, self.finished = 0, []
@@ -35,8 +38,9 @@ class Simulation:
         return keys[1:]
 
     def step(self):
-        step = self.scheduler.schedule(self.budget)
-        assert 0 < len(step.work) <= len(self.scheduler.running) <= self.max_batch
+        step = self.ahead or self.scheduler.schedule(self.budget)
+        self.ahead = self.scheduler.schedule_ahead(step.work) if self.runs_ahead else None
+        assert step.work and len(self.scheduler.running) <= self.max_batch
         assert step.tokens == sum(work.end - work.start for work in step.work) <= max(self.budget, len(step.work))
         for target, content in [(target, list(self.cache[source])) for source, target in step.copies]:
             self.cache[target] = content
@@ -50,31 +54,38 @@ class Simulation:
                 self.cache[page][offset] = keys[place]
         for work, keys in zip(step.work, expected, strict=True):
             assert [key for page in work.pages for key in self.cache[page]][: work.end] == keys
-        for completion in (work.completion for work in step.work if work.end == len(work.completion.tokens)):
-            completion.add(completion.index % 2, 0.0, self.version)
+        for completion in (work.completion for work in step.work if work.draws):
+            stops = completion.index == 3 and len(completion.response) == 34
+            completion.add(STOP if stops else completion.index % 2, 0.0, self.version)
             if completion.finished:
                 self.scheduler.remove(completion)
                 self.finished.append(completion)
+        if not self.scheduler.running:
+            self.ahead = None
 
     def update(self):
+        if self.ahead:
+            self.scheduler.take_back(self.ahead.work)
+            self.ahead = None
         self.version += 1
         self.scheduler.forget()
         self.scheduler.preempt_all()
 
 
 SIZES = st.sampled_from([1, 2, 30, 63, 64, 65, 66, 128, 129])
+BUDGETS = st.sampled_from([1, 7, 64, 100, 8192])
 EVENTS = st.tuples(st.sampled_from(["new", "turn", "steps", "steps", "update"]), SIZES, st.integers(1, 4), SIZES)
 
 
-@given(st.lists(EVENTS, max_size=14), st.integers(5, 12), st.integers(1, 6), st.sampled_from([1, 7, 64, 100, 8192]))
+@given(st.lists(EVENTS, max_size=14), st.integers(5, 12), st.integers(1, 6), BUDGETS, st.booleans())
 @settings(max_examples=200)
-def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget):
-    simulation, completions = Simulation(pages, max_batch, budget), []
+def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget, runs_ahead):
+    simulation, completions = Simulation(pages, max_batch, budget, runs_ahead), []
     for kind, length, samples, new in events:
         earlier = simulation.finished[-1].tokens[: 60 * samples] if kind == "turn" and simulation.finished else []
         if kind in ("new", "turn"):
             prompt = (earlier + [samples % 2] * length)[:190]
-            completions += simulation.scheduler.add(Request(prompt, list(range(samples)), new))
+            completions += simulation.scheduler.add(Request(prompt, list(range(samples)), new, stop_tokens={STOP}))
         elif kind == "update":
             simulation.update()
         else:
@@ -83,7 +94,9 @@ def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch,
                     simulation.step()
     while simulation.busy:
         simulation.step()
-    assert all(len(completion.response) == completion.request.max_tokens for completion in completions)
+    for completion in completions:
+        most = completion.request.max_tokens
+        assert len(completion.response) == (min(most, 35) if completion.index == 3 else most)
     assert simulation.scheduler.pages.unused == pages
 
 

@@ -6,15 +6,18 @@ from torch.nn.functional import grouped_mm
 
 from nvfp4_rl.backends.hopper.attention import attention
 from nvfp4_rl.backends.hopper.packed import HummingWeights
-from nvfp4_rl.backends.hopper.tiles import matmul_tile
+from nvfp4_rl.backends.hopper.tiles import grouped_tile, matmul_tile
 from nvfp4_rl.backends.interface import Backend, PackedWeights
-from nvfp4_rl.backends.operands import ExpertRows, Sequences
+from nvfp4_rl.backends.operands import ExpertRows, RowWeights, Scaled
 from nvfp4_rl.backends.reference import Reference
-from nvfp4_rl.backends.triton import grouped, linear, logprobs, quantize, rotary, routing, sampling
+from nvfp4_rl.backends.triton import grouped, linear, logprobs, norm, operand, quantize, rotary, routing, sampling
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
 from nvfp4_rl.backends.triton.swiglu import swiglu, swiglu_gradient
 from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
+
+_FUSED_ROWS = 2048  # the fused kernel quantizes a token once for each of its experts
 
 
 class Hopper(Backend):
@@ -23,9 +26,11 @@ class Hopper(Backend):
     # For these, one kernel is both the exact and the fastest.
     dequantize = staticmethod(dequantize)
     gemm_operand = staticmethod(gemm_operand)
+    rms_norm = staticmethod(norm.rms_norm)
     split_heads = staticmethod(rotary.split_heads)
     split_heads_into = staticmethod(rotary.split_heads_into)
-    top_experts = staticmethod(routing.top_experts)
+    attention = staticmethod(attention)
+    route = staticmethod(routing.route)
     swiglu = staticmethod(swiglu)
     swiglu_gradient = staticmethod(swiglu_gradient)
     combine = staticmethod(combine)
@@ -34,10 +39,11 @@ class Hopper(Backend):
     logit_gradient = staticmethod(logprobs.logit_gradient)
     sample = staticmethod(sampling.sample)
 
-    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
         if self.exact:  # cuBLAS picks its order of summation from the batch
-            return linear.matmul(x, weight, dtype, matmul_tile(len(x), len(weight)))
-        return x @ weight.T if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
+            return linear.matmul(x, weight, dtype, onto, matmul_tile(len(x), len(weight)))
+        product = x @ weight.T if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
+        return product if onto is None else onto + product
 
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         return grad @ weight
@@ -46,9 +52,11 @@ class Hopper(Backend):
         torch.addmm(total, grad.T, x, out_dtype=torch.float32, out=total)
 
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-        """PyTorch does not promise that this kernel is exact. On Hopper it is, and the tests hold it to that."""
+        """PyTorch does not promise that its kernel is exact. On Hopper it is, and the tests hold it to that."""
         if not len(x):
             return x.new_empty(0, weights.shape[1])
+        if tile := grouped_tile(len(x), len(weights)):
+            return grouped.grouped_matmul(x, weights, offsets, tile)
         return grouped_mm(x, weights.mT, offs=offsets[1:])
 
     def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
@@ -66,15 +74,18 @@ class Hopper(Backend):
             return quantize.quantize(x, scheme, runs)
         return Reference(self.device).quantize(x, scheme, runs)
 
+    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme, weights: RowWeights) -> Scaled:
+        if isinstance(scheme, NVFP4Scheme) and quantize.has_kernel(scheme) and len(weights.expert) <= _FUSED_ROWS:
+            return operand.quantized_operand(x, source, scheme, weights)
+        return super().quantized_operand(x, source, scheme, weights)
+
+    def activated_operand(self, gate_up: Scaled, scheme: Scheme, weights: RowWeights) -> Scaled:
+        if isinstance(scheme, NVFP4Scheme) and quantize.has_kernel(scheme):
+            return operand.activated_operand(gate_up, scheme, weights)
+        return super().activated_operand(gate_up, scheme, weights)
+
     def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
         return HummingWeights(shape, scheme, self.device)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """PyTorch's fused kernel gives each row its own thread block, whatever the batch."""
-        return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        return attention(q, k, v, sequences, scale, may_split_keys=not self.exact)
 
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
         if not len(chosen):

@@ -73,7 +73,13 @@ def _schedule(rows_per_expert: int, outputs: int, scheme: Scheme) -> str:
     largest = 176 if isinstance(scheme, NVFP4Scheme) else 128  # what fits in shared memory
     rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), largest)
     columns = 128 if rows <= 16 or outputs % 256 else 256
-    tiles = {"block_shape": (rows, columns, 64), "warp_shape": (rows, 32, 64), "use_stream_k": False, "num_stages": 4}
+    tiles = {
+        "block_shape": (rows, columns, 64),
+        "warp_shape": (rows, 32, 64),
+        "use_stream_k": False,
+        "num_stages": 4,
+        "use_pdl": True,
+    }
     if rows <= 16:  # many small programs hide the memory's latency best
         return json.dumps(tiles | {"mma_type": "mma", "num_ctas_per_sm": 4})
     if rows == 32:

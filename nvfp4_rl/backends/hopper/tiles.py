@@ -5,7 +5,7 @@ from triton import cdiv
 from nvfp4_rl.backends.triton.attention import AttentionTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 
-BUSY_PROGRAMS = 256  # of attention
+_BUSY_PROGRAMS = 256  # of attention
 
 # From the most to the least work per program, each with the fewest programs that it pays for.
 _MATMUL_TILES = {
@@ -13,8 +13,8 @@ _MATMUL_TILES = {
     MatmulTile(rows=64, columns=128, depth=128, warps=4, buffers=4): 120,
     MatmulTile(rows=64, columns=64, depth=128, warps=4, buffers=5): 64,
     MatmulTile(rows=64, columns=32, depth=256, warps=4, buffers=4): 64,
-    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4): 64,
-    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6): 0,
+    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4, prefetch=True): 64,
+    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6, prefetch=True): 0,
 }
 
 
@@ -29,8 +29,18 @@ def matmul_tile(rows: int, columns: int) -> MatmulTile:
     )
 
 
+def grouped_tile(rows: int, experts: int) -> MatmulTile | None:
+    """Return None where the experts have so many rows that PyTorch's kernel is the faster."""
+    return MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4) if rows <= 8 * experts else None
+
+
+def attention_shares(programs: int, chunks: int) -> int:
+    """Return among how many programs a decoding sequence's chunks are dealt, so that few sequences fill the card."""
+    return min(cdiv(2 * _BUSY_PROGRAMS, programs), chunks)
+
+
 def attention_tile(rows: int, programs: int) -> AttentionTile:
     """A program that is alone on its processor reads further ahead."""
     if rows > 64:
         return AttentionTile(rows=128, warps=8, buffers=4)
-    return AttentionTile(rows=64, warps=4, buffers=6 if programs <= BUSY_PROGRAMS // 2 else 3)
+    return AttentionTile(rows=64, warps=4, buffers=6 if programs <= _BUSY_PROGRAMS // 2 else 3)

@@ -1,8 +1,11 @@
 """Causal attention over packed sequences, with the same bits in training, prefill and decode.
 
-One kernel serves all three. A query walks its keys in tiles that begin at multiples of `PAGE`, so it meets
-the same tiles in the same order wherever it is computed. The softmax's denominator is summed by the tensor
-cores too, since the order of `tl.sum` would depend on the shape of the query tile.
+One kernel serves all three. A query walks its keys in tiles that begin at multiples of `PAGE`, so it meets the same
+tiles wherever it is computed. At each multiple of `CHUNK` it starts afresh, and the chunks' states are folded from left
+to right. So it changes no bit whether one program takes all chunks, or many share them and a second kernel folds.
+
+The softmax's denominator is summed by the tensor cores too, since the order of `tl.sum` would depend on the shape of
+the query tile.
 """
 
 import math
@@ -14,6 +17,13 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Sequences
+from nvfp4_rl.backends.triton.overlap import await_inputs
+
+CHUNK = 512  # keys
+
+# The highest score of no keys. Folding such a state changes nothing, where minus infinity less itself would be NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+_LN_2 = tl.constexpr(math.log(2))
 
 
 class AttentionTile(NamedTuple):
@@ -27,25 +37,69 @@ def most_rows(q: Tensor, k: Tensor, sequences: Sequences) -> int:
     return sequences.most_queries * (q.shape[1] // k.shape[1])
 
 
+def most_chunks(pages: Tensor) -> int:
+    return triton.cdiv(pages.shape[1] * PAGE, CHUNK)
+
+
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, splits: int, tile: AttentionTile
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, tile: AttentionTile
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and the log of the softmax's denominator for each of the `splits` of the keys."""
+    """Return the output, and the log of the softmax's denominator as `[heads, tokens]`."""
+    out = torch.empty_like(q)
+    log_sum = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    _launch(q, k, v, sequences, scale, tile, 1, out, log_sum)
+    return out, log_sum
+
+
+def attend_in_shares(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, tile: AttentionTile, shares: int
+) -> Tensor:
+    """For one query of each paged sequence, whose chunks are dealt to `shares` programs, at least two."""
+    assert sequences.pages is not None and sequences.most_queries == 1
+    tokens, heads, size = q.shape
+    chunks = most_chunks(sequences.pages)
+    weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
+    norms = weighted.new_empty(chunks, tokens, heads, 2)
+    _launch(q, k, v, sequences, scale, tile, shares, weighted, norms)
+    out = torch.empty_like(q)
+    _fold_kernel[(tokens, heads)](
+        weighted_ptr=weighted,
+        norms_ptr=norms,
+        lengths_ptr=sequences.lengths,
+        out_ptr=out,
+        SIZE=size,
+        CHUNK=CHUNK,
+        AT_ONCE=16,
+        num_warps=1,
+        enable_fp_fusion=False,
+        launch_pdl=True,
+    )
+    return out
+
+
+def _launch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    scale: float,
+    tile: AttentionTile,
+    shares: int,
+    out: Tensor,
+    norms: Tensor,
+) -> None:
     tokens, heads, size = q.shape
     kv_heads = k.shape[1]
     pages = sequences.pages
-    rows = most_rows(q, k, sequences)
-    parts = q.new_empty(splits, *q.shape, dtype=q.dtype if splits == 1 else torch.float32)
-    log_sum = q.new_empty(splits, heads, tokens, dtype=torch.float32)
-    _attention_kernel[(triton.cdiv(rows, tile.rows) * kv_heads, len(sequences.lengths), splits)](
+    _attention_kernel[(triton.cdiv(most_rows(q, k, sequences), tile.rows) * kv_heads, len(sequences.lengths), shares)](
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
         starts_ptr=sequences.starts,
         lengths_ptr=sequences.lengths,
         pages_ptr=pages,
-        out_ptr=parts,
-        log_sum_ptr=log_sum,
+        out_ptr=out,
+        norms_ptr=norms,
         scale=scale * math.log2(math.e),
         tokens=tokens,
         pages_stride=0 if pages is None else pages.stride(0),
@@ -54,17 +108,13 @@ def attend(
         SIZE=size,
         ROWS=tile.rows,
         KEYS=PAGE,
+        CHUNK_TILES=CHUNK // PAGE,
+        FOLDS=shares == 1,
         num_warps=tile.warps,
         num_stages=tile.buffers,
         enable_fp_fusion=False,
+        launch_pdl=True,
     )
-    if splits == 1:
-        return parts[0], log_sum
-    out = torch.empty_like(q)
-    _merge_kernel[(tokens, heads)](
-        parts_ptr=parts, log_sum_ptr=log_sum, out_ptr=out, SPLITS=splits, SIZE=size, num_warps=1
-    )
-    return out, log_sum
 
 
 @triton.jit(
@@ -79,7 +129,7 @@ def _attention_kernel(
     lengths_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    log_sum_ptr: tl.tensor,
+    norms_ptr: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
     pages_stride: tl.tensor,
@@ -88,35 +138,41 @@ def _attention_kernel(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    CHUNK_TILES: tl.constexpr,
+    FOLDS: tl.constexpr,
 ) -> None:
-    """A row is one query head of one token. A program's rows share a key/value head."""
+    """A program's rows share a key/value head. It writes outputs and log-sums if it `FOLDS`, or else chunks' states."""
+    await_inputs()
+    HEADS: tl.constexpr = KV_HEADS * QUERIES
     kv_head = tl.program_id(0) % KV_HEADS
     sequence = tl.program_id(1)
-    split = tl.program_id(2)
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS * ROWS  # the longest work starts first
     start = tl.load(starts_ptr + sequence)
     length = tl.load(lengths_ptr + sequence)
     count = tl.load(starts_ptr + sequence + 1) - start
-    if first_row >= count * QUERIES:
+    # Tiles up to `diagonal` are visible to every row and need no mask.
+    diagonal = (length - count + first_row // QUERIES + 1) // KEYS
+    tiles = (length - count + tl.minimum((first_row + ROWS - 1) // QUERIES, count - 1)) // KEYS + 1
+    share = tl.cdiv(tl.cdiv(tiles, CHUNK_TILES), tl.num_programs(2)) * CHUNK_TILES
+    begin = tl.program_id(2) * share
+    end = tl.minimum(begin + share, tiles)
+    if first_row >= count * QUERIES or begin >= end:
         return
     row = first_row + tl.arange(0, ROWS)
+    inside = row < count * QUERIES
     query = tl.minimum(row // QUERIES, count - 1)
     head = kv_head * QUERIES + row % QUERIES
     position = length - count + query
     column = tl.arange(0, SIZE)
-    q_index = ((start + query).to(tl.int64) * (KV_HEADS * QUERIES) + head)[:, None] * SIZE + column
-    q = tl.load(q_ptr + q_index)
+    q_row = (start + query).to(tl.int64) * HEADS + head
+    q = tl.load(q_ptr + q_row[:, None] * SIZE + column)
 
-    # Tiles up to `diagonal` are visible to every row and need no mask.
-    diagonal = (length - count + first_row // QUERIES + 1) // KEYS
-    tiles = (length - count + tl.minimum((first_row + ROWS - 1) // QUERIES, count - 1)) // KEYS + 1
-    share = tl.cdiv(tiles, tl.num_programs(2))
-    begin, end = split * share, tl.minimum((split + 1) * share, tiles)
     kv_index = (tl.arange(0, KEYS)[:, None] * KV_HEADS + kv_head) * SIZE + column
     ones = tl.full((KEYS, 16), 1.0, q.dtype)
-    highest = tl.full((ROWS,), -float("inf"), tl.float32)
-    weighted = tl.zeros((ROWS, SIZE), tl.float32)
+    folded = _empty_state(ROWS, SIZE)
+    highest, _, weighted = _empty_state(ROWS, SIZE)
     total = tl.zeros((ROWS, 16), tl.float32)
+    # One flat loop over the chunks' tiles, since a nested one would stop reading ahead at each chunk's end.
     for masked in tl.static_range(2):
         for tile in range(
             tl.maximum(begin, diagonal) if masked else begin, end if masked else tl.minimum(end, diagonal)
@@ -133,32 +189,86 @@ def _attention_kernel(
             else:
                 k, v = tl.load(k_ptr + offset + kv_index), tl.load(v_ptr + offset + kv_index)
                 scores = tl.dot(q, tl.trans(k))
+            if tile % CHUNK_TILES == 0 and tile > begin:
+                state = highest, tl.max(total, 1), weighted
+                if FOLDS:
+                    folded = _fold(folded, state)
+                else:
+                    _store_state(out_ptr, norms_ptr, (tile - 1) // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
+                highest = tl.full((ROWS,), _NO_SCORE, tl.float32)  # so that `decay` wipes the rest
             new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
             weights = tl.exp2(tl.fma(scores, scale, -new_highest[:, None])).to(v.dtype)
-            decay = tl.exp2(highest - new_highest)[:, None]
+            decay = tl.where(highest == _NO_SCORE, 0.0, tl.exp2(highest - new_highest))[:, None]
             weighted = tl.dot(weights, v, weighted * decay)
             total = tl.dot(weights, ones, total * decay)
             highest = new_highest
 
-    denominator = tl.maximum(tl.max(total, 1), 1e-30)  # a split may get no keys
-    inside = row < count * QUERIES
-    split_start = split * tokens * (KV_HEADS * QUERIES)
-    tl.store(out_ptr + split_start * SIZE + q_index, weighted * tl.div_rn(1.0, denominator)[:, None], inside[:, None])
-    log_sum = (highest + tl.log2(denominator)) * 0.6931471805599453
-    tl.store(log_sum_ptr + split_start + head * tokens + start + query, log_sum, inside)
+    state = highest, tl.max(total, 1), weighted
+    if FOLDS:
+        highest, denominator, weighted = _fold(folded, state)
+        tl.store(out_ptr + q_row[:, None] * SIZE + column, _divide(weighted, denominator), inside[:, None])
+        tl.store(norms_ptr + head * tokens + start + query, (highest + tl.log2(denominator)) * _LN_2, inside)
+    else:
+        _store_state(out_ptr, norms_ptr, (end - 1) // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["lengths_ptr"])
+def _fold_kernel(
+    weighted_ptr: tl.tensor,
+    norms_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    await_inputs()
+    rows = tl.num_programs(0) * tl.num_programs(1)
+    row = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
+    column = tl.arange(0, SIZE)
+    chunks = tl.cdiv(tl.load(lengths_ptr + tl.program_id(0)), CHUNK)
+    folded = _empty_state(1, SIZE)
+    for first in range(0, chunks, AT_ONCE):
+        for step in tl.static_range(AT_ONCE):  # unrolled, so that the loads overlap
+            exists = first + step < chunks
+            place = (first + step) * rows + row
+            highest = tl.load(norms_ptr + place * 2, exists, _NO_SCORE)
+            total = tl.load(norms_ptr + place * 2 + 1, exists, 0.0)
+            weighted = tl.load(weighted_ptr + place[:, None] * SIZE + column, exists, 0.0)
+            folded = _fold(folded, (highest, total, weighted))
+    _, denominator, weighted = folded
+    tl.store(out_ptr + row[:, None] * SIZE + column, _divide(weighted, denominator))
 
 
 @triton.jit
-def _merge_kernel(
-    parts_ptr: tl.tensor, log_sum_ptr: tl.tensor, out_ptr: tl.tensor, SPLITS: tl.constexpr, SIZE: tl.constexpr
+def _empty_state(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """A state is each row's highest score, and relative to that its sum of weights and of weighted values."""
+    return tl.full((ROWS,), _NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
+
+
+@triton.jit
+def _fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    earlier_highest, earlier_total, earlier_weighted = earlier
+    later_highest, later_total, later_weighted = later
+    highest = tl.maximum(earlier_highest, later_highest)
+    earlier_share = tl.exp2(earlier_highest - highest)
+    later_share = tl.exp2(later_highest - highest)
+    total = tl.fma(later_total, later_share, earlier_total * earlier_share)
+    weighted = tl.fma(later_weighted, later_share[:, None], earlier_weighted * earlier_share[:, None])
+    return highest, total, weighted
+
+
+@triton.jit
+def _store_state(
+    weighted_ptr: tl.tensor, norms_ptr: tl.tensor, place: tl.tensor, state: tl.tuple, inside: tl.tensor
 ) -> None:
-    token = tl.program_id(0)
-    head = tl.program_id(1)
-    tokens = tl.num_programs(0)
-    heads = tl.num_programs(1)
-    split = tl.arange(0, SPLITS)
-    index = (token * heads + head) * SIZE + tl.arange(0, SIZE)
-    log_sum = tl.load(log_sum_ptr + (split * heads + head) * tokens + token)
-    weights = tl.exp(log_sum - tl.max(log_sum))
-    parts = tl.load(parts_ptr + split[:, None] * (tokens * heads * SIZE) + index)
-    tl.store(out_ptr + index, tl.sum(parts * weights[:, None], 0) / tl.sum(weights))
+    highest, total, weighted = state
+    tl.store(norms_ptr + place * 2, highest, inside)
+    tl.store(norms_ptr + place * 2 + 1, total, inside)
+    size: tl.constexpr = weighted.shape[1]
+    tl.store(weighted_ptr + place[:, None] * size + tl.arange(0, size), weighted, inside[:, None])
+
+
+@triton.jit
+def _divide(weighted: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    return weighted * tl.div_rn(1.0, denominator)[:, None]

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
+from nvfp4_rl.backends.triton.overlap import await_inputs
 
 
-def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tensor:
+def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
     values, row_scale = outputs
     tokens, count = rows.shape
     width = values.shape[1]
@@ -19,11 +20,13 @@ def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None) -> Tenso
         row_scale_ptr=row_scale,
         rows_ptr=rows,
         probs_ptr=probs,
+        onto_ptr=None if onto is None else onto.contiguous(),
         out_ptr=out,
         COUNT=count,
         WIDTH=width,
         LANES=512,
         num_warps=2,
+        launch_pdl=True,
     )
     return out
 
@@ -52,11 +55,13 @@ def _sum_kernel(
     row_scale_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     probs_ptr: tl.tensor,
+    onto_ptr: tl.tensor,
     out_ptr: tl.tensor,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     total = tl.zeros((LANES,), tl.float32)
@@ -66,6 +71,9 @@ def _sum_kernel(
         if row_scale_ptr is not None:
             weight *= tl.load(row_scale_ptr + row)
         total = tl.fma(tl.load(values_ptr + row * WIDTH + column, column < WIDTH).to(tl.float32), weight, total)
+    if onto_ptr is not None:
+        onto = tl.load(onto_ptr + token * WIDTH + column, column < WIDTH)
+        total = total.to(onto.dtype).to(tl.float32) + onto
     tl.store(out_ptr + token * WIDTH + column, total, column < WIDTH)
 
 

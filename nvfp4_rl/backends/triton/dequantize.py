@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
@@ -12,12 +13,9 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 _WORDS = 512  # of 8 values each, per program
 
 
-def gemm_operand(
-    q: Quantized, source: Tensor | None, weight_scale: Tensor, expert: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    row_scale = torch.empty(len(expert), dtype=torch.float32, device=expert.device)
-    values = dequantize(q, source, dtype, weight_scale=weight_scale, expert=expert, row_scale=row_scale)
-    return values, row_scale
+def gemm_operand(q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
+    row_scale = torch.empty_like(weights.expert, dtype=torch.float32)
+    return Scaled(dequantize(q, source, dtype, weights=weights, row_scale=row_scale), row_scale)
 
 
 def dequantize(
@@ -25,11 +23,10 @@ def dequantize(
     source: Tensor | None,
     dtype: torch.dtype,
     *,
-    weight_scale: Tensor | None = None,
-    expert: Tensor | None = None,
+    weights: RowWeights | None = None,
     row_scale: Tensor | None = None,
 ) -> Tensor:
-    """Given a `row_scale`, leave each row's outer scale out, and write it there times its expert's `weight_scale`."""
+    """Given a `row_scale`, leave each row's outer scale out, and write it there times that of its `weights`."""
     rows = len(q.codes if source is None else source)
     out = torch.empty(rows, formats.width(q), dtype=dtype, device=q.codes.device)
     if rows:
@@ -39,8 +36,8 @@ def dequantize(
             scales_ptr=q.scales.view(torch.uint8) if isinstance(q, NVFP4Tensor) else None,
             amax_ptr=q.amax,
             source_ptr=source,
-            weight_ptr=weight_scale,
-            expert_ptr=expert,
+            weight_ptr=weights.outer_scale if weights else None,
+            expert_ptr=weights.expert if weights else None,
             out_ptr=out,
             row_scale_ptr=row_scale,
             rows=rows,

@@ -1,8 +1,35 @@
-"""The gradient of the experts' stacked weights, added straight to its FP32 buffer."""
+"""The experts' BF16 GEMMs that no library does well: the forward for few rows, and the weights' FP32 gradient."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from nvfp4_rl.backends.triton.linear import MatmulTile, row_products
+from nvfp4_rl.backends.triton.overlap import await_inputs
+
+
+def grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, tile: MatmulTile) -> Tensor:
+    rows = len(x)
+    experts, outputs, inputs = weights.shape
+    out = x.new_empty(rows, outputs)
+    most_row_tiles = min(rows, experts + rows // tile.rows)
+    _matmul_kernel[(triton.cdiv(outputs, tile.columns), most_row_tiles)](
+        x_ptr=x.contiguous(),
+        weights_ptr=weights,
+        offsets_ptr=offsets,
+        out_ptr=out,
+        EXPERTS=experts,
+        LANES=triton.next_power_of_2(experts),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        TILE_M=tile.rows,
+        TILE_N=tile.columns,
+        TILE_K=min(tile.depth, triton.next_power_of_2(inputs)),
+        num_warps=tile.warps,
+        num_stages=tile.buffers,
+        launch_pdl=True,
+    )
+    return out
 
 
 def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
@@ -20,6 +47,39 @@ def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets:
         TILE_ROWS=64,
         num_warps=4,
     )
+
+
+@triton.jit
+def _matmul_kernel(
+    x_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """Row tiles are numbered through all experts. Each program finds out whose its own is."""
+    await_inputs()
+    lane = tl.arange(0, LANES)
+    starts = tl.load(offsets_ptr + lane, lane < EXPERTS, 0)
+    tiles = tl.cdiv(tl.load(offsets_ptr + lane + 1, lane < EXPERTS, 0) - starts, TILE_M)
+    earlier = tl.cumsum(tiles) <= tl.program_id(1)
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    own_tile = tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))
+    stop = tl.load(offsets_ptr + expert + 1)
+    row = tl.load(offsets_ptr + expert) + own_tile * TILE_M + tl.arange(0, TILE_M)
+    column = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)
+    x_rows = x_ptr + tl.minimum(row, stop - 1).to(tl.int64) * INPUTS
+    weight_rows = weights_ptr + (expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)) * INPUTS
+    total = row_products(x_rows, weight_rows, INPUTS, TILE_K)
+    tl.store(out_ptr + row.to(tl.int64)[:, None] * OUTPUTS + column, total, (row < stop)[:, None] & (column < OUTPUTS))
 
 
 @triton.jit

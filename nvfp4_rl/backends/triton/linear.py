@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.triton.overlap import await_inputs, prefetch
+
 
 class MatmulTile(NamedTuple):
     rows: int
@@ -14,15 +16,17 @@ class MatmulTile(NamedTuple):
     depth: int
     warps: int
     buffers: int  # tiles that are read at a time, which Triton calls `num_stages`
+    prefetch: bool = False  # ask for the weights while the kernel before this one still runs
 
 
-def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None, tile: MatmulTile) -> Tensor:
     rows, depth = x.shape
     columns = len(weight)
     out = x.new_empty(rows, columns, dtype=dtype)
     _matmul_kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns),)](
         x_ptr=x.contiguous(),
         weight_ptr=weight,
+        onto_ptr=None if onto is None else onto.contiguous(),
         out_ptr=out,
         rows=rows,
         COLUMNS=columns,
@@ -30,8 +34,10 @@ def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> T
         TILE_M=tile.rows,
         TILE_N=tile.columns,
         TILE_K=min(tile.depth, triton.next_power_of_2(depth)),
+        PREFETCH=tile.prefetch and depth % 8 == 0,  # it takes whole, aligned runs of 16 bytes
         num_warps=tile.warps,
         num_stages=tile.buffers,
+        launch_pdl=True,
     )
     return out
 
@@ -40,6 +46,7 @@ def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: MatmulTile) -> T
 def _matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    onto_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -47,6 +54,7 @@ def _matmul_kernel(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     # Programs go down a band of 8 row tiles before they move right, so that they share operands in L2.
     band_programs = 8 * tl.cdiv(COLUMNS, TILE_N)
@@ -55,11 +63,26 @@ def _matmul_kernel(
     height = tl.minimum(tl.cdiv(rows, TILE_M) - 8 * band, 8)
     row = (8 * band + place % height) * TILE_M + tl.arange(0, TILE_M)
     column = (place // height) * TILE_N + tl.arange(0, TILE_N)
-    k = tl.arange(0, TILE_K)
-    x = x_ptr + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * DEPTH + k
-    weight = weight_ptr + tl.minimum(column, COLUMNS - 1).to(tl.int64) * DEPTH + k[:, None]
+    weight_rows = weight_ptr + tl.minimum(column, COLUMNS - 1).to(tl.int64) * DEPTH
+    if PREFETCH:
+        prefetch(weight_rows, 2 * DEPTH)
+    await_inputs()
+    x_rows = x_ptr + tl.minimum(row, rows - 1).to(tl.int64) * DEPTH
+    total = row_products(x_rows, weight_rows, DEPTH, TILE_K).to(out_ptr.dtype.element_ty)
+    index = row.to(tl.int64)[:, None] * COLUMNS + column
+    inside = (row < rows)[:, None] & (column < COLUMNS)
+    if onto_ptr is not None:
+        total = total.to(tl.float32) + tl.load(onto_ptr + index, inside)
+    tl.store(out_ptr + index, total, inside)
 
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+
+@triton.jit
+def row_products(x_rows: tl.tensor, weight_rows: tl.tensor, DEPTH: tl.constexpr, TILE_K: tl.constexpr) -> tl.tensor:
+    """Multiply the rows that the pointers begin, each with each, walking the inner dimension in order."""
+    k = tl.arange(0, TILE_K)
+    x = x_rows[:, None] + k
+    weight = weight_rows + k[:, None]
+    total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
     for start in range(0, DEPTH, TILE_K):
         if DEPTH % TILE_K == 0:
             total = tl.dot(tl.load(x + start), tl.load(weight + start), total)
@@ -67,5 +90,4 @@ def _matmul_kernel(
             inside = k < DEPTH - start
             x_tile = tl.load(x + start, inside[None, :], other=0.0)
             total = tl.dot(x_tile, tl.load(weight + start, inside[:, None], other=0.0), total)
-    inside_out = (row < rows)[:, None] & (column < COLUMNS)
-    tl.store(out_ptr + row.to(tl.int64)[:, None] * COLUMNS + column, total, inside_out)
+    return total

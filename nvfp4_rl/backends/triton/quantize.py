@@ -75,22 +75,9 @@ def _nvfp4_kernel(
     starts = x_ptr + row * WIDTH + block[:, None] * 16 + tl.arange(0, 8)
     left = tl.load(starts, mask=inside[:, None], other=0.0).to(tl.float32)
     right = tl.load(starts + 8, mask=inside[:, None], other=0.0).to(tl.float32)
-    block_max = tl.reduce(_max_or_nan(tl.abs(left), tl.abs(right)), 1, _max_or_nan)
+    block_max = block_maxima(left, right)
     amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
-    gain = _encode_scale(amax, PEAK)
-    step = tl.div_rn(1.0, gain)
-
-    if ERROR == "none":
-        scale = _round_e4m3(block_max * (gain * (1 / 6)))
-    else:
-        target = tl.div_rn(block_max, 6.0) * gain
-        six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
-        if (amax > 2.0**-60) & (amax < 2.0**60):
-            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, True)
-        else:
-            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, False)
-
-    multiplier = _multiplier(scale, step)
+    scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
     words = tl.join(_pack_e2m1(left * multiplier), _pack_e2m1(right * multiplier))
     tl.store(codes_ptr + row * (WIDTH // 8) + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
     tl.store(scales_ptr + row * (WIDTH // 16) + block, _e4m3_bits(scale), inside)
@@ -117,7 +104,32 @@ def _fp8_kernel(
 
 
 @triton.jit
-def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def block_maxima(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """`left` and `right` are the `[blocks, 8]` halves of each block."""
+    return tl.reduce(max_or_nan(tl.abs(left), tl.abs(right)), 1, max_or_nan)
+
+
+@triton.jit
+def block_scales(
+    left: tl.tensor, right: tl.tensor, block_max: tl.tensor, amax: tl.tensor, PEAK: tl.constexpr, ERROR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return each block's scale, and the factor that takes its values to the range of the codes."""
+    gain = _encode_scale(amax, PEAK)
+    step = tl.div_rn(1.0, gain)
+    if ERROR == "none":
+        scale = _round_e4m3(block_max * (gain * (1 / 6)))
+    else:
+        target = tl.div_rn(block_max, 6.0) * gain
+        six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
+        if (amax > 2.0**-60) & (amax < 2.0**60):
+            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, True)
+        else:
+            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, False)
+    return scale, _multiplier(scale, step)
+
+
+@triton.jit
+def max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -128,7 +140,7 @@ def _row_amax(
     if GIVEN:
         amax = tl.load(amax_ptr + row.to(tl.int32) // rows_per_amax)
     else:
-        amax = tl.reduce(magnitudes, 0, _max_or_nan)
+        amax = tl.reduce(magnitudes, 0, max_or_nan)
         tl.store(amax_ptr + row, amax)
     return amax
 
@@ -154,6 +166,11 @@ def _round(magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BI
 
 
 @triton.jit
+def round_e2m1(magnitude: tl.tensor) -> tl.tensor:
+    return _round(magnitude, 6.0, 1.0, 1)
+
+
+@triton.jit
 def _round_e4m3(magnitude: tl.tensor) -> tl.tensor:
     return _round(magnitude, 448.0, 2.0**-6, 3)
 
@@ -167,7 +184,7 @@ def _e4m3_bits(rounded: tl.tensor) -> tl.tensor:
 @triton.jit
 def _pack_e2m1(scaled: tl.tensor) -> tl.tensor:
     """Return one 32-bit word of codes for each row of 8 values."""
-    index = (_round(tl.abs(scaled), 6.0, 1.0, 1) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
+    index = (round_e2m1(tl.abs(scaled)) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
     return tl.sum(tl.where(scaled < 0, index | 8, index) << (tl.arange(0, 8) * 4), 1)
 
 
@@ -201,7 +218,7 @@ def _errors(
     ERROR: tl.constexpr,
     MODERATE: tl.constexpr,
 ) -> tl.tensor:
-    product = (_round(magnitudes * _multiplier(scale, step), 6.0, 1.0, 1) * scale[:, None]) * amax
+    product = (round_e2m1(magnitudes * _multiplier(scale, step)) * scale[:, None]) * amax
     if MODERATE:
         # PEAK is 3 or 21 times a power of two, so no quotient lies near a rounding boundary, and one
         # correction makes this the exactly rounded division. It needs distance from under- and overflow.

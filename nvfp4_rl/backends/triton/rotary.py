@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary
+from nvfp4_rl.backends.triton.overlap import await_inputs
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 
@@ -36,6 +37,8 @@ def split_heads_into(
         QUERIES=heads - 2,
         SIZE=size,
         LANES=triton.next_power_of_2(kv_heads * heads),
+        num_warps=8,
+        launch_pdl=True,
     )
     return queries
 
@@ -133,6 +136,7 @@ def _forward_kernel(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    await_inputs()
     HEADS: tl.constexpr = KV_HEADS * (QUERIES + 2)
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, LANES)[:, None]

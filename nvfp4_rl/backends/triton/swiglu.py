@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
+from nvfp4_rl.backends.triton.overlap import await_inputs
 
 _LANES = 1024
 
@@ -24,9 +25,22 @@ def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out:
     rows = len(gate_up)
     width = gate_up.shape[1] // 2
     _swiglu_kernel[(triton.cdiv(rows * width, _LANES),)](
-        gate_up_ptr=gate_up, row_scale_ptr=row_scale, grad_ptr=grad, out_ptr=out, rows=rows, WIDTH=width, LANES=_LANES
+        gate_up_ptr=gate_up,
+        row_scale_ptr=row_scale,
+        grad_ptr=grad,
+        out_ptr=out,
+        rows=rows,
+        WIDTH=width,
+        LANES=_LANES,
+        enable_fp_fusion=False,
+        launch_pdl=True,
     )
     return out
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -40,6 +54,7 @@ def _swiglu_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """The forward, or the backward if there is a `grad_ptr`."""
+    await_inputs()
     index = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     row = index // WIDTH
     inside = row < rows
@@ -49,10 +64,10 @@ def _swiglu_kernel(
     if row_scale_ptr is not None:
         row_scale = tl.load(row_scale_ptr + row, inside)
         gate, up = gate * row_scale, up * row_scale
-    sigmoid = tl.sigmoid(gate)
     if grad_ptr is None:
-        tl.store(out_ptr + index, gate * sigmoid * up, inside)
+        tl.store(out_ptr + index, activate(gate, up), inside)
     else:
+        sigmoid = tl.sigmoid(gate)
         grad = tl.load(grad_ptr + index, inside).to(tl.float32)
         tl.store(out_ptr + gate_index, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), inside)
         tl.store(out_ptr + gate_index + WIDTH, grad * gate * sigmoid, inside)

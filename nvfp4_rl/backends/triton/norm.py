@@ -1,0 +1,106 @@
+"""RMSNorm. Each row has a program of its own, so the batch does not change the order of its sum."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4_rl.backends.triton.overlap import await_inputs
+
+_BACKWARD_ROWS = 16  # per program, which sums their gradients for the weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x.contiguous(), weight, eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        width = len(weight)
+        out = torch.empty_like(x)
+        _forward_kernel[(x.numel() // width,)](
+            x_ptr=x,
+            weight_ptr=weight,
+            out_ptr=out,
+            eps=eps,
+            WIDTH=width,
+            LANES=triton.next_power_of_2(width),
+            launch_pdl=True,
+        )
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        width = len(weight)
+        rows = x.numel() // width
+        programs = triton.cdiv(rows, _BACKWARD_ROWS)
+        grad_x = torch.empty_like(x)
+        grad_weights = x.new_empty(programs, width, dtype=torch.float32)
+        _backward_kernel[(programs,)](
+            x_ptr=x,
+            weight_ptr=weight,
+            grad_ptr=grad.contiguous(),
+            grad_x_ptr=grad_x,
+            grad_weights_ptr=grad_weights,
+            rows=rows,
+            eps=ctx.eps,
+            WIDTH=width,
+            LANES=triton.next_power_of_2(width),
+            ROWS=_BACKWARD_ROWS,
+            num_warps=8,
+        )
+        return grad_x, grad_weights.sum(0).to(weight.dtype), None
+
+
+@triton.jit
+def _forward_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    await_inputs()
+    column = tl.arange(0, LANES)
+    inside = column < WIDTH
+    index = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(x_ptr + index, inside, 0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + column, inside).to(tl.float32)
+    tl.store(out_ptr + index, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor,
+    grad_weights_ptr: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, LANES)
+    inside = column < WIDTH
+    weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+    grad_weight = tl.zeros((LANES,), tl.float32)
+    for row in range(program * ROWS, tl.minimum((program + 1) * ROWS, rows)):
+        index = row * WIDTH + column
+        x = tl.load(x_ptr + index, inside, 0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + index, inside, 0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        normed = x * inverse_rms
+        grad_weight += grad * normed
+        grad *= weight
+        tl.store(grad_x_ptr + index, (grad - normed * (tl.sum(grad * normed) / WIDTH)) * inverse_rms, inside)
+    tl.store(grad_weights_ptr + program * WIDTH + column, grad_weight, inside)

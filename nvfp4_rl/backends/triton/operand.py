@@ -1,0 +1,98 @@
+"""From BF16 rows straight to an NVFP4 GEMM's operand, for the sampler, which has no use for the packed bytes.
+
+It gives the bits of `swiglu`, `quantize` and `gemm_operand` in turn, from the same functions.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4_rl.backends.operands import RowWeights, Scaled
+from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, round_e2m1
+from nvfp4_rl.backends.triton.swiglu import activate
+from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
+
+
+def quantized_operand(x: Tensor, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights) -> Scaled:
+    return _launch(Scaled(x.contiguous()), source, scheme, weights, gated=False)
+
+
+def activated_operand(gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights) -> Scaled:
+    return _launch(gate_up, None, scheme, weights, gated=True)
+
+
+def _launch(x: Scaled, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, gated: bool) -> Scaled:
+    rows = len(weights.expert)
+    width = x.values.shape[1] // 2 if gated else x.values.shape[1]
+    out = Scaled(x.values.new_empty(rows, width), x.values.new_empty(rows, dtype=torch.float32))
+    blocks = triton.next_power_of_2(width // BLOCK)
+    _operand_kernel[(rows,)](
+        x_ptr=x.values,
+        x_scale_ptr=x.row_scale,
+        source_ptr=source,
+        weight_ptr=weights.outer_scale,
+        expert_ptr=weights.expert,
+        out_ptr=out.values,
+        row_scale_ptr=out.row_scale,
+        GATED=gated,
+        WIDTH=width,
+        BLOCKS=blocks,
+        PEAK=scheme.peak,
+        ERROR=scheme.four_over_six or "none",
+        num_warps=min(max(blocks // 32, 1), 8),
+        enable_fp_fusion=False,
+        launch_pdl=True,
+    )
+    return out
+
+
+@triton.jit
+def _operand_kernel(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+) -> None:
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    source = row if source_ptr is None else tl.load(source_ptr + row).to(tl.int64)
+    weight = tl.load(weight_ptr + tl.load(expert_ptr + row))
+    x_scale = 1.0 if x_scale_ptr is None else tl.load(x_scale_ptr + source)
+    block = tl.arange(0, BLOCKS)[:, None]
+    inside = block < WIDTH // 16
+    column = block * 16 + tl.arange(0, 8)
+    starts = x_ptr + source * (2 * WIDTH if GATED else WIDTH) + column
+    left = _load(starts, inside, x_scale, GATED, WIDTH)
+    right = _load(starts + 8, inside, x_scale, GATED, WIDTH)
+    block_max = block_maxima(left, right)
+    amax = tl.reduce(block_max, 0, max_or_nan)
+    scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
+    tl.store(out_ptr + row * WIDTH + column, _decoded(left * multiplier, scale), inside)
+    tl.store(out_ptr + row * WIDTH + column + 8, _decoded(right * multiplier, scale), inside)
+    tl.store(row_scale_ptr + row, (amax * (1 / PEAK)) * weight)
+
+
+@triton.jit
+def _load(
+    starts: tl.tensor, inside: tl.tensor, scale: tl.tensor, GATED: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    x = tl.load(starts, inside, 0.0)
+    if GATED:
+        up = tl.load(starts + WIDTH, inside, 0.0)
+        x = activate(x.to(tl.float32) * scale, up.to(tl.float32) * scale).to(x.dtype)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _decoded(scaled: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return round_e2m1(tl.abs(scaled)) * tl.where(scaled < 0, -1.0, 1.0) * scale[:, None]
