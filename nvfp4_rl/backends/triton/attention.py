@@ -153,10 +153,8 @@ def _attention_kernel(
     # Tiles up to `diagonal` are visible to every row and need no mask.
     diagonal = (length - count + first_row // QUERIES + 1) // KEYS
     tiles = (length - count + tl.minimum((first_row + ROWS - 1) // QUERIES, count - 1)) // KEYS + 1
-    share = tl.cdiv(tl.cdiv(tiles, CHUNK_TILES), tl.num_programs(2)) * CHUNK_TILES
-    begin = tl.program_id(2) * share
-    end = tl.minimum(begin + share, tiles)
-    if first_row >= count * QUERIES or begin >= end:
+    span = tiles if FOLDS else CHUNK_TILES
+    if first_row >= count * QUERIES or tl.program_id(2) * span >= tiles:
         return
     row = first_row + tl.arange(0, ROWS)
     inside = row < count * QUERIES
@@ -169,47 +167,45 @@ def _attention_kernel(
 
     kv_index = (tl.arange(0, KEYS)[:, None] * KV_HEADS + kv_head) * SIZE + column
     ones = tl.full((KEYS, 16), 1.0, q.dtype)
-    folded = _empty_state(ROWS, SIZE)
-    highest, _, weighted = _empty_state(ROWS, SIZE)
-    total = tl.zeros((ROWS, 16), tl.float32)
-    # One flat loop over the chunks' tiles, since a nested one would stop reading ahead at each chunk's end.
-    for masked in tl.static_range(2):
-        for tile in range(
-            tl.maximum(begin, diagonal) if masked else begin, end if masked else tl.minimum(end, diagonal)
-        ):
-            slot = (
-                start + tile * KEYS if pages_ptr is None else tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
-            )
-            offset = slot.to(tl.int64) * (KV_HEADS * SIZE)
-            if masked:
-                key = tile * KEYS + tl.arange(0, KEYS)
-                k = tl.load(k_ptr + offset + kv_index, (key < length)[:, None], 0.0)
-                v = tl.load(v_ptr + offset + kv_index, (key < length)[:, None], 0.0)
-                scores = tl.where(key <= position[:, None], tl.dot(q, tl.trans(k)), -float("inf"))
-            else:
-                k, v = tl.load(k_ptr + offset + kv_index), tl.load(v_ptr + offset + kv_index)
-                scores = tl.dot(q, tl.trans(k))
-            if tile % CHUNK_TILES == 0 and tile > begin:
-                state = highest, tl.max(total, 1), weighted
-                if FOLDS:
-                    folded = _fold(folded, state)
+    for begin in range(tl.program_id(2) * span, tiles, tl.num_programs(2) * span):
+        end = tl.minimum(begin + span, tiles)
+        first_masked = tl.minimum(tl.maximum(begin, diagonal), end)
+        folded = _empty_state(ROWS, SIZE)
+        highest, _, weighted = _empty_state(ROWS, SIZE)
+        total = tl.zeros((ROWS, 16), tl.float32)
+        # The tiles of all chunks are one loop, since a nested one would stop reading ahead at each chunk's end.
+        for masked in tl.static_range(2):
+            for tile in range(first_masked if masked else begin, end if masked else first_masked):
+                if pages_ptr is None:
+                    slot = start + tile * KEYS
                 else:
-                    _store_state(out_ptr, norms_ptr, (tile - 1) // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
-                highest = tl.full((ROWS,), _NO_SCORE, tl.float32)  # so that `decay` wipes the rest
-            new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
-            weights = tl.exp2(tl.fma(scores, scale, -new_highest[:, None])).to(v.dtype)
-            decay = tl.where(highest == _NO_SCORE, 0.0, tl.exp2(highest - new_highest))[:, None]
-            weighted = tl.dot(weights, v, weighted * decay)
-            total = tl.dot(weights, ones, total * decay)
-            highest = new_highest
+                    slot = tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
+                offset = slot.to(tl.int64) * (KV_HEADS * SIZE)
+                if masked:
+                    key = tile * KEYS + tl.arange(0, KEYS)
+                    k = tl.load(k_ptr + offset + kv_index, (key < length)[:, None], 0.0)
+                    v = tl.load(v_ptr + offset + kv_index, (key < length)[:, None], 0.0)
+                    scores = tl.where(key <= position[:, None], tl.dot(q, tl.trans(k)), -float("inf"))
+                else:
+                    k, v = tl.load(k_ptr + offset + kv_index), tl.load(v_ptr + offset + kv_index)
+                    scores = tl.dot(q, tl.trans(k))
+                if FOLDS and tile % CHUNK_TILES == 0 and tile > 0:
+                    folded = _fold(folded, (highest, tl.max(total, 1), weighted))
+                    highest = tl.full((ROWS,), _NO_SCORE, tl.float32)  # so that `decay` wipes the rest
+                new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
+                weights = tl.exp2(tl.fma(scores, scale, -new_highest[:, None])).to(v.dtype)
+                decay = tl.where(highest == _NO_SCORE, 0.0, tl.exp2(highest - new_highest))[:, None]
+                weighted = tl.dot(weights, v, weighted * decay)
+                total = tl.dot(weights, ones, total * decay)
+                highest = new_highest
 
-    state = highest, tl.max(total, 1), weighted
-    if FOLDS:
-        highest, denominator, weighted = _fold(folded, state)
-        tl.store(out_ptr + q_row[:, None] * SIZE + column, _divide(weighted, denominator), inside[:, None])
-        tl.store(norms_ptr + head * tokens + start + query, (highest + tl.log2(denominator)) * _LN_2, inside)
-    else:
-        _store_state(out_ptr, norms_ptr, (end - 1) // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
+        state = highest, tl.max(total, 1), weighted
+        if FOLDS:
+            highest, denominator, weighted = _fold(folded, state)
+            tl.store(out_ptr + q_row[:, None] * SIZE + column, _divide(weighted, denominator), inside[:, None])
+            tl.store(norms_ptr + head * tokens + start + query, (highest + tl.log2(denominator)) * _LN_2, inside)
+        else:
+            _store_state(out_ptr, norms_ptr, begin // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["lengths_ptr"])
