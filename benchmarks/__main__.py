@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from benchmarks.against_vllm import against_vllm
 from benchmarks.decode import decode, transformers_generate, weights
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
@@ -15,7 +16,7 @@ from benchmarks.training import rl_step, training
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 
-_ALL = [quantizer, experts, decode, weights, training, rl_step, transformers_generate, stock_megatron]
+_ALL = [against_vllm, quantizer, experts, decode, weights, training, rl_step, transformers_generate, stock_megatron]
 
 
 def main() -> None:

@@ -60,7 +60,7 @@ def test_grouped_gemms_with_an_idle_expert(backend, device, counts):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
-@pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128), (4, 128, 192)], ids=str)
 def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, scheme, shape):
     experts, outputs, inputs = shape
     device = hopper.device
@@ -72,7 +72,7 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, sche
     decoded = formats.unscaled(q).bfloat16().view(shape)
     x = formats.unscaled(hopper.quantize(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
     whole = hopper.grouped_matmul(x, decoded, offsets_of([600] * experts, device)).view(experts, 600, -1)
-    for count in (1, 4, 5, 8, 9, 20, 100, 600):
+    for count in (1, 4, 5, 8, 9, 16, 17, 100, 600):
         rows, offsets = (x.view(experts, 600, -1)[:, :count].flatten(0, 1), offsets_of([count] * experts, device))
         assert_same_bits(packed(rows.contiguous(), offsets), whole[:, :count].flatten(0, 1))
         assert_same_bits(hopper.grouped_matmul(rows.contiguous(), decoded, offsets), whole[:, :count].flatten(0, 1))

@@ -5,6 +5,7 @@ they check the kernels too.
 """
 
 from dataclasses import replace
+from itertools import batched
 
 import numpy as np
 import pytest
@@ -161,5 +162,5 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world):
     assert batches >= set(range(1, 300))
     hits = sampler.generate([Request(groups[0][0].tokens + prompt(700), [4, 5], 9)])
     assert [completion.prefilled for completion in hits[0]] == [701, 1]
-    for some in (groups[:2], groups[2:], groups[2:3], hits):
+    for some in (groups[:2], groups[2:3], hits, *batched(groups[2:], 60)):
         assert largest_gap(model, some) == 0

@@ -23,7 +23,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: floa
         return _Attention.apply(q, k, v, sequences, scale)
     programs = len(sequences.lengths) * k.shape[1]
     shares = attention_shares(programs, most_chunks(sequences.pages)) if sequences.most_queries == 1 else 1
-    tile = attention_tile(most_rows(q, k, sequences), programs * shares)
+    tile = attention_tile(most_rows(q, k, sequences), programs, shares)
     if shares > 1:
         return attend_in_shares(q, k, v, sequences, scale, tile, shares)
     return attend(q, k, v, sequences, scale, tile)[0]

@@ -29,7 +29,7 @@ class HummingWeights(PackedWeights):
         return humming_gemm(
             layer_config=self._layer.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_schedule(-(-len(x) // self.shape[0]), self.shape[1], self.scheme),
+            tuning_config=_schedule(-(-len(x) // self.shape[0]), *self.shape[1:], self.scheme),
             inputs=x,
             expert_layout=offsets,
             **self.operands,
@@ -68,7 +68,7 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
 
 
 @cache
-def _schedule(rows_per_expert: int, outputs: int, scheme: Scheme) -> str:
+def _schedule(rows_per_expert: int, outputs: int, inputs: int, scheme: Scheme) -> str:
     """Choose tiles. No schedule splits the inner dimension, so all of them give the same bits."""
     largest = 176 if isinstance(scheme, NVFP4Scheme) else 128  # what fits in shared memory
     rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), largest)
@@ -80,6 +80,12 @@ def _schedule(rows_per_expert: int, outputs: int, scheme: Scheme) -> str:
         "num_stages": 4,
         "use_pdl": True,
     }
+    if rows == 8 and isinstance(scheme, NVFP4Scheme):  # decoding, which only waits for the weights
+        short_rows = {"block_shape": (8, 128, 128), "warp_shape": (8, 32, 128), "num_stages": 3, "num_ctas_per_sm": 5}
+        long_rows = {"num_stages": 8, "num_ctas_per_sm": 4}
+        return json.dumps(
+            tiles | {"mma_type": "mma"} | (short_rows if inputs <= 1024 and inputs % 128 == 0 else long_rows)
+        )
     if rows <= 16:  # many small programs hide the memory's latency best
         return json.dumps(tiles | {"mma_type": "mma", "num_ctas_per_sm": 4})
     if rows == 32:

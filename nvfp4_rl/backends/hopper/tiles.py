@@ -5,7 +5,7 @@ from triton import cdiv
 from nvfp4_rl.backends.triton.attention import AttentionTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 
-_BUSY_PROGRAMS = 256  # of attention
+_PROCESSORS = 132
 
 # From the most to the least work per program, each with the fewest programs that it pays for.
 _MATMUL_TILES = {
@@ -13,8 +13,9 @@ _MATMUL_TILES = {
     MatmulTile(rows=64, columns=128, depth=128, warps=4, buffers=4): 120,
     MatmulTile(rows=64, columns=64, depth=128, warps=4, buffers=5): 64,
     MatmulTile(rows=64, columns=32, depth=256, warps=4, buffers=4): 64,
-    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4, prefetch=True): 64,
-    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6, prefetch=True): 0,
+    MatmulTile(rows=16, columns=128, depth=128, warps=4, buffers=4): 512,
+    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4): 64,
+    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6): 0,
 }
 
 
@@ -31,16 +32,23 @@ def matmul_tile(rows: int, columns: int) -> MatmulTile:
 
 def grouped_tile(rows: int, experts: int) -> MatmulTile | None:
     """Return None where the experts have so many rows that PyTorch's kernel is the faster."""
-    return MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4) if rows <= 8 * experts else None
+    if rows <= 8 * experts:
+        return MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)
+    if rows <= 16 * experts:
+        return MatmulTile(rows=32, columns=128, depth=128, warps=4, buffers=3)
+    return None
 
 
 def attention_shares(programs: int, chunks: int) -> int:
     """Return among how many programs a decoding sequence's chunks are dealt, so that few sequences fill the card."""
-    return min(cdiv(2 * _BUSY_PROGRAMS, programs), chunks)
+    return 1 if programs >= 256 else min(cdiv(1024, programs), chunks)
 
 
-def attention_tile(rows: int, programs: int) -> AttentionTile:
-    """A program that is alone on its processor reads further ahead."""
+def attention_tile(rows: int, programs: int, shares: int = 1) -> AttentionTile:
     if rows > 64:
         return AttentionTile(rows=128, warps=8, buffers=4)
-    return AttentionTile(rows=64, warps=4, buffers=6 if programs <= _BUSY_PROGRAMS // 2 else 3)
+    if programs * shares <= _PROCESSORS:  # a program that is alone on its processor reads further ahead
+        return AttentionTile(rows=64, warps=4, buffers=6)
+    if shares > 1 and rows <= 16:
+        return AttentionTile(rows=16, warps=2, buffers=5)
+    return AttentionTile(rows=64, warps=4, buffers=3)

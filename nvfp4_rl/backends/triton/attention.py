@@ -70,7 +70,7 @@ def attend_in_shares(
         SIZE=size,
         CHUNK=CHUNK,
         AT_ONCE=16,
-        num_warps=1,
+        num_warps=4,
         enable_fp_fusion=False,
         launch_pdl=True,
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.triton.overlap import await_inputs, prefetch
+from nvfp4_rl.backends.triton.overlap import await_inputs
 
 
 class MatmulTile(NamedTuple):
@@ -16,7 +16,6 @@ class MatmulTile(NamedTuple):
     depth: int
     warps: int
     buffers: int  # tiles that are read at a time, which Triton calls `num_stages`
-    prefetch: bool = False  # ask for the weights while the kernel before this one still runs
 
 
 def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None, tile: MatmulTile) -> Tensor:
@@ -34,7 +33,6 @@ def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None, t
         TILE_M=tile.rows,
         TILE_N=tile.columns,
         TILE_K=min(tile.depth, triton.next_power_of_2(depth)),
-        PREFETCH=tile.prefetch and depth % 8 == 0,  # it takes whole, aligned runs of 16 bytes
         num_warps=tile.warps,
         num_stages=tile.buffers,
         launch_pdl=True,
@@ -54,7 +52,6 @@ def _matmul_kernel(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     # Programs go down a band of 8 row tiles before they move right, so that they share operands in L2.
     band_programs = 8 * tl.cdiv(COLUMNS, TILE_N)
@@ -64,8 +61,6 @@ def _matmul_kernel(
     row = (8 * band + place % height) * TILE_M + tl.arange(0, TILE_M)
     column = (place // height) * TILE_N + tl.arange(0, TILE_N)
     weight_rows = weight_ptr + tl.minimum(column, COLUMNS - 1).to(tl.int64) * DEPTH
-    if PREFETCH:
-        prefetch(weight_rows, 2 * DEPTH)
     await_inputs()
     x_rows = x_ptr + tl.minimum(row, rows - 1).to(tl.int64) * DEPTH
     total = row_products(x_rows, weight_rows, DEPTH, TILE_K).to(out_ptr.dtype.element_ty)
