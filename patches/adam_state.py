@@ -1,17 +1,26 @@
-"""Without Transformer Engine or apex, Megatron-Core 0.21 cannot restore its distributed optimizer.
+"""Megatron-Core 0.21 cannot save its distributed optimizer before the first update, nor always restore it.
 
-It needs a step count to build the template that it loads into, and a new `torch.optim.AdamW` has none.
-After loading, it gives all parameters the same step tensor, which Adam then advances once for each.
+Without Transformer Engine or apex, it needs a step count to build the template that it loads into, and a new Adam has
+none. After loading, it gives all parameters the same step tensor, which Adam then advances once for each.
 """
 
 import torch
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
 
 def apply(adam: torch.optim.Optimizer) -> None:
     """Give every parameter a state, with a step count of its own. Call before and after loading."""
+    if isinstance(adam, HybridDeviceOptimizer):
+        for on_one_device in adam.sub_optimizers:
+            apply(on_one_device)
+        adam._sync_sub_optimizers_state_to_hdo()
+        return
+    if getattr(adam, "master_weights", False):  # Transformer Engine's precision-aware Adam has formats of its own
+        return
     for group in adam.param_groups:
         for parameter in group["params"]:
             state = adam.state[parameter]
             for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
                 state[moment] = torch.zeros_like(parameter)
-            state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)
+            if isinstance(adam, torch.optim.Adam):  # the others count steps by parameter group
+                state["step"] = torch.tensor(float(state.get("step", 0)), device=parameter.device)

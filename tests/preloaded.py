@@ -1,6 +1,7 @@
 """What a process imports once, before it forks those that run jobs on the CPU."""
 
 import gc
+import os
 from importlib import import_module
 
 from nvfp4_rl.patches import cpu_without_fused
@@ -14,6 +15,7 @@ MODULES = (
     "torch.utils.tensorboard",
 )
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA, and libraries would try if they saw a GPU
 cpu_without_fused.apply()
 for name in MODULES:
     import_module(name)

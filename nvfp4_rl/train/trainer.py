@@ -134,9 +134,7 @@ class Trainer:
 
     def load(self, folder: Path, with_optimizer: bool = True) -> None:
         """Call after loading the policy's weights."""
-        template = self._sharded_state(loading=True)
-        if not with_optimizer:
-            del template["optimizer"]
+        template = self._sharded_state(loading=True, with_optimizer=with_optimizer)
         state = dist_checkpointing.load(template, str(folder))
         if "value_head" in template:
             self.model.value_head.data.copy_(state["value_head"])
@@ -168,17 +166,19 @@ class Trainer:
             decay = settings.weight_decay * group["wd_mult"]
             group.update(lr=lr, weight_decay=decay, betas=settings.betas, eps=settings.eps)
 
-    def _sharded_state(self, loading: bool) -> dict[str, Any]:
+    def _sharded_state(self, loading: bool, with_optimizer: bool = True) -> dict[str, Any]:
         parameters = sharded_parameters(self.model)
-        metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self.model.pg_collection.dp_cp}
-        optimizer = without_stubs(self.optimizer)
-        state = {"optimizer": optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)}
-        return state | {name: shard for name, shard in parameters.items() if name == "value_head"}
+        state = {name: shard for name, shard in parameters.items() if name == "value_head"}
+        if with_optimizer:  # asking for a template can fill the moments with anything
+            metadata = {"distrib_optim_sharding_type": "dp_reshardable", "dp_cp_group": self.model.pg_collection.dp_cp}
+            optimizer = without_stubs(self.optimizer)
+            state["optimizer"] = optimizer.sharded_state_dict(parameters, is_loading=loading, metadata=metadata)
+        return state
 
     def _prepare_adams(self) -> None:
         for adam in (part.optimizer for part in parts_of(self.optimizer)):
+            adam_state.apply(adam)
             if isinstance(adam, torch.optim.Adam):  # Megatron's choice without Transformer Engine or apex
-                adam_state.apply(adam)
                 for group in adam.param_groups:
                     group["fused"] = True
 

@@ -44,8 +44,9 @@ def add_grouped_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, offsets:
         INPUTS=inputs,
         TILE_OUT=128,
         TILE_IN=128,
-        TILE_ROWS=64,
+        TILE_ROWS=32,
         num_warps=4,
+        num_stages=4,
     )
 
 
