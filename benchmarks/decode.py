@@ -65,7 +65,7 @@ def weights(world: World) -> Iterator[Row]:
     def update() -> None:
         for layer in sampler.model.decoder.layers:
             for trained, sampling in zip(source.children(), layer.mlp.experts.children(), strict=True):
-                trained.requantize()
+                trained.refresh()
                 sampling.packed.load(trained.quantized)
 
     yield {"quantize and load, s": wall_seconds(update), "sampler's weights, flagship policy, GiB": size / GIB}

@@ -54,7 +54,7 @@ class Subject:
         spec = model_spec(recipe)
         blueprint = Blueprint(spec, resolve(recipe.precision, spec), world.device, exact=False, recompute=True)
         model = build_model(recipe, blueprint, world, model_folder(recipe))
-        model.requantize()
+        model.refresh()
         projections = {weight: module for weight, module in model.named_weights() if weight.kind == "routed"}
         return cls(recipe, world, load_chat(recipe, spec), model, projections, problems)
 
@@ -90,7 +90,7 @@ class Subject:
             quantized.quantization = how
             if how.weights != quantized.packed.scheme:
                 quantized.packed = quantized.backend.packed_weights(quantized.shape, how.weights)
-                quantized.requantize()
+                quantized.refresh()
             self.model.set_submodule(place, quantized)
 
     @torch.no_grad()

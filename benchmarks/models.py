@@ -38,7 +38,7 @@ def random_model(world: World, config: dict[str, Any], precision: Precision) -> 
     model = LanguageModel(blueprint(world, config, precision), world.pg_collection)
     model.initialize(seed=0)
     spread_routing(model.embedding.word_embeddings.weight)
-    model.requantize()
+    model.refresh()
     return model
 
 

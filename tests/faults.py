@@ -118,11 +118,11 @@ def fail_to_write():
     Trainer.save = save
 
 
-def never_requantize():
+def never_refresh():
     from nvfp4_rl.model.projection import QuantizedProjection
 
-    requantize = QuantizedProjection.requantize
-    QuantizedProjection.requantize = lambda linear: requantize(linear) if linear.quantized is None else None
+    refresh = QuantizedProjection.refresh
+    QuantizedProjection.refresh = lambda linear: refresh(linear) if linear.quantized is None else None
 
 
 def lose_the_experts_gradients():

@@ -73,7 +73,7 @@ def blueprint_for(world, config=QWEN3, precision=MIXED, **options):
 def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
     model = LanguageModel(blueprint_for(world, config, precision, **options), world.pg_collection)
     model.initialize(seed)
-    model.requantize()
+    model.refresh()
     return model
 
 

@@ -10,7 +10,7 @@ from nvfp4_rl.backends.operands import PAGE, Sequences
 from nvfp4_rl.engine.inputs import Inputs
 from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.engine.scheduler import Step, Work
-from nvfp4_rl.model.batch import Batch
+from nvfp4_rl.model.batch import Batch, to_device
 from nvfp4_rl.model.language_model import LanguageModel
 
 
@@ -75,8 +75,9 @@ class Executor:
         return launched.drawn[:, : len(launched.work)].tolist()
 
     def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
-        pages = self.cache.unflatten(2, (-1, PAGE))
-        pages[:, :, targets] = pages[:, :, sources]
+        read, written = to_device(np.array([sources, targets]), self._device)
+        for layer in self.cache.unflatten(2, (-1, PAGE)):  # one at a time, since the pages pass through a temporary
+            layer[:, written] = layer[:, read]
         if self._routes is not None:
             routes = self._routes.reshape(-1, PAGE, *self._routes.shape[1:])
             routes[targets] = routes[sources]
@@ -99,7 +100,7 @@ class Executor:
 
     def _forward(self, inputs: Inputs) -> Outputs:
         model = self._model
-        given = inputs.device
+        given = inputs.on_device
         sequences = Sequences(given.starts, given.lengths, inputs.queries, given.pages)
         chosen: list[Tensor] | None = None if self._routes is None else []
         hidden = model(Batch(given.tokens, given.positions, sequences, self.cache, given.slots, chosen=chosen))

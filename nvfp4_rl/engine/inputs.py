@@ -1,7 +1,7 @@
 """The inputs of one sampler pass, laid out in a single buffer so that one copy takes them to the GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -31,30 +31,30 @@ class Inputs:
     """Fields on the host, and their twins on the device. Unfilled rows are harmless one-token sequences."""
 
     def __init__(self, tokens: int, sequences: int, pages: int, device: torch.device) -> None:
-        sizes = [
-            2 * sequences,
-            sequences,
-            sequences,
-            tokens,
-            tokens,
-            tokens,
-            sequences + 1,
-            sequences,
-            sequences * pages,
-        ]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32)
-        self._device = torch.empty_like(self._host, device=device)
-        host, self.device = (_split(buffer, sizes, pages) for buffer in (self._host, self._device))
-        self._fields = Fields(*(getattr(host, field.name).numpy() for field in fields(host)))
+        sizes = {
+            "seeds": 2 * sequences,
+            "temperatures": sequences,
+            "rows": sequences,
+            "tokens": tokens,
+            "positions": tokens,
+            "slots": tokens,
+            "starts": sequences + 1,
+            "lengths": sequences,
+            "pages": sequences * pages,
+        }
+        self._host_buffer = torch.zeros(sum(sizes.values()), dtype=torch.int32)
+        self._device_buffer = torch.empty_like(self._host_buffer, device=device)
+        self._on_host = Fields(**{name: part.numpy() for name, part in _split(self._host_buffer, sizes).items()})
+        self.on_device = Fields(**_split(self._device_buffer, sizes))
         self.queries: list[int] = []
 
     @property
     def slots(self) -> np.ndarray:
-        return self._fields.slots
+        return self._on_host.slots
 
     def fill(self, work: Sequence[Work], drawn: Tensor | None) -> None:
-        """`drawn` are the tokens, if only the device knows them yet."""
-        host = self._fields
+        """For a step that is scheduled ahead, the completions lack their tokens yet, and `drawn` has them."""
+        host = self._on_host
         used = len(work)
         counts = np.ones_like(host.lengths)
         counts[:used] = [each.end - each.start for each in work]
@@ -75,11 +75,16 @@ class Inputs:
         host.temperatures[:used] = [each.completion.request.temperature for each in work]
         self.queries = counts.tolist()
         # A pinned copy of its own, since the next `fill` may come before the device has read this one.
-        self._device.copy_(self._host.pin_memory() if self._device.is_cuda else self._host, non_blocking=True)
+        source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer
+        self._device_buffer.copy_(source, non_blocking=True)
         if drawn is not None:
-            self.device.tokens[:used] = drawn
+            self.on_device.tokens[:used] = drawn
 
 
-def _split(buffer: Tensor, sizes: list[int], pages: int) -> Fields[Tensor]:
-    seeds, temperatures, *plain, table = buffer.split(sizes)
-    return Fields(seeds.view(torch.int64), temperatures.view(torch.float32), *plain, table.view(-1, pages))  # type: ignore[call-arg]
+def _split(buffer: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
+    parts = dict(zip(sizes, buffer.split(list(sizes.values())), strict=True))
+    return parts | {
+        "seeds": parts["seeds"].view(torch.int64),
+        "temperatures": parts["temperatures"].view(torch.float32),
+        "pages": parts["pages"].view(sizes["lengths"], -1),
+    }

@@ -85,7 +85,7 @@ class Sampler:
         finished = self._add_tokens(current, self.version)
         for completion in finished:
             self.scheduler.remove(completion)
-        if not self.scheduler.running:
+        if not self.scheduler.running:  # the pass ahead has only finished rows, and later passes overwrite its keys
             self._ahead = None
         return finished
 

@@ -48,10 +48,13 @@ class Scheduler:
         self.pages = Pages(pages)
         self.preemptions = 0
         self._max_batch = max_batch
+        self._short_of_pages = False  # the first in line cannot start before a running sequence ends
 
     def add(self, request: Request) -> list[Completion]:
         if not request.prompt:
             raise UserError("a prompt has no tokens, so there is nothing to continue.")
+        if request.max_tokens < 1:
+            raise UserError(f"a response needs room for a token, and its limit is {request.max_tokens}.")
         if pages_for(needed := len(request.prompt) + request.max_tokens - 1) > self.pages.count:
             raise UserError(
                 f"a prompt and its response need up to {needed} tokens of cache, "
@@ -79,8 +82,8 @@ class Scheduler:
 
     def schedule_ahead(self, pending: list[Work]) -> Step | None:
         """Return the step after one whose tokens are not known yet, if it is one more token for the same rows."""
-        has_place = len(self.running) < self._max_batch
-        if (self.waiting and has_place) or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
+        may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_pages
+        if may_admit or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
             return None
         full = [each for each in pending if each.end == len(each.pages) * PAGE]
         if len(full) > self.pages.unused:
@@ -98,9 +101,11 @@ class Scheduler:
 
     def remove(self, completion: Completion) -> None:
         state = self.running.pop(completion)
-        if state.reusable:  # its last token may be in a step ahead, which may be dropped
+        if state.reusable:
+            # Not its last token, which may be in a step ahead that is dropped.
             self.pages.remember(completion.tokens[:-1][: state.computed], state.pages)
         self.pages.release(state.pages)
+        self._short_of_pages = False
 
     def forget(self) -> None:
         """Let no later sequence use what the cache holds now."""
@@ -137,6 +142,7 @@ class Scheduler:
             needed = pages_for(len(completion.tokens)) - len(found.whole) + self.pages.unused_among(found.whole)
             # One spare page for each sequence keeps a newcomer from being preempted at once.
             if self.pages.unused < needed + places:
+                self._short_of_pages = not next_step
                 break
             self.waiting.popleft()
             if found.partial in unwritten:
@@ -177,6 +183,9 @@ class Scheduler:
 
 
 def _goes_on(work: Work) -> bool:
-    """Whether the token that the device draws is the sequence's next input, unless it stops the sequence."""
+    """Whether the token that the device draws is the sequence's next input, unless it stops the sequence.
+
+    With top-k or top-p it is not: the sampler draws again afterwards.
+    """
     request = work.completion.request
     return work.draws and len(work.completion.logprobs) + 1 < request.max_tokens and not request.narrowing

@@ -39,7 +39,7 @@ def build_model(
 
 def freeze(model: LanguageModel) -> LanguageModel:
     model.requires_grad_(False)
-    model.requantize()
+    model.refresh()
     return model
 
 

@@ -88,7 +88,7 @@ def check_gradients(trainer: Trainer) -> None:
     whole = {weight.name: module.weight for weight, module in replica.named_weights()}
     for name, (values,) in gather_weights(model, model.blueprint.plan.unquantized()):
         whole[name].data.copy_(values)
-    replica.requantize()
+    replica.refresh()
     hidden = replica(pack([sample.tokens[:-1] for sample in samples], world.device))[:, 0]
     targets = to_device(np.concatenate([sample.tokens[1:] for sample in samples]), world.device)
     replica.logprobs(hidden, targets, trainer.passes.temperature)[0].sum().backward()

@@ -83,11 +83,11 @@ class LanguageModel(GPTModel):
         share = self.blueprint.spec.moe.experts // group.size()
         return range(group.rank() * share, (group.rank() + 1) * share)
 
-    def requantize(self) -> None:
+    def refresh(self) -> None:
         """Quantize the expert weights that may have changed."""
         for module in self.modules():
             if isinstance(module, QuantizedProjection) and (module.weight.requires_grad or module.quantized is None):
-                module.requantize()
+                module.refresh()
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:

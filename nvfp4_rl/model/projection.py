@@ -130,7 +130,7 @@ class QuantizedProjection(TrainableProjection):
         """Each expert has one FP32 scale, so gate and up share theirs."""
         return self.backend.quantize(self.weight.data.flatten(0, 1), self.quantization.weights, self.shape[0])
 
-    def requantize(self) -> None:
+    def refresh(self) -> None:
         self.quantized = self.quantize_weights()
         self.packed.load(self.quantized)
 

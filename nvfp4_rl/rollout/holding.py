@@ -23,16 +23,20 @@ class Announcer:
         world = self._world
         if world.size > 1:
             own = [_mapped(group, lambda trajectory: trajectory.held_by(world.rank)) for group in own]
-        by_rank = world.gather([[_posing(_mapped(group, Trajectory.without_bulk), Problem("")) for group in own]])
+        outlines = [_mapped(group, Trajectory.without_bulk) for group in own]
+        by_rank = world.gather([[_with_problem(outline, Problem("")) for outline in outlines]])
         by_rank[world.rank] = own
-        groups = [_posing(group, self._problems[group.assignment.key]) for part in by_rank for group in part]
+        groups = [_with_problem(group, self._problems[group.assignment.key]) for part in by_rank for group in part]
         for key in {group.assignment.key for group in groups}:
             del self._problems[key]
         return groups
 
 
 def on_first_rank[T](world: World, holders: Sequence[int | None], make: Callable[[int], T]) -> list[T]:
-    """Call `make` with each place in `holders`, on that holder. Only rank 0 gets the results, in order."""
+    """Call `make` with each place in `holders`, on that holder. Only rank 0 gets the results, in order.
+
+    What has no holder is on every rank, and rank 0 makes it.
+    """
     made = [(place, make(place)) for place, holder in enumerate(holders) if (holder or 0) == world.rank]
     if any(holders):
         made = world.exchange((0, pair) for pair in made)
@@ -44,5 +48,5 @@ def _mapped(group: Group, change: Callable[[Trajectory], Trajectory]) -> Group:
     return Group(group.assignment, list(map(change, group.trajectories)), failures)
 
 
-def _posing(group: Group, problem: Problem) -> Group:
+def _with_problem(group: Group, problem: Problem) -> Group:
     return replace(group, assignment=replace(group.assignment, problem=problem))

@@ -30,9 +30,9 @@ def update_sampler(
 
 @torch.no_grad()
 def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]]]) -> None:
-    holders = {weight.name: module for weight, module in model.named_weights()}
+    modules = {weight.name: module for weight, module in model.named_weights()}
     for name, parts in weights:
-        module = holders[name]
+        module = modules[name]
         if isinstance(module, PackedProjection):
             module.load(parts)
         else:
@@ -46,14 +46,14 @@ def gather_weights(
     """Yield every whole parameter on every rank, in the format that `plan` gives it."""
     # Not under `torch.no_grad`, whose wrapper would hold each parameter until the next one is gathered.
     groups = trained.pg_collection
-    holders = {weight.name: module for weight, module in trained.named_weights()}
+    modules = {weight.name: module for weight, module in trained.named_weights()}
     layers = stage_of_each_layer(len(trained.blueprint.spec.layers), groups.pp.size(), vars(trained.config))
     for name, choice in plan.choices.items():
         if name in skipped:
             continue
         owner = choice.weight.stage(layers)
         if owner == groups.pp.rank():
-            parts = _local_parts(trained.blueprint.backend, holders[name], _scheme(choice, plan))
+            parts = _local_parts(trained.blueprint.backend, modules[name], _scheme(choice, plan))
         else:
             parts = empty_parts(choice, plan, trained.blueprint, groups.ep.size())
         if groups.pp.size() > 1:

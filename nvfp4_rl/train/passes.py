@@ -68,8 +68,9 @@ class Passes:
         for rank, its_bins in enumerate(self.world.gather([bins])):
             wanted = [number for members in its_bins for number in members]
             addressed += [(rank, (number, samples[number])) for number in wanted if holders[number] == self.world.rank]
-            if holders[0] == self.world.rank and 0 not in wanted and not all(its_bins):
-                addressed.append((rank, (0, filler(samples[0]))))  # all that an empty micro-batch takes of it
+            needs_filler = not all(its_bins) and 0 not in wanted  # an empty micro-batch runs a stub of sample 0
+            if needs_filler and holders[0] == self.world.rank:
+                addressed.append((rank, (0, filler(samples[0]))))
         arrived = dict(self.world.exchange(addressed))
         return [arrived.get(number, sample) for number, sample in enumerate(samples)]
 

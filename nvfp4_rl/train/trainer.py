@@ -57,7 +57,7 @@ class Trainer:
         self.guard = GradientGuard(settings)
         self.updates = 0  # that have changed the weights
         self._prepare_adams()
-        model.requantize()
+        model.refresh()
 
     @property
     def optimizer_name(self) -> str:
@@ -79,7 +79,7 @@ class Trainer:
             self._clip(grad_norm)
             self.optimizer.step_with_ready_grads()  # `step` would prepare the gradients and take their norm again
             self.updates += 1
-            self.model.requantize()
+            self.model.refresh()
         return statistics | {"grad_norm": grad_norm, "skipped": skipped, "spike": verdict.spike}
 
     def accumulate(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
@@ -143,7 +143,7 @@ class Trainer:
             self._prepare_adams()
         else:
             self.optimizer.reload_model_params()
-        self.model.requantize()
+        self.model.refresh()
 
     def _clip(self, grad_norm: float) -> None:
         if not self.settings.clip_grad:

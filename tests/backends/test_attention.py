@@ -64,7 +64,8 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))
         assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
-        assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
+        if isinstance(backend, Reference):  # Hopper has no other attention
+            assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
 
 
 @HEADS

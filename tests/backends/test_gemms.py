@@ -59,6 +59,19 @@ def test_grouped_gemms_with_an_idle_expert(backend, device, counts):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (1, 512, 128), (4, 128, 200)], ids=str)
+def test_both_kernels_for_bf16_experts_give_the_same_bits(hopper, shape):
+    """Full mantissas, since sums of 4-bit values are often exact in any order."""
+    experts, _, inputs = shape
+    device = hopper.device
+    weights, x = randn(*shape, device=device).detach(), randn(experts, 300, inputs, device=device).detach()
+    whole = hopper.grouped_matmul(x.flatten(0, 1), weights, offsets_of([300] * experts, device)).view(experts, 300, -1)
+    for count in (1, 8, 9, 16, 17):
+        rows, offsets = x[:, :count].flatten(0, 1).contiguous(), offsets_of([count] * experts, device)
+        assert_same_bits(hopper.grouped_matmul(rows, weights, offsets), whole[:, :count].flatten(0, 1))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
 @pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128), (4, 128, 192)], ids=str)
 def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, scheme, shape):

@@ -115,7 +115,7 @@ def test_a_nan_weight_stops_the_sampler(world):
     model = random_model(world)
     sampler = sampler_for(world, model)
     model.decoder.layers[0].mlp.experts.linear_fc2.weight.data[:, 0, 0] = torch.nan
-    model.requantize()
+    model.refresh()
     update_sampler(sampler, model, 1)
     with pytest.raises(FloatingPointError, match="not finite"):
         sampler.generate([Request([1, 2], [0], 3)])

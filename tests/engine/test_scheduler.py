@@ -122,6 +122,21 @@ def test_unused_pages_go_least_recently_used_and_last_of_a_sequence_first():
     assert [prefilled(1, 128), prefilled(2, 128), prefilled(3, 64), prefilled(1, 128)] == [128, 128, 64, 64]
 
 
+def test_it_runs_ahead_while_a_request_waits_for_pages():
+    simulation = Simulation(pages=2, max_batch=4, budget=8192, runs_ahead=True)
+    first, second = (simulation.scheduler.add(Request([token] * 70, [0], 5))[0] for token in (1, 2))
+    simulation.step()
+    assert simulation.ahead and list(simulation.scheduler.waiting) == [second]
+    for _ in range(5):
+        simulation.step()
+    assert (len(first.response), len(second.response)) == (5, 1)
+
+
+def test_a_request_for_no_tokens_is_refused():
+    with pytest.raises(UserError, match="its limit is 0"):
+        Scheduler(pages=2, max_batch=4).add(Request([1], [0], 0))
+
+
 def test_a_request_that_can_never_fit_is_refused():
     with pytest.raises(UserError, match=r"129 tokens of cache, and rollout\.cache_tokens gives 128"):
         Scheduler(pages=2, max_batch=4).add(Request([1] * 100, [0], 30))

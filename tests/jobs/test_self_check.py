@@ -36,7 +36,7 @@ def test_it_passes_with_only_the_experts_trained_and_again_in_the_same_folder(tm
     [
         (faults.miscompute_in_the_sampler, "the largest gap"),
         (faults.lose_the_experts_gradients, "stayed the same, such as model.layers.0.mlp.experts"),
-        (faults.never_requantize, "the packed bytes of model.layers.0.mlp.experts"),
+        (faults.never_refresh, "the packed bytes of model.layers.0.mlp.experts"),
         (faults.forget_the_optimizer, "a checkpoint did not give back"),
     ],
 )

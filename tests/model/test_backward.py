@@ -19,7 +19,7 @@ def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, re
     model = random_model(world, precision=Precision(four_over_six="none", backward=backward))
     linear = model.decoder.layers[0].mlp.experts.linear_fc1
     linear.weight.data.zero_()[2, 0, :2] = torch.tensor([6, 2.25])
-    linear.requantize()
+    linear.refresh()
     x = torch.zeros(1, 128, dtype=torch.bfloat16, device=world.device)
     x[0, :2] = torch.tensor([6, 4.75])
     dispatch = Dispatch(linear.backend, torch.tensor([[2]], device=world.device), 4, world.pg_collection.ep)

@@ -21,7 +21,7 @@ def test_the_estimate_is_near_the_kl_of_quantizing_each_projection_alone(world):
     def build(precision):
         model = random_model(world, config, precision)
         model.decoder.layers[1].mlp.experts.linear_fc2.weight.data *= 0.2
-        model.requantize()
+        model.refresh()
         return model.requires_grad_(False)
 
     model = build(Precision())

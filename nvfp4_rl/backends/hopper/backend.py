@@ -52,7 +52,7 @@ class Hopper(Backend):
         torch.addmm(total, grad.T, x, out_dtype=torch.float32, out=total)
 
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-        """PyTorch does not promise that its kernel is exact. On Hopper it is, and the tests hold it to that."""
+        """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
         if not len(x):
             return x.new_empty(0, weights.shape[1])
         if tile := grouped_tile(len(x), len(weights)):

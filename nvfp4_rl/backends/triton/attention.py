@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Sequences
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 
 CHUNK = 512  # keys
 
@@ -59,12 +59,12 @@ def attend_in_shares(
     tokens, heads, size = q.shape
     chunks = most_chunks(sequences.pages)
     weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
-    norms = weighted.new_empty(chunks, tokens, heads, 2)
-    _launch(q, k, v, sequences, scale, tile, shares, weighted, norms)
+    sums = weighted.new_empty(chunks, tokens, heads, 2)
+    _launch(q, k, v, sequences, scale, tile, shares, weighted, sums)
     out = torch.empty_like(q)
     _fold_kernel[(tokens, heads)](
         weighted_ptr=weighted,
-        norms_ptr=norms,
+        sums_ptr=sums,
         lengths_ptr=sequences.lengths,
         out_ptr=out,
         SIZE=size,
@@ -86,7 +86,7 @@ def _launch(
     tile: AttentionTile,
     shares: int,
     out: Tensor,
-    norms: Tensor,
+    sums: Tensor,
 ) -> None:
     tokens, heads, size = q.shape
     kv_heads = k.shape[1]
@@ -99,7 +99,7 @@ def _launch(
         lengths_ptr=sequences.lengths,
         pages_ptr=pages,
         out_ptr=out,
-        norms_ptr=norms,
+        sums_ptr=sums,
         scale=scale * math.log2(math.e),
         tokens=tokens,
         pages_stride=0 if pages is None else pages.stride(0),
@@ -129,7 +129,7 @@ def _attention_kernel(
     lengths_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
     pages_stride: tl.tensor,
@@ -141,7 +141,11 @@ def _attention_kernel(
     CHUNK_TILES: tl.constexpr,
     FOLDS: tl.constexpr,
 ) -> None:
-    """A program's rows share a key/value head. It writes outputs and log-sums if it `FOLDS`, or else chunks' states."""
+    """A program's rows share a key/value head.
+
+    If it `FOLDS`, it writes outputs to `out` and the logs of their denominators to `sums`. If not, it writes each
+    chunk's state: the weighted values to `out`, and the highest score and the sum of weights to `sums`.
+    """
     await_inputs()
     HEADS: tl.constexpr = KV_HEADS * QUERIES
     kv_head = tl.program_id(0) % KV_HEADS
@@ -203,15 +207,15 @@ def _attention_kernel(
         if FOLDS:
             highest, denominator, weighted = _fold(folded, state)
             tl.store(out_ptr + q_row[:, None] * SIZE + column, _divide(weighted, denominator), inside[:, None])
-            tl.store(norms_ptr + head * tokens + start + query, (highest + tl.log2(denominator)) * _LN_2, inside)
+            tl.store(sums_ptr + head * tokens + start + query, (highest + tl.log2(denominator)) * _LN_2, inside)
         else:
-            _store_state(out_ptr, norms_ptr, begin // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
+            _store_state(out_ptr, sums_ptr, begin // CHUNK_TILES * tokens * HEADS + q_row, state, inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["lengths_ptr"])
 def _fold_kernel(
     weighted_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     out_ptr: tl.tensor,
     SIZE: tl.constexpr,
@@ -228,8 +232,8 @@ def _fold_kernel(
         for step in tl.static_range(AT_ONCE):  # unrolled, so that the loads overlap
             exists = first + step < chunks
             place = (first + step) * rows + row
-            highest = tl.load(norms_ptr + place * 2, exists, _NO_SCORE)
-            total = tl.load(norms_ptr + place * 2 + 1, exists, 0.0)
+            highest = tl.load(sums_ptr + place * 2, exists, _NO_SCORE)
+            total = tl.load(sums_ptr + place * 2 + 1, exists, 0.0)
             weighted = tl.load(weighted_ptr + place[:, None] * SIZE + column, exists, 0.0)
             folded = _fold(folded, (highest, total, weighted))
     _, denominator, weighted = folded
@@ -256,11 +260,11 @@ def _fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _store_state(
-    weighted_ptr: tl.tensor, norms_ptr: tl.tensor, place: tl.tensor, state: tl.tuple, inside: tl.tensor
+    weighted_ptr: tl.tensor, sums_ptr: tl.tensor, place: tl.tensor, state: tl.tuple, inside: tl.tensor
 ) -> None:
     highest, total, weighted = state
-    tl.store(norms_ptr + place * 2, highest, inside)
-    tl.store(norms_ptr + place * 2 + 1, total, inside)
+    tl.store(sums_ptr + place * 2, highest, inside)
+    tl.store(sums_ptr + place * 2 + 1, total, inside)
     size: tl.constexpr = weighted.shape[1]
     tl.store(weighted_ptr + place[:, None] * size + tl.arange(0, size), weighted, inside[:, None])
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 from nvfp4_rl.backends.triton.linear import MatmulTile, row_products
-from nvfp4_rl.backends.triton.overlap import await_inputs
 
 
 def grouped_matmul(x: Tensor, weights: Tensor, offsets: Tensor, tile: MatmulTile) -> Tensor:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 
 
 class MatmulTile(NamedTuple):

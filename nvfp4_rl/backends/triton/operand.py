@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import RowWeights, Scaled
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, round_e2m1
 from nvfp4_rl.backends.triton.swiglu import activate
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 

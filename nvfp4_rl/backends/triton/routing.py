@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import ExpertRows
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 
 _TAKEN = tl.constexpr(-(2**31))  # the key of an expert that cannot be chosen
 _SORT_SIZES = {128: (128, 1), 2048: (512, 4)}  # up to this many choices: lanes, warps

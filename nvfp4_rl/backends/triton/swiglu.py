@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
-from nvfp4_rl.backends.triton.overlap import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs
 
 _LANES = 1024
 
