@@ -4,7 +4,9 @@ import torch
 import transformers
 
 from nvfp4_rl.config.precision import Precision
+from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.families.adapters import adapters_of
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -65,14 +67,32 @@ MIXTRAL = {
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
 
-def blueprint_for(world, config=QWEN3, precision=MIXED, **options):
+def blueprint_for(world, config=QWEN3, precision=MIXED, lora=None, **options):
     spec = describe(config)
-    return Blueprint(spec, resolve(precision, spec), world.device, **options)
+    return Blueprint(
+        spec, resolve(precision, spec), world.device, adapters=adapters_of(spec, lora or Lora()), **options
+    )
 
 
 def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
     model = LanguageModel(blueprint_for(world, config, precision, **options), world.pg_collection)
     model.initialize(seed)
+    model.refresh()
+    return model
+
+
+def adapted_model(world, config=QWEN3, precision=MIXED, share_factors=True, **options):
+    """With an update that is not 0, and the same under any layout."""
+    lora = Lora(rank=8, alpha=16, share_factors=share_factors)
+    model = LanguageModel(blueprint_for(world, config, precision, lora, **options), world.pg_collection)
+    model.initialize(0)
+    model.initialize_adapters(0)
+    model.requires_grad_(False)
+    experts = model.local_experts()
+    for _, adapter in model.named_adapters():
+        whole = torch.randn(adapter.factors.b, generator=torch.Generator().manual_seed(0)) * 0.1
+        adapter.lora_b.copy_(whole if len(whole) == 1 else whole[experts.start : experts.stop])
+        adapter.requires_grad_()
     model.refresh()
     return model
 

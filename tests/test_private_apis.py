@@ -36,7 +36,7 @@ HOMES = {
     "grad_data": "train/megatron_internals.py",
     "grad_added_to_main_grad": "backends/gradients.py",
     "zero_out_wgrad": "backends/gradients.py",
-    "allreduce": "model/projection.py",  # tests/train/test_layouts.py
+    "allreduce": "backends/gradients.py",  # tests/train/test_layouts.py
     "ProcessGroupNCCL": "distributed/transport.py",
     "ProcessGroupGloo": "distributed/transport.py",  # tests/jobs/test_overlap.py
     "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py

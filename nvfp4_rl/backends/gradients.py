@@ -1,7 +1,7 @@
 """Weight gradients that go straight into Megatron's FP32 buffers, with no BF16 rounding on the way.
 
-`grad_added_to_main_grad` and `zero_out_wgrad` are flags of Megatron's private hook, and are used only here.
-`tests/test_private_apis.py` notices when they change.
+`grad_added_to_main_grad`, `zero_out_wgrad` and `allreduce` are private flags of Megatron's, and are used only here.
+`tests/test_private_apis.py` and `tests/train/test_layouts.py` notice when they change.
 """
 
 import torch
@@ -21,3 +21,8 @@ def for_autograd(weight: Tensor, accumulated: Tensor) -> Tensor:
     # Megatron's hook still expects a tensor. It reads it only for a weight that has a second use.
     weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+def mark_expert_parallel(weight: Tensor, is_split: bool) -> None:
+    """Megatron sums the gradient of a split weight only over the ranks with the same experts."""
+    weight.allreduce = not is_split  # type: ignore[attr-defined]

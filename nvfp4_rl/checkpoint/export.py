@@ -14,7 +14,7 @@ from torch import Tensor
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
-from nvfp4_rl.checkpoint.megatron import read_weight
+from nvfp4_rl.checkpoint.policy import Reader
 from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
@@ -28,22 +28,25 @@ SHARD_BYTES = 4 << 30
 _SCRATCH = ".export.partial"
 
 
-def write_export(saved: Saved, spec: ModelSpec, plan: PrecisionPlan, layout: str, target: Path) -> None:
+@contextmanager
+def exporting(saved: Saved, target: Path) -> Iterator[Path]:
+    """Check both ends, and give the folder to write to. Megatron's checkpoints can be read meanwhile."""
     if target.exists() and (not target.is_dir() or any(entry.name != _SCRATCH for entry in target.iterdir())):
         raise UserError(f"{target} exists already. Give a new or empty folder.")
-    if layout != "bf16":
-        export_formats.check_expressible(plan, spec, layout)
-    source = saved.weights
-    saved.verify(saved.files(source))
+    saved.verify(saved.files(saved.weights))
     try:
-        with _filling(target.resolve()) as folder:
-            not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
-            shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
-            _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan))
-            with start_world(Rendezvous.alone(), Parallel(), "cpu"):
-                _write_shards(folder, _tensors(source, spec, plan, layout))
+        with _filling(target.resolve()) as folder, start_world(Rendezvous.alone(), Parallel(), "cpu"):
+            yield folder
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {target}: {error}") from None
+
+
+def write_model(source: Path, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
+    """The tokenizer comes from `source`."""
+    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
+    shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
+    _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan))
+    _write_shards(folder, _tensors(read, spec, plan, layout))
 
 
 @contextmanager
@@ -56,7 +59,7 @@ def _filling(target: Path) -> Iterator[Path]:
     try:
         yield scratch
         # Nothing loads a folder without its config, so that comes last.
-        for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name in ("config.json", "adapter_config.json")):
             file.rename(target / file.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -64,12 +67,12 @@ def _filling(target: Path) -> Iterator[Path]:
             target.rmdir()
 
 
-def _tensors(source: Path, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> Iterator[dict[str, Tensor]]:
+def _tensors(read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> Iterator[dict[str, Tensor]]:
     naming = Naming(spec.spelling)
     for choice in plan.choices.values():
         weight = choice.weight
         how = quantization(choice.format, plan.precision)
-        values = read_weight(source, weight, len(spec.layers))
+        values = read(weight)
         if layout == "bf16" or how is None:
             yield naming.split(weight, values)
             continue

@@ -1,7 +1,7 @@
 """Hugging Face checkpoints. Each rank reads only the layers and experts that it holds."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,20 +64,36 @@ def check_huggingface(spec: ModelSpec, folder: Path) -> None:
 def load_huggingface(model: LanguageModel, folder: Path) -> None:
     with ExitStack() as files:
         stored, naming = _checked_tensors(model.blueprint.spec, folder, files)
-
-        def matrix(weight: Weight, expert: int = 0) -> Tensor:
-            return _fuse(weight.source, [stored[name][:] for name in naming.parts(weight, expert)])
-
-        experts = model.local_experts()
         for weight, module in model.named_weights():
-            if naming.is_stacked(weight):
-                (name,) = naming.shapes(weight)
-                module.weight.copy_(stored[name][experts.start : experts.stop])
-            elif weight.kind == "routed":
-                for expert, target in zip(experts, module.weight, strict=True):
-                    target.copy_(matrix(weight, expert))
-            else:
-                module.weight.copy_(matrix(weight).view(weight.shape))
+            _read_into(module.weight, weight, model.local_experts(), stored, naming)
+
+
+@contextmanager
+def huggingface_reader(folder: Path, spec: ModelSpec) -> Iterator[Callable[[Weight], Tensor]]:
+    """Give a function that reads one whole parameter. No model is needed."""
+    with ExitStack() as files:
+        stored, naming = _checked_tensors(spec, folder, files)
+
+        def read(weight: Weight) -> Tensor:
+            whole = torch.empty(weight.shape, dtype=torch.bfloat16)
+            _read_into(whole, weight, range(spec.moe.experts), stored, naming)
+            return whole
+
+        yield read
+
+
+def _read_into(target: Tensor, weight: Weight, experts: range, stored: dict[str, Any], naming: Naming) -> None:
+    def matrix(expert: int = 0) -> Tensor:
+        return _fuse(weight.source, [stored[name][:] for name in naming.parts(weight, expert)])
+
+    if naming.is_stacked(weight):
+        (name,) = naming.shapes(weight)
+        target.copy_(stored[name][experts.start : experts.stop])
+    elif weight.kind == "routed":
+        for expert, own in zip(experts, target, strict=True):
+            own.copy_(matrix(expert))
+    else:
+        target.copy_(matrix().view(weight.shape))
 
 
 def _fuse(source: Source, parts: Sequence[Tensor]) -> Tensor:

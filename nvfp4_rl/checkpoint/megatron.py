@@ -1,5 +1,6 @@
 """Model weights as a Megatron distributed checkpoint, under stock Megatron's names and in any layout."""
 
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
 from nvfp4_rl.checkpoint.tensor_check import check_tensors
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.layer import STOCK_NAMES
+
+_FACTORS = (".lora_a", ".lora_b")  # an adapter's, which has a checkpoint of its own
+_LOCAL_SPEC_NAMES = {"decoder.layers.pre_mlp_layernorm.weight": "decoder.layers.mlp.linear_fc1.layer_norm_weight"}
 
 
 def is_megatron_checkpoint(folder: Path) -> bool:
@@ -19,7 +24,7 @@ def is_megatron_checkpoint(folder: Path) -> bool:
 
 def sharded_parameters(model: LanguageModel) -> dict[str, Any]:
     state = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
-    return {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+    return {name: shard for name, shard in state.items() if not name.endswith(("_extra_state", *_FACTORS))}
 
 
 def _weight_shards(model: LanguageModel) -> dict[str, Any]:
@@ -30,30 +35,34 @@ def save_megatron(model: LanguageModel, folder: Path) -> None:
     dist_checkpointing.save(_weight_shards(model), str(folder))
 
 
-def read_weight(folder: Path, weight: Weight, layers: int) -> torch.Tensor:
-    """Read one whole parameter from a checkpoint that `save_megatron` wrote. No model is needed."""
-    key = weight.name.replace(f".layers.{weight.layer}.", ".layers.")
-    for ours, theirs in STOCK_NAMES.items():
-        key = key.replace(ours, theirs)
-    shape = weight.shape[1:] if weight.kind == "shared" else weight.shape  # stock Megatron stacks only routed experts
-    data = torch.empty(shape, dtype=torch.bfloat16)
-    offsets = [] if weight.layer is None else [(0, weight.layer, layers)]
-    shard = dist_checkpointing.ShardedTensor.from_rank_offsets(key, data, *offsets, prepend_axis_num=len(offsets))
-    return dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key].view(weight.shape)
+def megatron_reader(folder: Path, layers: int) -> Callable[[Weight], torch.Tensor]:
+    """Return a function that reads one whole parameter. No model is needed."""
+    stored = _stored_shapes(folder)
+
+    def read(weight: Weight) -> torch.Tensor:
+        key = weight.name.replace(f".layers.{weight.layer}.", ".layers.")
+        for ours, theirs in STOCK_NAMES.items():
+            key = key.replace(ours, theirs)
+        key = _stored_key(key, stored)
+        if key not in stored:
+            raise UserError(f"{folder} has no tensor {key}.")
+        offsets = [] if weight.layer is None else [(0, weight.layer, layers)]
+        data = torch.empty(stored[key][len(offsets) :], dtype=torch.bfloat16)
+        shard = dist_checkpointing.ShardedTensor.from_rank_offsets(key, data, *offsets, prepend_axis_num=len(offsets))
+        loaded = dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key]
+        if loaded.numel() < weight.size:
+            raise UserError(f"{key} in {folder} is {list(loaded.shape)}, which is too small for {list(weight.shape)}.")
+        return loaded.flatten()[: weight.size].view(weight.shape)  # Megatron pads the vocabulary
+
+    return read
 
 
 @torch.no_grad()
 def load_megatron(model: LanguageModel, folder: Path) -> None:
     shards = _weight_shards(model)
-    stored = {
-        shard.key: tuple(shard.global_shape)
-        for shard in load_tensors_metadata(str(folder)).values()
-        if not shard.key.startswith(("optimizer.", "chained_"))
-    }
-    if (local_spec_name := "decoder.layers.mlp.linear_fc1.layer_norm_weight") in stored:
-        for shard in shards.values():
-            if shard.key == "decoder.layers.pre_mlp_layernorm.weight":
-                shard.key = local_spec_name
+    stored = _stored_shapes(folder)
+    for shard in shards.values():
+        shard.key = _stored_key(shard.key, stored)
 
     everywhere: list[dict[str, tuple[int, ...]]] = [{}] * model.pg_collection.pp.size()
     here = {shard.key: tuple(shard.global_shape) for shard in shards.values()}
@@ -67,3 +76,19 @@ def load_megatron(model: LanguageModel, folder: Path) -> None:
     loaded = dist_checkpointing.load(shards, str(folder))
     for name in shards:
         parameters[name].copy_(loaded[name])
+
+
+def _stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    shapes = {
+        shard.key: tuple(shard.global_shape)
+        for shard in load_tensors_metadata(str(folder)).values()
+        if not shard.key.startswith(("optimizer.", "chained_"))
+    }
+    if any(key.endswith(_FACTORS) for key in shapes):
+        raise UserError(f"{folder} holds only an adapter. Merge it into its base with `nvfp4-rl export --format bf16`.")
+    return shapes
+
+
+def _stored_key(key: str, stored: Container[str]) -> str:
+    """Megatron's local spec has other names than its Transformer Engine spec."""
+    return _LOCAL_SPEC_NAMES[key] if _LOCAL_SPEC_NAMES.get(key, "") in stored else key

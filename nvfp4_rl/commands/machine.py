@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from nvfp4_rl.backends.hopper.limits import check_shapes
+from nvfp4_rl.backends.hopper.limits import check_rank, check_shapes
 from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.fields import GIB
@@ -20,6 +20,9 @@ from nvfp4_rl.jobs.memory import Memory, estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import precision_plans
 
 QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
+_ONE_GPU = (
+    "With low-rank updates, Qwen3-30B-A3B trains on one GPU: nemo-run launch recipes/qwen3_moe_nvfp4_rl_1gpu.yaml"
+)
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +68,8 @@ def check_device(recipe: Recipe, spec: ModelSpec) -> None:
 
 def check_gpu_shapes(recipe: Recipe, spec: ModelSpec) -> None:
     plans = precision_plans(recipe, spec)
+    with blaming("lora.rank"):
+        check_rank(recipe.lora.rank)
     with blaming("model"):
         for plan in (plans.trainer, plans.sampler, plans.pretraining):
             check_shapes(spec, plan)
@@ -101,6 +106,10 @@ def needs(recipe: Recipe, peak: float) -> str:
     return f"this recipe needs {count} with about {peak / GIB:.0f} GiB each"
 
 
+def smaller_jobs(recipe: Recipe) -> str:
+    return f"{QUICKSTART}\n{_ONE_GPU}" if recipe.launch.world_size > 1 and not recipe.lora.rank else QUICKSTART
+
+
 def gpus_here() -> str:
     found = gpus.visible_gpus()
     return f"{len(found)} x {found[0].name} with {found[0].memory / GIB:.0f} GiB" if found else "no GPU"
@@ -121,7 +130,7 @@ def _check_cpu_memory(recipe: Recipe, peak: float) -> None:
         raise recipe.error(
             "launch",
             f"on a CPU this recipe needs about {needed / GIB:.0f} GiB of memory, and this machine has "
-            f"{present / GIB:.0f} GiB. {QUICKSTART}",
+            f"{present / GIB:.0f} GiB. {smaller_jobs(recipe)}",
         )
 
 
@@ -130,7 +139,7 @@ def _check_gpu_memory(recipe: Recipe, spec: ModelSpec, memory: Memory, training:
     lack = f"{needs(recipe, memory.peak)}. This machine has {gpus_here()}."
     if len(found) < recipe.launch.processes:
         on_cpu = " A small model also runs with launch.device=cpu." if found else ""
-        raise recipe.error("launch", f"{lack}{on_cpu} {QUICKSTART}", PassingError)
+        raise recipe.error("launch", f"{lack}{on_cpu} {smaller_jobs(recipe)}", PassingError)
     if memory.peak > (card := gpus.usable_memory(found)):
         advice = f" {how_to_fit(recipe, spec, card)}" if training else ""
         if memory.peak - sum(memory.runtime.values()) > card:
@@ -139,5 +148,8 @@ def _check_gpu_memory(recipe: Recipe, spec: ModelSpec, memory: Memory, training:
         logger.warning(f"Memory may run out: {lack}{advice}")
     needed = recipe.launch.processes * memory.host
     present = psutil.virtual_memory().total
+    if recipe.launch.processes * memory.base > present:
+        problem = f"the adapter's base takes {recipe.launch.processes * memory.base / GIB:.0f} GiB of host memory"
+        raise recipe.error("lora.rank", f"{problem}, and this machine has {present / GIB:.0f} GiB.")
     if needed > present:
         logger.warning(f"Host memory may run out: this needs about {needed / GIB:.0f} GiB of {present / GIB:.0f}.")

@@ -43,7 +43,8 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
     export.add_argument("output", type=Path, metavar="OUT_DIR")
-    export.add_argument("--format", required=True, choices=["bf16", "modelopt", "compressed-tensors"])
+    export.add_argument("--format", required=True, choices=["bf16", "modelopt", "compressed-tensors", "peft"])
+    export.add_argument("--base", type=Path, metavar="DIR", help="where an adapter's base is, if it has moved")
     export.set_defaults(command=_export)
     report = commands.add_parser("report", help="compare runs on one HTML page, finished or not")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
@@ -213,7 +214,7 @@ def _export(arguments: argparse.Namespace) -> int:
     cpu_without_fused.apply()
     from nvfp4_rl.jobs.export import export
 
-    print(export(arguments.run, arguments.output, arguments.format))
+    print(export(arguments.run, arguments.output, arguments.format, arguments.base))
     return 0
 
 

@@ -27,6 +27,7 @@ def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
         "parameters": total,
         "expert_share": sum(weight.size for weight in weights if weight.kind != "other") / total,
         "quantized_share": sum(choice.weight.size for choice in plans.trainer.quantized) / total,
+        "adapter_parameters": sum(factors.size for factors in plans.adapters.values()),
         "modules": modules(plans.trainer),
         **(own_sampler if recipe.rollout.precision else {}),
         **(_resources(with_settled_layout(recipe, spec), spec) if spec.trainable else {"memory_gib": None}),
@@ -47,6 +48,7 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
             "peak": memory.peak / GIB,
             "card": card / GIB,
             "host_per_node": launch.processes * memory.host / GIB,
+            "base_per_node": launch.processes * memory.base / GIB,
         },
         "disk_gib": {"checkpoint": disk.checkpoint / GIB, "checkpoints": disk.checkpoints, "peak": disk.peak / GIB},
         "fits": memory.peak <= card,
@@ -78,7 +80,8 @@ def show(summary: dict[str, Any]) -> None:
                 table.add_row(*row)
             console.print(table)
     shares = f"{summary['expert_share']:.1%} in experts, {summary['quantized_share']:.1%} quantized"
-    print(f"{summary['parameters']:,} parameters: {shares}\n")
+    adapter = f", and an adapter of {summary['adapter_parameters']:,}" if summary["adapter_parameters"] else ""
+    print(f"{summary['parameters']:,} parameters: {shares}{adapter}\n")
     if summary["memory_gib"] is None:
         print("This family cannot be trained, so there is no estimate of memory.")
     else:
@@ -97,7 +100,8 @@ def _show_resources(summary: dict[str, Any]) -> None:
         details = ", ".join(f"{name} {size:.1f}" for name, size in memory[side].items())
         print(f"  {side} {sum(memory[side].values()):6.1f}  ({details})")
     print(f"  peak    {memory['peak']:6.1f}")
-    print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB")
+    base = f", of which the adapter's base is {memory['base_per_node']:,.0f}" if memory["base_per_node"] else ""
+    print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB{base}")
     print(f"Disk: {disk['peak']:,.1f} GiB, with up to {disk['checkpoints']} checkpoints of {disk['checkpoint']:,.1f}\n")
     card = f"a card of {memory['card']:.0f} GiB"
     if summary["fits"]:

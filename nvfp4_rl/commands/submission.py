@@ -27,7 +27,7 @@ def check_submission(recipe: Recipe, spec: ModelSpec | None) -> None:
     if slurm.ssh is None and shutil.which("sbatch") is None:
         needs = f"{machine.needs(recipe, estimate_memory(recipe, spec).peak)}, through Slurm. " if spec else ""
         has = f"This machine has no sbatch, and {machine.gpus_here()}."
-        raise recipe.error("launch.executor", f"{needs}{has} {machine.QUICKSTART}")
+        raise recipe.error("launch.executor", f"{needs}{has} {machine.smaller_jobs(recipe)}")
     if slurm.account is None:
         raise recipe.error(
             "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."

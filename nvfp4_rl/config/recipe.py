@@ -45,6 +45,15 @@ class Model(Section):
     """Parameters that RL leaves alone: name patterns, or selectors as in `precision.overrides`."""
 
 
+class Lora(Section):
+    rank: Count = 0
+    """Above 0, RL trains only updates of this rank, to the experts and attention's projections."""
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """The update is `alpha / rank` times the product of its factors. The default is `rank`."""
+    share_factors: bool = True
+    """Give a projection's experts one factor on the hidden side, in place of one each."""
+
+
 class Optimizer(Section):
     lr: Amount = 1e-6
     """AdamW's peak learning rate."""
@@ -193,6 +202,7 @@ class Recipe(Section):
     self_check: bool = False
     """Test the layout's gradients, gaps and weight updates, and fail if one is wrong. For small models."""
     model: Model
+    lora: Lora = Lora()
     pretrain: Pretrain = Pretrain()
     data: Data
     precision: Precision = Precision()
@@ -234,6 +244,17 @@ class Recipe(Section):
     @property
     def trainer_ranks(self) -> int:
         return self.launch.world_size - self.sampler_ranks
+
+    @property
+    def keeps_reading_its_start(self) -> bool:
+        """Whether a resumed run reads the weights that RL began with: as the KL reference, or as an adapter's base."""
+        return bool(self.algorithm.kl or self.lora.rank)
+
+    @property
+    def sampler_borrows_weights(self) -> bool:
+        """Whether it reads the trainer's own tensors. They are whole only on a lone rank."""
+        same_policy = self.rollout.precision in (None, self.precision)
+        return bool(self.lora.rank) and self.launch.world_size == 1 and same_policy
 
     @property
     def prompts_per_sampler(self) -> int:

@@ -38,12 +38,16 @@ class Sampler:
         limits: Limits,
         record_routes: bool = False,
         releasable: bool = False,
+        borrows_weights: bool = False,
     ) -> None:
-        self.model = (
-            LanguageModel(replace(blueprint, packed_only=True, value_head=False), pg_collection)
-            .requires_grad_(False)
-            .eval()
-        )
+        """One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors."""
+        blueprint = replace(blueprint, packed_only=True, value_head=False, adapters={})
+        self.model = LanguageModel(blueprint, pg_collection).requires_grad_(False).eval()
+        self.borrows_weights = borrows_weights
+        weights = [*self.model.parameters(), *self.model.buffers()]
+        if borrows_weights:
+            for tensor in weights:
+                tensor.data = tensor.new_empty(0)
         self.version: int | None = None
         self.limits = limits
         self.device = blueprint.device
@@ -52,7 +56,7 @@ class Sampler:
         self.runs_ahead = self.device.type == "cuda"  # a CPU would gain nothing
         self._executor = Executor(self.model, pages, limits.max_length, record_routes)
         self._ahead: Pass | None = None
-        tensors = [self._executor.cache, *self.model.parameters(), *self.model.buffers()]
+        tensors = [self._executor.cache] if borrows_weights else [self._executor.cache, *weights]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._memory = ReleasableMemory(tensors) if releasable and self.device.type == "cuda" else None
 

@@ -13,9 +13,10 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
+from nvfp4_rl.backends.gradients import mark_expert_parallel
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.integrations.te_recipes import te_recipe
-from nvfp4_rl.model.projection import expert_shards, mark_expert_parallel
+from nvfp4_rl.model.projection import expert_shards
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 

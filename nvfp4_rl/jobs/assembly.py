@@ -13,6 +13,7 @@ from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.model.adaptable import trained_parameters
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
@@ -34,6 +35,7 @@ def build_model(
     """Return this rank's part, with the weights in a folder or with random ones."""
     model = kind(blueprint, world.pg_collection, megatron_settings(recipe.megatron).transformer)
     load_or_initialize(model, weights, recipe.seed, world)
+    model.initialize_adapters(recipe.seed)
     return model
 
 
@@ -50,7 +52,8 @@ def build_trainer(
     policy = _trainers_model(recipe, spec, world, weights, value_head=recipe.algorithm.name == "ppo")
     frozen = precision_plans(recipe, spec).frozen
     for weight, module in policy.named_weights():
-        module.weight.requires_grad_(weight.name not in frozen)
+        for parameter in trained_parameters(module):
+            parameter.requires_grad_(weight.name not in frozen)
     return Trainer(
         policy,
         passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
@@ -60,10 +63,13 @@ def build_trainer(
     )
 
 
-def build_reference(recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None) -> LanguageModel | None:
+def build_reference(recipe: Recipe, trainer: Trainer, weights: Path | None) -> LanguageModel | None:
     if not recipe.algorithm.kl:
         return None
-    return freeze(_trainers_model(recipe, spec, world, weights, value_head=False))
+    if recipe.lora.rank:  # the learner takes its adapters off
+        return trainer.model
+    spec = trainer.model.blueprint.spec
+    return freeze(_trainers_model(recipe, spec, trainer.passes.world, weights, value_head=False))
 
 
 def build_learner(recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> Learner:
@@ -78,6 +84,7 @@ def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: W
         Limits(rollout.max_batch, recipe.longest_sampled_sequence, recipe.cache_tokens),
         record_routes=rollout.replay_routing and not rollout.exact,
         releasable=rollout.release_memory,
+        borrows_weights=recipe.sampler_borrows_weights,
     )
 
 
@@ -128,13 +135,15 @@ def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:
 def _trainers_model(
     recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, value_head: bool
 ) -> LanguageModel:
+    plans = precision_plans(recipe, spec)
     blueprint = Blueprint(
         spec,
-        precision_plans(recipe, spec).trainer,
+        plans.trainer,
         world.device,
         exact=recipe.rollout.exact,
         recompute=recipe.trainer.recompute,
         value_head=value_head,
+        adapters=plans.adapters,
     )
     if recipe.trainer.spec == "transformer_engine":
         from nvfp4_rl.integrations.te_model import TELanguageModel  # the package is optional

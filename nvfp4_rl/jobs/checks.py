@@ -27,8 +27,13 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
 
 def check_settings(recipe: Recipe) -> None:
     """The checks that need no file."""
-    for check in (_check_sources, _check_sets, _check_layout, _check_exactness, _check_algorithm, _check_spec):
-        check(recipe)
+    _check_sources(recipe)
+    _check_sets(recipe)
+    _check_layout(recipe)
+    _check_exactness(recipe)
+    _check_algorithm(recipe)
+    _check_adapter(recipe)
+    _check_spec(recipe)
 
 
 def _check_sources(recipe: Recipe) -> None:
@@ -113,6 +118,18 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
     if algorithm.overlong_tokens > rollout.max_tokens:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
+
+
+def _check_adapter(recipe: Recipe) -> None:
+    if not recipe.lora.rank:
+        return
+    if recipe.precision.backward != "dequantized":
+        problem = "an adapter needs 'dequantized': the others read the BF16 weights, which it leaves on the host."
+        raise recipe.error("precision.backward", problem)
+    if recipe.trainer.spec == "transformer_engine":
+        raise recipe.error("lora.rank", "needs trainer.spec=nvfp4_rl.")
+    if recipe.self_check:
+        raise recipe.error("lora.rank", "the self-check compares the gradients of whole weights. Set it to 0.")
 
 
 def _check_spec(recipe: Recipe) -> None:

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.checkpoint.adapters import load_adapters
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
@@ -15,7 +16,7 @@ from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
-from nvfp4_rl.jobs.inputs import load_chat, model_folder
+from nvfp4_rl.jobs.inputs import checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
 from nvfp4_rl.model.blueprint import Blueprint
@@ -33,11 +34,17 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
         task = task_to_measure(recipe, chat, saved)
-        plan = precision_plans(recipe, spec).sampler
-        policy = freeze(build_model(recipe, Blueprint(spec, plan, world.device, recipe.rollout.exact), world, weights))
-        runner = build_runner(recipe, build_sampler(recipe, spec, plan, world), chat)
+        plans = precision_plans(recipe, spec)
+        blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
+        if saved and plans.adapters:
+            policy = build_model(recipe, blueprint, world, _first_weights(recipe))
+            checked_base(policy, world, saved)
+            load_adapters(policy, weights, world)
+        else:
+            policy = build_model(recipe, blueprint, world, weights)
+        runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
-        samplers.update(policy, version=0)
+        samplers.update(freeze(policy), version=0)
         with raising_failures(), closing(samplers):
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
@@ -58,17 +65,24 @@ def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
 
 def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Path:
     """Return the run's newest weights, or without a run those of `model.path`."""
-    pretrained = Path(recipe.output_dir, "pretrained")
     if saved:
-        if change := changes(saved, recipe).get("model.path"):
-            problem = f"changed from {change}. To measure it and not the run, set another output_dir."
-            raise recipe.error("model.path", problem)
+        of_the_adapter = ("lora.", "model.freeze") if recipe.lora.rank else ("lora.",)
+        for key, change in changes(saved, recipe).items():
+            if key == "model.path" or key.startswith(of_the_adapter):
+                problem = f"changed from {change}. To measure the model and not the run, set another output_dir."
+                raise recipe.error(key, problem)
         check_same_model(saved, recipe, spec)
         saved.check_sizes(saved.files())
         weights: Path | None = saved.weights
     else:
-        weights = pretrained if pretrained.exists() else model_folder(recipe)
+        weights = _first_weights(recipe)
     if weights is None:
         raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
     logger.info(f"Measuring {weights}")
     return weights
+
+
+def _first_weights(recipe: Recipe) -> Path | None:
+    """Return those that RL starts from."""
+    pretrained = Path(recipe.output_dir, "pretrained")
+    return pretrained if pretrained.exists() else model_folder(recipe)

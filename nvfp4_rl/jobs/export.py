@@ -3,25 +3,55 @@
 import shlex
 from pathlib import Path
 
-from nvfp4_rl.checkpoint.export import write_export
-from nvfp4_rl.checkpoint.export_formats import serving_advice
+from nvfp4_rl.checkpoint import export_formats, peft
+from nvfp4_rl.checkpoint.export import exporting, write_model
+from nvfp4_rl.checkpoint.policy import merging_reader, plain_reader
 from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.registry import describe
+from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import precision_plans, recipe_of
 
 
-def export(run: Path, target: Path, layout: str) -> str:
+def export(run: Path, target: Path, layout: str, base: Path | None = None) -> str:
     """Return what to tell the user. `run` is an `output_dir`, or one checkpoint in it."""
     saved = Saved.read(run) if (run / "training").is_dir() else latest(run / "checkpoints")
     if saved is None:
         raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
+    recipe = recipe_of(saved)
     spec = describe(saved.model_config())
-    plan = precision_plans(recipe_of(saved), spec).sampler
-    write_export(saved, spec, plan, layout, target)
+    plans = precision_plans(recipe, spec)
+    plan = plans.sampler
+    if base and (layout == "peft" or not plans.adapters):
+        raise UserError("--base is for merging an adapter into its base, and this export merges none.")
     done = f"Wrote step {saved.step} to {target}."
-    if layout != "bf16":
-        return f"{done}\n{serving_advice(layout, plan.precision, shlex.quote(str(target)))}"
-    if plan.quantized:
-        return f"{done} These are the weights before quantization, not quite the policy that was trained."
-    return done
+    unquantized = " These are the weights before quantization, not quite the policy that was trained."
+
+    if layout == "peft":
+        peft.check_expressible(spec, plans.adapters)
+        base_name = None if recipe.pretrain.steps else recipe.model.path
+        with exporting(saved, target) as folder:
+            peft.write_peft(saved.weights, folder, spec, plans.adapters, recipe.lora, base_name)
+    else:
+        if layout != "bf16":
+            export_formats.check_expressible(plan, spec, layout)
+        if plans.adapters:
+            reader = merging_reader(saved, plans.adapters, base or _base_of(saved, recipe), spec)
+        else:
+            reader = plain_reader(saved.weights, spec)
+        with exporting(saved, target) as folder, reader as read:
+            write_model(saved.weights, folder, read, spec, plan, layout)
+
+    if layout not in ("bf16", "peft"):
+        return f"{done}\n{export_formats.serving_advice(layout, plan.precision, shlex.quote(str(target)))}"
+    return done + unquantized if plan.quantized else done
+
+
+def _base_of(saved: Saved, recipe: Recipe) -> Path:
+    folder = saved.folder.resolve().parent.parent / "pretrained" if recipe.pretrain.steps else model_folder(recipe)
+    if folder is None:
+        raise UserError("this run's base is random, and no folder holds it. Only --format peft needs no base.")
+    if not folder.is_dir():
+        raise UserError(f"the adapter's base was in {folder}, which is gone. Name its folder with --base.")
+    return folder

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from nvfp4_rl.checkpoint.fingerprints import fingerprint_of_each
 from nvfp4_rl.checkpoint.huggingface import check_huggingface
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
@@ -14,11 +15,13 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data import hub
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.task import Beginning, Task, load_task
-from nvfp4_rl.errors import blaming
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.errors import SettingError, blaming
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import check_content, check_same_model
+from nvfp4_rl.model.language_model import LanguageModel
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = ["*.json", "model*.safetensors"]
@@ -47,7 +50,7 @@ def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Non
     task = task_of(recipe, chat, saved)
     if saved:
         check_unchanged(saved, recipe, spec, task, chat)
-    if not saved or recipe.algorithm.kl:
+    if not saved or recipe.keeps_reading_its_start:
         folder = model_folder(recipe)
         if folder and not is_megatron_checkpoint(folder):
             check_huggingface(spec, folder)
@@ -66,6 +69,16 @@ def fingerprints(task: Task, chat: Chat) -> dict[str, str]:
 def check_unchanged(saved: Saved, recipe: Recipe, spec: ModelSpec, task: Task, chat: Chat) -> None:
     check_same_model(saved, recipe, spec)
     check_content(saved, recipe, fingerprints(task, chat))
+
+
+def checked_base(model: LanguageModel, world: World, saved: Saved | None) -> dict[str, str]:
+    """Return the fingerprints of an adapter's base, and refuse another base than that of `saved`."""
+    now = fingerprint_of_each(model, world)
+    if saved and (changed := [name for name in now if now[name] != saved.state["base"][name]]):
+        example = model.blueprint.plan.choices[changed[0]].weight.label
+        problem = f"the adapter's base has changed since {saved.folder} was saved, in {example} for one."
+        raise SettingError("model.path", f"{problem} Put it back, or set another output_dir.")
+    return now
 
 
 def model_folder(recipe: Recipe) -> Path | None:

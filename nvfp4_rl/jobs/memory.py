@@ -1,14 +1,16 @@
 """An estimate of a job's memory and disk space, from the config alone."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
+from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import EMBEDDING, stage_of_each_layer, weights_of
-from nvfp4_rl.jobs.planning import expert_ranks, precision_plans
-from nvfp4_rl.precision.plan import Choice, PrecisionPlan, frozen_weights
+from nvfp4_rl.families.weights import EMBEDDING, Weight, stage_of_each_layer
+from nvfp4_rl.jobs.planning import Plans, expert_ranks, precision_plans
+from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 
 NCCL_BYTES = 5 * GIB  # an allowance for five communicators: reports give 0.5 to 1 GiB for each
 
@@ -27,6 +29,7 @@ class Memory:
     runtime: dict[str, float]  # what is not a tensor
     peak: float  # over the stages, pretraining too
     host: float  # beside a GPU
+    base: float  # the part of that which holds an adapter's base
 
 
 @dataclass(frozen=True)
@@ -49,23 +52,33 @@ class _Training:
     plan: PrecisionPlan
     offload: bool
     frozen: frozenset[str] = frozenset()
-    models: int = 1  # 2 with a KL reference
+    models: int = 1  # 2 with a KL reference of its own
+    adapters: Mapping[str, Factors] = field(default_factory=dict)
+
+    def trained_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
+        if factors := self.adapters.get(weight.name):
+            return [factors.a, factors.b]
+        return [] if weight.name in self.frozen else [weight.shape]
 
     @property
-    def trained_parameters(self) -> int:
-        return sum(choice.weight.size for name, choice in self.plan.choices.items() if name not in self.frozen)
+    def trained_sizes(self) -> list[int]:
+        return [
+            math.prod(shape) for choice in self.plan.choices.values() for shape in self.trained_shapes(choice.weight)
+        ]
 
 
 def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, training: bool = True) -> Memory:
     """Without `training`, that of a job which only measures the model."""
     plans = precision_plans(recipe, spec)
-    rl = _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models=2 if recipe.algorithm.kl else 1)
+    rl = _rl_training(recipe, plans)
     trainer = _largest_stage(recipe, spec, rl, on_gpu)
+    base = max(_base_bytes(recipe, spec, rl, stage) for stage in range(recipe.parallel.pipeline)) if on_gpu else 0
     sampler = _sampler(recipe, spec, plans.sampler, on_gpu)
     runtime = {"cuda": _CUDA_BYTES, "nccl": NCCL_BYTES if recipe.launch.world_size > 1 else 0} if on_gpu else {}
     sampling = sum(sampler.values())
     if not training:
-        return Memory(trainer, sampler, runtime, trainer["weights"] + sampling + sum(runtime.values()), _PROCESS_BYTES)
+        peak = trainer["weights"] + sampling + sum(runtime.values())
+        return Memory(trainer, sampler, runtime, peak, _PROCESS_BYTES + base, base)
 
     trainings = [rl]
     if recipe.pretrain.steps:
@@ -77,28 +90,33 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
         tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
-    host = _PROCESS_BYTES + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
-    return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host)
+    host = _PROCESS_BYTES + base + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
+    return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host, base)
 
 
 def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
-    sizes = {name: weight.size for name, weight in weights_of(spec).items()}
-    frozen = frozen_weights(recipe.model.freeze, spec)
-    weights = 2 * sum(sizes.values())
+    rl = _rl_training(recipe, precision_plans(recipe, spec))
+    trained = sum(rl.trained_sizes)
+    weights = 2 * sum(choice.weight.size for choice in rl.plan.choices.values())
     every = recipe.checkpoint.every or max(recipe.steps, 1)
     saves = 0 if recipe.self_check else -(-recipe.steps // every)
     return Disk(
-        checkpoint=weights + _ADAM_BYTES * sum(size for name, size in sizes.items() if name not in frozen),
+        checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained,
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         pretrained=weights if recipe.pretrain.steps else 0,
     )
 
 
+def _rl_training(recipe: Recipe, plans: Plans) -> _Training:
+    models = 2 if recipe.algorithm.kl and not plans.adapters else 1
+    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters)
+
+
 def _host_bytes(training: _Training) -> float:
     """A save copies Adam to the host. With offload it lives there, and the FP32 weights and gradients are pinned."""
+    sizes = training.trained_sizes
     if not training.offload:
-        return _ADAM_BYTES * training.trained_parameters
-    sizes = [choice.weight.size for name, choice in training.plan.choices.items() if name not in training.frozen]
+        return _ADAM_BYTES * sum(sizes)
     pinned = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # PyTorch rounds each pinned block up
     return 2 * 4 * sum(sizes) + 2 * 4 * pinned
 
@@ -114,8 +132,9 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     # More than a pass holds if sequences are long. Without that margin the total falls below a measured peak.
     tokens = min(max(PREFILL_TOKENS, recipe.longest_sampled_sequence), recipe.cache_tokens)
     prefill = tokens * 2 * (4 * spec.hidden_size + spec.moe.top_k * (spec.hidden_size + 3 * spec.moe.expert_size))
+    weights = sum(choice.weight.size * _gemm_bytes(choice, on_gpu) for choice in choices)
     return {
-        "weights": sum(choice.weight.size * _gemm_bytes(choice, on_gpu) for choice in choices),
+        "weights": 0 if recipe.sampler_borrows_weights else weights,
         "cache": recipe.cache_tokens * len(spec.layers) * 2 * spec.attention.kv_heads * spec.attention.head_size * 2,
         "activations": max(arriving, prefill),
     }
@@ -126,31 +145,52 @@ def _largest_stage(recipe: Recipe, spec: ModelSpec, training: _Training, on_gpu:
     return max(stages, key=lambda parts: sum(parts.values()))
 
 
-def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, on_gpu: bool) -> dict[str, float]:
+def _on_stage(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, stage: int) -> Iterator[Choice]:
     stages = recipe.parallel.pipeline
     layers = stage_of_each_layer(len(spec.layers), stages, recipe.megatron)
-    replicas = recipe.trainer_ranks // stages
+    for name, choice in plan.choices.items():
+        is_head_too = name == EMBEDDING and spec.tied_embeddings and stage == stages - 1
+        if choice.weight.stage(layers) == stage or is_head_too:
+            yield choice
+
+
+def _local_size(weight: Weight, shape: tuple[int, ...], sharing_experts: int) -> float:
+    """Return one rank's share of the weight, or of a factor of its adapter."""
+    is_split = weight.kind == "routed" and shape[0] > 1
+    return math.prod(shape) / (sharing_experts if is_split else 1)
+
+
+def _base_bytes(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int) -> float:
+    weights = [choice.weight for choice in _on_stage(recipe, spec, training.plan, stage)]
+    adapted = [weight for weight in weights if weight.name in training.adapters]
+    return 2 * sum(_local_size(weight, weight.shape, expert_ranks(recipe, spec)) for weight in adapted)
+
+
+def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, on_gpu: bool) -> dict[str, float]:
+    replicas = recipe.trainer_ranks // recipe.parallel.pipeline
     sharing_experts = expert_ranks(recipe, spec)
     parts = dict.fromkeys(["weights", "gradients", "optimizer"], 0.0)
+    if not on_gpu:
+        parts["weights"] = _base_bytes(recipe, spec, training, stage)
     first_trained_layer = None
-    for name, choice in training.plan.choices.items():
+    for choice in _on_stage(recipe, spec, training.plan, stage):
         weight = choice.weight
-        is_head_too = name == EMBEDDING and spec.tied_embeddings and stage == stages - 1
-        if weight.stage(layers) != stage and not is_head_too:
+        has_adapter = weight.name in training.adapters
+        each_value = 2.0
+        if choice.format != "bf16":  # its original, its packed bytes, and those in the GEMM's layout
+            each_value = (0 if has_adapter else 2) + _PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu)
+        parts["weights"] += _local_size(weight, weight.shape, sharing_experts) * each_value * training.models
+        if not (shapes := training.trained_shapes(weight)):
             continue
-        size = weight.size / (sharing_experts if weight.kind == "routed" else 1)
-        # A quantized weight is held as its original, its packed bytes, and those in the GEMM's layout.
-        copies = 2 + (_PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu) if choice.format != "bf16" else 0)
-        parts["weights"] += size * copies * training.models
-        if name in training.frozen:
-            continue
-        parts["gradients"] += 4 * size
-        parts["optimizer"] += 0 if training.offload else _ADAM_BYTES * weight.size / replicas
+        trained = sum(_local_size(weight, shape, sharing_experts) for shape in shapes)
+        parts["weights"] += 2 * trained if has_adapter else 0
+        parts["gradients"] += 4 * trained
+        parts["optimizer"] += 0 if training.offload else _ADAM_BYTES * sum(map(math.prod, shapes)) / replicas
         if first_trained_layer is None:
-            outside = 0 if name == EMBEDDING else len(layers)
+            outside = 0 if weight.name == EMBEDDING else len(spec.layers)
             first_trained_layer = outside if weight.layer is None else weight.layer
     # Autograd keeps nothing below the first trained layer, and a pipeline has several micro-batches under way.
-    return parts | {"activations": _activations(recipe, spec, len(layers) - (first_trained_layer or 0))}
+    return parts | {"activations": _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))}
 
 
 def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:

@@ -10,6 +10,7 @@ from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
 from nvfp4_rl.config.load import stored_recipe
 from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan, frozen_weights, resolve
@@ -21,6 +22,7 @@ class Plans:
     sampler: PrecisionPlan
     pretraining: PrecisionPlan
     frozen: frozenset[str]  # the names of the weights that RL leaves alone
+    adapters: dict[str, Factors]  # with `lora.rank`, for all the others
 
 
 def model_spec(recipe: Recipe) -> ModelSpec:
@@ -31,11 +33,16 @@ def model_spec(recipe: Recipe) -> ModelSpec:
 def precision_plans(recipe: Recipe, spec: ModelSpec) -> Plans:
     trainer = resolve(recipe.precision, spec)
     samplers_own = recipe.rollout.precision
+    frozen = frozen_weights(recipe.model.freeze, spec)
+    adapters = adapters_of(spec, recipe.lora, frozen)
+    if recipe.lora.rank and not adapters:
+        raise recipe.error("model.freeze", "this freezes every projection, so lora.rank has nothing to train.")
     return Plans(
         trainer=trainer,
         sampler=resolve(samplers_own, spec, ("rollout", "precision")) if samplers_own else trainer,
         pretraining=resolve(recipe.pretrain.precision, spec, ("pretrain", "precision")),
-        frozen=frozen_weights(recipe.model.freeze, spec),
+        frozen=frozenset(trainer.choices.keys() - adapters.keys()) if adapters else frozen,
+        adapters=adapters,
     )
 
 

@@ -14,7 +14,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import recipe_of
 
 # Changing these would make the saved weights, optimizer state or data position mean something else.
-_BINDING = ("seed", "model.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
+_BINDING = ("seed", "model.", "lora.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
 _PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretrain.")
 _INCIDENTAL = (
     "output_dir",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from nvfp4_rl.checkpoint.fingerprints import dense_probe, fingerprint
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.migrations import REFERENCE_PROBE
 from nvfp4_rl.config.recipe import Parallel, Recipe
@@ -28,7 +29,7 @@ from nvfp4_rl.jobs.assembly import (
     build_trainer,
     retention,
 )
-from nvfp4_rl.jobs.inputs import check_unchanged, fingerprints, load_chat, model_folder, task_of
+from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.pretrain import pretrained
 from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
@@ -39,7 +40,6 @@ from nvfp4_rl.report.run_log import RunLog
 from nvfp4_rl.rollout.overlap import RemoteSamplers, serve
 from nvfp4_rl.rollout.placement import ColocatedSamplers, Samplers
 from nvfp4_rl.train.checkpoints import Checkpoints
-from nvfp4_rl.train.fingerprints import dense_probe, fingerprint
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.loop import Loop
 from nvfp4_rl.train.phases import explaining_full_memory
@@ -93,13 +93,13 @@ def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: R
             check_unchanged(saved, recipe, spec, task, chat)
         samplers.pause()
         start = None
-        if not saved or recipe.algorithm.kl:
+        if not saved or recipe.keeps_reading_its_start:
             start = pretrained(recipe, spec, chat, world, stop) if recipe.pretrain.steps else model_folder(recipe)
             gc.collect()  # the pretraining stage's model and optimizer
-        trainer = build_trainer(recipe, spec, world, saved.weights if saved else start)
+        trainer = build_trainer(recipe, spec, world, saved.weights if saved and not plans.adapters else start)
         _describe(recipe, trainer, task, plans.frozen)
         # The reference is always read from where RL began, never from the checkpoint.
-        learner = build_learner(recipe, trainer, build_reference(recipe, spec, world, start))
+        learner = build_learner(recipe, trainer, build_reference(recipe, trainer, start))
         _reinforce(recipe, learner, samplers, task, chat, saved)
     except Stopped as stopped:
         logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
@@ -118,9 +118,11 @@ def _reinforce(
     world = trainer.passes.world
     folder = Path(recipe.output_dir)
     inputs = fingerprints(task, chat) | _announced_inputs(task, chat, saved)
-    if learner.reference:
-        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, world, saved)
     header = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs, "beginning": asdict(task.beginning)}
+    if recipe.lora.rank:
+        header["base"] = checked_base(trainer.model, world, saved)
+    elif learner.reference:
+        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, world, saved)
     if recipe.self_check:  # it is never resumed
         checkpoints = Checkpoints(folder / "self_check_checkpoints", trainer, chat, retention(recipe, every=0), header)
     else:
@@ -179,9 +181,12 @@ def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[st
     shares = {
         name: sum(c.weight.size for c in choices if c.format == name) / total for name in ("nvfp4", "fp8", "bf16")
     }
-    trained = sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total
+    if adapters := trainer.model.blueprint.adapters:
+        trained = f"an adapter of {sum(factors.size for factors in adapters.values()):,}"
+    else:
+        trained = f"{sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total:.0%}"
     formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
-    logger.info(f"Model: {total:,} parameters, {formats}; {trained:.0%} trained with {trainer.optimizer_name}")
+    logger.info(f"Model: {total:,} parameters, {formats}; {trained} trained with {trainer.optimizer_name}")
     ranks = f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
     logger.info(f"{recipe.algorithm.name.upper()} on {task.summary}; {ranks}")
     if (recipe.eval.top_k or recipe.eval.top_p) and not recipe.eval.temperature:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nvfp4_rl.checkpoint.files import verify_weights
+from nvfp4_rl.checkpoint.fingerprints import digest, fingerprint, fingerprint_of_each
 from nvfp4_rl.checkpoint.megatron import load_megatron
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.fields import GIB
@@ -27,7 +28,6 @@ from nvfp4_rl.report.run_log import read_records
 from nvfp4_rl.rollout.placement import ColocatedSamplers, Samplers
 from nvfp4_rl.rollout.weight_updates import gather_weights
 from nvfp4_rl.train.checkpoints import Checkpoints
-from nvfp4_rl.train.fingerprints import digest, fingerprint, fingerprint_of_each
 from nvfp4_rl.train.packing import MicroBatch, Sample
 from nvfp4_rl.train.passes import Scores, Statistics
 from nvfp4_rl.train.phases import memory_in_use

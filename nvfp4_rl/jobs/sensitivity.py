@@ -31,6 +31,9 @@ def measure_sensitivity(
 ) -> dict[Weight, float]:
     if recipe.precision.experts == "bf16":
         raise recipe.error("precision.experts", "there is nothing to measure: name the format that you plan to use.")
+    if recipe.lora.rank:
+        problem = "this needs the gradients of whole weights. Set lora.rank=0, and as model.path the base or an export."
+        raise recipe.error("lora.rank", problem)
     rollout = recipe.rollout
     plan = resolve(recipe.precision.model_copy(update={"overrides": []}), spec)
     max_tokens = min(tokens, rollout.max_tokens)

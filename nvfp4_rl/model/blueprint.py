@@ -1,12 +1,14 @@
 """What the layer spec hands to every module."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.selection import select_backend
+from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 
@@ -19,6 +21,7 @@ class Blueprint:
     exact: bool = True
     recompute: bool = False
     value_head: bool = False
+    adapters: Mapping[str, Factors] = field(default_factory=dict)  # by the name of the weight
     packed_only: bool = False  # a sampler keeps no BF16 original of a quantized weight
     dtype: torch.dtype = torch.bfloat16
 

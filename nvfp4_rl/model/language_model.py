@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import linear, token_logprobs
 from nvfp4_rl.families.weights import EMBEDDING, Weight
+from nvfp4_rl.model.adaptable import Adaptable
+from nvfp4_rl.model.adapter import Adapter
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection
+from nvfp4_rl.model.projection import PackedProjection
 from nvfp4_rl.model.unquantized import RMSNorm
 
 
@@ -78,16 +81,28 @@ class LanguageModel(GPTModel):
             tied = name == "output_layer" and self.share_embeddings_and_output_weights
             yield self.blueprint.plan.choices[EMBEDDING if tied else f"{name}.weight"].weight, module
 
+    def named_adapters(self) -> Iterator[tuple[Weight, Adapter]]:
+        for weight, module in self.named_weights():
+            if isinstance(module, Adaptable) and module.adapter:
+                yield weight, module.adapter
+
     def local_experts(self) -> range:
         group = self.pg_collection.ep
         share = self.blueprint.spec.moe.experts // group.size()
         return range(group.rank() * share, (group.rank() + 1) * share)
 
     def refresh(self) -> None:
-        """Quantize the expert weights that may have changed."""
+        """Merge the adapters, and quantize the expert weights that may have changed."""
         for module in self.modules():
-            if isinstance(module, QuantizedProjection) and (module.weight.requires_grad or module.quantized is None):
+            if isinstance(module, Adaptable) and module.may_be_stale:
                 module.refresh()
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """Be the base model for a while, in the same memory. That takes two refreshes."""
+        self._apply_adapters(False)
+        yield
+        self._apply_adapters(True)
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -107,7 +122,13 @@ class LanguageModel(GPTModel):
                 generator.manual_seed(
                     int(np.random.SeedSequence([seed, numbers[weight.name], expert]).generate_state(1)[0])
                 )
-                matrix.normal_(std=self.blueprint.spec.init_std, generator=generator)
+                drawn = self.blueprint.empty(*matrix.shape)  # an adapter's base is on the host
+                matrix.copy_(drawn.normal_(std=self.blueprint.spec.init_std, generator=generator))
+
+    def initialize_adapters(self, seed: int) -> None:
+        numbers = {name: number for number, name in enumerate(self.blueprint.plan.choices)}
+        for weight, adapter in self.named_adapters():
+            adapter.initialize([seed, numbers[weight.name]], self.local_experts())
 
     @staticmethod
     def _block_spec(blueprint: Blueprint, config: Any, stage: int) -> Any:
@@ -116,6 +137,11 @@ class LanguageModel(GPTModel):
             layer_specs=[layer] * get_num_layers_to_build(config, pp_rank=stage),
             layer_norm=lambda **_: RMSNorm(blueprint, "decoder.final_layernorm"),
         )
+
+    def _apply_adapters(self, applied: bool) -> None:
+        for _, adapter in self.named_adapters():
+            adapter.is_applied = applied
+        self.refresh()
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
         for name, module in self.named_modules():

@@ -1,7 +1,4 @@
-"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed.
-
-Megatron's private `allreduce` flag is set only here. `tests/train/test_layouts.py` notices when it changes.
-"""
+"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,6 +14,7 @@ from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.distributed.dispatch import Feed, InPlace
 from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.model.adaptable import Adaptable, trained_parameters
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.precision.schemes import Quantization, quantization
 from nvfp4_rl.quant import formats
@@ -73,31 +71,39 @@ class PackedProjection(Projection):
         self.packed.load(formats.from_parts(parts, self.quantization.weights))
 
 
-class TrainableProjection(Projection, ABC):
+class TrainableProjection(Projection, Adaptable, ABC):
     """Holds BF16 weights. A subclass says how to multiply, and which operands the backward uses."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any) -> None:
-        super().__init__()
-        self.backend = blueprint.backend
-        self.shape = _local_shape(weight, pg_collection)
-        self.weight = torch.nn.Parameter(blueprint.empty(*self.shape))
+        shape = _local_shape(weight, pg_collection)
+        super().__init__(blueprint, weight.name, shape, expert_ranks=weight.shape[0] // shape[0])
+        self.shape = shape
         self._shared = weight.kind == "shared"
         self._pg_collection = pg_collection
-        mark_expert_parallel(self.weight, not self._shared and pg_collection.ep.size() > 1)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
-        return Scaled(*_Project.apply(x, self.weight, self, feed))
+        return Scaled(*_Project.apply(x, self, feed, *trained_parameters(self)))
 
     @abstractmethod
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        """Return the product, and what `add_weight_gradient` is to get as `saved`."""
+        """Return the product, and what `input_rows` is to get as `saved`."""
 
     @abstractmethod
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
+    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
         """Every rank of the expert group must call this: an input that was saved unsent is sent now."""
+
+    def parameter_gradients(self, grad: Tensor, x: Tensor, offsets: Tensor) -> list[Tensor]:
+        if self.adapter:
+            return self.adapter.gradients(grad, x, offsets)
+        total = gradients.accumulator(self.weight)
+        self._add_weight_gradient(total, grad, x, offsets)
+        return [gradients.for_autograd(self.weight, total)]
+
+    def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
+        self.backend.add_grouped_weight_gradient(total, grad, x, offsets)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         if self._shared:
@@ -108,13 +114,13 @@ class TrainableProjection(Projection, ABC):
 class Bf16Projection(TrainableProjection):
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
         arrived = feed.send(x)
-        return Scaled(self.backend.grouped_matmul(feed.sort(arrived), self.weight, feed.layout.offsets)), [arrived]
+        return Scaled(self.backend.grouped_matmul(feed.sort(arrived), self.current(), feed.layout.offsets)), [arrived]
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
-        return self.backend.grouped_input_gradient(grad, self.weight.data, offsets)
+        return self.backend.grouped_input_gradient(grad, self.current().data, offsets)
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
-        self.backend.add_grouped_weight_gradient(total, grad, feed.sort(saved[0]), feed.layout.offsets)
+    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
+        return feed.sort(saved[0])
 
 
 class QuantizedProjection(TrainableProjection):
@@ -126,9 +132,17 @@ class QuantizedProjection(TrainableProjection):
         self.packed = self.backend.packed_weights(self.shape, how.weights)
         self.quantized: Quantized | None = None
 
+    @property
+    def may_be_stale(self) -> bool:
+        return super().may_be_stale or self.weight.requires_grad or self.quantized is None
+
+    def current(self) -> Tensor:
+        """An adapter is merged anew, since the device keeps only the quantized result."""
+        return self.adapter.merge(self.weight.data) if self.adapter else self.weight
+
     def quantize_weights(self) -> Quantized:
         """Each expert has one FP32 scale, so gate and up share theirs."""
-        return self.backend.quantize(self.weight.data.flatten(0, 1), self.quantization.weights, self.shape[0])
+        return self.backend.quantize(self.current().data.flatten(0, 1), self.quantization.weights, self.shape[0])
 
     def refresh(self) -> None:
         self.quantized = self.quantize_weights()
@@ -153,18 +167,19 @@ class QuantizedProjection(TrainableProjection):
             weights = self.backend.dequantize(self.quantized, None, weights.dtype).view(self.shape)
         return self.backend.grouped_input_gradient(grad, weights, offsets)
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, saved: Sequence[Tensor], feed: Feed) -> None:
+    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
+        if self.quantization.backward != "dequantized":  # the forward sent only packed bytes
+            return feed.sort(feed.send(saved[0]))
+        q = formats.from_parts(saved, self.quantization.activations)
+        return self.backend.dequantize(q, feed.source, self.weight.dtype)
+
+    def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
         mode = self.quantization.backward
-        if mode == "dequantized":
-            q = formats.from_parts(saved, self.quantization.activations)
-            x = self.backend.dequantize(q, feed.source, self.weight.dtype)
-        else:  # the forward sent only packed bytes
-            x = feed.sort(feed.send(saved[0]))
         if isinstance(mode, QuantizedBackward):
-            for expert, rows in occupied(feed.layout.offsets):
+            for expert, rows in occupied(offsets):
                 total[expert] += mode.weight_gradient(grad[rows], x[rows])
         else:
-            self.backend.add_grouped_weight_gradient(total, grad, x, feed.layout.offsets)
+            super()._add_weight_gradient(total, grad, x, offsets)
 
 
 class _Project(torch.autograd.Function):
@@ -172,7 +187,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, projection: TrainableProjection, feed: Feed
+        ctx: Any, x: Tensor, projection: TrainableProjection, feed: Feed, *parameters: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         (values, row_scale), saved = projection.multiply(x, feed)
         ctx.save_for_backward(*saved)
@@ -185,21 +200,16 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         projection = ctx.projection
+        feed = ctx.feed
         saved = ctx.saved_tensors  # first, since this may recompute the layer with its collectives
-        for_x, for_weight, _, _ = ctx.needs_input_grad
-        grad_x = grad_weight = None
-        if for_x:
-            grad_x = ctx.feed.return_gradient(projection.input_gradient(grad, ctx.feed.layout.offsets))
-        if for_weight:
-            total = gradients.accumulator(projection.weight)
-            projection.add_weight_gradient(total, grad, saved, ctx.feed)
-            grad_weight = gradients.for_autograd(projection.weight, total)
-        return grad_x, grad_weight, None, None
-
-
-def mark_expert_parallel(weight: Tensor, is_split: bool) -> None:
-    """Megatron's private flag: it sums the gradient of a split weight only over the ranks with the same experts."""
-    weight.allreduce = not is_split  # type: ignore[attr-defined]
+        for_x, _, _, *for_parameters = ctx.needs_input_grad
+        grad_x = feed.return_gradient(projection.input_gradient(grad, feed.layout.offsets)) if for_x else None
+        grad_parameters = [None] * len(for_parameters)
+        if any(for_parameters):
+            grad_parameters = projection.parameter_gradients(
+                grad, projection.input_rows(saved, feed), feed.layout.offsets
+            )
+        return grad_x, None, None, *grad_parameters
 
 
 def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], pg_collection: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
+from nvfp4_rl.model.adaptable import current_weight
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection
@@ -25,7 +26,10 @@ def update_sampler(
     """Every trainer rank must call this. `frozen` weights are sent only to a sampler that has none."""
     skipped = frozenset() if sampler.version is None else frozen
     with sampler.updating(version) as model:
-        load_weights(model, gather_weights(trained, model.blueprint.plan, skipped))
+        if sampler.borrows_weights:
+            _lend_weights(trained, model)
+        else:
+            load_weights(model, gather_weights(trained, model.blueprint.plan, skipped))
 
 
 @torch.no_grad()
@@ -75,12 +79,21 @@ def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, exper
     return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
 
 
+def _lend_weights(trained: LanguageModel, borrower: LanguageModel) -> None:
+    lenders = {weight.name: module for weight, module in trained.named_weights()}
+    for weight, module in borrower.named_weights():
+        if isinstance(module, PackedProjection):
+            module.packed = lenders[weight.name].packed
+        else:
+            module.weight.data = current_weight(lenders[weight.name])
+
+
 def _local_parts(backend: Backend, module: Any, scheme: Scheme | None) -> list[Tensor]:
     if scheme is None:
-        return [module.weight.data]
+        return [current_weight(module)]
     if isinstance(module, QuantizedProjection) and module.quantized and module.packed.scheme == scheme:
         return formats.to_parts(module.quantized)
-    return formats.to_parts(backend.quantize(module.weight.data.flatten(0, 1), scheme, len(module.weight)))
+    return formats.to_parts(backend.quantize(current_weight(module).flatten(0, 1), scheme, len(module.weight)))
 
 
 def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:

@@ -1,7 +1,8 @@
 """When a stage saves, what it saves, and going on from that.
 
 step_00000050/
-  weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`
+  weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`,
+                unless it holds only an adapter
   training/     optimizer and value head
   state.json    format version, recipe, position in the data, and the size and checksum of every file
 """
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from nvfp4_rl.checkpoint.adapters import load_adapters, save_adapters
 from nvfp4_rl.checkpoint.files import atomic_folder, remove, verify
 from nvfp4_rl.checkpoint.megatron import save_megatron
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders
@@ -61,7 +63,9 @@ class Checkpoints:
         self.best = BestSteps(retention.keep_best)
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
-        """Continue from `saved`, whose weights the trainer's model was built with."""
+        """Continue from `saved`, whose weights the trainer's model was built with, unless they are an adapter's."""
+        if self._trainer.model.blueprint.adapters:
+            load_adapters(self._trainer.model, saved.weights, self._world)
         verify(saved, saved.files(saved.folder / "training"), self._world)
         self._trainer.load(saved.folder / "training", with_optimizer)
         self._trainer.guard.recent_norms = saved.state["recent_norms"]
@@ -143,7 +147,10 @@ class Checkpoints:
 
 def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    save_megatron(model, folder)
+    if model.blueprint.adapters:
+        save_adapters(model, folder)
+    else:
+        save_megatron(model, folder)
     if dist.get_rank() == 0:
         (folder / "config.json").write_text(json.dumps(model.blueprint.spec.config, indent=2))
         generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}

@@ -74,7 +74,8 @@ class Learner:
                 sample.columns["old"] = sample.columns["sampled"]
         if self.reference is not None:
             own_routes = [Sample(sample.tokens, sample.scored, held=sample.held) for sample in samples]
-            _keep_scores(samples, passes.score(self.reference, own_routes), {"logprobs": "reference"})
+            with self.reference.without_adapters():  # it may be the policy itself
+                _keep_scores(samples, passes.score(self.reference, own_routes), {"logprobs": "reference"})
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
         if algorithm.name == "ppo":

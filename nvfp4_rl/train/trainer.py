@@ -15,6 +15,7 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from nvfp4_rl.checkpoint.megatron import sharded_parameters
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.model.adaptable import trained_parameters
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.patches import adam_state
 from nvfp4_rl.train.guards import GradientGuard
@@ -110,17 +111,18 @@ class Trainer:
     def gradient_shards(self) -> Iterator[tuple[Weight, Any, slice]]:
         """Yield the part of each flattened `main_grad` that is reduced on this rank. No two ranks overlap."""
         for weight, module in self.model.named_weights():
-            span = reduced_span(self.optimizer, module.weight)
-            is_copy = getattr(module.weight, "shared", False)  # a tied head, of the first stage's embedding
-            if span is not None and not is_copy:
-                yield weight, module.weight, span
+            for parameter in trained_parameters(module):
+                span = reduced_span(self.optimizer, parameter)
+                is_copy = getattr(parameter, "shared", False)  # a tied head, of the first stage's embedding
+                if span is not None and not is_copy:
+                    yield weight, parameter, span
 
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter's. Every rank must call this."""
         weights = [choice.weight for choice in self.model.blueprint.plan.choices.values()]
         squares = torch.zeros(len(weights), device=self.passes.world.device)
         for weight, parameter, span in self.gradient_shards():
-            squares[weights.index(weight)] = parameter.main_grad.flatten()[span].norm().square()
+            squares[weights.index(weight)] += parameter.main_grad.flatten()[span].norm().square()
         torch.distributed.all_reduce(squares)
         return dict(zip((weight.label for weight in weights), squares.sqrt().tolist(), strict=True))
 
@@ -205,7 +207,8 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, 
     plan = model.blueprint.plan
     for weight, module in model.named_weights():
         quantized = plan.choices[weight.name].format != "bf16"
-        module.weight.no_weight_decay = quantized and not plan.precision.weight_decay
+        for parameter in trained_parameters(module):
+            parameter.no_weight_decay = quantized and not plan.precision.weight_decay  # type: ignore[attr-defined]
     overrides = get_standard_config_overrides(config) | {
         ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": value_lr, "wd_mult": 0.0},

@@ -42,6 +42,21 @@ def test_one_node_is_told_what_to_set_and_then_accepted(node):
     check(*ONE_NODE, *advice)
 
 
+def test_one_gpu_is_pointed_to_the_recipe_for_it_and_accepts_that(node, monkeypatch, caplog):
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: [H100])
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(total=128 << 30))
+    with pytest.raises(UserError, match="trains on one GPU") as refusal:
+        check(*ONE_NODE)
+    recipe = str(refusal.value).split()[-1]
+    check(recipe=recipe)
+    assert "may run out" not in caplog.text
+    with pytest.raises(UserError, match="multiple of 8, not 12"):
+        check("lora.rank=12", recipe=recipe)
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(total=32 << 30))
+    with pytest.raises(UserError, match="base takes 56 GiB of host memory, and this machine has 32"):
+        check(recipe=recipe)
+
+
 def test_tensors_that_fit_only_without_the_allowances_get_a_warning(node, caplog):
     check("rollout.cache_tokens=170000")
     assert "Memory may run out" in caplog.text

@@ -9,7 +9,7 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.distributed.dispatch import Dispatch
 from nvfp4_rl.model.batch import pack
 from tests.helpers import assert_near, assert_same_bits
-from tests.models import random_model, random_tokens
+from tests.models import adapted_model, random_model, random_tokens
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -36,31 +36,53 @@ def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, re
     assert linear.weight.grad.count_nonzero() == 2
 
 
-def test_the_layer_equals_a_straight_through_simulation(world):
-    moe = random_model(world, precision=Precision()).decoder.layers[0].mlp
-    x = torch.randn(50, 128).bfloat16().to(world.device).requires_grad_()
-    inputs = [x, moe.router.weight, moe.experts.linear_fc1.weight, moe.experts.linear_fc2.weight]
-    wide_x, router, gate_up, down = wide = [tensor.detach().cpu().float().requires_grad_() for tensor in inputs]
+def straight_through_layer(x, router, gate_up, down):
+    """A mixture of NVFP4 experts in FP32, with plain autograd."""
 
     def project(rows, weight):
-        rows = rows + (rows.bfloat16() - rows).detach()
+        rows, weight = (tensor + (tensor.bfloat16() - tensor).detach() for tensor in (rows, weight))
         qx, qw = (quantize(t, s, four_over_six="mse", bound=256) for t, s in ((rows, "token"), (weight, "tensor")))
         product = (rows + (qx.dequantize() - rows).detach()) @ (weight + (qw.dequantize() - weight).detach()).T
         outer = qx.amax[:, None] * qw.amax / 1536**2  # the GEMM rounds before these scales
         return product + ((product / outer).bfloat16() * outer - product).detach()
 
-    logits, chosen = (wide_x @ router.T).topk(2)
+    logits, chosen = (x @ router.T).topk(2)
     expected = 0
     for expert in range(4):
-        gate, up = project(wide_x, gate_up[expert]).chunk(2, 1)
+        gate, up = project(x, gate_up[expert]).chunk(2, 1)
         output = project(torch.nn.functional.silu(gate) * up, down[expert])
         expected = expected + output * (logits.softmax(1) * (chosen == expert)).sum(1, keepdim=True)
+    return expected
 
-    actual, upstream = moe(x, pack([[0] * 50], world.device)), torch.randn(50, 128).bfloat16()
+
+def assert_same_layer(moe, parameters, simulate):
+    device = parameters[0].device
+    x = torch.randn(50, 128).bfloat16().to(device).requires_grad_()
+    wide = [tensor.detach().cpu().float().requires_grad_() for tensor in (x, *parameters)]
+    actual, expected, upstream = moe(x, pack([[0] * 50], device)), simulate(*wide), torch.randn(50, 128).bfloat16()
     assert_near(actual, expected)
-    grads = torch.autograd.grad(actual, inputs, upstream.to(world.device))
+    grads = torch.autograd.grad(actual, [x, *parameters], upstream.to(device))
     for grad, expected_grad in zip(grads, torch.autograd.grad(expected, wide, upstream.float()), strict=True):
         assert_near(grad, expected_grad)
+
+
+def test_the_layer_equals_a_straight_through_simulation(world):
+    moe = random_model(world, precision=Precision()).decoder.layers[0].mlp
+    parameters = [moe.router.weight, moe.experts.linear_fc1.weight, moe.experts.linear_fc2.weight]
+    assert_same_layer(moe, parameters, straight_through_layer)
+
+
+@pytest.mark.parametrize("share_factors", [False, True])
+def test_an_adapters_gradients_are_those_of_the_merged_straight_through_layer(world, share_factors):
+    moe = adapted_model(world, precision=Precision(), share_factors=share_factors).decoder.layers[0].mlp
+    first, second = moe.experts.linear_fc1, moe.experts.linear_fc2
+
+    def simulate(x, first_a, first_b, second_a, second_b):
+        gate_up = first.weight.double() + 2 * first_b.double() @ first_a.double()
+        down = second.weight.double() + 2 * second_b.double() @ second_a.double()
+        return straight_through_layer(x, moe.router.weight.cpu().float(), gate_up.float(), down.float())
+
+    assert_same_layer(moe, [*first.adapter.parameters(), *second.adapter.parameters()], simulate)
 
 
 def test_recomputation_gives_the_same_gradients_above_a_frozen_embedding(world):

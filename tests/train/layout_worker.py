@@ -1,7 +1,9 @@
 """One rank of `test_layouts.py`: take one step on fixed data, and save the whole gradient."""
 
 import json
+import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +21,16 @@ from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
-from tests.models import GRANITE, QWEN2, QWEN3, random_model, sampler_for
+from tests.models import GRANITE, QWEN2, QWEN3, adapted_model, random_model, sampler_for
 
+ONE_IN_BF16 = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "bf16"}])
+SHARED_IN_FP8 = Precision(overrides=[{"match": "*.0.*.shared_expert", "format": "fp8"}])
 CASES = {
-    "qwen3": (QWEN3, Precision(overrides=[{"match": "*.1.*.down_proj", "format": "bf16"}]), False),
-    "qwen2": (QWEN2, Precision(overrides=[{"match": "*.0.*.shared_expert", "format": "fp8"}]), False),
-    "granite": (GRANITE, Precision(backward="original"), True),
+    "qwen3": partial(random_model, config=QWEN3, precision=ONE_IN_BF16),
+    "qwen2": partial(random_model, config=QWEN2, precision=SHARED_IN_FP8),
+    "granite": partial(random_model, config=GRANITE, precision=Precision(backward="original"), recompute=True),
+    "adapter": partial(adapted_model, config=QWEN2, precision=ONE_IN_BF16),
+    "unshared adapter": partial(adapted_model, config=GRANITE, share_factors=False, recompute=True),
 }
 
 
@@ -39,18 +45,23 @@ def samples():
 
 def whole_gradients(world, trainer):
     """Each rank's optimizer has the reduced gradient of a slice of each parameter."""
-    pieces = []
+    model, pieces = trainer.model, []
+    factors = {
+        factor: (f"{weight.name}.{name}", adapter.factors.shapes[name])
+        for weight, adapter in model.named_adapters()
+        for name, factor in adapter.named_parameters()
+    }
     for weight, parameter, span in trainer.gradient_shards():
-        first = trainer.model.local_experts().start * parameter[0].numel() if weight.kind == "routed" else 0
-        pieces.append((weight, first + span.start, parameter.main_grad.flatten()[span].cpu().clone()))
+        name, shape = factors.get(parameter, (weight.name, weight.shape))
+        first = model.local_experts().start * parameter[0].numel() if parameter.shape != shape else 0
+        pieces.append((name, math.prod(shape), first + span.start, parameter.main_grad.flatten()[span].cpu().clone()))
     gradients = {}
-    for weight, start, values in world.gather(pieces):
-        gradients.setdefault(weight.name, torch.full([weight.size], torch.nan))[start : start + len(values)] = values
+    for name, size, start, values in world.gather(pieces):
+        gradients.setdefault(name, torch.full([size], torch.nan))[start : start + len(values)] = values
     return gradients
 
 
-def measure(world, config, precision, recompute):
-    model = random_model(world, config, precision, recompute=recompute)
+def measure(world, model):
     trainer = Trainer(model, Passes(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
     metrics = trainer.step(list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {}))
     gradients = whole_gradients(world, trainer)
@@ -64,6 +75,6 @@ def measure(world, config, precision, recompute):
 
 if __name__ == "__main__":
     with start_world(Rendezvous.of_job(), Parallel(**json.loads(sys.argv[1])), sys.argv[3]) as world:
-        results = {name: measure(world, *case) for name, case in CASES.items()}
+        results = {name: measure(world, build(world)) for name, build in CASES.items()}
         if world.rank == 0:
             torch.save(results, Path(sys.argv[2]))

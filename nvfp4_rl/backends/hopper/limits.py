@@ -5,6 +5,11 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 
+def check_rank(rank: int) -> None:
+    if rank % 8:
+        raise UserError(f"the GPU's grouped GEMM needs a multiple of 8, not {rank}.")
+
+
 def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     if spec.attention.head_size not in (32, 64, 128):
         raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {spec.attention.head_size}.")

@@ -68,7 +68,7 @@ def _train(
     trainer = build_trainer(recipe, spec, world, weights=None, passes=stand_ins.OneOfManyPasses)
     _spread_routing(trainer.model)
     trainer.optimizer.reload_model_params()
-    learner = build_learner(recipe, trainer, build_reference(recipe, spec, world, weights=None))
+    learner = build_learner(recipe, trainer, build_reference(recipe, trainer, weights=None))
     learner.pause()
     samplers.update(learner.policy, version=0)
     buffer = build_buffer(recipe, stand_ins.TASK, samplers)

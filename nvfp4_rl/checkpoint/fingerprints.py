@@ -1,27 +1,36 @@
 """Hashes of a model's weights that are the same under any layout. Every rank must make the same calls."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
+
+_THREADS = 8  # one hashes less than 2 GB a second
 
 
 def fingerprint_of_each(model: LanguageModel, world: World) -> dict[str, str]:
-    """By the weight's name."""
-    local = []
+    """By the weight's name. An adapter does not count: these are then the base's."""
+    matrices = {}
     for weight, module in model.named_weights():
-        if weight.kind == "routed":
-            matrices = zip(model.local_experts(), module.weight, strict=True)
-            local += [(weight.name, expert, digest(matrix)) for expert, matrix in matrices]
-        else:
-            local.append((weight.name, 0, digest(module.weight)))
+        first = model.local_experts().start if weight.kind == "routed" else 0
+        for expert, matrix in enumerate(_matrices(weight, module.weight), first):
+            matrices[weight.name, expert] = matrix
+    with ThreadPoolExecutor(_THREADS) as threads:
+        local = list(zip(matrices, threads.map(digest, matrices.values()), strict=True))
     parts: dict[str, list[str]] = {}
-    for name, _, part in sorted(set(world.gather(local))):
+    for (name, _), part in sorted(set(world.gather(local))):
         parts.setdefault(name, []).append(part)
     return {name: _of_text(digests) for name, digests in parts.items()}
+
+
+def fingerprint_of_whole(weight: Weight, values: Tensor) -> str:
+    """The same for one weight that is read without a model."""
+    return _of_text([digest(matrix) for matrix in _matrices(weight, values)])
 
 
 def fingerprint(model: LanguageModel, world: World) -> str:
@@ -38,6 +47,10 @@ def dense_probe(model: LanguageModel, world: World) -> str:
 
 def digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def _matrices(weight: Weight, values: Tensor) -> list[Tensor]:
+    return list(values) if weight.kind == "routed" else [values]
 
 
 def _of_text(value: object) -> str:
