@@ -17,6 +17,8 @@ def apply(adam: torch.optim.Optimizer) -> None:
         return
     if getattr(adam, "master_weights", False):  # Transformer Engine's precision-aware Adam has formats of its own
         return
+    if isinstance(adam, torch.optim.Adam) and not any(group["params"] for group in adam.param_groups):
+        adam.state["no parameters"] = {"step": torch.tensor(0.0)}  # type: ignore[index]  # as on a frozen stage
     for group in adam.param_groups:
         for parameter in group["params"]:
             state = adam.state[parameter]

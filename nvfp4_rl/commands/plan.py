@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from nvfp4_rl.commands.gpus import planned_card
+from nvfp4_rl.commands.machine import check_gpu_shapes
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.spec import ModelSpec
@@ -35,6 +36,8 @@ def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
 
 
 def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
+    if recipe.launch.device == "cuda":
+        check_gpu_shapes(recipe, spec)
     memory = estimate_memory(recipe, spec)
     disk = estimate_disk(recipe, spec)
     card = planned_card(recipe)

@@ -1,5 +1,8 @@
 """Runs the scheduler's steps on the model. It owns the KV cache and the CUDA graphs, and never waits unasked."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -94,7 +97,7 @@ class Executor:
         inputs.fill(work, tokens)
         outputs = self._forward(inputs)  # this also compiles the kernels, which a capture cannot
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+        with _without_collection(), torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             self._graphs[size] = inputs, graph, self._forward(inputs)
         return inputs, outputs
 
@@ -112,6 +115,16 @@ class Executor:
         scoring = model.logit_temperature(torch.where(given.temperatures > 0, given.temperatures, 1.0))
         drawn = torch.stack([tokens.double(), backend.score(logits, tokens, scoring).logprob.double()])
         return Outputs(drawn, torch.stack(chosen, 1).short() if chosen else None, last)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing a dead graph or pinned memory calls the driver, which would spoil a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _graph_size(sequences: int) -> int:

@@ -1,5 +1,7 @@
 """All that can be found wrong before anything large is downloaded or started."""
 
+import logging
+
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
@@ -8,6 +10,8 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_expressible
 from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
+
+logger = logging.getLogger(__name__)
 
 
 def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
@@ -122,6 +126,8 @@ def _check_algorithm(recipe: Recipe) -> None:
 
 def _check_adapter(recipe: Recipe) -> None:
     if not recipe.lora.rank:
+        if recipe.lora.alpha:
+            logger.warning("lora.alpha has no effect without lora.rank: whole weights are trained.")
         return
     if recipe.precision.backward != "dequantized":
         problem = "an adapter needs 'dequantized': the others read the BF16 weights, which it leaves on the host."
@@ -164,4 +170,6 @@ def _check_model(recipe: Recipe, spec: ModelSpec) -> None:
             raise recipe.error(
                 key, f"sequences reach {length} tokens, and the model has {spec.max_positions} positions."
             )
+    if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.moe.expert_size)):
+        raise recipe.error("lora.rank", f"is more than {narrowest}, the rank of an expert's whole matrix.")
     precision_plans(recipe, spec)

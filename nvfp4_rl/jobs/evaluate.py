@@ -16,7 +16,7 @@ from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
-from nvfp4_rl.jobs.inputs import checked_base, load_chat, model_folder
+from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
 from nvfp4_rl.model.blueprint import Blueprint
@@ -37,7 +37,9 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         plans = precision_plans(recipe, spec)
         blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
         if saved and plans.adapters:
-            policy = build_model(recipe, blueprint, world, _first_weights(recipe))
+            if (base := base_folder(recipe, saved)) and not base.is_dir():
+                raise recipe.error("output_dir", f"the adapter's base was in {base}, which is gone.")
+            policy = build_model(recipe, blueprint, world, base)
             checked_base(policy, world, saved)
             load_adapters(policy, weights, world)
         else:
@@ -75,14 +77,9 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> 
         saved.check_sizes(saved.files())
         weights: Path | None = saved.weights
     else:
-        weights = _first_weights(recipe)
+        pretrained = Path(recipe.output_dir, "pretrained")
+        weights = pretrained if pretrained.exists() else model_folder(recipe)
     if weights is None:
         raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
     logger.info(f"Measuring {weights}")
     return weights
-
-
-def _first_weights(recipe: Recipe) -> Path | None:
-    """Return those that RL starts from."""
-    pretrained = Path(recipe.output_dir, "pretrained")
-    return pretrained if pretrained.exists() else model_folder(recipe)

@@ -10,7 +10,7 @@ from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.registry import describe
-from nvfp4_rl.jobs.inputs import model_folder
+from nvfp4_rl.jobs.inputs import base_folder
 from nvfp4_rl.jobs.planning import precision_plans, recipe_of
 
 
@@ -33,6 +33,8 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         base_name = None if recipe.pretrain.steps else recipe.model.path
         with exporting(saved, target) as folder:
             peft.write_peft(saved.weights, folder, spec, plans.adapters, recipe.lora, base_name)
+        if base_name is None:
+            done += " Its base is the run's own, so the files name no model to load it onto."
     else:
         if layout != "bf16":
             export_formats.check_expressible(plan, spec, layout)
@@ -49,9 +51,9 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
 
 
 def _base_of(saved: Saved, recipe: Recipe) -> Path:
-    folder = saved.folder.resolve().parent.parent / "pretrained" if recipe.pretrain.steps else model_folder(recipe)
+    folder = base_folder(recipe, saved)
     if folder is None:
-        raise UserError("this run's base is random, and no folder holds it. Only --format peft needs no base.")
+        raise UserError("this run's base is random, and no folder holds it, so there is nothing to merge into.")
     if not folder.is_dir():
         raise UserError(f"the adapter's base was in {folder}, which is gone. Name its folder with --base.")
     return folder

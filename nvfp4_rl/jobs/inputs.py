@@ -71,13 +71,24 @@ def check_unchanged(saved: Saved, recipe: Recipe, spec: ModelSpec, task: Task, c
     check_content(saved, recipe, fingerprints(task, chat))
 
 
+def base_folder(recipe: Recipe, saved: Saved) -> Path | None:
+    """Return where the base of a saved adapter is to be read, or None if it is random."""
+    if recipe_of(saved).pretrain.steps:
+        return saved.folder.resolve().parent.parent / "pretrained"
+    return model_folder(recipe)
+
+
 def checked_base(model: LanguageModel, world: World, saved: Saved | None) -> dict[str, str]:
     """Return the fingerprints of an adapter's base, and refuse another base than that of `saved`."""
     now = fingerprint_of_each(model, world)
     if saved and (changed := [name for name in now if now[name] != saved.state["base"][name]]):
         example = model.blueprint.plan.choices[changed[0]].weight.label
         problem = f"the adapter's base has changed since {saved.folder} was saved, in {example} for one."
-        raise SettingError("model.path", f"{problem} Put it back, or set another output_dir.")
+        then = recipe_of(saved)
+        if then.model.path is None and not then.pretrain.steps:
+            raise SettingError("seed", f"{problem} A random base needs the same seed and kind of device.")
+        key = "pretrain" if then.pretrain.steps else "model.path"
+        raise SettingError(key, f"{problem} Put it back, or set another output_dir.")
     return now
 
 

@@ -67,6 +67,9 @@ def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     adapted = responses_of(f"output_dir={tmp_path}/run", *PPO_WITH_KL)
     assert adapted == responses_of(f"output_dir={tmp_path}/merged", f"model.path={tmp_path}/bf16")
     assert adapted != responses_of(f"output_dir={tmp_path}/base", f"model.path={tmp_path}/run/pretrained", *LORA)
+    shutil.rmtree(tmp_path / "run/pretrained")
+    result = forked.nvfp4_rl("eval", TINY, f"output_dir={tmp_path}/run", *PPO_WITH_KL, check=False)
+    assert "run/pretrained, which is gone" in result.stdout
 
 
 def test_an_adapter_goes_on_under_other_layouts(tmp_path):
@@ -79,6 +82,17 @@ def test_an_adapter_goes_on_under_other_layouts(tmp_path):
         assert factor.flatten(1).any(1).all()
         assert_same_bits(factor, before[name])
     assert [row["logprob_gap_max"] for row in records(tmp_path)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, layer):
+    settings = [*LORA, "parallel.pipeline=2", f"model.freeze=[{{layers: {layer}}}]", "eval.every=1"]
+    for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:
+        forked.finish_ranks(forked.start_ranks(2, tmp_path / folder, *settings, f"steps={steps}"))
+    expected = final_weights(tmp_path / "unbroken")
+    assert len(expected) == 8 and all(factor.any() for factor in expected.values())
+    for name, factor in final_weights(tmp_path / "resumed").items():
+        assert_same_bits(factor, expected[name])
 
 
 def test_with_overlap_the_samplers_get_the_merged_weights(tmp_path):
@@ -172,6 +186,7 @@ def test_a_run_keeps_its_adapters_settings(qwen3, setting):
     [
         (["precision.backward=original"], "an adapter needs 'dequantized'"),
         (["trainer.spec=transformer_engine", "rollout.exact=false"], "needs trainer.spec=nvfp4_rl"),
+        (["model.config.moe_intermediate_size=4", "precision.experts=bf16"], "is more than 4, the rank of"),
         (["self_check=true"], "gradients of whole weights"),
         (["model.freeze=['*self_attn', '*experts']"], "lora.rank has nothing to train"),
     ],
