@@ -10,7 +10,7 @@ import torch
 
 from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec, MoE
+from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec, MoE, Rope
 from nvfp4_rl.integrations.te_recipes import check_installed, te_recipe
 from nvfp4_rl.precision.plan import resolve
 
@@ -48,7 +48,7 @@ def layer_spec(config: Any, precision: str | Path = "nvfp4_rl", **keys: Any) -> 
         hidden_size=config.hidden_size,
         vocabulary=1,
         max_positions=1,
-        rope_theta=1.0,
+        rope=Rope(theta=1.0),
         norm_eps=config.layernorm_epsilon,
         tied_embeddings=False,
         init_std=config.init_method_std,

@@ -64,6 +64,33 @@ MIXTRAL = {
     "max_position_embeddings": 512,
     "initializer_range": 0.1,
 }
+DENSE = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 128,
+    "vocab_size": 67,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+QWEN2_DENSE = DENSE | {"model_type": "qwen2", "tie_word_embeddings": True}
+# As in SmolLM2, three query heads share a key, and the width is no multiple of 128.
+LLAMA = DENSE | {"model_type": "llama", "hidden_size": 192, "num_attention_heads": 6}
+GLM = DENSE | {
+    "model_type": "glm4_moe",
+    "num_hidden_layers": 3,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "routed_scaling_factor": 2.5,
+}
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
 
@@ -77,6 +104,9 @@ def blueprint_for(world, config=QWEN3, precision=MIXED, lora=None, **options):
 def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
     model = LanguageModel(blueprint_for(world, config, precision, **options), world.pg_collection)
     model.initialize(seed)
+    for weight, module in model.named_weights():
+        if weight.role != "weight":
+            module.weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) * 0.1)
     model.refresh()
     return model
 
@@ -101,6 +131,9 @@ def reference_model(config):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     for name, parameter in model.named_parameters():
         parameter.data.normal_(mean="norm" in name, std=0.1).copy_(parameter.bfloat16())
+    for name, buffer in model.named_buffers():
+        if "e_score_correction_bias" in name:
+            buffer.normal_(std=0.3)
     return model.eval()
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, ScoreGradients, Scores, Sequences
+from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
 
@@ -150,6 +151,12 @@ class Backend(ABC):
 
         Ties go to the lower index, which `topk` does not promise. `normalize` makes the probabilities sum to 1.
         """
+
+    @abstractmethod
+    def route_by_sigmoid(
+        self, logits: Tensor, bias: Tensor, moe: MoE, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The same by the rule of `moe.sigmoid`. Ties between groups go to the lower one too."""
 
     @abstractmethod
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:

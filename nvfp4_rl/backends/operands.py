@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.config.recipe import PAGE_TOKENS
+from nvfp4_rl.families.spec import Rope
 
 PAGE = PAGE_TOKENS  # tokens in one of attention's key tiles, and in a page of the KV cache
+SIGMOID_EPSILON = 1e-20  # added to the sum of a sigmoid router's chosen scores, as in transformers
 
 
 class Scaled(NamedTuple):
@@ -41,7 +43,10 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Rotary:
-    table: Tensor  # [positions, D]: the cosines, then the sines
+    """A head is cut into runs of `span` values. In each run, the first half is paired with the second."""
+
+    table: Tensor  # [positions, D]: each pair's cosine, then each pair's sine
+    span: int
     q_norm: Tensor | None
     k_norm: Tensor | None
     eps: float
@@ -84,11 +89,20 @@ class ScoreGradients(NamedTuple):
 
 
 @cache
-def rotary_table(positions: int, head_size: int, theta: float, device: torch.device) -> Tensor:
-    """The angles are FP32 products, as in transformers: pretrained weights have learned that rounding."""
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
+def rotary_table(positions: int, head_size: int, rope: Rope, device: torch.device) -> Tensor:
+    """The angles are FP32 products, as in transformers: pretrained weights have learned that rounding.
+
+    Pairs that are not rotated get a cosine of 1 and a sine of 0.
+    """
+    span = int(head_size * rope.share)
+    if rope.scaled_frequencies:
+        frequencies = torch.tensor(rope.scaled_frequencies)
+    else:
+        frequencies = 1.0 / rope.theta ** (torch.arange(0, span, 2).float() / span)
     angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    return torch.cat([angles.cos(), angles.sin()], 1).float().to(device)
+    unrotated = torch.ones(positions, (head_size - span) // 2)
+    parts = [angles.cos() * rope.amplitude, unrotated, angles.sin() * rope.amplitude, 0 * unrotated]
+    return torch.cat(parts, 1).float().to(device)
 
 
 def occupied(offsets: Tensor) -> Iterator[tuple[int, slice]]:

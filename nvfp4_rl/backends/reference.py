@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
     PAGE,
+    SIGMOID_EPSILON,
     ExpertRows,
     Rotary,
     RowWeights,
@@ -20,6 +21,7 @@ from nvfp4_rl.backends.operands import (
     Sequences,
     occupied,
 )
+from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.minifloat import per_row
@@ -90,12 +92,12 @@ class Reference(Backend):
         return self._unrounded_norm(x, weight, eps).to(x.dtype)
 
     def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-        cos, sin = rotary.table[positions, None].chunk(2, dim=2)
+        cos, sin = rotary.table[positions, None].unflatten(2, (2, -1, rotary.span // 2)).unbind(2)
 
         def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
             wide = heads if norm is None else self._unrounded_norm(heads, norm, rotary.eps)
-            first, second = wide.chunk(2, dim=2)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(qkv.dtype)
+            first, second = wide.unflatten(2, (-1, rotary.span)).chunk(2, dim=3)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], 3).flatten(2).to(qkv.dtype)
 
         return rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm), qkv[:, :, -1]
 
@@ -117,10 +119,23 @@ class Reference(Backend):
         return out
 
     def route(self, logits: Tensor, count: int, normalize: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        chosen = (
-            logits.detach().argsort(dim=1, descending=True, stable=True)[:, :count] if given is None else given.long()
-        )
+        chosen = _best(logits, count) if given is None else given.long()
         return chosen, logits.gather(1, chosen).softmax(1) if normalize else logits.softmax(1).gather(1, chosen)
+
+    def route_by_sigmoid(
+        self, logits: Tensor, bias: Tensor, moe: MoE, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        assert moe.sigmoid
+        scores = logits.double().sigmoid()
+        by_group = (scores.float() + bias).unflatten(1, (moe.sigmoid.groups, -1))
+        kept = _best(by_group.topk(2).values.sum(2), moe.sigmoid.kept_groups)
+        is_kept = torch.zeros_like(by_group[..., 0], dtype=torch.bool).scatter_(1, kept, True)
+        eligible = by_group.where(is_kept[..., None], -torch.inf).flatten(1)
+        chosen = _best(eligible, moe.top_k) if given is None else given.long()
+        weights = scores.gather(1, chosen)
+        if moe.normalize_top_k:
+            weights = weights / (weights.sum(1, keepdim=True) + SIGMOID_EPSILON)
+        return chosen, (weights * moe.sigmoid.scale).float()
 
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
         sorted_experts, order = chosen.flatten().sort(stable=True)
@@ -222,6 +237,10 @@ class _DecodedWeights(PackedWeights):
 
     def _as_operands(self, q: Quantized) -> dict[str, Tensor]:
         return {"decoded": formats.unscaled(q).view(self.shape)}
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.detach().argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _halves(gate_up: Scaled) -> tuple[Tensor, ...]:

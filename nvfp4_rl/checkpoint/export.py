@@ -45,7 +45,7 @@ def write_model(source: Path, folder: Path, read: Reader, spec: ModelSpec, plan:
     """The tokenizer comes from `source`."""
     not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
     shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
-    _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan))
+    _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec))
     _write_shards(folder, _tensors(read, spec, plan, layout))
 
 
@@ -113,6 +113,8 @@ def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, 
 
     config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.config["model_type"]]]} | spec.config
     config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    if spec.spelling.has_drafting_layers:
+        config |= {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}  # engines read one, transformers both
     _write_json(
         folder / "config.json", config | ({"quantization_config": quantization_config} if quantization_config else {})
     )

@@ -24,7 +24,7 @@ def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None
         "no weight is quantized": not plan.quantized,
         "some experts are FP8": any(choice.format == "fp8" for choice in plan.quantized),
         f"engines run a layer's experts in one format, and layers {mixed} have two": mixed,
-        "engines have per-token scales only for routed experts": any(c.weight.kind == "shared" for c in plan.quantized),
+        "engines have per-token scales only for routed experts": any(c.weight.kind != "routed" for c in plan.quantized),
         "per-tensor activation scales would need calibration": plan.precision.activation_scale == "tensor",
         "this family stores its experts stacked, which has no NVFP4 form": spec.spelling.stacked_experts,
         "engines' names for this family's unquantized modules are not known": spec.spelling.renames,
@@ -48,7 +48,7 @@ def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: f
     }
 
 
-def quantization_config(layout: str, plan: PrecisionPlan) -> dict[str, Any]:
+def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> dict[str, Any]:
     # Whole names only: vLLM also matches an entry as a substring, so "model.layers.1" would cover layer 10.
     ignore = ["lm_head"]
     for choice in plan.choices.values():
@@ -59,7 +59,7 @@ def quantization_config(layout: str, plan: PrecisionPlan) -> dict[str, Any]:
             experts = weight.label.rpartition(".")[0]
             ignore += [experts, f"{experts}.*" if layout == "modelopt" else rf"re:{re.escape(experts)}\..*"]
         else:
-            ignore += [*weight.modules, weight.label]
+            ignore += map(spec.spelling.of, [*weight.modules, weight.label])
     ignore = list(dict.fromkeys(ignore))
     if layout == "modelopt":
         return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": BLOCK, "ignore": ignore}

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nvfp4_rl.checkpoint.tensor_check import check_tensors
+from nvfp4_rl.checkpoint.stored_tensors import open_tensors
+from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec, Spelling
 from nvfp4_rl.families.weights import Source, Weight, weights_of
@@ -55,7 +55,7 @@ class Naming:
 
 
 def check_huggingface(spec: ModelSpec, folder: Path) -> None:
-    """Compare names and shapes, from the files' headers alone."""
+    """Compare names and shapes, which the files' headers give."""
     with ExitStack() as files:
         _checked_tensors(spec, folder, files)
 
@@ -75,8 +75,8 @@ def huggingface_reader(folder: Path, spec: ModelSpec) -> Iterator[Callable[[Weig
         stored, naming = _checked_tensors(spec, folder, files)
 
         def read(weight: Weight) -> Tensor:
-            whole = torch.empty(weight.shape, dtype=torch.bfloat16)
-            _read_into(whole, weight, range(spec.moe.experts), stored, naming)
+            whole = torch.empty(weight.shape, dtype=torch.float32 if weight.is_choice_bias else torch.bfloat16)
+            _read_into(whole, weight, range(spec.ffn.experts), stored, naming)
             return whole
 
         yield read
@@ -106,29 +106,17 @@ def _unfuse(source: Source, fused: Tensor) -> list[Tensor]:
 
 
 def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[dict[str, Any], Naming]:
-    stored = _open_tensors(folder, files)
+    stored = without_drafting_layers(folder, open_tensors(folder, files), spec)
     if any(".mlp.experts.gate_up_proj" in name for name in stored):  # as transformers holds every family in memory
-        naming = Naming(Spelling(stacked_experts=True))
+        naming = Naming(replace(spec.spelling, renames=(), stacked_experts=True))
     else:
         naming = Naming(replace(spec.spelling, stacked_experts=not any(".experts.0." in name for name in stored)))
     expected = {name: shape for weight in weights_of(spec).values() for name, shape in naming.shapes(weight).items()}
-    if spec.tied_embeddings:
-        stored.pop("lm_head.weight", None)  # some writers repeat the embedding under this name
+    head = stored.pop("lm_head.weight", None) if spec.tied_embeddings else None  # some writers repeat the embedding
     check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
+    if head is not None and not torch.equal(head[:], stored["model.embed_tokens.weight"][:]):
+        raise UserError(
+            f"{folder} has an lm_head.weight that differs from its embedding, and its config ties the two. "
+            "Set model.config.tie_word_embeddings=false."
+        )
     return stored, naming
-
-
-def _open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        try:
-            file = files.enter_context(safe_open(path, "pt"))
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged or incomplete: {error}.") from None
-        names = file.keys()
-        if repeated := tensors.keys() & names:
-            raise UserError(f"{path} and another file both have {min(repeated)}. Remove the stale one.")
-        tensors |= {name: file.get_slice(name) for name in names}
-    if not tensors:
-        raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
-    return tensors

@@ -8,14 +8,14 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
-from nvfp4_rl.checkpoint.tensor_check import check_tensors
+from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.layer import STOCK_NAMES
+from nvfp4_rl.model.layer import FUSED_NORM, STOCK_NAMES
 
 _FACTORS = (".lora_a", ".lora_b")  # an adapter's, which has a checkpoint of its own
-_LOCAL_SPEC_NAMES = {"decoder.layers.pre_mlp_layernorm.weight": "decoder.layers.mlp.linear_fc1.layer_norm_weight"}
 
 
 def is_megatron_checkpoint(folder: Path) -> bool:
@@ -35,19 +35,22 @@ def save_megatron(model: LanguageModel, folder: Path) -> None:
     dist_checkpointing.save(_weight_shards(model), str(folder))
 
 
-def megatron_reader(folder: Path, layers: int) -> Callable[[Weight], torch.Tensor]:
+def megatron_reader(folder: Path, spec: ModelSpec) -> Callable[[Weight], torch.Tensor]:
     """Return a function that reads one whole parameter. No model is needed."""
     stored = _stored_shapes(folder)
 
     def read(weight: Weight) -> torch.Tensor:
-        key = weight.name.replace(f".layers.{weight.layer}.", ".layers.")
+        is_stacked = spec.is_uniform and weight.layer is not None
+        key = weight.name.replace(f".layers.{weight.layer}.", ".layers.") if is_stacked else weight.name
         for ours, theirs in STOCK_NAMES.items():
             key = key.replace(ours, theirs)
         key = _stored_key(key, stored)
         if key not in stored:
             raise UserError(f"{folder} has no tensor {key}.")
-        offsets = [] if weight.layer is None else [(0, weight.layer, layers)]
-        data = torch.empty(stored[key][len(offsets) :], dtype=torch.bfloat16)
+        offsets = [(0, weight.layer, len(spec.layers))] if is_stacked else []
+        data = torch.empty(
+            stored[key][len(offsets) :], dtype=torch.float32 if weight.is_choice_bias else torch.bfloat16
+        )
         shard = dist_checkpointing.ShardedTensor.from_rank_offsets(key, data, *offsets, prepend_axis_num=len(offsets))
         loaded = dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key]
         if loaded.numel() < weight.size:
@@ -60,7 +63,7 @@ def megatron_reader(folder: Path, layers: int) -> Callable[[Weight], torch.Tenso
 @torch.no_grad()
 def load_megatron(model: LanguageModel, folder: Path) -> None:
     shards = _weight_shards(model)
-    stored = _stored_shapes(folder)
+    stored = without_drafting_layers(folder, _stored_shapes(folder), model.blueprint.spec)
     for shard in shards.values():
         shard.key = _stored_key(shard.key, stored)
 
@@ -75,7 +78,7 @@ def load_megatron(model: LanguageModel, folder: Path) -> None:
     parameters = dict(model.named_parameters())
     loaded = dist_checkpointing.load(shards, str(folder))
     for name in shards:
-        parameters[name].copy_(loaded[name])
+        parameters[name].copy_(loaded[name].view_as(parameters[name]))  # a lone expert is stored without its axis
 
 
 def _stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
@@ -90,5 +93,6 @@ def _stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 def _stored_key(key: str, stored: Container[str]) -> str:
-    """Megatron's local spec has other names than its Transformer Engine spec."""
-    return _LOCAL_SPEC_NAMES[key] if _LOCAL_SPEC_NAMES.get(key, "") in stored else key
+    """Megatron's local spec gives the norm a dense layer's name before experts too."""
+    ((apart, fused),) = FUSED_NORM.items()
+    return key.replace(apart, fused) if key.replace(apart, fused) in stored else key

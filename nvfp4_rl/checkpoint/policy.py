@@ -23,7 +23,7 @@ Reader = Callable[[Weight], Tensor]
 @contextmanager
 def plain_reader(folder: Path, spec: ModelSpec) -> Iterator[Reader]:
     if is_megatron_checkpoint(folder):
-        yield megatron_reader(folder, len(spec.layers))
+        yield megatron_reader(folder, spec)
     else:
         with huggingface_reader(folder, spec) as read:
             yield read

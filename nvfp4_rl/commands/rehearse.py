@@ -36,7 +36,7 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     hand = stand_ins.first_hand(recipe)
     logger.info(
         f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {len(spec.layers)} layers, "
-        f"{spec.moe.experts // int(recipe.parallel.expert)} of {spec.moe.experts} experts in the trainer, "
+        f"{spec.ffn.experts // int(recipe.parallel.expert)} of {spec.ffn.experts} experts in the trainer, "
         f"{len(hand)} x {len(hand[0].to_play)} responses of {response:,} tokens "
         f"to prompts of {prompt:,}"
     )

@@ -5,6 +5,8 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.data.templates import MARK, Template
@@ -31,6 +33,7 @@ class Chat:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
     stop_strings: Sequence[str] = ()
     today: datetime.date | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # that the tokenizer was read from, by their names
 
     @property
     def fingerprint(self) -> str:
@@ -56,13 +59,13 @@ class Chat:
         """For a response that begins at `start`, and had none before its last token."""
         # A token has at least one byte. One more keeps a leading space, which some decoders strip.
         window = max(len(stop.encode()) for stop in self.stop_strings) + 1
-        text = self.tokenizer.decode(tokens[max(start, len(tokens) - window) :])
+        text = self._text(tokens[max(start, len(tokens) - window) :])
         return any(stop in text for stop in self.stop_strings)
 
     def reply(self, tokens: list[int], special_tokens: bool = True) -> str:
         """Without its end token, and without what its last token has beyond a stop string."""
         said = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
-        text = self.tokenizer.decode(said, skip_special_tokens=not special_tokens)
+        text = self._text(said, special_tokens)
         ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
         return text[: max(ends)] if ends and self.has_stop_string(tokens) else text
 
@@ -80,6 +83,26 @@ class Chat:
         calls = self._template.call_format(reply.rpartition(THOUGHT_END)[2], tools)
         # Mistral's template insists on nine characters.
         return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """Its own files are copied, since older readers cannot load what this transformers would write."""
+        if not self.files:
+            self.tokenizer.save_pretrained(folder)
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def _text(self, tokens: list[int], special_tokens: bool = True) -> str:
+        """An id of a padded vocabulary must leave a mark, or the digits on its two sides would read as one number."""
+        runs = groupby(tokens, self._known_tokens.__contains__)
+        return "".join(
+            self.tokenizer.decode(list(run), skip_special_tokens=not special_tokens) if is_known else "\ufffd"
+            for is_known, run in runs
+        )
+
+    @cached_property
+    def _known_tokens(self) -> frozenset[int]:
+        return frozenset(self.tokenizer.get_vocab().values())
 
     def _opens_thought(self, messages: Prompt) -> bool:
         """A prompt that merely mentions the tag opens nothing."""

@@ -44,7 +44,7 @@ class Executor:
         shape = (len(spec.layers), 2, slots, spec.attention.kv_heads, spec.attention.head_size)
         self.cache = model.blueprint.empty(*shape)
         # Slot by slot like the cache, so that they are found with it.
-        self._routes = np.empty((slots, len(spec.layers), spec.moe.top_k), np.int16) if record_routes else None
+        self._routes = np.empty((slots, len(spec.routed_layers), spec.ffn.top_k), np.int16) if record_routes else None
         self._graphs: dict[int, tuple[Inputs, torch.cuda.CUDAGraph, Outputs]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
 

@@ -3,19 +3,21 @@
 from typing import Any
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.rope import max_positions, read_rope
 from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec
 
 Config = Any  # a `transformers.PretrainedConfig`, which is slow to import
 
 
-def model_spec(config: Config, layers: list[LayerSpec], **particular: Any) -> ModelSpec:
+def model_spec(config: Config, layers: list[LayerSpec], rotates_a_part: bool = False, **particular: Any) -> ModelSpec:
+    require(config, hidden_act="silu")
     return ModelSpec(
         family=config.model_type,
         layers=tuple(layers),
         hidden_size=config.hidden_size,
         vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        rope_theta=float(config.rope_parameters["rope_theta"]),
+        max_positions=max_positions(config),
+        rope=read_rope(config, rotates_a_part),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         init_std=config.initializer_range,

@@ -1,7 +1,20 @@
 """DeepSeek-V3: latent attention, dense first layers and ungated shared experts. It can be planned, and not trained."""
 
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.common import Config, model_spec
-from nvfp4_rl.families.spec import DenseMLP, LatentAttention, LayerSpec, ModelSpec, MoE, SharedExpert, Spelling
+from nvfp4_rl.families.spec import (
+    DenseMLP,
+    GroupedAttention,
+    LatentAttention,
+    LayerSpec,
+    ModelSpec,
+    MoE,
+    SharedExpert,
+    SigmoidRouter,
+    Spelling,
+)
+
+SPELLING = Spelling(shared_module="shared_experts", has_drafting_layers=True)
 
 
 def describe(config: Config) -> ModelSpec:
@@ -13,6 +26,12 @@ def describe(config: Config) -> ModelSpec:
         rotary_size=config.qk_rope_head_dim,
         value_size=config.v_head_dim,
     )
+    return model_spec(config, layers_with(attention, config), spelling=SPELLING)
+
+
+def layers_with(attention: GroupedAttention | LatentAttention, config: Config) -> list[LayerSpec]:
+    if config.first_k_dense_replace >= config.num_hidden_layers:
+        raise UserError(f"first_k_dense_replace is {config.first_k_dense_replace}, so no layer has experts.")
     shared_size = config.n_shared_experts * config.moe_intermediate_size
     moe = MoE(
         experts=config.n_routed_experts,
@@ -20,9 +39,9 @@ def describe(config: Config) -> ModelSpec:
         expert_size=config.moe_intermediate_size,
         normalize_top_k=config.norm_topk_prob,
         shared=SharedExpert(shared_size, gated=False) if shared_size else None,
+        sigmoid=SigmoidRouter(config.n_group or 1, config.topk_group or 1, config.routed_scaling_factor),
     )
-    layers = [
+    return [
         LayerSpec(attention, DenseMLP(config.intermediate_size) if number < config.first_k_dense_replace else moe)
         for number in range(config.num_hidden_layers)
     ]
-    return model_spec(config, layers, spelling=Spelling(renames=(("shared_expert.", "shared_experts."),)))

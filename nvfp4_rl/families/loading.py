@@ -7,9 +7,9 @@ from typing import Any
 
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
-from nvfp4_rl.errors import SettingError, UserError, blaming
-from nvfp4_rl.families.reading import EXPERT_COUNTS
-from nvfp4_rl.families.registry import describe, describe_shipped
+from nvfp4_rl.errors import SettingError, UserError, blaming, did_you_mean
+from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys
+from nvfp4_rl.families.registry import check_family, describe, describe_shipped
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.text import decoded
 
@@ -20,9 +20,26 @@ _REQUIRED = (
     ("num_attention_heads",),
     ("vocab_size",),
     ("num_experts_per_tok",),
-    (*EXPERT_COUNTS, "n_routed_experts"),
+    EXPERT_COUNTS,
     ("moe_intermediate_size", "intermediate_size"),
 )
+# transformers reads these without declaring them, or published configs have them to no effect.
+_UNDECLARED = {
+    "head_dim",
+    "rope_theta",
+    "rope_scaling",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+    "quantization_config",
+    "model_type",
+    "torch_dtype",
+    "auto_map",
+    "_name_or_path",
+    "layer_types",
+    "max_window_layers",
+    "use_mrope",
+    "num_nextn_predict_layers",
+}
 
 
 def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
@@ -37,13 +54,37 @@ def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
         stored = _read(file) if file and file.exists() else {}
     if not stored and not model.config:
         raise SettingError("model.path", f"{model.path} has no config.json. Give its keys in model.config.")
-    for names in _REQUIRED:
-        if not stored and all(model.config.get(name) is None for name in names):
-            raise SettingError("model.config", f"needs {' or '.join(names)}, since there is no config.json.")
+    if not stored:
+        with blaming("model.config"):
+            _check_sizes_are_given(model.config)
     if file and file.is_relative_to(SHIPPED / "models") and not model.config:
         return describe_shipped(stored)
     with blaming("model.config" if model.config else "model.path"):
         return describe({**defaults, **stored, **model.config})
+
+
+def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
+    """Refuse a key of `model.config` that would have no effect."""
+    known = declared_keys(spec.family) | _UNDECLARED | set(EXPERT_COUNTS if spec.moe else ())
+    for key, value in typed.items():
+        if value is not None and key not in known:
+            problem = f"{spec.family} has no such key. Remove it, or set it to null.{did_you_mean(key, known)}"
+            raise SettingError(("model", "config", key), problem)
+    config = spec.config
+    for place in (config, config.get("rope_parameters") or {}):
+        if (theta := place.get("rope_theta")) and float(theta) != spec.rope.theta:
+            winner = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+            problem = f"a rope_theta of {theta} would give way to {spec.rope.theta:g}. Put the right one in {winner}"
+            raise SettingError("model.config", f"{problem}, and set the others to null.")
+
+
+def _check_sizes_are_given(config: Mapping[str, Any]) -> None:
+    check_family(config)
+    declared = declared_keys(config["model_type"])
+    for names in _REQUIRED:
+        if declared.intersection(names) and all(config.get(name) is None for name in names):
+            own_names = [name for name in names if name in declared]
+            raise UserError(f"needs {' or '.join(own_names)}, since there is no config.json.")
 
 
 def hub_download(name: str, revision: str | None, patterns: list[str]) -> Path:

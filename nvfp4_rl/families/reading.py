@@ -10,7 +10,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.common import Config
 
-EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers has used both. The first that is given counts
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # the first that is given counts
 
 _SIZES = [
     "vocab_size",
@@ -19,14 +19,21 @@ _SIZES = [
     "num_attention_heads",
     "num_key_value_heads",
     "head_dim",
-    "num_experts",
-    "num_local_experts",
+    *EXPERT_COUNTS,
     "num_experts_per_tok",
     "intermediate_size",
     "moe_intermediate_size",
     "max_position_embeddings",
 ]
 _UNUSED = ("dtype", "torch_dtype")  # the precision plan decides
+
+
+def declared_keys(model_type: str) -> set[str]:
+    """Return the keys that transformers' class for this family has, under any of their names."""
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[model_type]
+    return {field.name for field in fields(config_class)} | set(config_class.attribute_map)
 
 
 def read_config(config: dict[str, Any]) -> Config:

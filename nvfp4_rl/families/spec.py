@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from nvfp4_rl.errors import UserError
 
@@ -39,7 +39,12 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class DenseMLP:
-    size: int
+    """It counts as one expert, which every token chooses."""
+
+    expert_size: int
+
+    experts: ClassVar[int] = 1
+    top_k: ClassVar[int] = 1
 
 
 @dataclass(frozen=True)
@@ -51,16 +56,40 @@ class SharedExpert:
 
 
 @dataclass(frozen=True)
+class SigmoidRouter:
+    """Scores are sigmoids. A frozen bias is added to them for choosing, and not for weighing."""
+
+    groups: int  # of neighbouring experts. A group's score is the sum of its two best
+    kept_groups: int  # only the best groups' experts can be chosen
+    scale: float  # of the chosen experts' weights
+
+
+@dataclass(frozen=True)
 class MoE:
     experts: int
     top_k: int
     expert_size: int
     normalize_top_k: bool
     shared: SharedExpert | None = None
+    sigmoid: SigmoidRouter | None = None  # or else the scores are a softmax
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise UserError("num_experts_per_tok is larger than the number of experts.")
+        if router := self.sigmoid:
+            size, left_over = divmod(self.experts, router.groups)
+            if left_over or size < 2:
+                raise UserError(f"n_group, {router.groups}, must divide the experts into groups of two or more.")
+            if not self.top_k / size <= router.kept_groups <= router.groups:
+                raise UserError("topk_group must be at most n_group, and leave num_experts_per_tok experts to choose.")
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    share: float = 1.0  # of each head, from its start, that is rotated
+    scaled_frequencies: tuple[float, ...] | None = None  # in place of those that follow from `theta`
+    amplitude: float = 1.0  # of the cosines and sines
 
 
 @dataclass(frozen=True)
@@ -75,8 +104,11 @@ class Spelling:
 
     renames: tuple[tuple[str, str], ...] = ()  # (a part of Qwen's name for a tensor, this family's), applied in order
     stacked_experts: bool = False  # a projection of all experts is one tensor
+    shared_module: str = "shared_expert"
+    has_drafting_layers: bool = False  # multi-token prediction's follow the model's own, and are passed over
 
     def of(self, name: str) -> str:
+        name = name.replace(".shared_expert.", f".{self.shared_module}.")
         for qwens, own in self.renames:
             name = name.replace(qwens, own)
         return name
@@ -89,7 +121,7 @@ class ModelSpec:
     hidden_size: int
     vocabulary: int
     max_positions: int
-    rope_theta: float
+    rope: Rope
     norm_eps: float
     tied_embeddings: bool
     init_std: float
@@ -99,24 +131,32 @@ class ModelSpec:
     spelling: Spelling = Spelling()
     config: dict[str, Any] = field(default_factory=dict, compare=False)  # `config.json` as it was given
 
-    @cached_property
+    @property
     def trainable(self) -> bool:
         """Whether `model/` has a module for every part. If not, the model can only be planned."""
-        first = self.layers[0]
-        if len(set(self.layers)) > 1 or not isinstance(first.attention, GroupedAttention):
-            return False
-        return isinstance(first.ffn, MoE) and (first.ffn.shared is None or first.ffn.shared.gated)
+        return isinstance(self.layers[0].attention, GroupedAttention)
 
     @property
     def attention(self) -> GroupedAttention:
         """That of every layer of a trainable model."""
         attention = self.layers[0].attention
-        assert self.trainable and isinstance(attention, GroupedAttention)
+        assert isinstance(attention, GroupedAttention)
         return attention
 
     @property
-    def moe(self) -> MoE:
-        """That of every layer of a trainable model."""
-        ffn = self.layers[0].ffn
-        assert self.trainable and isinstance(ffn, MoE)
-        return ffn
+    def ffn(self) -> DenseMLP | MoE:
+        """That of every layer, but for any dense ones before a model's experts."""
+        return self.layers[-1].ffn
+
+    @property
+    def moe(self) -> MoE | None:
+        return self.ffn if isinstance(self.ffn, MoE) else None
+
+    @property
+    def is_uniform(self) -> bool:
+        """If so, Megatron's checkpoints stack the layers. If not, each has keys of its own."""
+        return self.layers[0] == self.layers[-1]
+
+    @cached_property
+    def routed_layers(self) -> list[int]:
+        return [number for number, layer in enumerate(self.layers) if isinstance(layer.ffn, MoE)]

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Literal
 
-from nvfp4_rl.families.spec import DenseMLP, GroupedAttention, LatentAttention, ModelSpec, MoE
+from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, LayerSpec, ModelSpec, MoE
 
 EMBEDDING = "embedding.word_embeddings.weight"
 
-Kind = Literal["routed", "shared", "other"]  # of expert, or none
+# Of expert: "sole" is a dense model's MLP. "leading" is a dense MLP before a model's experts, and "other" is no MLP.
+Kind = Literal["routed", "sole", "shared", "leading", "other"]
+Role = Literal["weight", "bias", "e_score_correction_bias"]  # the last part of a Hugging Face name
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,21 @@ class Weight:
     """One parameter of the whole model, before any parallelism."""
 
     name: str  # in our model, with the layer's global number
-    shape: tuple[int, ...]  # experts, shared ones too, are stacked along a first axis
+    shape: tuple[int, ...]  # MLPs, lone ones too, are stacked along a first axis
     source: Source
     kind: Kind = "other"
     layer: int | None = None
-    role: Literal["weight", "bias"] = "weight"
+    role: Role = "weight"
+
+    @property
+    def is_choice_bias(self) -> bool:
+        """A sigmoid router's, which is never trained and stays in FP32: BF16 would change its choices."""
+        return self.role == "e_score_correction_bias"
+
+    @property
+    def is_main_expert(self) -> bool:
+        """Whether `precision.experts` and a range of layers reach it."""
+        return self.kind in ("routed", "sole")
 
     @property
     def size(self) -> int:
@@ -52,7 +64,7 @@ class Weight:
     @property
     def label(self) -> str:
         """One Hugging Face name for the whole parameter."""
-        return f"{self.source.name}.bias" if self.role == "bias" else self.source.name
+        return self.source.name if self.role == "weight" else f"{self.source.name}.{self.role}"
 
     def stage(self, stage_of_each_layer: Sequence[int]) -> int:
         """Return the first pipeline stage that holds it."""
@@ -66,7 +78,7 @@ def weights_of(spec: ModelSpec) -> dict[str, Weight]:
     table = (spec.vocabulary, spec.hidden_size)
     weights = [_plain(EMBEDDING, "model.embed_tokens", *table)]
     for number, layer in enumerate(spec.layers):
-        for weight in _layer(layer.attention, layer.ffn, spec.hidden_size):
+        for weight in _layer(layer, spec):
             name = f"decoder.layers.{number}.{weight.name}.weight"
             weights.append(
                 replace(weight, name=name, source=weight.source.under(f"model.layers.{number}"), layer=number)
@@ -90,7 +102,10 @@ def _plain(name: str, module: str, *shape: int) -> Weight:
     return Weight(name, shape, Source.whole(module, shape[0]))
 
 
-def _layer(attention: GroupedAttention | LatentAttention, ffn: DenseMLP | MoE, hidden: int) -> Iterator[Weight]:
+def _layer(layer: LayerSpec, spec: ModelSpec) -> Iterator[Weight]:
+    attention = layer.attention
+    ffn = layer.ffn
+    hidden = spec.hidden_size
     yield _plain("input_layernorm", "input_layernorm", hidden)
     if isinstance(attention, GroupedAttention):
         yield from _grouped_attention(attention, hidden)
@@ -100,7 +115,7 @@ def _layer(attention: GroupedAttention | LatentAttention, ffn: DenseMLP | MoE, h
     if isinstance(ffn, MoE):
         yield from _moe(ffn, hidden)
     else:
-        yield from _mlp("mlp", "mlp", 1, ffn.size, hidden, "other")
+        yield from _mlp("mlp", "mlp", 1, ffn.expert_size, hidden, "leading" if spec.moe else "sole")
 
 
 def _grouped_attention(attention: GroupedAttention, hidden: int) -> Iterator[Weight]:
@@ -136,6 +151,9 @@ def _latent_attention(attention: LatentAttention, hidden: int) -> Iterator[Weigh
 
 def _moe(moe: MoE, hidden: int) -> Iterator[Weight]:
     yield _plain("mlp.router", "mlp.gate", moe.experts, hidden)
+    if moe.sigmoid:
+        gate = Source.whole("mlp.gate", moe.experts)
+        yield Weight("mlp.choice_bias", (moe.experts,), gate, role="e_score_correction_bias")
     yield from _mlp("mlp.experts", "mlp.experts", moe.experts, moe.expert_size, hidden, "routed")
     if moe.shared:
         yield from _mlp("mlp.shared_experts", "mlp.shared_expert", 1, moe.shared.size, hidden, "shared")

@@ -22,7 +22,7 @@ class TELanguageModel(LanguageModel):
         model_parallel_cuda_manual_seed(0)  # stock layers ask for the streams even without dropout
         super().__init__(blueprint, pg_collection, _stock_settings(blueprint) | dict(settings or {}))
         self.rotary = RotaryEmbedding(
-            spec.attention.head_size, 1.0, rotary_base=spec.rope_theta, cp_group=pg_collection.cp
+            spec.attention.head_size, 1.0, rotary_base=spec.rope.theta, cp_group=pg_collection.cp
         )
         self.to(blueprint.device)  # stock routers start on the CPU
 
@@ -53,6 +53,7 @@ class TELanguageModel(LanguageModel):
 
 def _stock_settings(blueprint: Blueprint) -> dict[str, Any]:
     spec = blueprint.spec
+    assert spec.moe
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return (recompute if blueprint.recompute else {}) | {
         "num_query_groups": spec.attention.kv_heads,

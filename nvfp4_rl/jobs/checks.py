@@ -1,12 +1,15 @@
 """All that can be found wrong before anything large is downloaded or started."""
 
 import logging
+from pathlib import Path
 
+from nvfp4_rl.checkpoint.saved import latest_of_any_stage
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.sets import habits_of
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_expressible
 from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
@@ -22,6 +25,8 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
 
         megatron_settings(recipe.megatron)
     spec = model_spec(recipe)
+    if recipe.model.config and not latest_of_any_stage(Path(recipe.output_dir)):  # a run goes on as it began
+        check_typed_keys(recipe.model.config, spec)
     if spec.trainable:
         _check_model(recipe, spec)
     elif not planning:
@@ -151,10 +156,17 @@ def _check_spec(recipe: Recipe) -> None:
 
 
 def _check_model(recipe: Recipe, spec: ModelSpec) -> None:
-    if recipe.trainer.spec == "transformer_engine" and spec.family != "qwen3_moe":
-        raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")
-    if spec.moe.experts % expert_ranks(recipe, spec):
-        raise recipe.error("parallel.expert", f"must divide the model's {spec.moe.experts} experts.")
+    if recipe.trainer.spec == "transformer_engine":
+        if spec.family != "qwen3_moe":
+            raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")
+        if spec.rope.scaled_frequencies:
+            raise recipe.error("trainer.spec", "this spec is not mapped for a scaled rotary embedding.")
+    if not spec.moe and expert_ranks(recipe, spec) > 1:
+        raise recipe.error("parallel.expert", "a dense model has no experts to spread. Set it to 1 or auto.")
+    if not spec.moe and recipe.rollout.replay_routing:
+        raise recipe.error("rollout.replay_routing", "a dense model has no routing to replay.")
+    if spec.ffn.experts % expert_ranks(recipe, spec):
+        raise recipe.error("parallel.expert", f"must divide the model's {spec.ffn.experts} experts.")
     ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]
     layers = len(spec.layers) - sum(ends)
     stages = recipe.parallel.pipeline - len(ends)
@@ -170,6 +182,6 @@ def _check_model(recipe: Recipe, spec: ModelSpec) -> None:
             raise recipe.error(
                 key, f"sequences reach {length} tokens, and the model has {spec.max_positions} positions."
             )
-    if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.moe.expert_size)):
+    if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.ffn.expert_size)):
         raise recipe.error("lora.rank", f"is more than {narrowest}, the rank of an expert's whole matrix.")
     precision_plans(recipe, spec)

@@ -47,7 +47,7 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         yield {"parallel.expert": in_a_node}
     if not recipe.trainer.recompute:
         yield {"trainer.recompute": True}
-    everywhere = gcd(spec.moe.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
+    everywhere = gcd(spec.ffn.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
     if everywhere > max(in_a_node, expert_ranks(recipe, spec)):
         yield {"parallel.expert": everywhere}
     stages = {"optimizer.offload": recipe.optimizer}

@@ -22,8 +22,19 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.text import decoded
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_OWN_TOKENIZER_FILES = [
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
 _WEIGHT_FILES = ["*.json", "model*.safetensors"]
 
 
@@ -98,7 +109,7 @@ def model_folder(recipe: Recipe) -> Path | None:
 
 def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
     key = "model.tokenizer" if recipe.model.tokenizer else "model.path"
-    generation: dict[str, Any] = {}
+    files = {}
     if recipe.model.tokenizer == "bytes":
         tokenizer = byte_tokenizer()
     else:
@@ -106,24 +117,33 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
         if not any(folder.glob("tokenizer*")):
             raise recipe.error(key, f"{recipe.value(key)} has no tokenizer. Name one in model.tokenizer.")
         tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
-        if (file := folder / "generation_config.json").exists():
-            generation = json.loads(file.read_text())
+        own = [file for pattern in _OWN_TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()]
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in own}
     if len(tokenizer) > spec.vocabulary:
         raise recipe.error(key, f"the tokenizer has {len(tokenizer)} tokens, and vocab_size is {spec.vocabulary}.")
     if recipe.data.chat_template and tokenizer.chat_template is None:
         raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")
     stop_tokens = set(recipe.rollout.stop_tokens)
-    for ids in (spec.config.get("eos_token_id"), tokenizer.eos_token_id, generation.get("eos_token_id")):
+    generations = [_generation_config(recipe, each) for each in ("model.tokenizer", "model.path")]
+    for ids in (tokenizer.eos_token_id, *(each.get("eos_token_id") for each in (spec.config, *generations))):
         stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
     return Chat(
         tokenizer,
         frozenset(stop_tokens),
         template=recipe.data.chat_template,
         template_kwargs=recipe.data.chat_template_kwargs,
-        generation_config=generation,
+        generation_config=generations[0] | generations[1],
         stop_strings=recipe.rollout.stop_strings,
         today=recipe.data.date,
+        files=files,
     )
+
+
+def _generation_config(recipe: Recipe, key: str) -> dict[str, Any]:
+    if recipe.value(key) in (None, "bytes"):
+        return {}
+    file = _folder(recipe, key, ["*config.json"]) / "generation_config.json"
+    return json.loads(decoded(file.read_bytes())) if file.exists() else {}
 
 
 def _folder(recipe: Recipe, key: str, patterns: list[str]) -> Path:

@@ -131,7 +131,9 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     arriving = max(c.weight.size * _gemm_bytes(c, on_gpu) * (1 if c.format == "bf16" else 2) for c in choices)
     # More than a pass holds if sequences are long. Without that margin the total falls below a measured peak.
     tokens = min(max(PREFILL_TOKENS, recipe.longest_sampled_sequence), recipe.cache_tokens)
-    prefill = tokens * 2 * (4 * spec.hidden_size + spec.moe.top_k * (spec.hidden_size + 3 * spec.moe.expert_size))
+    ffns = {layer.ffn for layer in spec.layers}
+    widest = max(ffn.top_k * (spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
+    prefill = tokens * 2 * (4 * spec.hidden_size + widest)
     weights = sum(choice.weight.size * _gemm_bytes(choice, on_gpu) for choice in choices)
     return {
         "weights": 0 if recipe.sampler_borrows_weights else weights,
@@ -197,11 +199,12 @@ def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
     step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
     tokens = min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
     hidden = spec.hidden_size
-    moe = spec.moe
+    ffn = spec.ffn
     attention = (3 * spec.attention.heads + 4 * spec.attention.kv_heads) * spec.attention.head_size
-    layer = 2 * (3.3 * hidden + attention + moe.top_k * (2.5 * moe.expert_size + hidden))
+    shared = 2.5 * spec.moe.shared.size + hidden if spec.moe and spec.moe.shared else 0
+    layer = 2 * (3.3 * hidden + attention + ffn.top_k * (2.5 * ffn.expert_size + hidden) + shared)
     kept = layers * 2 * hidden + layer if recipe.trainer.recompute else layers * layer
-    gate_up = 2 * moe.experts // expert_ranks(recipe, spec) * 2 * moe.expert_size * hidden
-    backward = gate_up + tokens * 2 * moe.top_k * (2 * hidden + moe.expert_size)
+    gate_up = 2 * ffn.experts // expert_ranks(recipe, spec) * 2 * ffn.expert_size * hidden
+    backward = gate_up + tokens * 2 * ffn.top_k * (2 * hidden + ffn.expert_size)
     logits = 6 * min(tokens * spec.vocabulary, 1 << 27) + 2 * spec.vocabulary * hidden
     return tokens * kept + max(backward, logits)

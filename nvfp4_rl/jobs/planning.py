@@ -54,7 +54,7 @@ def expert_ranks(recipe: Recipe, spec: ModelSpec) -> int:
     """`auto` is as many as fit into one node, so that no token crosses the network on its way to an expert."""
     if recipe.parallel.expert != "auto":
         return recipe.parallel.expert
-    return gcd(spec.moe.experts, recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
+    return gcd(spec.ffn.experts, recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
 
 
 def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:

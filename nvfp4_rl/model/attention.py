@@ -22,7 +22,8 @@ class SelfAttention(MegatronModule):
         self.eps = spec.norm_eps
         self.scale = heads.scale
         self.fused_shape = (heads.kv_heads, heads.heads // heads.kv_heads + 2, heads.head_size)
-        self.table = rotary_table(spec.max_positions, heads.head_size, spec.rope_theta, blueprint.device)
+        self.table = rotary_table(spec.max_positions, heads.head_size, spec.rope, blueprint.device)
+        self.span = int(heads.head_size * spec.rope.share)
         self.linear_qkv = Linear(blueprint, f"{name}.linear_qkv")
         self.qkv_bias = Bias(blueprint, f"{name}.qkv_bias") if heads.qkv_bias else None
         self.q_layernorm = RMSNorm(blueprint, f"{name}.q_layernorm") if heads.qk_norm else None
@@ -33,7 +34,7 @@ class SelfAttention(MegatronModule):
         qkv = self.linear_qkv(x)
         qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
-        rotary = Rotary(self.table, q_norm, k_norm, self.eps)
+        rotary = Rotary(self.table, self.span, q_norm, k_norm, self.eps)
         if batch.cache is None or batch.slots is None:
             q, k, v = self.backend.split_heads(qkv, batch.positions, rotary)
         else:

@@ -19,7 +19,7 @@ class Batch:
     sequences: Sequences
     cache: Tensor | None = None  # [layers, 2, slots, kv_heads, head_size]: the sampler's keys and values
     slots: Tensor | None = None  # [T]: where in `cache` these tokens go
-    routes: Tensor | None = None  # [T, layers, top_k]: experts to use instead of the routers' choice
+    routes: Tensor | None = None  # [T, routed layers, top_k]: experts to use instead of the routers' choice
     chosen: list[Tensor] | None = None  # receives each layer's [T, top_k] experts
     balance_weight: float = 0.0  # of the load-balancing loss that the backward adds
 

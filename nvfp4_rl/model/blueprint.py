@@ -10,6 +10,7 @@ from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 
@@ -31,7 +32,12 @@ class Blueprint:
 
     def parameter(self, module: str) -> torch.nn.Parameter:
         """Allocate a module's weight, in the shape that the model's definition gives it."""
-        return torch.nn.Parameter(self.empty(*self.plan.choices[f"{module}.weight"].weight.shape))
+        weight = self.plan.choices[f"{module}.weight"].weight
+        values = torch.empty(weight.shape, dtype=self.dtype_of(weight), device=self.device)
+        return torch.nn.Parameter(values, requires_grad=not weight.is_choice_bias)
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return torch.float32 if weight.is_choice_bias else self.dtype
 
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

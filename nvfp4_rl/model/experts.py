@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
@@ -12,14 +13,28 @@ from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.projection import build_projection
 
 
-class Experts(MegatronModule):
+class _MLP(MegatronModule):
     def __init__(self, config: Any, blueprint: Blueprint, name: str, pg_collection: Any) -> None:
         super().__init__(config)
         self.backend = blueprint.backend
+        self.own_group = pg_collection.tp
         self.linear_fc1 = build_projection(blueprint, f"{name}.linear_fc1.weight", pg_collection)
         self.linear_fc2 = build_projection(blueprint, f"{name}.linear_fc2.weight", pg_collection)
 
-    def forward(self, x: Tensor, probs: Tensor, dispatch: Dispatch, onto: Tensor | None = None) -> Tensor:
+    def _run(self, x: Tensor, probs: Tensor, dispatch: Dispatch, onto: Tensor | None) -> Tensor:
         values, row_scale = self.linear_fc2.after_swiglu(self.linear_fc1(x, dispatch), InPlace(dispatch.layout))
         row_scale = None if row_scale is None else dispatch.collect(row_scale)
         return combine(self.backend, Scaled(dispatch.collect(values), row_scale), dispatch.rows, probs, onto)
+
+
+class Experts(_MLP):
+    def forward(self, x: Tensor, probs: Tensor, dispatch: Dispatch, onto: Tensor | None = None) -> Tensor:
+        return self._run(x, probs, dispatch, onto)
+
+
+class LoneExpert(_MLP):
+    """A dense MLP or a shared expert. Every token passes through it, on its own rank."""
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
+        everyone = Dispatch(self.backend, x.new_zeros(len(x), 1, dtype=torch.int64), 1, self.own_group)
+        return self._run(x, x.new_ones(len(x), 1, dtype=torch.float32) if gate is None else gate, everyone, onto)

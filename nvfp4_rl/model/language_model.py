@@ -88,7 +88,7 @@ class LanguageModel(GPTModel):
 
     def local_experts(self) -> range:
         group = self.pg_collection.ep
-        share = self.blueprint.spec.moe.experts // group.size()
+        share = self.blueprint.spec.ffn.experts // group.size()
         return range(group.rank() * share, (group.rank() + 1) * share)
 
     def refresh(self) -> None:
@@ -111,7 +111,7 @@ class LanguageModel(GPTModel):
         generator = torch.Generator(self.blueprint.device)
         for weight, module in self.named_weights():
             if len(weight.shape) == 1:
-                module.weight.fill_(0.0 if weight.role == "bias" else 1.0)
+                module.weight.fill_(1.0 if weight.role == "weight" else 0.0)
                 continue
             matrices = (
                 zip(self.local_experts(), module.weight, strict=True)
@@ -156,8 +156,9 @@ def _transformer_config(blueprint: Blueprint, pg_collection: Any, settings: Mapp
         num_layers=len(spec.layers),
         hidden_size=spec.hidden_size,
         num_attention_heads=spec.attention.heads,
-        num_moe_experts=spec.moe.experts,
-        moe_ffn_hidden_size=spec.moe.expert_size,
+        num_moe_experts=spec.moe.experts if spec.moe else None,
+        moe_ffn_hidden_size=spec.moe.expert_size if spec.moe else None,
+        moe_layer_freq=1 if spec.is_uniform else [int(layer.ffn == spec.moe) for layer in spec.layers],
         moe_token_dispatcher_type="alltoall",
         moe_router_dtype="fp32",
         add_bias_linear=False,

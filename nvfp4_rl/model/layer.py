@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.experts import LoneExpert
 from nvfp4_rl.model.moe import MixtureOfExperts
 from nvfp4_rl.model.unquantized import RMSNorm
 
@@ -21,7 +22,9 @@ STOCK_NAMES = {
     "self_attention.qkv_bias.weight": "self_attention.linear_qkv.bias",
     "mlp.experts.": "mlp.experts.experts.",
     "mlp.shared_gate.weight": "mlp.shared_experts.gate_weight",
+    "mlp.choice_bias.weight": "mlp.router.expert_bias",
 }
+FUSED_NORM = {"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"}  # before a dense MLP
 
 
 class DecoderLayer(MegatronModule, BaseTransformerLayer):
@@ -36,7 +39,11 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         self.input_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.input_layernorm")
         self.self_attention = SelfAttention(config, blueprint, layer)
         self.pre_mlp_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.pre_mlp_layernorm")
-        self.mlp = MixtureOfExperts(config, blueprint, layer, pg_collection)
+        self.mlp: MixtureOfExperts | LoneExpert
+        if layer in blueprint.spec.routed_layers:
+            self.mlp = MixtureOfExperts(config, blueprint, layer, pg_collection)
+        else:
+            self.mlp = LoneExpert(config, blueprint, f"decoder.layers.{layer}.mlp", pg_collection)
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Batch, **_: Any) -> tuple[Tensor, None]:
         """Map `[T, 1, H]` to `[T, 1, H]`. Megatron's block passes our batch along as `packed_seq_params`."""
@@ -50,14 +57,17 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         state = super().sharded_state_dict(prefix, *args, **kwargs)
-        apply_prefix_mapping(state, {prefix + ours: prefix + theirs for ours, theirs in STOCK_NAMES.items()})
+        names = STOCK_NAMES | FUSED_NORM if isinstance(self.mlp, LoneExpert) else STOCK_NAMES
+        apply_prefix_mapping(state, {prefix + ours: prefix + theirs for ours, theirs in names.items()})
         return state
 
     def _layer(self, x: Tensor, batch: Batch) -> Tensor:
         x = self._add(x, self.self_attention, self.input_layernorm(x), batch)
+        if isinstance(self.mlp, LoneExpert):
+            return self._add(x, self.mlp, self.pre_mlp_layernorm(x))
         return self._add(x, self.mlp, self.pre_mlp_layernorm(x), batch)
 
-    def _add(self, x: Tensor, block: torch.nn.Module, normed: Tensor, batch: Batch) -> Tensor:
+    def _add(self, x: Tensor, block: torch.nn.Module, *inputs: Tensor | Batch) -> Tensor:
         if self.residual_scale == 1:
-            return block(normed, batch, onto=x)  # the block's last kernel adds
-        return x + block(normed, batch) * self.residual_scale
+            return block(*inputs, onto=x)  # the block's last kernel adds
+        return x + block(*inputs) * self.residual_scale

@@ -78,7 +78,7 @@ class TrainableProjection(Projection, Adaptable, ABC):
         shape = _local_shape(weight, pg_collection)
         super().__init__(blueprint, weight.name, shape, expert_ranks=weight.shape[0] // shape[0])
         self.shape = shape
-        self._shared = weight.kind == "shared"
+        self._is_routed = weight.kind == "routed"
         self._pg_collection = pg_collection
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
@@ -106,7 +106,7 @@ class TrainableProjection(Projection, Adaptable, ABC):
         self.backend.add_grouped_weight_gradient(total, grad, x, offsets)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
-        if self._shared:
+        if not self._is_routed:
             return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self._pg_collection.dp)
         return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self._pg_collection)
 
@@ -228,6 +228,6 @@ def _shard(
 
 
 def _local_shape(weight: Weight, pg_collection: Any) -> tuple[int, int, int]:
-    """Every rank has the whole of a shared expert."""
+    """Every rank has the whole of an MLP that is not routed."""
     experts, outputs, inputs = weight.shape
-    return experts if weight.kind == "shared" else experts // pg_collection.ep.size(), outputs, inputs
+    return experts // pg_collection.ep.size() if weight.kind == "routed" else experts, outputs, inputs

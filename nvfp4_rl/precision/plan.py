@@ -40,7 +40,9 @@ def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)
             overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
     defaults: dict[str, tuple[Format, str]] = {
         "routed": (precision.experts, "experts"),
+        "sole": (precision.experts, "experts"),
         "shared": ("bf16", "shared expert"),
+        "leading": ("bf16", "dense layer"),
         "other": ("bf16", "not an expert"),
     }
     choices = {
@@ -53,8 +55,8 @@ def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)
 
 
 def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[str]:
-    """Return the names of the weights that `model.freeze` selects."""
-    frozen: set[str] = set()
+    """Return the names of the weights that `model.freeze` selects, and of those that are never trained."""
+    frozen = {name for name, weight in weights_of(spec).items() if weight.is_choice_bias}
     for index, selector in enumerate(selectors):
         with blaming(("model", "freeze", index)):
             frozen |= {weight.name for weight in select_weights(selector, spec)}
@@ -64,10 +66,14 @@ def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[
 
 
 def _overridden_experts(override: Override, spec: ModelSpec) -> list[Weight]:
-    """Shared experts are sensitive, so only a name pattern reaches them: a range of layers does not."""
+    """Shared experts and leading dense layers are sensitive, so only a name pattern reaches them."""
     selected = select_weights(override, spec)
-    experts = [weight for weight in selected if weight.kind == "routed" or (weight.kind == "shared" and override.match)]
+    experts = [weight for weight in selected if weight.is_main_expert or (weight.kind != "other" and override.match)]
     if not experts and override.format != "bf16":
+        if any(weight.kind == "leading" for weight in selected):
+            raise UserError(
+                f"'{override}' selects dense layers, which only a pattern such as `match: '*.mlp'` reaches."
+            )
         raise UserError(f"only experts can be quantized, and '{override}' selects {selected[0].label}.")
     return experts
 

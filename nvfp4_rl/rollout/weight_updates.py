@@ -75,7 +75,7 @@ def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, exper
     if choice.weight.kind == "routed":
         shape = (shape[0] // expert_ranks, *shape[1:])
     if scheme is None:
-        return [blueprint.empty(*shape)]
+        return [torch.empty(shape, dtype=blueprint.dtype_of(choice.weight), device=blueprint.device)]
     return formats.to_parts(formats.empty(shape[0] * shape[1], shape[2], shape[0], scheme, blueprint.device))
 
 

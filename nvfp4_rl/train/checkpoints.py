@@ -155,4 +155,4 @@ def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(model.blueprint.spec.config, indent=2))
         generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}
         (folder / "generation_config.json").write_text(json.dumps(generation))
-        chat.tokenizer.save_pretrained(folder)
+        chat.save_tokenizer(folder)

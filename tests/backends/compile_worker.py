@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.hopper.backend import Hopper
 from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
+from nvfp4_rl.families.spec import MoE, SigmoidRouter
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
@@ -87,7 +88,7 @@ def forward_and_backward(*outputs):
 
 
 def attention_kernels():
-    rotary = Rotary(torch.zeros(4, 128), bf16(128), bf16(128), 1e-6)
+    rotary = Rotary(torch.zeros(4, 128), 128, bf16(128), bf16(128), 1e-6)
     q, k, v = HOPPER.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
     HOPPER.attention(q, k, v, Sequences(int32(0, 16), int32(16), [16]), 1.0)
@@ -105,6 +106,8 @@ def token_kernels():
 
 def expert_kernels():
     chosen, probs = HOPPER.route(torch.zeros(2, EXPERTS), 8, normalize=True)
+    by_groups = MoE(EXPERTS, 8, EXPERT_SIZE, True, sigmoid=SigmoidRouter(8, 4, 2.5))
+    HOPPER.route_by_sigmoid(torch.zeros(2, EXPERTS), torch.zeros(EXPERTS), by_groups)
     layout = HOPPER.group_by_expert(chosen, EXPERTS)
     weights = RowWeights(torch.ones(EXPERTS), layout.expert)
     HOPPER.quantized_operand(bf16(2, HIDDEN), layout.source, SCHEMES[0], weights)

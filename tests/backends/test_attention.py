@@ -6,6 +6,7 @@ import torch
 from nvfp4_rl.backends.operands import PAGE, Rotary, Sequences, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton.attention import CHUNK
+from nvfp4_rl.families.spec import Rope
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
 HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64)])
@@ -69,8 +70,9 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
 
 
 @HEADS
-@pytest.mark.parametrize("normed", [True, False])
-def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed):
+@pytest.mark.parametrize(("normed", "share"), [(True, 1), (False, 1), (True, 0.5)])
+def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed, share):
+    span = int(size * share)
     qkv = randn(19, groups, heads // groups + 2, size, device=device)
     norms = [randn(size, device=device) for _ in range(2 * normed)]
     positions = torch.randint(0, 5000, (19,), dtype=torch.int32)
@@ -78,12 +80,12 @@ def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed):
 
     def rotated(x, norm):
         x = x * x.square().mean(2, keepdim=True).add(1e-6).rsqrt() * wide_norms[norm] if normed else x
-        angles = positions[:, None, None] * 1e6 ** -(torch.arange(0, size, 2).double() / size)
-        turned = torch.complex(*x.chunk(2, dim=2)) * (1j * angles).exp()
-        return torch.cat([turned.real, turned.imag], 2)
+        angles = positions[:, None, None] * 1e6 ** -(torch.arange(0, span, 2).double() / span)
+        turned = torch.complex(*x[..., :span].chunk(2, dim=2)) * (1j * angles).exp()
+        return torch.cat([turned.real, turned.imag, x[..., span:]], 2)
 
     expected = [rotated(wide[:, :, :-2].flatten(1, 2), 0), rotated(wide[:, :, -2], 1), wide[:, :, -1]]
-    rotary = Rotary(rotary_table(5000, size, 1e6, device), *(norms or [None, None]), 1e-6)
+    rotary = Rotary(rotary_table(5000, size, Rope(1e6, share), device), span, *(norms or [None, None]), 1e-6)
     actual = backend.split_heads(qkv, positions.to(device), rotary)
     assert_same_function(actual, [qkv, *norms], expected, [wide, *wide_norms])
 

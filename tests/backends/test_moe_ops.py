@@ -3,6 +3,7 @@ import torch
 
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.operands import Scaled
+from nvfp4_rl.families.spec import MoE, SigmoidRouter
 from tests.helpers import assert_same_bits, assert_same_function, randn, wide_copies
 
 
@@ -26,6 +27,32 @@ def test_the_chosen_experts_probabilities(backend, device, normalize, replayed):
     chosen, probs = backend.route(logits, 6, normalize, expected.short().to(device) if replayed else None)
     assert torch.equal(chosen.cpu(), expected)
     assert_same_function([probs], [logits], [shares / shares.sum(1, keepdim=True) if normalize else shares], [wide])
+
+
+def test_a_sigmoid_router_by_hand(backend, device):
+    scores = torch.tensor([[0.9, 0.1, 0.5, 0.5, 0.6, 0.2]] * 2, device=device)
+    bias = torch.tensor([0, -0.05, 0, 0, 0, 0.5], device=device)
+    moe = MoE(6, 3, 16, normalize_top_k=True, sigmoid=SigmoidRouter(groups=3, kept_groups=2, scale=2.6))
+    chosen, probs = backend.route_by_sigmoid(scores.logit(), bias, moe)
+    assert chosen.tolist() == [[5, 4, 2]] * 2  # the best expert's group is the worst, with 0.95 against 1 and 1.3
+    assert probs[0].tolist() == pytest.approx([0.4, 1.2, 1.0])
+    chosen, _ = backend.route_by_sigmoid(scores * torch.nan, bias, moe)
+    assert set(chosen[0].tolist()) <= set(range(6))
+
+
+@pytest.mark.parametrize(("normalize", "replayed"), [(True, False), (False, True)])
+def test_a_sigmoid_routers_weights_leave_its_bias_out(backend, device, normalize, replayed):
+    logits = torch.randn(9, 160, device=device, requires_grad=True)
+    bias = torch.randn(160)
+    (wide,) = wide_copies(logits)
+    expected = torch.rand(9, 160).argsort(1)[:, :6] if replayed else (wide.sigmoid() + bias).topk(6).indices
+    shares = wide.sigmoid().gather(1, expected)
+    shares = 2.5 * (shares / shares.sum(1, keepdim=True) if normalize else shares)
+    moe = MoE(160, 6, 16, normalize, sigmoid=SigmoidRouter(groups=1, kept_groups=1, scale=2.5))
+    given = expected.short().to(device) if replayed else None
+    chosen, probs = backend.route_by_sigmoid(logits, bias.to(device), moe, given)
+    assert torch.equal(chosen.cpu(), expected)
+    assert_same_function([probs], [logits], [shares], [wide])
 
 
 def test_grouping_by_hand(backend, device):

@@ -13,25 +13,31 @@ import torch
 import transformers
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import (
-    get_gpt_layer_local_spec,
-    get_gpt_layer_with_transformer_engine_spec,
-)
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 
 from nvfp4_rl.patches import cpu_device
 
 
-def stock_model(spec_name, layout):
+def expert_settings(source):
+    if source.model_type == "qwen3":
+        return {}
+    settings = {"num_moe_experts": source.num_local_experts, "moe_ffn_hidden_size": 128}
+    if source.model_type == "glm4_moe":
+        settings |= {"moe_layer_freq": [0, 1, 1], "moe_shared_expert_intermediate_size": 128, "add_qkv_bias": True}
+        settings |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    return settings
+
+
+def stock_model(source, spec_name, layout):
     config = TransformerConfig(
-        num_layers=2,
+        num_layers=source.num_hidden_layers,
         hidden_size=128,
+        ffn_hidden_size=128,
         num_attention_heads=4,
         num_query_groups=2,
         kv_channels=32,
-        num_moe_experts=4,
-        moe_ffn_hidden_size=128,
         normalization="RMSNorm",
         qk_layernorm=True,
         gated_linear_unit=True,
@@ -39,26 +45,50 @@ def stock_model(spec_name, layout):
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=spec_name == "te",
         use_cpu_initialization=spec_name != "te",
+        **expert_settings(source),
         **layout,
     )
     if spec_name == "te":
         model_parallel_cuda_manual_seed(0)
-        spec = get_gpt_layer_with_transformer_engine_spec(4, moe_grouped_gemm=True, qk_layernorm=True)
+    if config.num_moe_experts:
+        spec = get_gpt_decoder_block_spec(config, spec_name == "te", normalization="RMSNorm")
     else:
-        spec = get_gpt_layer_local_spec(4, moe_grouped_gemm=False, qk_layernorm=True, normalization="RMSNorm")
+        spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
     return GPTModel(config, spec, vocab_size=128, max_sequence_length=512, position_embedding_type="none")
+
+
+def put(parameter, values, axis=None):
+    ranks = parallel_state.get_tensor_model_parallel_world_size()
+    rank = parallel_state.get_tensor_model_parallel_rank()
+    parameter.data.copy_(values if axis is None else values.chunk(ranks, axis)[rank])
+
+
+def put_mlp(fc1, fc2, gate, up, down):
+    put(fc1.view(2, -1, 128), torch.stack([gate, up]), 1)
+    put(fc2, down, 1)
+
+
+def copy_lone_mlp(ours, theirs):
+    matrices = (theirs.gate_proj.weight, theirs.up_proj.weight, theirs.down_proj.weight)
+    put_mlp(ours.linear_fc1.weight, ours.linear_fc2.weight, *matrices)
+
+
+def copy_experts(ours, theirs):
+    put(ours.router.weight, theirs.gate.weight)
+    if hasattr(theirs, "shared_experts"):
+        put(ours.router.expert_bias, theirs.gate.e_score_correction_bias)
+        copy_lone_mlp(ours.shared_experts, theirs.shared_experts)
+    for local, expert in enumerate(ours.local_expert_indices):
+        names = ("linear_fc1", "linear_fc2")
+        if hasattr(ours.experts, "local_experts"):
+            fc1, fc2 = (getattr(ours.experts.local_experts[local], name).weight for name in names)
+        else:
+            fc1, fc2 = (getattr(getattr(ours.experts, name), f"weight{local}") for name in names)
+        put_mlp(fc1, fc2, *theirs.experts.gate_up_proj[expert].chunk(2), theirs.experts.down_proj[expert])
 
 
 def copy_weights(source, target):
     """Attribute by attribute, so that Megatron alone decides the checkpoint's keys and shards."""
-    tp, tp_rank = (
-        parallel_state.get_tensor_model_parallel_world_size(),
-        parallel_state.get_tensor_model_parallel_rank(),
-    )
-
-    def put(parameter, values, axis=None):
-        parameter.data.copy_(values if axis is None else values.chunk(tp, axis)[tp_rank])
-
     for ours, table in (
         (target.embedding.word_embeddings, source.model.embed_tokens),
         (target.output_layer, source.lm_head),
@@ -69,21 +99,18 @@ def copy_weights(source, target):
         attention, attn = layer.self_attention, theirs.self_attn
         fused_norm = getattr(attention.linear_qkv, "layer_norm_weight", None)
         put(layer.input_layernorm.weight if fused_norm is None else fused_norm, theirs.input_layernorm.weight)
-        qkv = torch.cat([part.weight.view(2, -1, 128) for part in (attn.q_proj, attn.k_proj, attn.v_proj)], 1)
-        put(attention.linear_qkv.weight, qkv.flatten(0, 1), 0)
+        parts = (attn.q_proj, attn.k_proj, attn.v_proj)
+        put(attention.linear_qkv.weight, torch.cat([p.weight.view(2, -1, 128) for p in parts], 1).flatten(0, 1), 0)
+        if attn.q_proj.bias is not None:
+            put(attention.linear_qkv.bias, torch.cat([p.bias.view(2, -1) for p in parts], 1).flatten(), 0)
         put(attention.q_layernorm.weight, attn.q_norm.weight)
         put(attention.k_layernorm.weight, attn.k_norm.weight)
         put(attention.linear_proj.weight, attn.o_proj.weight, 1)
         put(layer.pre_mlp_layernorm.weight, theirs.post_attention_layernorm.weight)
-        put(layer.mlp.router.weight, theirs.mlp.gate.weight)
-        for local, expert in enumerate(layer.mlp.local_expert_indices):
-            experts, names = layer.mlp.experts, ("linear_fc1", "linear_fc2")
-            if hasattr(experts, "local_experts"):
-                fc1, fc2 = (getattr(experts.local_experts[local], name).weight for name in names)
-            else:
-                fc1, fc2 = (getattr(getattr(experts, name), f"weight{local}") for name in names)
-            put(fc1, torch.cat([half.chunk(tp)[tp_rank] for half in theirs.mlp.experts.gate_up_proj[expert].chunk(2)]))
-            put(fc2, theirs.mlp.experts.down_proj[expert], 1)
+        if hasattr(theirs.mlp, "experts"):
+            copy_experts(layer.mlp, theirs.mlp)
+        else:
+            copy_lone_mlp(layer.mlp, theirs.mlp)
 
 
 if __name__ == "__main__":
@@ -92,11 +119,13 @@ if __name__ == "__main__":
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     else:
         torch.cuda.Stream = object  # the token dispatcher makes one, and nothing here runs it
+        torch.cuda.current_device = lambda: "cpu"  # a router puts its bias there
         cpu_device.apply()
         torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel(**layout)
-    model = stock_model(spec_name, layout)
-    copy_weights(transformers.AutoModelForCausalLM.from_pretrained(folder / "original"), model)
+    source = transformers.AutoModelForCausalLM.from_pretrained(folder / "original")
+    model = stock_model(source.config, spec_name, layout)
+    copy_weights(source, model)
     (folder / "stock").mkdir(exist_ok=True)
     dist_checkpointing.save(model.sharded_state_dict(), str(folder / "stock"))
     torch.distributed.destroy_process_group()

@@ -14,7 +14,7 @@ from nvfp4_rl.jobs.export import export
 from nvfp4_rl.precision.plan import resolve
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
-from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
+from tests.models import DENSE, GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN2_DENSE, QWEN3, random_tokens, reference_model
 from tests.processes import TINY, final_weights
 
 # The shards are made small, so that there are several.
@@ -33,7 +33,10 @@ for format in formats:
 
 
 def exported(folder, config, *formats):
-    reference_model(config | {"vocab_size": 257}).bfloat16().save_pretrained(folder / "original")
+    model = reference_model(config | {"vocab_size": 257})
+    for parameter in model.parameters():  # and not the buffers: a router's bias is published in FP32
+        parameter.data = parameter.bfloat16()
+    model.save_pretrained(folder / "original")
     (folder / "recipe.yaml").write_text(f"extends: {TINY}\nmodel: {{config: null}}")
     return forked.python("-c", PROGRAM, folder / "recipe.yaml", folder, *formats).stdout
 
@@ -48,7 +51,9 @@ def qwen3(tmp_path_factory):
     return folder, exported(folder, QWEN3, "bf16", "modelopt", "compressed-tensors")
 
 
-@pytest.mark.parametrize("config", [GRANITE, QWEN2, MIXTRAL], ids=["granite", "qwen2", "mixtral"])
+@pytest.mark.parametrize(
+    "config", [GRANITE, QWEN2, MIXTRAL, DENSE, QWEN2_DENSE, LLAMA, GLM], ids=lambda config: config["model_type"]
+)
 def test_import_and_bf16_export_give_back_the_original_tensors(tmp_path, config):
     exported(tmp_path, config, "bf16")
     original, ours = tensors_in(tmp_path / "original"), tensors_in(tmp_path / "bf16")
@@ -119,10 +124,22 @@ def test_the_two_conventions_for_the_global_scale():
     assert export_formats.projection("compressed-tensors", *arguments)["weight_global_scale"].tolist() == [0.5]
 
 
+def test_glms_nvfp4_export_names_each_unquantized_matrix_as_its_files_do(tmp_path):
+    exported(tmp_path, GLM | {"num_nextn_predict_layers": 1}, "modelopt")
+    config = json.loads((tmp_path / "modelopt/config.json").read_text())
+    tensors = tensors_in(tmp_path / "modelopt")
+    in_bf16 = {name for name, tensor in tensors.items() if tensor.dtype == torch.bfloat16 and tensor.dim() == 2}
+    unlisted = {name for name in in_bf16 if name.removesuffix(".weight") not in config["quantization_config"]["ignore"]}
+    assert {name.partition(".experts.")[0] for name in unlisted} == {"model.embed_tokens.weight", "model.layers.2.mlp"}
+    assert "model.layers.1.mlp.shared_experts.up_proj.weight" in in_bf16
+    assert tensors["model.layers.1.mlp.experts.0.up_proj.weight"].dtype == torch.uint8
+    assert config["num_nextn_predict_layers"] == 0
+
+
 def test_no_ignored_name_is_part_of_a_quantized_one():
     model = describe(QWEN3 | {"num_hidden_layers": 12})
     plan = resolve(Precision(overrides=[{"layers": 1, "format": "bf16"}]), model)
-    ignore = export_formats.quantization_config("modelopt", plan)["ignore"]
+    ignore = export_formats.quantization_config("modelopt", plan, model)["ignore"]
     assert {"model.layers.1.mlp.experts", "model.layers.10.self_attn.qkv_proj", "lm_head"} <= set(ignore)
     assert not any(entry in "model.layers.10.mlp.experts.0.gate_proj" for entry in ignore)
 

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -9,8 +10,23 @@ from nvfp4_rl.config.precision import BF16
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import LanguageModel
-from tests.helpers import assert_near
-from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, blueprint_for, random_tokens, reference_model
+from tests.helpers import assert_near, assert_same_bits
+from tests.models import (
+    DENSE,
+    GLM,
+    GRANITE,
+    LLAMA,
+    MIXTRAL,
+    QWEN2,
+    QWEN2_DENSE,
+    QWEN3,
+    blueprint_for,
+    random_tokens,
+    reference_model,
+)
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def load(world, folder, **options):
@@ -28,12 +44,28 @@ def load(world, folder, **options):
         (GRANITE, {}),
         (QWEN2, {}),
         (MIXTRAL, {}),
+        (DENSE | {"rope_scaling": YARN}, {}),
+        (QWEN2_DENSE | {"rope_scaling": {"type": "linear", "factor": 2.0}}, {}),
+        (LLAMA | {"rope_scaling": LLAMA3}, {}),
+        (GLM, {}),
+        (GLM | {"rope_scaling": YARN, "n_group": 1, "topk_group": 1}, {"save_original_format": False}),
     ],
-    ids=["qwen3-per-expert-sharded", "qwen3-stacked", "granite", "qwen2", "mixtral"],
+    ids=[
+        "qwen3-per-expert-sharded",
+        "qwen3-stacked",
+        "granite",
+        "qwen2",
+        "mixtral",
+        "dense-qwen3-yarn",
+        "dense-qwen2-linear",
+        "llama3",
+        "glm",
+        "glm-stacked-yarn",
+    ],
 )
 @torch.no_grad()
 def test_logits_equal_transformers(world, tmp_path, config, saving):
-    reference = reference_model(config)
+    reference = reference_model(copy.deepcopy(config))
     reference.save_pretrained(tmp_path, **saving)
     sequences = [random_tokens(3), random_tokens(70)]
     expected = torch.cat([reference(torch.tensor([tokens])).logits[0] for tokens in sequences])
@@ -56,6 +88,68 @@ def test_missing_extra_and_misshapen_tensors_are_named(world, tmp_path):
     assert "1 missing: model.layers.1.mlp.experts.3.up_proj.weight" in str(error.value)
     assert "1 unexpected: model.extra" in str(error.value)
     assert "model.norm.weight is [5] instead of [128]" in str(error.value)
+
+
+def test_a_tied_model_with_a_head_of_its_own_is_refused(world, tmp_path):
+    reference_model(QWEN2_DENSE).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    head = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    assert_same_bits(load(world, tmp_path).shared_or_own_head().cpu(), head.bfloat16())
+    head[-1, -1] += 1
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="tie_word_embeddings=false"):
+        load(world, tmp_path)
+
+
+def test_a_drafting_layer_is_passed_over_openly_and_no_other(world, tmp_path, caplog):
+    reference_model(GLM).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    further = {name.replace(".2.", ".3.", 1): each.clone() for name, each in tensors.items() if "layers.2." in name}
+    save_file(tensors | further, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=f"{len(further)} unexpected"):
+        load(world, tmp_path)
+    save_file(tensors | further | {"model.layers.3.eh_proj.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    with caplog.at_level("INFO", "nvfp4_rl"):
+        load(world, tmp_path)
+    assert f"Passing over {len(further) + 1} tensors of multi-token prediction" in caplog.text
+
+
+@pytest.fixture
+def block_fp8(tmp_path):
+    """Return a checkpoint as DeepSeek ships them, whose last blocks are partial, and its tensors."""
+    reference = reference_model(LLAMA)
+    reference.config.save_pretrained(tmp_path / "decoded")
+    reference.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    reference.config.save_pretrained(tmp_path / "fp8")
+    decoded = reference.state_dict()
+    encoded = dict(decoded)
+    for name in [name for name in decoded if "_proj" in name]:
+        codes = torch.randn(decoded[name].shape).to(torch.float8_e4m3fn)
+        scales = torch.rand([-(-size // 128) for size in codes.shape])
+        encoded |= {name: codes, f"{name}_scale_inv": scales}
+        decoded[name] = codes.float() * torch.kron(scales, torch.ones(128, 128))[: len(codes), : codes.shape[1]]
+    save_file(decoded, tmp_path / "decoded/model.safetensors")
+    return tmp_path / "fp8", encoded
+
+
+def test_block_fp8_is_decoded(world, tmp_path, block_fp8):
+    folder, tensors = block_fp8
+    save_file(tensors, folder / "model.safetensors")
+    ours, expected = load(world, folder), load(world, tmp_path / "decoded")
+    for actual, wanted in zip(ours.parameters(), expected.parameters(), strict=True):
+        assert_same_bits(actual, wanted)
+    assert "quantization_config" not in ours.blueprint.spec.config
+
+
+@pytest.mark.parametrize(("scales", "message"), [(None, "only block FP8"), (torch.ones(1, 1), r"need \[2, 1\]")])
+def test_fp8_is_never_read_without_its_scales(world, block_fp8, scales, message):
+    folder, tensors = block_fp8
+    name = "model.layers.1.mlp.down_proj.weight_scale_inv"
+    del tensors[name]
+    save_file(tensors if scales is None else tensors | {name: scales}, folder / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        load(world, folder)
 
 
 def test_a_truncated_file_is_named(world, tmp_path):

@@ -11,27 +11,29 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import LanguageModel
 from tests import forked
 from tests.helpers import assert_same_bits
-from tests.models import QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
+from tests.models import DENSE, GLM, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
 from tests.processes import python_command, run
 
 
 @pytest.mark.parametrize(
-    ("spec", "layout"),
+    ("config", "spec", "layout"),
     [
-        ("local", {"expert_model_parallel_size": 2}),
-        ("local", {"tensor_model_parallel_size": 2}),
-        pytest.param("te", {}, marks=[pytest.mark.gpu, pytest.mark.te]),
+        (QWEN3, "local", {"expert_model_parallel_size": 2}),
+        (QWEN3, "local", {"tensor_model_parallel_size": 2}),
+        (DENSE, "local", {"tensor_model_parallel_size": 2}),
+        (GLM, "local", {"expert_model_parallel_size": 2}),
+        pytest.param(QWEN3, "te", {}, marks=[pytest.mark.gpu, pytest.mark.te]),
     ],
-    ids=["expert-parallel", "tensor-parallel", "transformer-engine"],
+    ids=["expert-parallel", "tensor-parallel", "dense", "glm", "transformer-engine"],
 )
-def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, spec, layout):
-    reference_model(QWEN3).save_pretrained(tmp_path / "original")
+def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, config, spec, layout):
+    reference_model(config).save_pretrained(tmp_path / "original")
     arguments = ("-m", "tests.checkpoint.stock_megatron", tmp_path, spec, json.dumps(layout))
     if spec == "te":
         run(python_command(*arguments))
     else:
         forked.python(*arguments, ranks=2)
-    ours, expected = (LanguageModel(blueprint_for(world, QWEN3, BF16), world.pg_collection) for _ in range(2))
+    ours, expected = (LanguageModel(blueprint_for(world, config, BF16), world.pg_collection) for _ in range(2))
     load_megatron(ours, tmp_path / "stock")
     load_huggingface(expected, tmp_path / "original")
     batch = pack([random_tokens(30)], world.device)

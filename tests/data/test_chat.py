@@ -79,6 +79,12 @@ def test_half_a_character_from_json_is_replaced():
     assert opening(PLAIN, json.loads(r'"a\ud83d \ud83d\ude00"')) == "a\ufffd \U0001f600"
 
 
+def test_an_id_that_the_tokenizer_lacks_does_not_join_two_digits():
+    chat = Chat(byte_tokenizer(), frozenset())
+    four, two = chat.tokenizer.encode("42")
+    assert chat.reply([four, 300, two]) == "4\ufffd2"
+
+
 def test_a_system_prompt_comes_first_in_one_message():
     assert with_system_prompt("Q", "S") == (Message("system", "S"), Message("user", "Q"))
     own = [Message("system", "Own"), Message("user", "Q")]

@@ -16,7 +16,19 @@ from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from tests.models import GRANITE, MIXED, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, sampler_for
+from tests.models import (
+    DENSE,
+    GLM,
+    GRANITE,
+    LLAMA,
+    MIXED,
+    QWEN2,
+    QWEN3,
+    blueprint_for,
+    random_model,
+    random_tokens,
+    sampler_for,
+)
 
 
 def requests(temperature=1.0, lengths=(1, 5, 64, 100), max_tokens=40):
@@ -39,8 +51,17 @@ def largest_gap(model, groups, replay=False):
 
 @pytest.mark.parametrize(
     ("config", "precision", "temperature"),
-    [(QWEN3, MIXED, 1.0), (QWEN3, Precision(), 0.7), (QWEN3, BF16, 1.3), (GRANITE, MIXED, 0.3), (QWEN2, MIXED, 1.0)],
-    ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts"],
+    [
+        (QWEN3, MIXED, 1.0),
+        (QWEN3, Precision(), 0.7),
+        (QWEN3, BF16, 1.3),
+        (GRANITE, MIXED, 0.3),
+        (QWEN2, MIXED, 1.0),
+        (DENSE, Precision(), 1.0),
+        (LLAMA, MIXED, 1.0),
+        (GLM, Precision(), 1.0),
+    ],
+    ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts", "dense", "llama", "glm"],
 )
 def test_no_gap_in_any_packing(world, config, precision, temperature):
     model = random_model(world, config, precision)
@@ -128,8 +149,9 @@ def test_the_trainer_can_replay_the_routes_of_a_sampler_in_another_precision(wor
     assert 0 < largest_gap(model, groups, replay=True) < largest_gap(model, groups)
 
 
-def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world):
-    model = random_model(world)
+@pytest.mark.parametrize("config", [QWEN3, GLM], ids=["qwen3", "after-a-dense-layer"])
+def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world, config):
+    model = random_model(world, config)
     sampler = sampler_for(world, model, cache_tokens=192, record_routes=True)
     (group,) = sampler.generate([Request(random_tokens(60), [1, 2, 3], 20)])
     assert sampler.scheduler.preemptions
@@ -137,6 +159,7 @@ def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world):
         batch = replace(pack([completion.tokens[:-1]], world.device), chosen=[])
         model(batch)
         assert np.array_equal(torch.stack(batch.chosen, 1).cpu(), completion.routes)
+    assert largest_gap(model, [group], replay=True) == 0
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,12 +10,13 @@ from nvfp4_rl.config.migrations import upgrade_model_config
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.loading import load_spec
+from nvfp4_rl.families.loading import check_typed_keys, load_spec
 from nvfp4_rl.families.registry import describe, describe_shipped
 from nvfp4_rl.families.weights import weights_of
-from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3
+from tests.models import DENSE, GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3
 
 DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
 
 def without(config, *keys):
@@ -25,7 +27,7 @@ def test_old_and_new_config_keys_mean_the_same():
     old = describe(QWEN3 | {"rope_theta": 1e6, "rope_scaling": None})
     renamed = {"num_local_experts": 4, "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"}}
     assert old == describe(without(QWEN3, "num_experts") | renamed)
-    assert (old.moe.experts, old.rope_theta) == (4, 1e6)
+    assert (old.moe.experts, old.rope.theta) == (4, 1e6)
 
 
 @pytest.mark.parametrize(
@@ -38,12 +40,18 @@ def test_old_and_new_config_keys_mean_the_same():
         without(QWEN3, "num_key_value_heads") | {"num_attention_heads": 8},
         without(QWEN2, "shared_expert_intermediate_size"),
         without(GRANITE, "num_key_value_heads"),
+        without(DENSE, "head_dim"),
+        without(LLAMA, "head_dim", "num_key_value_heads"),
+        without(GLM, "head_dim", "attention_bias", "use_qk_norm"),
     ],
 )
 def test_a_missing_or_null_key_means_what_it_means_to_transformers(config):
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    assert sum(weight.size for weight in weights_of(describe(config)).values()) == reference.num_parameters()
+    stored = dict(reference.named_parameters(), **{k: v for k, v in reference.named_buffers() if "bias" in k})
+    assert sum(weight.size for weight in weights_of(describe(config)).values()) == sum(
+        map(torch.numel, stored.values())
+    )
 
 
 @pytest.mark.parametrize("file", sorted((SHIPPED / "models").glob("*/*.json")), ids=lambda file: file.stem)
@@ -52,12 +60,14 @@ def test_a_shipped_config_means_the_same_without_transformers(file):
     assert describe_shipped(config) == describe(config)
 
 
-@pytest.mark.parametrize("config", [QWEN3, QWEN2, GRANITE, MIXTRAL], ids=lambda config: config["model_type"])
+@pytest.mark.parametrize(
+    "config", [QWEN3, QWEN2, GRANITE, MIXTRAL, GLM | {"n_group": 2}], ids=lambda c: c["model_type"]
+)
 @pytest.mark.parametrize(
     "count", [{"num_experts": 6}, {"num_local_experts": 6}, {"num_experts": 6, "num_local_experts": 4}], ids=str
 )
 def test_every_family_takes_both_names_for_its_experts(config, count):
-    assert describe(without(config, "num_experts", "num_local_experts") | count).moe.experts == 6
+    assert describe(without(config, "num_experts", "num_local_experts", "n_routed_experts") | count).moe.experts == 6
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,33 @@ def test_a_model_without_a_config_file_must_give_its_sizes():
         load_spec(Model(config=without(QWEN3, "num_hidden_layers") | {"num_layers": 2}), defaults={})
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (QWEN3 | {"rotary_base": 1e6}, "qwen3_moe has no such key"),
+        (QWEN3 | {"rms_norm_esp": 1e-5}, "Did you mean 'rms_norm_eps'"),
+        (DENSE | {"num_experts": 4}, "qwen3 has no such key"),
+        (DENSE | {"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, "right one in rope_parameters"),
+        (DENSE | {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "right one in rope_scaling"),
+    ],
+)
+def test_a_typed_key_that_would_have_no_effect_is_refused(config, message):
+    with pytest.raises(UserError, match=message):
+        check_typed_keys(config, describe(config))
+
+
+@pytest.mark.parametrize("file", sorted((SHIPPED / "models").glob("*/*.json")), ids=lambda file: file.stem)
+def test_a_published_config_can_be_typed_whole(file):
+    config = json.loads(file.read_bytes()) | {"rotary_base": None}
+    check_typed_keys(config, describe(config))
+
+
+def test_yarn_beside_rope_parameters_is_used_and_adds_positions():
+    both = describe(DENSE | {"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": YARN})
+    assert both.rope.amplitude == pytest.approx(1 + 0.1 * math.log(4))
+    assert both.max_positions == 2048
+
+
 def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     config = without(QWEN2, "num_key_value_heads", "max_position_embeddings", "shared_expert_intermediate_size")
     spec = describe(upgrade_model_config(config, format_version=1))
@@ -93,7 +130,15 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (QWEN3 | {"model_type": "qwen3"}, "Did you mean 'qwen3_moe'"),
+        (QWEN3 | {"model_type": "qwen3moe"}, "train are glm4_moe, granitemoe, llama,.* Did you mean 'qwen3_moe'"),
+        (QWEN3 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        (QWEN3 | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        (QWEN3 | {"rope_scaling": {"rope_type": "yarn"}}, "factor"),
+        (QWEN3 | {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        (LLAMA | {"mlp_bias": True}, "mlp_bias is True"),
+        (GLM | {"n_group": 5}, "n_group, 5, must divide"),
+        (GLM | {"topk_group": 1, "num_experts_per_tok": 4}, "leave num_experts_per_tok experts"),
+        (GLM | {"first_k_dense_replace": 3}, "no layer has experts"),
         (QWEN3 | {"moe_intermediate_size": "wide"}, "moe_intermediate_size"),
         (QWEN3 | {"hidden_size": 0}, "hidden_size: input should be greater than 0"),
         (QWEN3 | {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),

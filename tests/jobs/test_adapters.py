@@ -22,7 +22,7 @@ from tests import forked
 from tests.checkpoint.test_export import tensors_in
 from tests.helpers import assert_same_bits
 from tests.jobs.test_resume import assert_same_run
-from tests.models import GRANITE, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
+from tests.models import GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
 from tests.processes import TINY, final_weights, records, train
 
 LORA = ["lora.rank=8", "lora.alpha=16", "optimizer.lr=1e-2"]
@@ -131,8 +131,14 @@ def test_the_exports_are_the_merged_weights_and_their_quantization(qwen3):
 
 @pytest.mark.parametrize(
     ("config", "settings"),
-    [(QWEN3, []), (QWEN2, ["lora.share_factors=false"]), (MIXTRAL, ["model.freeze=[{layers: 0}]"])],
-    ids=["qwen3", "qwen2", "mixtral"],
+    [
+        (QWEN3, []),
+        (QWEN2, ["lora.share_factors=false"]),
+        (MIXTRAL, ["model.freeze=[{layers: 0}]"]),
+        (LLAMA, []),
+        (GLM, []),
+    ],
+    ids=["qwen3", "qwen2", "mixtral", "llama", "glm"],
 )
 def test_peft_loads_the_adapter_and_computes_the_bf16_exports_logits(tmp_path, config, settings):
     peft = pytest.importorskip("peft")

@@ -11,7 +11,7 @@ from nvfp4_rl.families.registry import describe
 from nvfp4_rl.families.weights import weights_of
 from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.precision.selectors import parse_layers
-from tests.models import GRANITE, QWEN2, QWEN3
+from tests.models import DENSE, GLM, GRANITE, QWEN2, QWEN3
 
 
 def formats(config, *overrides, **precision):
@@ -60,6 +60,19 @@ def test_a_familys_own_names_work():
     assert kept(table) == {"2.mlp.experts.gate_up_proj"}
 
 
+def test_a_dense_models_mlp_is_its_expert():
+    table = formats(DENSE, {"layers": "last 15%", "format": "bf16"})
+    assert (kept(table), len(kept(table, "nvfp4"))) == ({"11.mlp.gate_up_proj", "11.mlp.down_proj"}, 22)
+
+
+def test_dense_layers_before_experts_stay_bf16_unless_named():
+    table = formats(GLM, {"match": "*.0.mlp.down_proj", "format": "nvfp4"}, {"layers": "0-1", "format": "fp8"})
+    assert (table["0.mlp.gate_up_proj"], table["0.mlp.down_proj"]) == ("bf16", "nvfp4")
+    assert kept(table, "fp8") == {"1.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"}
+    with pytest.raises(UserError, match="only a pattern"):
+        formats(GLM, {"layers": "0", "format": "fp8"})
+
+
 def test_shared_experts_stay_bf16_unless_named():
     table = formats(
         QWEN2, {"match": "*.0.mlp.shared_expert.down_proj", "format": "nvfp4"}, {"layers": "0-11", "format": "fp8"}
@@ -96,7 +109,8 @@ def test_a_width_that_is_no_multiple_of_16():
 def test_the_weights_add_up_to_what_transformers_builds(config):
     complete = transformers.AutoConfig.for_model(**config)
     with torch.device("meta"):
-        expected = transformers.AutoModelForCausalLM.from_config(complete).num_parameters()
+        model = transformers.AutoModelForCausalLM.from_config(complete)
+    expected = model.num_parameters() + sum(each.numel() for name, each in model.named_buffers() if "bias" in name)
     for keys in (config, complete.to_dict()):  # as a user types them, and as transformers saves them
         assert sum(weight.size for weight in weights_of(describe(keys)).values()) == expected
 

@@ -13,6 +13,7 @@ from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton import grouped, linear, logprobs, norm, operand, quantize, rotary, routing, sampling
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
+from nvfp4_rl.backends.triton.sigmoid_routing import route_by_sigmoid
 from nvfp4_rl.backends.triton.swiglu import swiglu, swiglu_gradient
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -31,6 +32,7 @@ class Hopper(Backend):
     split_heads_into = staticmethod(rotary.split_heads_into)
     attention = staticmethod(attention)
     route = staticmethod(routing.route)
+    route_by_sigmoid = staticmethod(route_by_sigmoid)
     swiglu = staticmethod(swiglu)
     swiglu_gradient = staticmethod(swiglu_gradient)
     combine = staticmethod(combine)

@@ -17,7 +17,7 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
         if choice.weight.kind == "other":
             continue
         _, outputs, inputs = choice.weight.shape
-        output_step, input_step = (8, 8) if choice.format == "bf16" else (128, 64)
+        output_step, input_step = (8, 8) if choice.format == "bf16" else (64, 64)
         if outputs % output_step or inputs % input_step:
             raise UserError(
                 f"{choice.weight.label} is {outputs} x {inputs}, "

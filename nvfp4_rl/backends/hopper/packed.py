@@ -54,7 +54,7 @@ class HummingWeights(PackedWeights):
             tensors |= {"weight_scale": q.scales.view(stacked), "weight_scale_2": torch.ones_like(q.amax)}
         else:
             tensors["weight_scale"] = q.amax.new_ones(*self.shape[:2], 1, dtype=torch.bfloat16)
-        return transform_humming_tensors(self._layer, tensors, already_padded=True)
+        return transform_humming_tensors(self._layer, tensors, already_padded=not self._layer.pad_shape_n)
 
 
 @cache
@@ -64,7 +64,9 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
 
     blocks = {"bs_dtype": "float8e4m3", "weight_scale_group_size": BLOCK, "weight_scale_2_type": "tensor"}
     schema = HummingWeightSchema(b_dtype="float4e2m1", **blocks) if nvfp4 else HummingWeightSchema(b_dtype="float8e4m3")
-    return prepare_layer_config(*shape[1:], schema, num_experts=shape[0], torch_dtype=torch.bfloat16)
+    return prepare_layer_config(
+        *shape[1:], schema, num_experts=shape[0], pad_n_to_multiple=128, torch_dtype=torch.bfloat16
+    )
 
 
 @cache

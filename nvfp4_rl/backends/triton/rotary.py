@@ -36,6 +36,7 @@ def split_heads_into(
         KV_HEADS=kv_heads,
         QUERIES=heads - 2,
         SIZE=size,
+        SPAN=rotary.span,
         LANES=triton.next_power_of_2(kv_heads * heads),
         num_warps=8,
         launch_pdl=True,
@@ -78,6 +79,7 @@ class _SplitHeads(torch.autograd.Function):
             KV_HEADS=kv_heads,
             QUERIES=heads - 2,
             SIZE=size,
+            SPAN=rotary.span,
             LANES=triton.next_power_of_2(kv_heads * heads),
             TOKENS=_BACKWARD_TOKENS,
             num_warps=8,
@@ -107,16 +109,24 @@ def _head_pointers(
 
 
 @triton.jit
-def _load_halves(starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    first = starts + tl.arange(0, SIZE // 2)[None, :]
-    return tl.load(first, mask, 0.0).to(tl.float32), tl.load(first + SIZE // 2, mask, 0.0).to(tl.float32)
+def _first_of_each_pair(SIZE: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    pair = tl.arange(0, SIZE // 2)[None, :]
+    return pair if SPAN == SIZE else pair // (SPAN // 2) * SPAN + pair % (SPAN // 2)
 
 
 @triton.jit
-def _store_halves(starts: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
-    pointers = starts + tl.arange(0, first.shape[1])[None, :]
+def _load_pairs(
+    starts: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    first = starts + _first_of_each_pair(SIZE, SPAN)
+    return tl.load(first, mask, 0.0).to(tl.float32), tl.load(first + SPAN // 2, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_pairs(starts: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr) -> None:
+    pointers = starts + _first_of_each_pair(2 * first.shape[1], SPAN)
     tl.store(pointers, first, mask)
-    tl.store(pointers + first.shape[1], second, mask)
+    tl.store(pointers + SPAN // 2, second, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
@@ -134,6 +144,7 @@ def _forward_kernel(
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     await_inputs()
@@ -142,18 +153,18 @@ def _forward_kernel(
     head = tl.arange(0, LANES)[:, None]
     place = head % (QUERIES + 2)
     inside = head < HEADS
-    raw1, raw2 = _load_halves(qkv_ptr + (token * HEADS + head) * SIZE, inside, SIZE)
+    raw1, raw2 = _load_pairs(qkv_ptr + (token * HEADS + head) * SIZE, inside, SIZE, SPAN)
     x1, x2 = raw1, raw2
     if q_norm_ptr is not None:
-        weight1, weight2 = _load_halves(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE)
+        weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
         inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
         x1, x2 = x1 * inverse_rms * weight1, x2 * inverse_rms * weight2
-    cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
+    cos, sin = _load_pairs(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE, SIZE)
     is_value = place > QUERIES
     slot = tl.load(slots_ptr + token).to(tl.int64)
     out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, KV_HEADS, QUERIES, SIZE)
     first, second = (tl.where(is_value, raw1, x1 * cos - x2 * sin), tl.where(is_value, raw2, x2 * cos + x1 * sin))
-    _store_halves(out, first, second, inside)
+    _store_pairs(out, first, second, inside, SPAN)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions_ptr"])
@@ -173,6 +184,7 @@ def _backward_kernel(
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
+    SPAN: tl.constexpr,
     LANES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -184,13 +196,13 @@ def _backward_kernel(
     total1, total2 = tl.zeros((LANES, SIZE // 2), tl.float32), tl.zeros((LANES, SIZE // 2), tl.float32)
     for token in range(program * TOKENS, tl.minimum((program + 1) * TOKENS, tokens)):
         grads = _head_pointers(grad_q_ptr, grad_k_ptr, grad_v_ptr, token, token, head, KV_HEADS, QUERIES, SIZE)
-        raw1, raw2 = _load_halves(grads, inside, SIZE)
-        cos, sin = _load_halves(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE)
+        raw1, raw2 = _load_pairs(grads, inside, SIZE, SPAN)
+        cos, sin = _load_pairs(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE, SIZE)
         g1, g2 = raw1 * cos + raw2 * sin, raw2 * cos - raw1 * sin
         fused = (token * HEADS + head) * SIZE
         if q_norm_ptr is not None:
-            x1, x2 = _load_halves(qkv_ptr + fused, inside, SIZE)
-            weight1, weight2 = _load_halves(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE)
+            x1, x2 = _load_pairs(qkv_ptr + fused, inside, SIZE, SPAN)
+            weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
             inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
             x1, x2 = x1 * inverse_rms, x2 * inverse_rms
             total1, total2 = total1 + g1 * x1, total2 + g2 * x2
@@ -198,10 +210,10 @@ def _backward_kernel(
             along = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / SIZE
             g1, g2 = (g1 - x1 * along) * inverse_rms, (g2 - x2 * along) * inverse_rms
         is_value = place > QUERIES
-        _store_halves(grad_qkv_ptr + fused, tl.where(is_value, raw1, g1), tl.where(is_value, raw2, g2), inside)
+        _store_pairs(grad_qkv_ptr + fused, tl.where(is_value, raw1, g1), tl.where(is_value, raw2, g2), inside, SPAN)
     if q_norm_ptr is not None:
         for norm in tl.static_range(2):
             its_heads = place < QUERIES if norm == 0 else place == QUERIES
             first = tl.sum(tl.where(its_heads, total1, 0.0), 0, keep_dims=True)
             second = tl.sum(tl.where(its_heads, total2, 0.0), 0, keep_dims=True)
-            _store_halves(grad_norms_ptr + (program * 2 + norm) * SIZE, first, second, True)
+            _store_pairs(grad_norms_ptr + (program * 2 + norm) * SIZE, first, second, True, SPAN)

@@ -1,0 +1,71 @@
+"""The tensors of a folder of safetensors files, read on demand. Block-FP8 matrices are decoded to BF16."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.text import decoded
+
+_PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
+_SCALES = "_scale_inv"  # the ending of a block-FP8 matrix's factors, which decode it
+
+
+def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    """Each has `get_shape`, and is read by slicing it."""
+    tensors: dict[str, Any] = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            file = files.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete: {error}.") from None
+        names = file.keys()
+        if repeated := tensors.keys() & names:
+            raise UserError(f"{path} and another file both have {min(repeated)}. Remove the stale one.")
+        tensors |= {name: file.get_slice(name) for name in names}
+    if not tensors:
+        raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
+    encoded = [name for name, tensor in tensors.items() if tensor.get_dtype() not in _PLAIN_TYPES]
+    block = _block_size(folder) if encoded else None
+    for name in encoded:
+        codes = tensors[name]
+        if codes.get_dtype() != "F8_E4M3" or not block or name + _SCALES not in tensors:
+            raise UserError(
+                f"{name} in {folder} is {codes.get_dtype()}. Of quantized weights only block FP8 can be read, "
+                f"with its {_SCALES} tensors and a weight_block_size in config.json."
+            )
+        tensors[name] = _BlockFP8(name, codes, tensors.pop(name + _SCALES), block)
+    return tensors
+
+
+class _BlockFP8:
+    def __init__(self, name: str, codes: Any, scales: Any, block: list[int]) -> None:
+        *stack, rows, columns = codes.get_shape()
+        needed = [*stack, -(-rows // block[0]), -(-columns // block[1])]
+        if scales.get_shape() != needed:
+            raise UserError(f"{name}{_SCALES} is {scales.get_shape()}, and blocks of {block} need {needed}.")
+        self._codes = codes
+        self._scales = scales
+        self._block = block
+
+    def get_shape(self) -> list[int]:
+        return self._codes.get_shape()
+
+    def __getitem__(self, matrices: slice) -> Tensor:
+        """`matrices` is all of a lone matrix, or some of a stack."""
+        codes = self._codes[matrices]
+        rows, columns = codes.shape[-2:]
+        scales = self._scales[matrices].float()
+        scales = scales.repeat_interleave(self._block[0], -2).repeat_interleave(self._block[1], -1)
+        return (codes.float() * scales[..., :rows, :columns]).to(torch.bfloat16)
+
+
+def _block_size(folder: Path) -> list[int] | None:
+    file = folder / "config.json"
+    config = json.loads(decoded(file.read_bytes())) if file.exists() else {}
+    return (config.get("quantization_config") or {}).get("weight_block_size")
