@@ -5,15 +5,14 @@ none. After loading, it gives all parameters the same step tensor, which Adam th
 """
 
 import torch
-from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
 
 def apply(adam: torch.optim.Optimizer) -> None:
     """Give every parameter a state, with a step count of its own. Call before and after loading."""
-    if isinstance(adam, HybridDeviceOptimizer):
+    if hasattr(adam, "sub_optimizers"):  # Megatron's, for offloading
         for on_one_device in adam.sub_optimizers:
             apply(on_one_device)
-        adam._sync_sub_optimizers_state_to_hdo()
+        adam._sync_sub_optimizers_state_to_hdo()  # type: ignore[attr-defined]
         return
     if getattr(adam, "master_weights", False):  # Transformer Engine's precision-aware Adam has formats of its own
         return

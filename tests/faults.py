@@ -132,7 +132,7 @@ def lose_the_experts_gradients():
     prepare = Learner.prepare
 
     def prepare_and_break(*arguments, **options):
-        Bf16Projection.add_weight_gradient = QuantizedProjection.add_weight_gradient = lambda *_: None
+        Bf16Projection._add_weight_gradient = QuantizedProjection._add_weight_gradient = lambda *_: None
         return prepare(*arguments, **options)
 
     Learner.prepare = prepare_and_break

@@ -1,5 +1,7 @@
 """What attention's projections and the experts' have in common: a weight that is trained whole or by an adapter."""
 
+import math
+import mmap
 import weakref
 from typing import Any
 
@@ -54,7 +56,9 @@ def trained_parameters(module: Any) -> list[torch.nn.Parameter]:
 
 def _on_the_host(blueprint: Blueprint, shape: tuple[int, ...]) -> torch.nn.Parameter:
     """Beside a GPU it is pinned, for the speed of its copies. PyTorch's `pin_memory` would round up to a power of 2."""
-    base = torch.nn.Parameter(torch.empty(shape, dtype=blueprint.dtype), requires_grad=False)
+    # The driver pins whole pages, so no other tensor may lie in these.
+    pages = mmap.mmap(-1, math.prod(shape) * blueprint.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    base = torch.nn.Parameter(torch.frombuffer(pages, dtype=blueprint.dtype).view(shape), requires_grad=False)
     if blueprint.device.type == "cuda":
         runtime = torch.cuda.cudart()
         status = runtime.cudaHostRegister(base.data_ptr(), base.nbytes, 0)

@@ -37,7 +37,7 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("rollout.max_tokens=5000", "the model has 4096 positions"),
         ("model.freeze=[lm_haed]", "model.freeze[0]: 'match: lm_haed' matches nothing. The nearest names are lm_head"),
         ("model.freeze=['*']", "nothing is left to train"),
-        ("model.config.rope_scaling.type=yarn model.config.rope_scaling.factor=4.0", "rope_type is 'yarn'"),
+        ("model.config.rope_scaling.type=dynamic model.config.rope_scaling.factor=4.0", "rope_type is 'dynamic'"),
         ("model.config.quantization_config.quant_method=modelopt", "already quantized"),
         ("data.reward=maths", "Did you mean 'math'?"),
         ("data.reward=os:getcwd", "it is called with (response, answer)"),
