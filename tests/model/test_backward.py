@@ -36,7 +36,14 @@ def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, re
     assert linear.weight.grad.count_nonzero() == 2
 
 
-def straight_through_layer(x, router, gate_up, down):
+def rounded_as(rows, seen):
+    """A last bit of an activation can decide a 4-bit code, so the simulation goes on from the layer's own rows."""
+    nearest = seen[torch.cdist(rows.detach(), seen).argmin(1)]
+    assert_near(nearest, rows)
+    return rows + (nearest - rows).detach()
+
+
+def straight_through_layer(activations, x, router, gate_up, down):
     """A mixture of NVFP4 experts in FP32, with plain autograd."""
 
     def project(rows, weight):
@@ -50,7 +57,9 @@ def straight_through_layer(x, router, gate_up, down):
     expected = 0
     for expert in range(4):
         gate, up = project(x, gate_up[expert]).chunk(2, 1)
-        output = project(torch.nn.functional.silu(gate) * up, down[expert])
+        hidden = torch.nn.functional.silu(gate) * up
+        routed = (chosen == expert).any(1)
+        output = project(hidden.index_put([routed], rounded_as(hidden[routed], activations)), down[expert])
         expected = expected + output * (logits.softmax(1) * (chosen == expert)).sum(1, keepdim=True)
     return expected
 
@@ -59,7 +68,11 @@ def assert_same_layer(moe, parameters, simulate):
     device = parameters[0].device
     x = torch.randn(50, 128).bfloat16().to(device).requires_grad_()
     wide = [tensor.detach().cpu().float().requires_grad_() for tensor in (x, *parameters)]
-    actual, expected, upstream = moe(x, pack([[0] * 50], device)), simulate(*wide), torch.randn(50, 128).bfloat16()
+    activations = []
+    moe.experts.linear_fc2.register_forward_pre_hook(lambda _, inputs: activations.append(inputs[0].detach()))
+    actual = moe(x, pack([[0] * 50], device))
+    expected = simulate(activations[0].cpu().float(), *wide)
+    upstream = torch.randn(50, 128).bfloat16()
     assert_near(actual, expected)
     grads = torch.autograd.grad(actual, [x, *parameters], upstream.to(device))
     for grad, expected_grad in zip(grads, torch.autograd.grad(expected, wide, upstream.float()), strict=True):
@@ -77,10 +90,11 @@ def test_an_adapters_gradients_are_those_of_the_merged_straight_through_layer(wo
     moe = adapted_model(world, precision=Precision(), share_factors=share_factors).decoder.layers[0].mlp
     first, second = moe.experts.linear_fc1, moe.experts.linear_fc2
 
-    def simulate(x, first_a, first_b, second_a, second_b):
+    def simulate(activations, x, first_a, first_b, second_a, second_b):
         gate_up = first.weight.double() + 2 * first_b.double() @ first_a.double()
         down = second.weight.double() + 2 * second_b.double() @ second_a.double()
-        return straight_through_layer(x, moe.router.weight.cpu().float(), gate_up.float(), down.float())
+        router = moe.router.weight.cpu().float()
+        return straight_through_layer(activations, x, router, gate_up.float(), down.float())
 
     assert_same_layer(moe, [*first.adapter.parameters(), *second.adapter.parameters()], simulate)
 
