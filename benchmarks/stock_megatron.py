@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from benchmarks.models import FOUR_LAYERS, spread_routing
 from benchmarks.tables import Row
@@ -17,15 +19,9 @@ def stock_megatron(world: World) -> Iterator[Row]:
     if find_spec("transformer_engine") is None:
         yield {"BF16 ms": "not measured: Transformer Engine is not installed"}
         return
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-
     model = stock_model(FOUR_LAYERS).to(world.device)
     spread_routing(model.embedding.word_embeddings.weight)
-    ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-    ddp = DistributedDataParallel(model.config, ddp_config, model)
-    settings = OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
-    optimizer = get_megatron_optimizer(settings, [ddp])
+    ddp, optimizer = with_stock_optimizer(model)
     batches = torch.randint(FOUR_LAYERS["vocab_size"], (MICRO_BATCHES, 1, TOKENS + 1), device=world.device)
 
     def step() -> None:
@@ -37,6 +33,13 @@ def stock_megatron(world: World) -> Iterator[Row]:
         optimizer.step()
 
     yield {"BF16 ms": wall_seconds(step, 5) * 1e3, "ms with the GPU busy": busy_seconds(step) * 1e3}
+
+
+def with_stock_optimizer(model: Any) -> tuple[DistributedDataParallel, Any]:
+    ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    ddp = DistributedDataParallel(model.config, ddp_config, model)
+    settings = OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+    return ddp, get_megatron_optimizer(settings, [ddp], use_gloo_process_groups=False)  # our world has none
 
 
 def stock_model(config: dict[str, Any]) -> Any:
