@@ -6,7 +6,7 @@ import sys
 import torch
 
 from benchmarks.against_vllm import against_vllm
-from benchmarks.decode import decode, transformers_generate, weights
+from benchmarks.decode import decode, decode_families, transformers_generate, weights
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
 from benchmarks.stock_megatron import stock_megatron
@@ -16,7 +16,18 @@ from benchmarks.training import rl_step, training
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 
-_ALL = [against_vllm, quantizer, experts, decode, weights, training, rl_step, transformers_generate, stock_megatron]
+_ALL = [
+    against_vllm,
+    quantizer,
+    experts,
+    decode,
+    decode_families,
+    weights,
+    training,
+    rl_step,
+    transformers_generate,
+    stock_megatron,
+]
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""Sampling with all 48 layers."""
+"""Whole sampler steps."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 
 from benchmarks.models import (
+    DEEPSEEK_LAYERS,
     FLAGSHIP,
     QWEN3,
+    QWEN3_8B,
     blueprint,
     free_memory,
     full_sampler,
@@ -27,6 +30,7 @@ from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.weights import EMBEDDING
 
 CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
+_OTHER_CASES = [(1, 8192), (16, 8192), (64, 1024)]
 _STEPS = 8
 
 
@@ -37,9 +41,7 @@ def decode(world: World) -> Iterator[Row]:
     for name, precision in (("BF16", BF16), ("NVFP4", FLAGSHIP)):
         sampler = full_sampler(world, precision, Limits(256, 8256, 150_000))
         for case in CASES:
-            with _watching_routes(sampler) as offsets:
-                seconds[name, case] = _step_seconds(sampler, *case)
-            floors[name, case] = _floor_seconds(sampler, offsets, *case)
+            seconds[name, case], floors[name, case] = _seconds_and_floor(sampler, *case)
         del sampler
         free_memory()
     for case in CASES:
@@ -50,6 +52,22 @@ def decode(world: World) -> Iterator[Row]:
             "speed-up": seconds["BF16", case] / seconds["NVFP4", case],
             **{f"{name} x floor": seconds[name, case] / floors[name, case] for name in ("BF16", "NVFP4")},
         }
+
+
+def decode_families(world: World) -> Iterator[Row]:
+    """Latent attention, and a dense model."""
+    models = [
+        ("DeepSeek-V3, 4 layers", DEEPSEEK_LAYERS, Precision()),
+        ("Qwen3-8B", QWEN3_8B, FLAGSHIP),
+        ("Qwen3-8B in BF16", QWEN3_8B, BF16),
+    ]
+    for name, config, precision in models:
+        sampler = full_sampler(world, precision, Limits(64, 8256, 150_000), config)
+        for batch, context in _OTHER_CASES:
+            seconds, floor = _seconds_and_floor(sampler, batch, context)
+            yield {"model": name, "batch": batch, "context": context, "ms": seconds * 1e3, "x floor": seconds / floor}
+        del sampler
+        free_memory()
 
 
 def weights(world: World) -> Iterator[Row]:
@@ -100,8 +118,14 @@ def transformers_generate(world: World) -> Iterator[Row]:
     }
 
 
+def _seconds_and_floor(sampler: Sampler, batch: int, context: int) -> tuple[float, float]:
+    with _watching_routes(sampler) as offsets:
+        seconds = _step_seconds(sampler, batch, context)
+    return seconds, _floor_seconds(sampler, offsets, batch, context)
+
+
 def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
-    prompts = [random_tokens(context - 2 * _STEPS, QWEN3) for _ in range(batch)]
+    prompts = [random_tokens(context - 2 * _STEPS, sampler.model.blueprint.spec.config) for _ in range(batch)]
     sampler.scheduler.forget()
     sampler.generate(Request(prompt, [0], 1) for prompt in prompts)  # into the cache, so that all begin together
     for seed, prompt in enumerate(prompts):
@@ -122,17 +146,19 @@ def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
         offsets[layer] = arguments[-1].layout.offsets
 
     with ExitStack() as hooks:
-        for number, layer in enumerate(sampler.model.decoder.layers):
-            hooks.enter_context(layer.mlp.experts.register_forward_pre_hook(partial(keep, number)))
+        for number in sampler.model.blueprint.spec.routed_layers:
+            experts = sampler.model.decoder.layers[number].mlp.experts
+            hooks.enter_context(experts.register_forward_pre_hook(partial(keep, number)))
         yield offsets
 
 
 def _floor_seconds(sampler: Sampler, offsets: dict[int, torch.Tensor], batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that the last step chose."""
-    total = batch * context * QWEN3["num_hidden_layers"] * 2 * QWEN3["num_key_value_heads"] * QWEN3["head_dim"] * 2
+    spec = sampler.model.blueprint.spec
+    total = batch * context * len(spec.layers) * math.prod(spec.attention.cached) * 2
     for weight, module in sampler.model.named_weights():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
         if weight.kind == "routed" and weight.layer is not None:
-            size *= int(offsets[weight.layer].diff().count_nonzero()) / QWEN3["num_experts"]
+            size *= int(offsets[weight.layer].diff().count_nonzero()) / spec.ffn.experts
         total += 0 if weight.name == EMBEDDING else size
     return total / bandwidth()

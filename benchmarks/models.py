@@ -20,6 +20,20 @@ from nvfp4_rl.rollout.weight_updates import gather_weights, load_weights
 
 QWEN3 = json.loads((SHIPPED / "models/Qwen/Qwen3-30B-A3B.json").read_text())
 FOUR_LAYERS = QWEN3 | {"num_hidden_layers": 4, "vocab_size": 12672}  # the head keeps its share of the work
+DEEPSEEK_LAYERS = json.loads((SHIPPED / "models/deepseek-ai/DeepSeek-V3.json").read_text()) | {
+    "num_hidden_layers": 4,
+    "first_k_dense_replace": 0,
+    "vocab_size": 8448,
+}
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 151936,
+}
 FLAGSHIP = load_recipe("qwen3_moe_nvfp4_rl.yaml").precision
 
 
@@ -42,11 +56,11 @@ def random_model(world: World, config: dict[str, Any], precision: Precision) -> 
     return model
 
 
-def full_sampler(world: World, precision: Precision, limits: Limits) -> Sampler:
-    """All 48 layers. Each holds its own copy of one random layer, since no trainer of that size fits."""
-    sampler = Sampler(blueprint(world, QWEN3, precision), world.alone, limits)
+def full_sampler(world: World, precision: Precision, limits: Limits, config: dict[str, Any] = QWEN3) -> Sampler:
+    """Each layer holds its own copy of one random layer, since no trainer of that size fits."""
+    sampler = Sampler(blueprint(world, config, precision), world.alone, limits)
     with sampler.updating(version=0) as model:
-        load_weights(model, repeated_weights(random_model(world, QWEN3 | {"num_hidden_layers": 1}, BF16), model))
+        load_weights(model, repeated_weights(random_model(world, config | {"num_hidden_layers": 1}, BF16), model))
     return sampler
 
 

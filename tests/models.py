@@ -91,6 +91,18 @@ GLM = DENSE | {
     "moe_intermediate_size": 128,
     "routed_scaling_factor": 2.5,
 }
+DEEPSEEK = {key: value for key, value in GLM.items() if key not in ("attention_bias", "use_qk_norm", "head_dim")} | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "rms_norm_eps": 0.01,  # which the latents' norms must not take
+}
+MOONLIGHT = DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "topk_group": 1}
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
 
@@ -138,10 +150,10 @@ def reference_model(config):
 
 
 def sampler_for(
-    world, model, max_batch=16, max_length=256, cache_tokens=4096, step_tokens=8192, blueprint=None, **options
+    world, model, max_batch=16, max_length=256, cache_tokens=4096, step_tokens=8192, blueprint=None, team=1, **options
 ):
     limits = Limits(max_batch, max_length, cache_tokens, step_tokens)
-    sampler = Sampler(blueprint or model.blueprint, world.alone, limits, **options)
+    sampler = Sampler(blueprint or model.blueprint, world.team(team), limits, **options)
     update_sampler(sampler, model, version=0)
     return sampler
 

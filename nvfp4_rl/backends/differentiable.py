@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends import gradients
 from nvfp4_rl.backends.interface import Backend
-from nvfp4_rl.backends.operands import Scaled, ScoreGradients
+from nvfp4_rl.backends.operands import Attended, Scaled, ScoreGradients, Sequences
 
 _CHUNK_ROWS = 128  # chunks of logits are multiples of this, to fill a GEMM's tiles
 
@@ -24,6 +24,13 @@ def swiglu(backend: Backend, gate_up: Scaled) -> Tensor:
 
 def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor, onto: Tensor | None = None) -> Tensor:
     return _Combine.apply(backend, outputs.values, outputs.row_scale, rows, probs.contiguous(), onto)
+
+
+def as_attention(
+    backend: Backend, result: Attended, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float
+) -> Tensor:
+    """Return values that were computed in another way, with the gradient of the attention that they equal."""
+    return _AsAttention.apply(backend, result, q, k, v, sequences, scale)
 
 
 def token_logprobs(
@@ -96,6 +103,31 @@ class _Combine(torch.autograd.Function):
             grad_probs = grad_probs * row_scale[rows]
         *_, for_onto = ctx.needs_input_grad
         return None, grad_values, None, None, grad_probs, grad if for_onto else None
+
+
+class _AsAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        result: Attended,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: Sequences,
+        scale: float,
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, *result)
+        ctx.backend = backend
+        ctx.sequences = sequences
+        ctx.scale = scale
+        return result.values
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *result = ctx.saved_tensors
+        grads = ctx.backend.attention_gradients(grad, q, k, v, Attended(*result), ctx.sequences, ctx.scale)
+        return None, None, *grads, None, None
 
 
 class _TokenLogprobs(torch.autograd.Function):

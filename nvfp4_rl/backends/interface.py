@@ -5,13 +5,23 @@ those, D head size. Only the methods that say so are differentiable: `differenti
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, ScoreGradients, Scores, Sequences
+from nvfp4_rl.backends.operands import (
+    Attended,
+    ExpertRows,
+    Rotary,
+    RowWeights,
+    Scaled,
+    ScoreGradients,
+    Scores,
+    Sequences,
+)
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
@@ -43,10 +53,10 @@ class PackedWeights(torch.nn.Module, ABC):
         return RowWeights(self.outer_scale, layout.expert)
 
     def multiply(self, operand: Scaled, layout: ExpertRows) -> Scaled:
-        return Scaled(self(operand.values, layout.offsets), operand.row_scale)
+        return Scaled(self(operand.values, layout.offsets, layout.usual_rows), operand.row_scale)
 
     @abstractmethod
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
 
     @abstractmethod
@@ -75,6 +85,10 @@ class Backend(ABC):
         """Return `[T, K] @ [N, K].T`, rounded once to `dtype`, and only then added to any `onto`."""
 
     @abstractmethod
+    def matmul_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Map `[T, heads, K]` and `[heads, N, K]`, with any strides, to `[T, heads, N]`."""
+
+    @abstractmethod
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         """Return `grad @ weight`."""
 
@@ -83,7 +97,7 @@ class Backend(ABC):
         """Add `grad.T @ x` to the FP32 `total`."""
 
     @abstractmethod
-    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """`matmul` of each expert's rows with its matrix in `[E, N, K]`."""
 
     @abstractmethod
@@ -142,6 +156,16 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
         """Attend causally to keys and values `[slots, V, D]`. Differentiable if not paged."""
+
+    @abstractmethod
+    def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
+        """The same with one key `[slots, D]` for all heads, whose first `rank` values are its value too."""
+
+    @abstractmethod
+    def attention_gradients(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+    ) -> Sequence[Tensor]:
+        """Return those of `q`, `k` and `v`, whose attention is `result`. Values may differ from keys in size."""
 
     # Experts
 

@@ -40,6 +40,24 @@ class Sequences:
     def most_queries(self) -> int:
         return max(self.queries)
 
+    @property
+    def most_keys(self) -> int:
+        """A bound that the host knows."""
+        return self.most_queries if self.pages is None else self.pages.shape[1] * PAGE
+
+    @cached_property
+    def by_query(self) -> tuple[Tensor, Tensor]:
+        """Each query's sequence, and how many keys it sees."""
+        query = torch.arange(sum(self.queries), dtype=torch.int32, device=self.starts.device)
+        ends = self.starts[1:]
+        sequence = torch.searchsorted(ends, query, right=True, out_int32=True)
+        return sequence, (self.lengths - ends)[sequence] + query + 1
+
+
+class Attended(NamedTuple):
+    values: Tensor
+    log_sum: Tensor | None = None  # [heads, T]: of the softmax's denominator, if the back end's backward needs it
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -60,6 +78,7 @@ class ExpertRows:
     source: Tensor  # [T * k]: each row's token
     expert: Tensor  # [T * k]: each row's expert
     rows: Tensor  # [T, k]: each choice's row
+    usual_rows: int | None = None  # if the experts leave rows unused after their last: about how many they do use
 
 
 class RowWeights(NamedTuple):

@@ -3,6 +3,8 @@
 `aten.silu_backward` has no public name, and is called only here. `tests/backends/test_moe_ops.py` checks its result.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
     PAGE,
     SIGMOID_EPSILON,
+    Attended,
     ExpertRows,
     Rotary,
     RowWeights,
@@ -48,13 +51,16 @@ class Reference(Backend):
         products = [(x @ piece.to(wide).T).to(dtype) for piece in pieces]
         return products[0] if len(products) == 1 else torch.cat(products, 1)
 
+    def matmul_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        return torch.einsum("thk,hnk->thn", x.to(self._wide), weights.to(self._wide)).to(x.dtype)
+
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         return (grad.float() @ weight.float()).to(grad.dtype)
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         total.addmm_(grad.T.float(), x.float())
 
-    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         out = x.new_empty(len(x), weights.shape[1])
         for expert, rows in occupied(offsets):
             out[rows] = self.matmul(x[rows], weights[expert], x.dtype)
@@ -111,12 +117,22 @@ class Reference(Backend):
         decoding = sequences.starts.diff() == 1
         if sequences.pages is None or decoding.all() or not decoding.any():
             return self._padded_attention(q, k, v, sequences, scale, slice(None))
-        out = torch.empty_like(q)
+        out = q.new_empty(*q.shape[:2], v.shape[2])
         for chosen in (decoding, ~decoding):  # apart, or each lone query would be padded to a whole chunk
             out[chosen.repeat_interleave(sequences.starts.diff())] = self._padded_attention(
                 q, k, v, sequences, scale, chosen
             )
         return out
+
+    def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
+        return Attended(self.attention(q, latents[:, None], latents[:, None, :rank], sequences, scale))
+
+    @torch.enable_grad()
+    def attention_gradients(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+    ) -> Sequence[Tensor]:
+        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        return torch.autograd.grad(self.fastest.attention(q, k, v, sequences, scale), (q, k, v), grad)
 
     def route(self, logits: Tensor, count: int, normalize: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         chosen = _best(logits, count) if given is None else given.long()
@@ -229,7 +245,7 @@ class _DecodedWeights(PackedWeights):
         super().__init__(shape, scheme, backend.device)
         self._backend = backend
 
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         return self._backend.grouped_matmul(x, self.operands["decoded"], offsets)
 
     def _allocate(self, device: torch.device) -> dict[str, Tensor]:

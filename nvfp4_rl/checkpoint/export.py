@@ -111,7 +111,7 @@ def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tens
 def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, Any] | None) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.config["model_type"]]]} | spec.config
+    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | spec.config
     config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if spec.spelling.has_drafting_layers:
         config |= {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}  # engines read one, transformers both

@@ -107,6 +107,8 @@ def _unfuse(source: Source, fused: Tensor) -> list[Tensor]:
 
 def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[dict[str, Any], Naming]:
     stored = without_drafting_layers(folder, open_tensors(folder, files), spec)
+    # Older writers store the rotary frequencies. transformers, too, takes them from the config.
+    stored = {name: tensor for name, tensor in stored.items() if not name.endswith(".rotary_emb.inv_freq")}
     if any(".mlp.experts.gate_up_proj" in name for name in stored):  # as transformers holds every family in memory
         naming = Naming(replace(spec.spelling, renames=(), stacked_experts=True))
     else:

@@ -1,6 +1,6 @@
 """Model weights as a Megatron distributed checkpoint, under stock Megatron's names and in any layout."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.layer import FUSED_NORM, STOCK_NAMES
+from nvfp4_rl.model.stock_names import stock_names, stored_key
 
 _FACTORS = (".lora_a", ".lora_b")  # an adapter's, which has a checkpoint of its own
 
@@ -42,9 +42,9 @@ def megatron_reader(folder: Path, spec: ModelSpec) -> Callable[[Weight], torch.T
     def read(weight: Weight) -> torch.Tensor:
         is_stacked = spec.is_uniform and weight.layer is not None
         key = weight.name.replace(f".layers.{weight.layer}.", ".layers.") if is_stacked else weight.name
-        for ours, theirs in STOCK_NAMES.items():
+        for ours, theirs in stock_names(spec.layers[weight.layer or 0]).items():
             key = key.replace(ours, theirs)
-        key = _stored_key(key, stored)
+        key = stored_key(key, stored)
         if key not in stored:
             raise UserError(f"{folder} has no tensor {key}.")
         offsets = [(0, weight.layer, len(spec.layers))] if is_stacked else []
@@ -65,7 +65,7 @@ def load_megatron(model: LanguageModel, folder: Path) -> None:
     shards = _weight_shards(model)
     stored = without_drafting_layers(folder, _stored_shapes(folder), model.blueprint.spec)
     for shard in shards.values():
-        shard.key = _stored_key(shard.key, stored)
+        shard.key = stored_key(shard.key, stored)
 
     everywhere: list[dict[str, tuple[int, ...]]] = [{}] * model.pg_collection.pp.size()
     here = {shard.key: tuple(shard.global_shape) for shard in shards.values()}
@@ -90,9 +90,3 @@ def _stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     if any(key.endswith(_FACTORS) for key in shapes):
         raise UserError(f"{folder} holds only an adapter. Merge it into its base with `nvfp4-rl export --format bf16`.")
     return shapes
-
-
-def _stored_key(key: str, stored: Container[str]) -> str:
-    """Megatron's local spec gives the norm a dense layer's name before experts too."""
-    ((apart, fused),) = FUSED_NORM.items()
-    return key.replace(apart, fused) if key.replace(apart, fused) in stored else key

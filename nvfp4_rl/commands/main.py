@@ -139,6 +139,8 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
     # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
     if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if recipe.rollout.expert_parallel > 1:  # NCCL cannot register such segments for the collectives in a graph
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     os.environ.update({name: value for name, value in recipe.launch.env.items() if name not in _FOR_THE_JOB_ALONE})
     sys.path[:0] = filter(None, recipe.launch.env.get("PYTHONPATH", "").split(os.pathsep))
     return recipe
@@ -234,10 +236,10 @@ def _check_writable(file: Path) -> None:
 
 def _plan(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.commands.plan import plan, show
-    from nvfp4_rl.jobs.checks import check_recipe
+    from nvfp4_rl.jobs.checks import checked_spec
 
     recipe = _load(arguments)
-    summary = plan(recipe, check_recipe(recipe, planning=True))
+    summary = plan(recipe, checked_spec(recipe))
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:

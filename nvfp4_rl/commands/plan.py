@@ -10,7 +10,9 @@ from nvfp4_rl.commands.gpus import planned_card
 from nvfp4_rl.commands.machine import check_gpu_shapes
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.checks import check_model
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
 from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import precision_plans, with_settled_layout
@@ -31,8 +33,18 @@ def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
         "adapter_parameters": sum(factors.size for factors in plans.adapters.values()),
         "modules": modules(plans.trainer),
         **(own_sampler if recipe.rollout.precision else {}),
-        **(_resources(with_settled_layout(recipe, spec), spec) if spec.trainable else {"memory_gib": None}),
+        **_checked_resources(recipe, spec),
     }
+
+
+def _checked_resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
+    try:
+        check_model(recipe, spec)
+        return _resources(with_settled_layout(recipe, spec), spec)
+    except UserError as error:
+        if spec.family != "deepseek_v3":  # released scripts plan its precision with any recipe
+            raise
+        return {"memory_gib": None, "refusal": str(error)}
 
 
 def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
@@ -61,9 +73,6 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
 
 def _fitting_settings(recipe: Recipe, spec: ModelSpec, card: float) -> dict[str, Any] | None:
     """On these nodes if possible, or else on more."""
-    memory = estimate_memory(recipe, spec)
-    if memory.sampler["weights"] + sum(memory.runtime.values()) > card:  # every sampler holds the whole model
-        return None
     more: dict[str, Any] = {}
     nodes = recipe.launch.nodes
     while nodes <= _MOST_NODES:
@@ -86,7 +95,7 @@ def show(summary: dict[str, Any]) -> None:
     adapter = f", and an adapter of {summary['adapter_parameters']:,}" if summary["adapter_parameters"] else ""
     print(f"{summary['parameters']:,} parameters: {shares}{adapter}\n")
     if summary["memory_gib"] is None:
-        print("This family cannot be trained, so there is no estimate of memory.")
+        print(f"There is no estimate of memory, since the job would be refused: {summary['refusal']}")
     else:
         _show_resources(summary)
 
@@ -110,6 +119,8 @@ def _show_resources(summary: dict[str, Any]) -> None:
     if summary["fits"]:
         print(f"It fits {card}, with {memory['card'] - memory['peak']:.1f} GiB to spare.")
     elif summary["fits_with"] is None:
-        print(f"It does not fit {card}, whatever the settings. For another card, set launch.gpu_memory.")
+        print(
+            f"It does not fit {card}. Try more stages in parallel.pipeline, or for another card set launch.gpu_memory."
+        )
     else:
         print(f"It does not fit {card}. It would with:\n  {as_arguments(summary['fits_with'])}")

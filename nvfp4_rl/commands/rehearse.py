@@ -24,6 +24,7 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
         cpu_without_fused.apply()
     spec = check_recipe(recipe)
     recipe = with_settled_layout(recipe, spec).replaced({"steps": max(recipe.steps, steps)})
+    _check_twins(recipe)
     planned = estimate_memory(recipe, spec)
     if device == "cuda":
         check_device(recipe, spec)  # and not the estimate, which is what a rehearsal tests
@@ -54,6 +55,14 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
     if recipe.rollout.exact and any(step["logprob_gap_max"] for step in result.steps):
         raise UserError("sampler and trainer differ, and rollout.exact promises a gap of 0. Do not start this job.")
+
+
+def _check_twins(recipe: Recipe) -> None:
+    """The other ranks' experts are taken to repeat this one's, in the sampler as in the trainer."""
+    whole = recipe.trainer_ranks if recipe.sampler_ranks else int(recipe.parallel.expert)
+    if whole % recipe.rollout.expert_parallel:
+        what = "the training ranks" if recipe.sampler_ranks else "parallel.expert"
+        raise recipe.error("rollout.expert_parallel", f"can be rehearsed only if it divides {what}, {whole}.")
 
 
 def _not_seen(recipe: Recipe, device: str) -> list[str]:

@@ -125,6 +125,8 @@ class Rollout(Section):
     """With overlap, how many of the last ranks only sample. The default is half."""
     max_in_flight: Positive | None = None
     """With overlap, how many prompts may be started and not yet trained on. The default is twice `prompts`."""
+    expert_parallel: Positive = 1
+    """Neighbouring samplers that share each layer's experts and step together. It changes no token."""
     max_batch: Positive = 256
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None

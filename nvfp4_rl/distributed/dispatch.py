@@ -1,14 +1,16 @@
 """Moving tokens to the ranks that hold their experts, and the results back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor
 
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import ExpertRows, Scaled
+from nvfp4_rl.distributed.resharding import all_gather
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
@@ -60,6 +62,40 @@ class Dispatch:
     def return_gradient(self, per_row: Tensor) -> Tensor:
         """The backward of `send` and `sort`: each token gets the sum over its rows."""
         return self._backend.combine(Scaled(self.collect(per_row)), self.rows)
+
+
+class FixedDispatch(Dispatch):
+    """For decoding, with as many tokens on every rank. No size depends on the routing, so a CUDA graph can hold it.
+
+    Every rank gets all tokens, and has a row for each of their choices. Rows of other ranks' experts come last. They
+    are not computed, and what returns of them is not read.
+    """
+
+    def __init__(self, backend: Backend, chosen: Tensor, experts: int, group: Any) -> None:
+        self._group = group
+        ranks = group.size()
+        local = experts // ranks
+        owner = chosen // local
+        is_its_own = owner == torch.arange(ranks, device=chosen.device)[:, None, None]
+        arrivals = self._swap((chosen % local).where(is_its_own, local).flatten(0, 1))
+        layout = backend.group_by_expert(arrivals, local + 1)
+        self.layout = replace(
+            layout, offsets=layout.offsets[:-1], expert=layout.expert.clamp(max=local - 1), usual_rows=chosen.numel()
+        )
+        self.source = layout.source
+        choice = torch.arange(chosen.numel(), device=chosen.device).view_as(chosen)
+        self.rows = choice.add(owner, alpha=chosen.numel()).int()
+
+    def send(self, per_token: Tensor) -> Tensor:
+        return all_gather(per_token, self._group)
+
+    def collect(self, per_row: Tensor) -> Tensor:
+        return self._swap(per_row.index_select(0, self.layout.rows.flatten()))
+
+    def _swap(self, equal_parts: Tensor) -> Tensor:
+        received = torch.empty_like(equal_parts)
+        dist.all_to_all_single(received, equal_parts, group=self._group)
+        return received
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.errors import SettingError
 from nvfp4_rl.patches import cpu_device, cpu_tensor_methods
 
 _TIMEOUT = Launch().timeout
@@ -24,7 +25,7 @@ _TIMEOUT = Launch().timeout
 class World:
     device: torch.device
     pg_collection: Any  # Megatron's process groups, for the trainer
-    alone: Any  # the same with this rank as the only member, for a sampler
+    alone: Any  # the same with this rank as the only member
 
     @property
     def rank(self) -> int:
@@ -33,6 +34,15 @@ class World:
     @property
     def size(self) -> int:
         return dist.get_world_size()
+
+    def team(self, size: int) -> Any:
+        """Return a sampler's groups, in which `size` neighbours share the experts. Every rank must call this."""
+        if size == 1:
+            return self.alone
+        if self.size % size:
+            raise SettingError("rollout.expert_parallel", f"must divide this command's {self.size} ranks.")
+        experts = self.pg_collection.ep  # each further group costs NCCL's buffers
+        return _sampler_groups(self.alone.tp, experts if experts.size() == size else dist.new_subgroups(size)[0])
 
     def gather[T](self, items: list[T]) -> list[T]:
         """Return every rank's items on every rank, in the order of the ranks."""
@@ -111,7 +121,11 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
     )
     pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     own = pg_collection.tp  # tensor parallelism is always 1
-    yield World(device, pg_collection, ProcessGroupCollection(tp=own, cp=own, pp=own, ep=own, expt_dp=own, embd=None))
+    yield World(device, pg_collection, _sampler_groups(own, experts=own))
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+
+
+def _sampler_groups(own: Any, experts: Any) -> Any:
+    return ProcessGroupCollection(tp=own, cp=own, pp=own, ep=experts, expt_dp=own, embd=None)

@@ -13,6 +13,7 @@ from nvfp4_rl.backends.operands import PAGE, Sequences
 from nvfp4_rl.engine.inputs import Inputs
 from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.engine.scheduler import Step, Work
+from nvfp4_rl.engine.team import Round
 from nvfp4_rl.model.batch import Batch, to_device
 from nvfp4_rl.model.language_model import LanguageModel
 
@@ -41,25 +42,31 @@ class Executor:
         self._device = model.blueprint.device
         self._most_pages = pages_for(max_length)
         slots = (pages + 1) * PAGE
-        shape = (len(spec.layers), 2, slots, spec.attention.kv_heads, spec.attention.head_size)
-        self.cache = model.blueprint.empty(*shape)
+        parts, heads, size = spec.attention.cached
+        self.cache = model.blueprint.empty(len(spec.layers), parts, slots, heads, size)
         # Slot by slot like the cache, so that they are found with it.
         self._routes = np.empty((slots, len(spec.routed_layers), spec.ffn.top_k), np.int16) if record_routes else None
         self._graphs: dict[int, tuple[Inputs, torch.cuda.CUDAGraph, Outputs]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
 
-    def launch(self, step: Step, after: Pass | None = None) -> Pass:
-        """A step that is scheduled ahead takes its tokens on the device, row by row, from the pass it comes `after`."""
+    def launch(self, step: Step, after: Pass | None = None, agreed: Round | None = None) -> Pass:
+        """A step that is scheduled ahead takes its tokens on the device, row by row, from the pass it comes `after`.
+
+        In a team the step may be empty, and its kind and size are as `agreed`.
+        """
         work = step.work
         if step.copies:
             self._copy_pages(*map(list, zip(*step.copies, strict=True)))
         tokens = None if after is None else after.outputs.drawn[0, : len(work)]
-        if self._graph_pool is not None and step.tokens == len(work):
-            inputs, outputs = self._replay_graph(work, tokens)
+        only_decodes = (agreed or step).only_decodes
+        rows = agreed.most_tokens if agreed and only_decodes else max(len(work), 1)
+        if self._graph_pool is not None and only_decodes:
+            inputs, outputs = self._replay_graph(_graph_size(rows), work, tokens)
         else:
-            inputs = Inputs(step.tokens, len(work), max(len(each.pages) for each in work), self._device)
+            pages = max((len(each.pages) for each in work), default=1)
+            inputs = Inputs(max(step.tokens, rows), rows, pages, self._device)
             inputs.fill(work, tokens)
-            outputs = self._forward(inputs)
+            outputs = self._forward(inputs, only_decodes)
         drawn = outputs.drawn.to("cpu", non_blocking=True, copy=True)
         routes = None if outputs.routes is None else outputs.routes.to("cpu", non_blocking=True, copy=True)
         fetched = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
@@ -77,6 +84,9 @@ class Executor:
                     completion.routes.extend(self._routes[np.array(pages)[places // PAGE] * PAGE + places % PAGE])
         return launched.drawn[:, : len(launched.work)].tolist()
 
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
     def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
         read, written = to_device(np.array([sources, targets]), self._device)
         for layer in self.cache.unflatten(2, (-1, PAGE)):  # one at a time, since the pages pass through a temporary
@@ -85,9 +95,8 @@ class Executor:
             routes = self._routes.reshape(-1, PAGE, *self._routes.shape[1:])
             routes[targets] = routes[sources]
 
-    def _replay_graph(self, work: list[Work], tokens: Tensor | None) -> tuple[Inputs, Outputs]:
+    def _replay_graph(self, size: int, work: list[Work], tokens: Tensor | None) -> tuple[Inputs, Outputs]:
         """For one token of each sequence."""
-        size = _graph_size(len(work))
         if size in self._graphs:
             inputs, graph, outputs = self._graphs[size]
             inputs.fill(work, tokens)
@@ -95,19 +104,21 @@ class Executor:
             return inputs, outputs
         inputs = Inputs(size, size, self._most_pages, self._device)
         inputs.fill(work, tokens)
-        outputs = self._forward(inputs)  # this also compiles the kernels, which a capture cannot
+        outputs = self._forward(inputs, only_decodes=True)  # this also compiles the kernels, which a capture cannot
         graph = torch.cuda.CUDAGraph()
         with _without_collection(), torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-            self._graphs[size] = inputs, graph, self._forward(inputs)
+            self._graphs[size] = inputs, graph, self._forward(inputs, only_decodes=True)
         return inputs, outputs
 
-    def _forward(self, inputs: Inputs) -> Outputs:
+    def _forward(self, inputs: Inputs, only_decodes: bool) -> Outputs:
         model = self._model
         given = inputs.on_device
         sequences = Sequences(given.starts, given.lengths, inputs.queries, given.pages)
         chosen: list[Tensor] | None = None if self._routes is None else []
-        hidden = model(Batch(given.tokens, given.positions, sequences, self.cache, given.slots, chosen=chosen))
-        last = hidden[:, 0].index_select(0, given.rows)
+        batch = Batch(
+            given.tokens, given.positions, sequences, self.cache, given.slots, chosen=chosen, fixed_size=only_decodes
+        )
+        last = model(batch)[:, 0].index_select(0, given.rows)
         logits = model.logits(last)
         positions = given.positions.index_select(0, given.rows)
         backend = model.blueprint.backend

@@ -1,4 +1,4 @@
-"""The sampler: the trainer's own modules on one rank, with a paged KV cache and packed experts."""
+"""The sampler: the trainer's own modules, with a paged KV cache and packed experts."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,8 @@ from nvfp4_rl.engine.narrowing import draw_narrowed
 from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Scheduler
+from nvfp4_rl.engine.scheduler import Scheduler, Step
+from nvfp4_rl.engine.team import Round, agree
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -29,7 +30,11 @@ class Limits:
 
 
 class Sampler:
-    """A whole replica of the model. It has no weights until `weight_updates` gives it the trainer's."""
+    """A whole replica of the model, or in a team all but the other members' experts.
+
+    It has no weights until `weight_updates` gives it the trainer's. A member of a team must keep calling `step` or
+    `help_team`, with work or without, until it calls `wait_for_team`.
+    """
 
     def __init__(
         self,
@@ -54,6 +59,8 @@ class Sampler:
         pages = pages_for(limits.cache_tokens)
         self.scheduler = Scheduler(pages, limits.max_batch)
         self.runs_ahead = self.device.type == "cuda"  # a CPU would gain nothing
+        self.has_team = pg_collection.ep.size() > 1
+        self._team = pg_collection.ep
         self._executor = Executor(self.model, pages, limits.max_length, record_routes)
         self._ahead: Pass | None = None
         tensors = [self._executor.cache] if borrows_weights else [self._executor.cache, *weights]
@@ -68,6 +75,7 @@ class Sampler:
         groups = [self.submit(request) for request in requests]
         while self.busy:
             self.step()
+        self.wait_for_team()
         return groups
 
     def submit(self, request: Request) -> list[Completion]:
@@ -83,15 +91,32 @@ class Sampler:
         """
         if self.version is None:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
-        current = self._ahead or self._executor.launch(self.scheduler.schedule(self.limits.step_tokens))
-        following = self.scheduler.schedule_ahead(current.work) if self.runs_ahead else None
-        self._ahead = None if following is None else self._executor.launch(following, after=current)
+        if self.has_team:  # agreeing waits for the device, so nothing can run ahead
+            step = self.scheduler.schedule(self.limits.step_tokens)
+            current = self._executor.launch(step, agreed=agree(self._team, self.device, step, waits=False))
+        else:
+            current = self._ahead or self._executor.launch(self.scheduler.schedule(self.limits.step_tokens))
+            following = self.scheduler.schedule_ahead(current.work) if self.runs_ahead else None
+            self._ahead = None if following is None else self._executor.launch(following, after=current)
         finished = self._add_tokens(current, self.version)
         for completion in finished:
             self.scheduler.remove(completion)
         if not self.scheduler.running:  # the pass ahead has only finished rows, and later passes overwrite its keys
             self._ahead = None
         return finished
+
+    def help_team(self) -> bool:
+        """Take part in one round with no work of this rank's own. Return whether another had some."""
+        return self.has_team and self._lend_experts(waits=False).most_tokens > 0
+
+    def wait_for_team(self) -> None:
+        """Help until all members have called this. Sequences that are under way stay as they are."""
+        while self.has_team and not self._lend_experts(waits=True).is_last:
+            pass
+
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph holds its collectives."""
+        self._executor.drop_graphs()
 
     def release(self) -> None:
         """Give the cache's and the weights' memory back until the next weight update, if built `releasable`."""
@@ -113,6 +138,13 @@ class Sampler:
         self.scheduler.forget()
         if self.model.blueprint.exact:  # keys and values from older weights are not what the trainer computes
             self.scheduler.preempt_all()
+
+    @torch.no_grad()
+    def _lend_experts(self, waits: bool) -> Round:
+        agreed = agree(self._team, self.device, Step(), waits)
+        if agreed.most_tokens:
+            self._executor.launch(Step(), agreed=agreed)
+        return agreed
 
     def _add_tokens(self, launched: Pass, version: int) -> list[Completion]:
         tokens, logprobs = self._executor.collect(launched)

@@ -32,6 +32,10 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to): pages to copy first, all at once
     tokens: int = 0
 
+    @property
+    def only_decodes(self) -> bool:
+        return self.tokens == len(self.work)
+
 
 @dataclass
 class _Running:

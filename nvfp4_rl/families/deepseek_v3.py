@@ -1,7 +1,9 @@
-"""DeepSeek-V3: latent attention, dense first layers and ungated shared experts. It can be planned, and not trained."""
+"""DeepSeek-V3: latent attention, dense first layers and ungated shared experts."""
+
+import math
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.common import Config, model_spec
+from nvfp4_rl.families.common import Config, model_spec, require
 from nvfp4_rl.families.spec import (
     DenseMLP,
     GroupedAttention,
@@ -18,6 +20,7 @@ SPELLING = Spelling(shared_module="shared_experts", has_drafting_layers=True)
 
 
 def describe(config: Config) -> ModelSpec:
+    require(config, attention_bias=False, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     attention = LatentAttention(
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
@@ -25,6 +28,8 @@ def describe(config: Config) -> ModelSpec:
         plain_size=config.qk_nope_head_dim,
         rotary_size=config.qk_rope_head_dim,
         value_size=config.v_head_dim,
+        scale=_softmax_scale(config),
+        interleaved=bool(config.rope_interleave),
     )
     return model_spec(config, layers_with(attention, config), spelling=SPELLING)
 
@@ -45,3 +50,12 @@ def layers_with(attention: GroupedAttention | LatentAttention, config: Config) -
         LayerSpec(attention, DenseMLP(config.intermediate_size) if number < config.first_k_dense_replace else moe)
         for number in range(config.num_hidden_layers)
     ]
+
+
+def _softmax_scale(config: Config) -> float:
+    """Scaled positions also sharpen the softmax."""
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return scale
+    return scale * (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2

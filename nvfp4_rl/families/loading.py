@@ -8,7 +8,7 @@ from typing import Any
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import SettingError, UserError, blaming, did_you_mean
-from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys
+from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys, family_of
 from nvfp4_rl.families.registry import check_family, describe, describe_shipped
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.text import decoded
@@ -39,6 +39,9 @@ _UNDECLARED = {
     "max_window_layers",
     "use_mrope",
     "num_nextn_predict_layers",
+    "scoring_func",
+    "topk_method",
+    "moe_layer_freq",
 }
 
 
@@ -80,7 +83,7 @@ def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
 
 def _check_sizes_are_given(config: Mapping[str, Any]) -> None:
     check_family(config)
-    declared = declared_keys(config["model_type"])
+    declared = declared_keys(family_of(config))
     for names in _REQUIRED:
         if declared.intersection(names) and all(config.get(name) is None for name in names):
             own_names = [name for name in names if name in declared]

@@ -1,6 +1,7 @@
 """Having transformers read a config, which may have been typed in YAML or changed by `model.config`."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import fields
 from types import NoneType
 from typing import Any, get_args
@@ -24,8 +25,19 @@ _SIZES = [
     "intermediate_size",
     "moe_intermediate_size",
     "max_position_embeddings",
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
 ]
-_UNUSED = ("dtype", "torch_dtype")  # the precision plan decides
+_UNUSED = ("model_type", "dtype", "torch_dtype")  # the class and the precision plan decide
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # which transformers lacks, and reads this way inside later Kimi models
+
+
+def family_of(config: Mapping[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    return _OTHER_NAMES.get(model_type, model_type)
 
 
 def declared_keys(model_type: str) -> set[str]:
@@ -40,7 +52,7 @@ def read_config(config: dict[str, Any]) -> Config:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import CONFIG_MAPPING  # slow: it imports torch
 
-    config_class = CONFIG_MAPPING[config["model_type"]]
+    config_class = CONFIG_MAPPING[family_of(config)]
     types = {field.name: get_args(field.type) or (field.type,) for field in fields(config_class)}
     keys: dict[str, Any] = {}
     for key, value in copy.deepcopy(config).items():

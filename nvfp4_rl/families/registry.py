@@ -11,10 +11,8 @@ from typing import Any
 
 from nvfp4_rl.errors import UserError, did_you_mean
 from nvfp4_rl.families.common import Config
-from nvfp4_rl.families.reading import read_config
+from nvfp4_rl.families.reading import family_of, read_config
 from nvfp4_rl.families.spec import ModelSpec
-
-_ONLY_PLANNED = ("deepseek_v3",)
 
 
 @cache
@@ -25,12 +23,11 @@ def families() -> dict[str, Callable[[Config], ModelSpec]]:
 
 
 def check_family(config: Mapping[str, Any]) -> None:
-    model_type = str(config.get("model_type"))
+    model_type = family_of(config)
     if model_type not in families():
-        trained = ", ".join(name for name in families() if name not in _ONLY_PLANNED)
         raise UserError(
-            f"model_type is '{model_type}'. The families that train are {trained}, "
-            f"and `plan` also takes {', '.join(_ONLY_PLANNED)}.{did_you_mean(model_type, families())}"
+            f"model_type is '{model_type}'. The families that train are {', '.join(families())}."
+            f"{did_you_mean(model_type, families())}"
         )
 
 
@@ -42,6 +39,8 @@ def describe(config: dict[str, Any]) -> ModelSpec:
 
 def describe_shipped(config: dict[str, Any]) -> ModelSpec:
     """The same in no time, for the configs in `recipes/models/`: they leave nothing to a default."""
+    if config.get("rope_scaling"):  # that takes transformers' functions
+        return describe(config)
     rope_parameters = {"rope_type": "default", "rope_theta": config["rope_theta"]}
     return _described(SimpleNamespace(**config, rope_parameters=rope_parameters), config)
 
@@ -49,12 +48,7 @@ def describe_shipped(config: dict[str, Any]) -> ModelSpec:
 def _described(read: Config, given: dict[str, Any]) -> ModelSpec:
     """Block FP8 is decoded on loading, so the spec's config, which checkpoints and exports get, does not name it."""
     config = dict(given)
-    quantization = config.pop("quantization_config", None)
-    spec = replace(families()[read.model_type](read), config=config)
-    if quantization and spec.trainable and not _is_block_fp8(quantization):
-        raise UserError("this checkpoint is already quantized. Training needs the BF16 original, or block FP8.")
-    return spec
-
-
-def _is_block_fp8(quantization: Any) -> bool:
-    return isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
+    quantization = config.get("quantization_config")
+    if not quantization or (isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"):
+        config.pop("quantization_config", None)
+    return replace(families()[read.model_type](read), config=config)

@@ -24,6 +24,11 @@ class GroupedAttention:
                 f"num_attention_heads, {self.heads}, must be a multiple of num_key_value_heads, {self.kv_heads}."
             )
 
+    @property
+    def cached(self) -> tuple[int, int, int]:
+        """What a sampler keeps of a token in one layer: a key and a value for each head."""
+        return 2, self.kv_heads, self.head_size
+
 
 @dataclass(frozen=True)
 class LatentAttention:
@@ -35,6 +40,15 @@ class LatentAttention:
     plain_size: int  # the part of a query or key head that is not rotated
     rotary_size: int
     value_size: int
+    scale: float
+    interleaved: bool  # whether neighbours are rotated together, or else the two halves
+
+    norm_eps: ClassVar[float] = 1e-6  # of the two narrow norms, whatever the model's is
+
+    @property
+    def cached(self) -> tuple[int, int, int]:
+        """One latent, followed by the rotated key that all heads share."""
+        return 1, 1, self.kv_rank + self.rotary_size
 
 
 @dataclass(frozen=True)
@@ -132,16 +146,9 @@ class ModelSpec:
     config: dict[str, Any] = field(default_factory=dict, compare=False)  # `config.json` as it was given
 
     @property
-    def trainable(self) -> bool:
-        """Whether `model/` has a module for every part. If not, the model can only be planned."""
-        return isinstance(self.layers[0].attention, GroupedAttention)
-
-    @property
-    def attention(self) -> GroupedAttention:
-        """That of every layer of a trainable model."""
-        attention = self.layers[0].attention
-        assert isinstance(attention, GroupedAttention)
-        return attention
+    def attention(self) -> GroupedAttention | LatentAttention:
+        """That of every layer."""
+        return self.layers[0].attention
 
     @property
     def ffn(self) -> DenseMLP | MoE:

@@ -134,19 +134,19 @@ def _grouped_attention(attention: GroupedAttention, hidden: int) -> Iterator[Wei
 
 def _latent_attention(attention: LatentAttention, hidden: int) -> Iterator[Weight]:
     queries = attention.heads * (attention.plain_size + attention.rotary_size)
-    shapes: dict[str, tuple[int, ...]] = {}
+    rank = attention.kv_rank
     if attention.query_rank is None:
-        shapes["q_proj"] = (queries, hidden)
+        yield _plain("self_attention.linear_q_proj", "self_attn.q_proj", queries, hidden)
     else:
-        shapes["q_a_proj"] = (attention.query_rank, hidden)
-        shapes["q_a_layernorm"] = (attention.query_rank,)
-        shapes["q_b_proj"] = (queries, attention.query_rank)
-    shapes["kv_a_proj_with_mqa"] = (attention.kv_rank + attention.rotary_size, hidden)
-    shapes["kv_a_layernorm"] = (attention.kv_rank,)
-    shapes["kv_b_proj"] = (attention.heads * (attention.plain_size + attention.value_size), attention.kv_rank)
-    shapes["o_proj"] = (hidden, attention.heads * attention.value_size)
-    for name, shape in shapes.items():
-        yield _plain(f"self_attention.{name}", f"self_attn.{name}", *shape)
+        yield _plain("self_attention.linear_q_down_proj", "self_attn.q_a_proj", attention.query_rank, hidden)
+        yield _plain("self_attention.q_layernorm", "self_attn.q_a_layernorm", attention.query_rank)
+        yield _plain("self_attention.linear_q_up_proj", "self_attn.q_b_proj", queries, attention.query_rank)
+    narrow = rank + attention.rotary_size
+    expanded = attention.heads * (attention.plain_size + attention.value_size)
+    yield _plain("self_attention.linear_kv_down_proj", "self_attn.kv_a_proj_with_mqa", narrow, hidden)
+    yield _plain("self_attention.kv_layernorm", "self_attn.kv_a_layernorm", rank)
+    yield _plain("self_attention.linear_kv_up_proj", "self_attn.kv_b_proj", expanded, rank)
+    yield _plain("self_attention.linear_proj", "self_attn.o_proj", hidden, attention.heads * attention.value_size)
 
 
 def _moe(moe: MoE, hidden: int) -> Iterator[Weight]:

@@ -10,6 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
+from nvfp4_rl.families.spec import GroupedAttention
 from nvfp4_rl.integrations.te_spec import te_block_spec
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -22,7 +23,7 @@ class TELanguageModel(LanguageModel):
         model_parallel_cuda_manual_seed(0)  # stock layers ask for the streams even without dropout
         super().__init__(blueprint, pg_collection, _stock_settings(blueprint) | dict(settings or {}))
         self.rotary = RotaryEmbedding(
-            spec.attention.head_size, 1.0, rotary_base=spec.rope.theta, cp_group=pg_collection.cp
+            self.config.kv_channels, 1.0, rotary_base=spec.rope.theta, cp_group=pg_collection.cp
         )
         self.to(blueprint.device)  # stock routers start on the CPU
 
@@ -53,7 +54,7 @@ class TELanguageModel(LanguageModel):
 
 def _stock_settings(blueprint: Blueprint) -> dict[str, Any]:
     spec = blueprint.spec
-    assert spec.moe
+    assert spec.moe and isinstance(spec.attention, GroupedAttention)
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return (recompute if blueprint.recompute else {}) | {
         "num_query_groups": spec.attention.kv_heads,

@@ -80,7 +80,7 @@ def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: W
     rollout = recipe.rollout
     return Sampler(
         Blueprint(spec, plan, world.device, exact=rollout.exact),
-        world.alone,
+        world.team(rollout.expert_parallel),
         Limits(rollout.max_batch, recipe.longest_sampled_sequence, recipe.cache_tokens),
         record_routes=rollout.replay_routing and not rollout.exact,
         releasable=rollout.release_memory,

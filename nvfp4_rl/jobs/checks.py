@@ -17,7 +17,13 @@ from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
 logger = logging.getLogger(__name__)
 
 
-def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
+def check_recipe(recipe: Recipe) -> ModelSpec:
+    spec = checked_spec(recipe)
+    check_model(recipe, spec)
+    return spec
+
+
+def checked_spec(recipe: Recipe) -> ModelSpec:
     check_settings(recipe)
     habits_of(recipe.data, recipe.eval.environment_kwargs)
     if recipe.megatron:
@@ -27,10 +33,6 @@ def check_recipe(recipe: Recipe, planning: bool = False) -> ModelSpec:
     spec = model_spec(recipe)
     if recipe.model.config and not latest_of_any_stage(Path(recipe.output_dir)):  # a run goes on as it began
         check_typed_keys(recipe.model.config, spec)
-    if spec.trainable:
-        _check_model(recipe, spec)
-    elif not planning:
-        raise recipe.error("model", f"{spec.family} can be planned, but not trained.")
     return spec
 
 
@@ -95,11 +97,20 @@ def _check_layout(recipe: Recipe) -> None:
             f"{expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
             f"{recipe.trainer_ranks}.",
         )
+    _check_teams(recipe)
     if recipe.rollout.prompts_in_flight < recipe.rollout.prompts:
         raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
     if recipe.cache_tokens < (longest := recipe.longest_sampled_sequence):
         whose = " of an evaluation" if longest > recipe.longest_sequence else ""
         raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence{whose}, {longest} tokens.")
+
+
+def _check_teams(recipe: Recipe) -> None:
+    rollout = recipe.rollout
+    if (ranks := recipe.sampler_ranks or recipe.launch.world_size) % rollout.expert_parallel:
+        raise recipe.error("rollout.expert_parallel", f"must divide the number of ranks that sample, {ranks}.")
+    if rollout.expert_parallel > 1 and (rollout.precision or recipe.precision).activation_scale == "tensor":
+        raise recipe.error("rollout.expert_parallel", "needs activation_scale: token, or padding would set the scale.")
 
 
 def _check_exactness(recipe: Recipe) -> None:
@@ -155,18 +166,24 @@ def _check_spec(recipe: Recipe) -> None:
         raise recipe.error("trainer.spec", str(error)) from None
 
 
-def _check_model(recipe: Recipe, spec: ModelSpec) -> None:
+def check_model(recipe: Recipe, spec: ModelSpec) -> None:
+    """Whether the recipe can train this model."""
+    if "quantization_config" in spec.config:
+        problem = "this checkpoint is already quantized. Training needs the BF16 original, or block FP8."
+        raise recipe.error("model.path", problem)
     if recipe.trainer.spec == "transformer_engine":
         if spec.family != "qwen3_moe":
             raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")
         if spec.rope.scaled_frequencies:
             raise recipe.error("trainer.spec", "this spec is not mapped for a scaled rotary embedding.")
-    if not spec.moe and expert_ranks(recipe, spec) > 1:
-        raise recipe.error("parallel.expert", "a dense model has no experts to spread. Set it to 1 or auto.")
+    spreads = {"rollout.expert_parallel": recipe.rollout.expert_parallel, "parallel.expert": expert_ranks(recipe, spec)}
+    for key, ranks in spreads.items():
+        if not spec.moe and ranks > 1:
+            raise recipe.error(key, "a dense model has no experts to spread. Set it to 1.")
+        if spec.ffn.experts % ranks:
+            raise recipe.error(key, f"must divide the model's {spec.ffn.experts} experts.")
     if not spec.moe and recipe.rollout.replay_routing:
         raise recipe.error("rollout.replay_routing", "a dense model has no routing to replay.")
-    if spec.ffn.experts % expert_ranks(recipe, spec):
-        raise recipe.error("parallel.expert", f"must divide the model's {spec.ffn.experts} experts.")
     ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]
     layers = len(spec.layers) - sum(ends)
     stages = recipe.parallel.pipeline - len(ends)

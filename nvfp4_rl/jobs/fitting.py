@@ -50,6 +50,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     everywhere = gcd(spec.ffn.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
     if everywhere > max(in_a_node, expert_ranks(recipe, spec)):
         yield {"parallel.expert": everywhere}
+    for team in _larger_teams(recipe, spec):
+        yield {"rollout.expert_parallel": team}
     stages = {"optimizer.offload": recipe.optimizer}
     if recipe.pretrain.steps:
         stages["pretrain.optimizer.offload"] = recipe.pretrain.optimizer
@@ -62,6 +64,13 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     while tokens > recipe.longest_sampled_sequence:
         tokens = max(tokens * 3 // 4, recipe.longest_sampled_sequence)
         yield {"rollout.cache_tokens": tokens}
+
+
+def _larger_teams(recipe: Recipe, spec: ModelSpec) -> list[int]:
+    if (recipe.rollout.precision or recipe.precision).activation_scale == "tensor":
+        return []
+    most = gcd(spec.ffn.experts, recipe.sampler_ranks or recipe.launch.world_size)
+    return [size for size in range(recipe.rollout.expert_parallel + 1, most + 1) if most % size == 0]
 
 
 def _merged(remedies: list[Settings]) -> Settings:

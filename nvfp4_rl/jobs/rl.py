@@ -60,7 +60,9 @@ def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
     bridge_ranks = ranks.part("bridge", max(ranks.rank - trainers + 1, 0), recipe.sampler_ranks + 1)
     with explaining_full_memory():
         if ranks.rank >= trainers:
-            _be_a_sampler(recipe, spec, device_type, bridge_ranks)
+            size = recipe.rollout.expert_parallel
+            team, member = divmod(ranks.rank - trainers, size)
+            _be_a_sampler(recipe, spec, device_type, ranks.part(f"team {team}", member, size), bridge_ranks)
             return True
         with (
             hold_folder(recipe) if ranks.rank == 0 else nullcontext(),
@@ -69,8 +71,10 @@ def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
             return _be_a_trainer(recipe, spec, world, bridge_ranks, stop)
 
 
-def _be_a_sampler(recipe: Recipe, spec: ModelSpec, device_type: str, bridge_ranks: Rendezvous) -> None:
-    with start_world(Rendezvous.alone(), Parallel(), device_type) as world:
+def _be_a_sampler(
+    recipe: Recipe, spec: ModelSpec, device_type: str, team: Rendezvous, bridge_ranks: Rendezvous
+) -> None:
+    with start_world(team, Parallel(expert=team.size), device_type) as world:
         sampler = build_sampler(recipe, spec, precision_plans(recipe, spec).sampler, world)
         serve(build_runner(recipe, sampler, load_chat(recipe, spec)), Bridge(bridge_ranks, world.device))
 
@@ -82,7 +86,9 @@ def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: R
     samplers: Samplers
     if recipe.sampler_ranks:
         bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
-        samplers = RemoteSamplers(world, bridge, dealer, plans.sampler, plans.frozen, stop)
+        samplers = RemoteSamplers(
+            world, bridge, dealer, plans.sampler, plans.frozen, recipe.rollout.expert_parallel, stop
+        )
     else:
         runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
         samplers = ColocatedSamplers(world, runner, dealer, plans.frozen, stop)

@@ -47,7 +47,7 @@ def measure_sensitivity(
         policy = freeze(build_model(recipe, blueprint, world, weights))
 
         limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))
-        sampler = Sampler(blueprint, world.alone, limits, releasable=rollout.release_memory)
+        sampler = Sampler(blueprint, world.team(rollout.expert_parallel), limits, releasable=rollout.release_memory)
         runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         samplers.update(policy, version=0)

@@ -6,16 +6,16 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary, rotary_table
+from nvfp4_rl.families.spec import GroupedAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.unquantized import Bias, Linear, RMSNorm
 
 
 class SelfAttention(MegatronModule):
-    def __init__(self, config: Any, blueprint: Blueprint, layer: int) -> None:
+    def __init__(self, config: Any, blueprint: Blueprint, layer: int, heads: GroupedAttention) -> None:
         super().__init__(config)
         spec = blueprint.spec
-        heads = spec.attention
         name = f"decoder.layers.{layer}.self_attention"
         self.layer = layer
         self.backend = blueprint.backend

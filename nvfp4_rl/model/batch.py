@@ -17,10 +17,11 @@ class Batch:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     sequences: Sequences
-    cache: Tensor | None = None  # [layers, 2, slots, kv_heads, head_size]: the sampler's keys and values
+    cache: Tensor | None = None  # [layers, parts, slots, heads, size]: the sampler's keys and values, or latents
     slots: Tensor | None = None  # [T]: where in `cache` these tokens go
     routes: Tensor | None = None  # [T, routed layers, top_k]: experts to use instead of the routers' choice
     chosen: list[Tensor] | None = None  # receives each layer's [T, top_k] experts
+    fixed_size: bool = False  # whether the other ranks with a share of the experts have as many tokens, and few
     balance_weight: float = 0.0  # of the load-balancing loss that the backward adds
 
 

@@ -9,22 +9,15 @@ from megatron.core.transformer.transformer_layer import BaseTransformerLayer, ge
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nvfp4_rl.families.spec import GroupedAttention
 from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import LoneExpert
+from nvfp4_rl.model.latent_attention import LatentSelfAttention
 from nvfp4_rl.model.moe import MixtureOfExperts
+from nvfp4_rl.model.stock_names import stock_names
 from nvfp4_rl.model.unquantized import RMSNorm
-
-# Where stock Megatron's checkpoints differ from our attribute names.
-STOCK_NAMES = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "self_attention.qkv_bias.weight": "self_attention.linear_qkv.bias",
-    "mlp.experts.": "mlp.experts.experts.",
-    "mlp.shared_gate.weight": "mlp.shared_experts.gate_weight",
-    "mlp.choice_bias.weight": "mlp.router.expert_bias",
-}
-FUSED_NORM = {"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"}  # before a dense MLP
 
 
 class DecoderLayer(MegatronModule, BaseTransformerLayer):
@@ -34,10 +27,15 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         super().__init__(config)
         self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage, pg_collection.pp.rank())
         layer = self.layer_number - 1
+        self.spec = blueprint.spec.layers[layer]
         self.recompute = blueprint.recompute
         self.residual_scale = blueprint.spec.residual_scale
         self.input_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.input_layernorm")
-        self.self_attention = SelfAttention(config, blueprint, layer)
+        self.self_attention: SelfAttention | LatentSelfAttention
+        if isinstance(self.spec.attention, GroupedAttention):
+            self.self_attention = SelfAttention(config, blueprint, layer, self.spec.attention)
+        else:
+            self.self_attention = LatentSelfAttention(config, blueprint, layer, self.spec.attention)
         self.pre_mlp_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.pre_mlp_layernorm")
         self.mlp: MixtureOfExperts | LoneExpert
         if layer in blueprint.spec.routed_layers:
@@ -57,7 +55,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
         state = super().sharded_state_dict(prefix, *args, **kwargs)
-        names = STOCK_NAMES | FUSED_NORM if isinstance(self.mlp, LoneExpert) else STOCK_NAMES
+        names = stock_names(self.spec)
         apply_prefix_mapping(state, {prefix + ours: prefix + theirs for ours, theirs in names.items()})
         return state
 

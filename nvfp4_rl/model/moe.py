@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from nvfp4_rl.distributed.dispatch import Dispatch
+from nvfp4_rl.distributed.dispatch import Dispatch, FixedDispatch
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import Experts, LoneExpert
@@ -38,7 +38,8 @@ class MixtureOfExperts(MegatronModule):
 
     def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
         chosen, probs = self._route(x, batch)
-        dispatch = Dispatch(self.backend, chosen, self.spec.experts, self.expert_group)
+        kind = FixedDispatch if batch.fixed_size and self.expert_group.size() > 1 else Dispatch
+        dispatch = kind(self.backend, chosen, self.spec.experts, self.expert_group)
         if not self.spec.shared:
             return self.experts(x, probs, dispatch, onto=onto)
         routed = self.experts(x, probs, dispatch)

@@ -42,7 +42,7 @@ class Projection(torch.nn.Module):
 
 
 class PackedProjection(Projection):
-    """A sampler's, with all experts on one rank. It keeps no BF16 original, and is given the trainer's bytes."""
+    """A sampler's. It keeps no BF16 original, and is given the trainer's bytes."""
 
     def __init__(self, backend: Backend, shape: tuple[int, int, int], how: Quantization) -> None:
         super().__init__()
@@ -51,6 +51,7 @@ class PackedProjection(Projection):
         self.packed = backend.packed_weights(shape, how.weights)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
+        x = feed.send(x)
         how = self.quantization
         weights = self.packed.for_rows(feed.layout)
         if how.per_token:
@@ -114,7 +115,9 @@ class TrainableProjection(Projection, Adaptable, ABC):
 class Bf16Projection(TrainableProjection):
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
         arrived = feed.send(x)
-        return Scaled(self.backend.grouped_matmul(feed.sort(arrived), self.current(), feed.layout.offsets)), [arrived]
+        layout = feed.layout
+        product = self.backend.grouped_matmul(feed.sort(arrived), self.current(), layout.offsets, layout.usual_rows)
+        return Scaled(product), [arrived]
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
         return self.backend.grouped_input_gradient(grad, self.current().data, offsets)

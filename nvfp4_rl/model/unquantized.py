@@ -45,11 +45,11 @@ class Bias(torch.nn.Module):
 
 
 class RMSNorm(torch.nn.Module):
-    def __init__(self, blueprint: Blueprint, name: str) -> None:
+    def __init__(self, blueprint: Blueprint, name: str, eps: float | None = None) -> None:
         super().__init__()
         self.weight = blueprint.parameter(name)
         self.backend = blueprint.backend
-        self.eps = blueprint.spec.norm_eps
+        self.eps = eps or blueprint.spec.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.rms_norm(x, self.weight, self.eps)

@@ -5,11 +5,12 @@ world without the samplers, so Megatron never waits for those.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from threading import Thread
 
 import torch.distributed as dist
+from torch import Tensor
 
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.transport import Bridge
@@ -20,9 +21,9 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.holding import Announcer
-from nvfp4_rl.rollout.placement import PLAY_FAILURES
+from nvfp4_rl.rollout.placement import PLAY_FAILURES, recoverable
 from nvfp4_rl.rollout.runner import EpisodeRunner
-from nvfp4_rl.rollout.weight_updates import empty_parts, gather_weights, load_weights
+from nvfp4_rl.rollout.weight_updates import empty_parts, gather_on_first_rank, load_weights
 
 _POLL_SECONDS = 0.002
 
@@ -35,6 +36,7 @@ class RemoteSamplers:
         dealer: Dealer,
         plan: PrecisionPlan,
         frozen: frozenset[str],
+        team: int,
         stop: StopSignal,
     ) -> None:
         """Only the trainer's first rank has the `bridge`, so it holds every trajectory."""
@@ -44,6 +46,7 @@ class RemoteSamplers:
         self._stop = stop
         self._plan = plan
         self._frozen = frozen
+        self._team = team
         self._skipped: frozenset[str] = frozenset()
         self._ranks = range(1, bridge.ranks.size if bridge else 1)
         self._dealer = dealer
@@ -51,8 +54,8 @@ class RemoteSamplers:
 
     def update(self, model: LanguageModel, version: int) -> None:
         self._tell_all(("weights", (version, self._skipped)))
-        for _, parts in gather_weights(model, self._plan, self._skipped):  # the other ranks need this one to go on
-            if self._bridge and not self._failure:
+        for parts in gather_on_first_rank(model, self._plan, self._skipped, self._team):
+            if self._bridge and not self._failure:  # the other ranks need this one to go on in any case
                 try:
                     self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
                 except Outage as outage:
@@ -112,31 +115,43 @@ def serve(runner: EpisodeRunner, bridge: Bridge) -> None:
 
 
 def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
+    sampler = runner.sampler
     failed = False
     while True:
         assignments = []
         for kind, content in bridge.received():
-            if kind == "stop":
-                return
             if kind == "play":
                 assignments.append(content)
-            else:
-                _receive_weights(runner, bridge, *content)
+                continue
+            sampler.wait_for_team()  # whose members all get this message, and act on it after the same pass
+            if kind == "stop":
+                return
+            version, skipped = content
+            with sampler.updating(version) as model:
+                load_weights(model, _arriving(model, bridge, skipped))
         if failed or not (assignments or runner.busy):
-            time.sleep(_POLL_SECONDS)
+            if not sampler.help_team():
+                time.sleep(_POLL_SECONDS)
             continue
         try:
             for assignment in assignments:
                 runner.start(assignment)
             for group in runner.step():
                 bridge.send(0, group)
-        except PLAY_FAILURES as error:
+        except recoverable(sampler) as error:
             bridge.send(0, error)
             failed = True
 
 
-def _receive_weights(runner: EpisodeRunner, bridge: Bridge, version: int, skipped: frozenset[str]) -> None:
-    with runner.sampler.updating(version) as model:
-        plan = model.blueprint.plan
-        sent = (choice for name, choice in plan.choices.items() if name not in skipped)
-        load_weights(model, ((c.weight.name, bridge.broadcast(empty_parts(c, plan, model.blueprint))) for c in sent))
+def _arriving(model: LanguageModel, bridge: Bridge, skipped: frozenset[str]) -> Iterator[tuple[str, list[Tensor]]]:
+    """Every share of the experts passes every sampler. That takes no longer, since one rank sends them all."""
+    plan = model.blueprint.plan
+    team = model.pg_collection.ep
+    for name, choice in plan.choices.items():
+        if name in skipped:
+            continue
+        is_shared_out = choice.weight.kind == "routed"
+        for share in range(team.size() if is_shared_out else 1):
+            parts = bridge.broadcast(empty_parts(choice, plan, model.blueprint, team.size()))
+            if share == team.rank() or not is_shared_out:
+                yield name, parts

@@ -7,6 +7,7 @@ import torch
 
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.dealing import Dealer
@@ -16,6 +17,11 @@ from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_sampler
 
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
+
+
+def recoverable(sampler: Sampler) -> tuple[type[Exception], ...]:
+    """Memory runs out within a pass, whose collectives the rest of a team then waits for."""
+    return (UserError, FloatingPointError) if sampler.has_team else PLAY_FAILURES
 
 
 class Samplers(Protocol):
@@ -65,8 +71,9 @@ class ColocatedSamplers:
                 self._runner.start(self._to_start.pop(0))
             while self._runner.busy and not self._stop.received:
                 groups += self._runner.step()
-        except PLAY_FAILURES as error:
+        except recoverable(self.sampler) as error:
             failure = error
+        self.sampler.wait_for_team()
         self._stop.check(self._world, failure)
         return self._dealer.joined(self._announcer.announce(groups))
 

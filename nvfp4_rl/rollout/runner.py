@@ -91,7 +91,8 @@ class EpisodeRunner:
 
     def step(self) -> list[Group]:
         """Advance by one token, or wait a moment for a worker. Return the groups that are now complete."""
-        for episodes, answer in self._workers.answers(0 if self.sampler.busy else _IDLE_SECONDS):
+        is_idle = not (self.sampler.busy or self.sampler.help_team())
+        for episodes, answer in self._workers.answers(_IDLE_SECONDS if is_idle else 0):
             if episodes:
                 self._take_answer(episodes, answer)
         for completion in self.sampler.step() if self.sampler.busy else []:
@@ -103,6 +104,7 @@ class EpisodeRunner:
 
     def close(self) -> None:
         self._workers.close()
+        self.sampler.close()
 
     def _begin(self, episode: _Episode) -> None:
         assignment = episode.assignment

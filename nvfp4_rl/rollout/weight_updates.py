@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.distributed.resharding import reshard
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.model.adaptable import current_weight
@@ -29,7 +30,7 @@ def update_sampler(
         if sampler.borrows_weights:
             _lend_weights(trained, model)
         else:
-            load_weights(model, gather_weights(trained, model.blueprint.plan, skipped))
+            load_weights(model, gather_weights(trained, model.blueprint.plan, skipped, model.pg_collection.ep.size()))
 
 
 @torch.no_grad()
@@ -45,9 +46,37 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
 
 
 def gather_weights(
-    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset()
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset(), team: int = 1
 ) -> Iterator[tuple[str, list[Tensor]]]:
-    """Yield every whole parameter on every rank, in the format that `plan` gives it."""
+    """Yield every parameter on every rank, in the format that `plan` gives it.
+
+    Of routed experts a rank gets only the share that falls to it in a `team` of neighbours.
+    """
+    group = trained.pg_collection.ep
+    shares = [rank % team for rank in dist.get_process_group_ranks(group)]
+    for choice, parts in _from_every_stage(trained, plan, skipped):
+        if choice.weight.kind == "routed":
+            parts = [reshard(part, group, shares, team) for part in parts]
+        yield choice.weight.name, parts
+
+
+def gather_on_first_rank(
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str], team: int
+) -> Iterator[list[Tensor]]:
+    """The same for the first rank alone, which gets routed experts share after share. Every rank must call this."""
+    group = trained.pg_collection.ep
+    for choice, parts in _from_every_stage(trained, plan, skipped):
+        if choice.weight.kind != "routed":
+            yield parts
+            continue
+        for share in range(team):
+            yield [reshard(part, group, [share] + [None] * (group.size() - 1), team) for part in parts]
+
+
+def _from_every_stage(
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str]
+) -> Iterator[tuple[Choice, list[Tensor]]]:
+    """Yield every parameter. Routed experts are those that this rank has of its own layers."""
     # Not under `torch.no_grad`, whose wrapper would hold each parameter until the next one is gathered.
     groups = trained.pg_collection
     modules = {weight.name: module for weight, module in trained.named_weights()}
@@ -63,9 +92,7 @@ def gather_weights(
         if groups.pp.size() > 1:
             for part in parts:
                 dist.broadcast(part, group=groups.pp, group_src=owner)
-        if choice.weight.kind == "routed" and groups.ep.size() > 1:
-            parts = [_all_gather(part, groups.ep) for part in parts]
-        yield name, parts
+        yield choice, parts
 
 
 def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, expert_ranks: int = 1) -> list[Tensor]:
@@ -99,9 +126,3 @@ def _local_parts(backend: Backend, module: Any, scheme: Scheme | None) -> list[T
 def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:
     how = quantization(choice.format, plan.precision)
     return how.weights if how else None
-
-
-def _all_gather(part: Tensor, group: Any) -> Tensor:
-    whole = part.new_empty(group.size() * len(part), *part.shape[1:])
-    dist.all_gather_into_tensor(whole, part, group=group)
-    return whole

@@ -95,6 +95,14 @@ def attention_kernels():
     HOPPER.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), [1], int32(*range(128))[None]), 1.0)
 
 
+def latent_attention_kernels():
+    """At DeepSeek-V3's widths."""
+    HOPPER.matmul_by_head(bf16(1, 128, 128), bf16(128, 128, 512).mT)
+    HOPPER.latent_attention(bf16(64, 128, 576), bf16(64, 576), 512, Sequences(int32(0, 64), int32(64), [64]), 1.0)
+    paged = Sequences(int32(0, 1), int32(64), [1], int32(0)[None])
+    HOPPER.latent_attention(bf16(1, 128, 576), bf16(64, 576), 512, paged, 1.0)
+
+
 def token_kernels():
     HOPPER.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), torch.bfloat16, onto=bf16(16, 5120))
     forward_and_backward(HOPPER.rms_norm(bf16(16, HIDDEN), bf16(HIDDEN), 1e-6))
@@ -136,6 +144,7 @@ if __name__ == "__main__":
     pose_as_hopper_for_humming(humming_kernels)
     torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
     attention_kernels()
+    latent_attention_kernels()
     token_kernels()
     expert_kernels()
     packed_gemms(SCHEMES[0], (4, 12, 24, 128, 512))

@@ -15,7 +15,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 from nvfp4_rl.patches import cpu_device
 
@@ -24,20 +25,26 @@ def expert_settings(source):
     if source.model_type == "qwen3":
         return {}
     settings = {"num_moe_experts": source.num_local_experts, "moe_ffn_hidden_size": 128}
-    if source.model_type == "glm4_moe":
-        settings |= {"moe_layer_freq": [0, 1, 1], "moe_shared_expert_intermediate_size": 128, "add_qkv_bias": True}
+    if source.model_type != "qwen3_moe":
+        settings |= {"moe_layer_freq": [0, 1, 1], "moe_shared_expert_intermediate_size": 128}
         settings |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
     return settings
 
 
+def attention_settings(source):
+    if source.model_type != "deepseek_v3":
+        return {"num_query_groups": 2, "kv_channels": 32, "add_qkv_bias": source.attention_bias}
+    sizes = {"q_lora_rank": 48, "kv_lora_rank": 64, "qk_head_dim": 32, "qk_pos_emb_head_dim": 16, "v_head_dim": 32}
+    return sizes | {"rope_type": "rope"}
+
+
 def stock_model(source, spec_name, layout):
-    config = TransformerConfig(
+    config_class = MLATransformerConfig if source.model_type == "deepseek_v3" else TransformerConfig
+    config = config_class(
         num_layers=source.num_hidden_layers,
         hidden_size=128,
         ffn_hidden_size=128,
         num_attention_heads=4,
-        num_query_groups=2,
-        kv_channels=32,
         normalization="RMSNorm",
         qk_layernorm=True,
         gated_linear_unit=True,
@@ -45,6 +52,7 @@ def stock_model(source, spec_name, layout):
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=spec_name == "te",
         use_cpu_initialization=spec_name != "te",
+        **attention_settings(source),
         **expert_settings(source),
         **layout,
     )
@@ -87,6 +95,29 @@ def copy_experts(ours, theirs):
         put_mlp(fc1, fc2, *theirs.experts.gate_up_proj[expert].chunk(2), theirs.experts.down_proj[expert])
 
 
+def put_norm(apart, following, values):
+    """Transformer Engine's spec fuses a norm into the projection that follows it."""
+    put(following.layer_norm_weight if hasattr(following, "layer_norm_weight") else apart.weight, values.weight)
+
+
+def copy_grouped_attention(ours, theirs):
+    parts = (theirs.q_proj, theirs.k_proj, theirs.v_proj)
+    put(ours.linear_qkv.weight, torch.cat([p.weight.view(2, -1, 128) for p in parts], 1).flatten(0, 1), 0)
+    if theirs.q_proj.bias is not None:
+        put(ours.linear_qkv.bias, torch.cat([p.bias.view(2, -1) for p in parts], 1).flatten(), 0)
+    put(ours.q_layernorm.weight, theirs.q_norm.weight)
+    put(ours.k_layernorm.weight, theirs.k_norm.weight)
+
+
+def copy_latent_attention(ours, theirs):
+    put(ours.linear_q_down_proj.weight, theirs.q_a_proj.weight)
+    put_norm(ours.q_layernorm, ours.linear_q_up_proj, theirs.q_a_layernorm)
+    put(ours.linear_q_up_proj.weight, theirs.q_b_proj.weight)
+    put(ours.linear_kv_down_proj.weight, theirs.kv_a_proj_with_mqa.weight)
+    put_norm(ours.kv_layernorm, ours.linear_kv_up_proj, theirs.kv_a_layernorm)
+    put(ours.linear_kv_up_proj.weight, theirs.kv_b_proj.weight)
+
+
 def copy_weights(source, target):
     """Attribute by attribute, so that Megatron alone decides the checkpoint's keys and shards."""
     for ours, table in (
@@ -96,17 +127,14 @@ def copy_weights(source, target):
         put(ours.weight, torch.nn.functional.pad(table.weight, (0, 0, 0, 128 - len(table.weight))), 0)
     put(target.decoder.final_layernorm.weight, source.model.norm.weight)
     for layer, theirs in zip(target.decoder.layers, source.model.layers, strict=True):
-        attention, attn = layer.self_attention, theirs.self_attn
-        fused_norm = getattr(attention.linear_qkv, "layer_norm_weight", None)
-        put(layer.input_layernorm.weight if fused_norm is None else fused_norm, theirs.input_layernorm.weight)
-        parts = (attn.q_proj, attn.k_proj, attn.v_proj)
-        put(attention.linear_qkv.weight, torch.cat([p.weight.view(2, -1, 128) for p in parts], 1).flatten(0, 1), 0)
-        if attn.q_proj.bias is not None:
-            put(attention.linear_qkv.bias, torch.cat([p.bias.view(2, -1) for p in parts], 1).flatten(), 0)
-        put(attention.q_layernorm.weight, attn.q_norm.weight)
-        put(attention.k_layernorm.weight, attn.k_norm.weight)
-        put(attention.linear_proj.weight, attn.o_proj.weight, 1)
-        put(layer.pre_mlp_layernorm.weight, theirs.post_attention_layernorm.weight)
+        attention = layer.self_attention
+        put_norm(layer.input_layernorm, getattr(attention, "linear_qkv", None), theirs.input_layernorm)
+        if hasattr(attention, "linear_qkv"):
+            copy_grouped_attention(attention, theirs.self_attn)
+        else:
+            copy_latent_attention(attention, theirs.self_attn)
+        put(attention.linear_proj.weight, theirs.self_attn.o_proj.weight, 1)
+        put_norm(layer.pre_mlp_layernorm, getattr(layer.mlp, "linear_fc1", None), theirs.post_attention_layernorm)
         if hasattr(theirs.mlp, "experts"):
             copy_experts(layer.mlp, theirs.mlp)
         else:
@@ -120,6 +148,8 @@ if __name__ == "__main__":
     else:
         torch.cuda.Stream = object  # the token dispatcher makes one, and nothing here runs it
         torch.cuda.current_device = lambda: "cpu"  # a router puts its bias there
+        DotProductAttention.__init__ = lambda self, *_, **__: torch.nn.Module.__init__(self)  # it refuses MLA's sizes
+        DotProductAttention.sharded_state_dict = lambda *_, **__: {}  # and has no weights
         cpu_device.apply()
         torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel(**layout)

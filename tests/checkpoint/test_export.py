@@ -14,7 +14,19 @@ from nvfp4_rl.jobs.export import export
 from nvfp4_rl.precision.plan import resolve
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
-from tests.models import DENSE, GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN2_DENSE, QWEN3, random_tokens, reference_model
+from tests.models import (
+    DEEPSEEK,
+    DENSE,
+    GLM,
+    GRANITE,
+    LLAMA,
+    MIXTRAL,
+    QWEN2,
+    QWEN2_DENSE,
+    QWEN3,
+    random_tokens,
+    reference_model,
+)
 from tests.processes import TINY, final_weights
 
 # The shards are made small, so that there are several.
@@ -52,7 +64,9 @@ def qwen3(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "config", [GRANITE, QWEN2, MIXTRAL, DENSE, QWEN2_DENSE, LLAMA, GLM], ids=lambda config: config["model_type"]
+    "config",
+    [GRANITE, QWEN2, MIXTRAL, DENSE, QWEN2_DENSE, LLAMA, GLM, DEEPSEEK],
+    ids=lambda config: config["model_type"],
 )
 def test_import_and_bf16_export_give_back_the_original_tensors(tmp_path, config):
     exported(tmp_path, config, "bf16")

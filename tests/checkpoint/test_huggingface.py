@@ -12,11 +12,13 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import LanguageModel
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import (
+    DEEPSEEK,
     DENSE,
     GLM,
     GRANITE,
     LLAMA,
     MIXTRAL,
+    MOONLIGHT,
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
@@ -49,6 +51,9 @@ def load(world, folder, **options):
         (LLAMA | {"rope_scaling": LLAMA3}, {}),
         (GLM, {}),
         (GLM | {"rope_scaling": YARN, "n_group": 1, "topk_group": 1}, {"save_original_format": False}),
+        (DEEPSEEK | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}, {}),
+        (MOONLIGHT, {}),
+        (DEEPSEEK | {"rope_interleave": False, "v_head_dim": 64}, {}),
     ],
     ids=[
         "qwen3-per-expert-sharded",
@@ -61,6 +66,9 @@ def load(world, folder, **options):
         "llama3",
         "glm",
         "glm-stacked-yarn",
+        "deepseek-yarn",
+        "moonlight",
+        "deepseek-rotating-halves",
     ],
 )
 @torch.no_grad()
@@ -75,6 +83,35 @@ def test_logits_equal_transformers(world, tmp_path, config, saving):
         model = load(world, tmp_path, dtype=dtype)
         logits = model.logits(model(pack(sequences, world.device))[:, 0])
         assert_near(logits / model.logit_temperature(logits.new_ones(1)), expected, tolerance)
+
+
+@pytest.mark.parametrize("config", [DEEPSEEK, MOONLIGHT], ids=["deepseek", "moonlight"])
+def test_the_gradients_of_latent_attention_equal_transformers(world, tmp_path, config):
+    reference = reference_model(config | {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 6})
+    reference.model.layers[0].mlp.gate.e_score_correction_bias[:6] += 9  # so that no rounding changes a route
+    reference.save_pretrained(tmp_path)
+    tokens = torch.tensor(random_tokens(90))
+    (reference(tokens[None], labels=tokens[None]).loss * -89).backward()
+    model = load(world, tmp_path)
+    hidden = model(pack([tokens[:-1].tolist()], world.device))[:, 0]
+    model.logprobs(hidden, tokens[1:].to(world.device), 1.0)[0].sum().backward()
+    of_attention = {weight.label: module for weight, module in model.named_weights() if ".self_attn." in weight.label}
+    assert len(of_attention) == len(list(reference.model.layers[0].self_attn.parameters()))
+    for label, module in of_attention.items():
+        assert_near(module.weight.grad, reference.get_submodule(label).weight.grad, 0.04)
+
+
+def test_kimis_name_and_its_stored_frequencies_change_nothing(world, tmp_path):
+    reference_model(DEEPSEEK).save_pretrained(tmp_path)
+    expected = load(world, tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "kimi_k2"}))
+    frequencies = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file(frequencies, tmp_path / "model-frequencies.safetensors")
+    model = load(world, tmp_path)
+    batch = pack([random_tokens(9)], world.device)
+    assert_same_bits(model(batch), expected(batch))
+    assert model.blueprint.spec.config["model_type"] == "kimi_k2"
 
 
 def test_missing_extra_and_misshapen_tensors_are_named(world, tmp_path):

@@ -11,7 +11,7 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.model.language_model import LanguageModel
 from tests import forked
 from tests.helpers import assert_same_bits
-from tests.models import DENSE, GLM, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
+from tests.models import DEEPSEEK, DENSE, GLM, QWEN2, QWEN3, blueprint_for, random_model, random_tokens, reference_model
 from tests.processes import python_command, run
 
 
@@ -22,9 +22,11 @@ from tests.processes import python_command, run
         (QWEN3, "local", {"tensor_model_parallel_size": 2}),
         (DENSE, "local", {"tensor_model_parallel_size": 2}),
         (GLM, "local", {"expert_model_parallel_size": 2}),
+        (DEEPSEEK, "local", {"expert_model_parallel_size": 2}),
         pytest.param(QWEN3, "te", {}, marks=[pytest.mark.gpu, pytest.mark.te]),
+        pytest.param(DEEPSEEK, "te", {}, marks=[pytest.mark.gpu, pytest.mark.te]),
     ],
-    ids=["expert-parallel", "tensor-parallel", "dense", "glm", "transformer-engine"],
+    ids=["expert-parallel", "tensor-parallel", "dense", "glm", "deepseek", "transformer-engine", "deepseek-on-te"],
 )
 def test_a_checkpoint_of_stock_megatron_gives_the_same_logits(world, tmp_path, config, spec, layout):
     reference_model(config).save_pretrained(tmp_path / "original")

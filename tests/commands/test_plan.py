@@ -91,8 +91,21 @@ def test_what_plan_advises_fits_and_none_of_it_is_needless(plan, settings, keys)
 
 
 def test_a_card_that_cannot_hold_the_sampler_gets_no_advice(plan):
-    result = plan("launch.gpu_memory=24")
+    result = plan("launch.gpu_memory=12")
     assert (result["fits"], result["fits_with"]) == (False, None)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_bf16_rl", "qwen3_235b_nvfp4_rl", "deepseek_v3_nvfp4_rl"])
+def test_the_larger_recipes_fit_and_only_by_sharing_the_samplers_experts(plan, name):
+    assert plan(recipe=f"{name}.yaml")["fits"]
+    assert "rollout.expert_parallel" in plan("rollout.expert_parallel=1", recipe=f"{name}.yaml")["fits_with"]
+
+
+def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_latents(plan):
+    assert plan(recipe="qwen3_235b_nvfp4_rl.yaml")["parameters"] == pytest.approx(235e9, rel=1e-3)
+    deepseek = plan("rollout.cache_tokens=65536", recipe="deepseek_v3_nvfp4_rl.yaml")
+    assert deepseek["parameters"] == pytest.approx(671e9, rel=1e-3)
+    assert deepseek["memory_gib"]["sampler"]["cache"] * 2**30 == 65536 * 61 * (512 + 64) * 2
 
 
 def test_uneven_pipeline_stages():

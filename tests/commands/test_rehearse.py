@@ -22,7 +22,11 @@ def rehearsed(*settings, recipe=TINY):
 
 @pytest.mark.parametrize(
     "settings",
-    ["parallel.expert=auto", "parallel.expert=4 algorithm.name=ppo algorithm.kl=0.1 algorithm.mini_batches=2"],
+    [
+        "parallel.expert=auto",
+        "parallel.expert=4 algorithm.name=ppo algorithm.kl=0.1 algorithm.mini_batches=2",
+        "parallel.expert=4 rollout.expert_parallel=2",
+    ],
 )
 def test_a_rank_among_twins_trains_on_a_whole_step_and_stays_exact(tmp_path, settings):
     steps = rehearsed(*MANY, f"output_dir={tmp_path}/run", *settings.split())["steps"]
@@ -33,7 +37,11 @@ def test_a_rank_among_twins_trains_on_a_whole_step_and_stays_exact(tmp_path, set
 
 @pytest.mark.parametrize(
     ("settings", "blind_spot"),
-    [("parallel.pipeline=2 parallel.expert=2", "later pipeline stages"), ("rollout.max_staleness=2", "overlap itself")],
+    [
+        ("parallel.pipeline=2 parallel.expert=2", "later pipeline stages"),
+        ("rollout.max_staleness=2", "overlap itself"),
+        ("rollout.max_staleness=2 rollout.expert_parallel=2", "overlap itself"),
+    ],
 )
 def test_what_one_rank_cannot_compare_is_not_called_exact(settings, blind_spot):
     result = rehearsed(*MANY, *settings.split())

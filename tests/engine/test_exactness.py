@@ -4,6 +4,7 @@ On a CPU both sides run the reference, so these check the cache, the packing and
 they check the kernels too.
 """
 
+import json
 from dataclasses import replace
 from itertools import batched
 
@@ -12,17 +13,22 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.triton.attention import CHUNK
+from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import (
+    DEEPSEEK,
     DENSE,
     GLM,
     GRANITE,
     LLAMA,
     MIXED,
+    MIXTRAL,
+    MOONLIGHT,
     QWEN2,
+    QWEN2_DENSE,
     QWEN3,
     blueprint_for,
     random_model,
@@ -60,8 +66,12 @@ def largest_gap(model, groups, replay=False):
         (DENSE, Precision(), 1.0),
         (LLAMA, MIXED, 1.0),
         (GLM, Precision(), 1.0),
+        (QWEN2_DENSE, Precision(), 1.0),
+        (MIXTRAL, Precision(), 1.0),
+        (DEEPSEEK, Precision(), 1.0),
+        (MOONLIGHT, MIXED, 1.0),
     ],
-    ids=["mixed", "nvfp4", "bf16", "granite", "shared-experts", "dense", "llama", "glm"],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
 )
 def test_no_gap_in_any_packing(world, config, precision, temperature):
     model = random_model(world, config, precision)
@@ -71,8 +81,9 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
     assert largest_gap(model, [groups[1][:1]]) == 0
 
 
-def test_no_gap_with_chunks_and_prefix_hits(world):
-    model = random_model(world)
+@pytest.mark.parametrize("config", [QWEN3, DEEPSEEK], ids=["grouped", "latent"])
+def test_no_gap_with_chunks_and_prefix_hits(world, config):
+    model = random_model(world, config)
     sampler = sampler_for(world, model, step_tokens=24)
     first = sampler.generate(requests(max_tokens=10))
     later = sampler.generate(Request(group[1].tokens + random_tokens(30), [1, 2], 10) for group in first)
@@ -186,4 +197,21 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world):
     hits = sampler.generate([Request(groups[0][0].tokens + prompt(700), [4, 5], 9)])
     assert [completion.prefilled for completion in hits[0]] == [701, 1]
     for some in (groups[:2], groups[2:3], hits, *batched(groups[2:], 60)):
+        assert largest_gap(model, some) == 0
+
+
+@pytest.mark.gpu
+def test_no_gap_at_deepseeks_real_widths_past_4k_tokens(world):
+    """With a quarter of the experts, so that the test fits beside others."""
+    config = json.loads((SHIPPED / "models/deepseek-ai/DeepSeek-V3.json").read_text())
+    config |= {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 64}
+    model = random_model(world, config, Precision())
+    model.embedding.word_embeddings.weight.data.normal_()
+    sampler = sampler_for(world, model, max_batch=64, max_length=4800, cache_tokens=16384, step_tokens=1500)
+    long = Request(random_tokens(4096 - 30, 129280), [1, 2], 170)
+    shrinking = [Request(random_tokens(1 + length % 23, 129280), [length], length) for length in range(2, 62)]
+    groups = sampler.generate([long, *shrinking])
+    hits = sampler.generate([Request(groups[0][0].tokens + random_tokens(300, 129280), [4], 9)])
+    assert hits[0][0].prefilled == 301
+    for some in (groups[:1], hits, groups[1:]):
         assert largest_gap(model, some) == 0

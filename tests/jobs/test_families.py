@@ -8,7 +8,7 @@ import torch
 from nvfp4_rl.data.chat import byte_tokenizer
 from tests import forked
 from tests.helpers import assert_same_bits
-from tests.models import DENSE, GLM, LLAMA, QWEN2, reference_model
+from tests.models import DEEPSEEK, DENSE, GLM, LLAMA, QWEN2, reference_model
 from tests.processes import TINY, final_weights, records
 
 
@@ -19,10 +19,12 @@ def recipe_for(folder, config, extends=TINY):
     return folder / "recipe.yaml", model
 
 
-def test_glm_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path):
-    recipe, model = recipe_for(tmp_path, GLM)
+@pytest.mark.parametrize("config", [GLM, DEEPSEEK], ids=["glm", "deepseek"])
+def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config):
+    recipe, model = recipe_for(tmp_path, config)
     settings = ["parallel.pipeline=2", "parallel.expert=2", "megatron.num_layers_in_first_pipeline_stage=1"]
     settings += ["pretrain.steps=2", "optimizer.weight_decay=0.1", "rollout.replay_routing=true"]
+    settings += ["rollout.expert_parallel=2"]
     for steps in (1, 2):
         forked.finish_ranks(forked.start_ranks(4, tmp_path / "run", *settings, f"steps={steps}", recipe=recipe))
     assert [(row["logprob_gap_max"], row["grad_norm"] > 0) for row in records(tmp_path / "run")] == [(0, True)] * 2
@@ -40,7 +42,7 @@ def test_the_self_check_passes_on_two_ranks(tmp_path, config, expert):
     assert ranks[0].stdout.count("Self-check passed") == 5
 
 
-@pytest.mark.parametrize("setting", ["parallel.expert=2", "rollout.replay_routing=true"])
+@pytest.mark.parametrize("setting", ["parallel.expert=2", "rollout.expert_parallel=2", "rollout.replay_routing=true"])
 def test_a_dense_model_refuses_what_is_for_experts(tmp_path, setting):
     recipe, _ = recipe_for(tmp_path, DENSE)
     result = forked.nvfp4_rl("plan", recipe, setting, "launch.processes=2", check=False)

@@ -14,7 +14,7 @@ from nvfp4_rl.model.adaptable import current_weight
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.helpers import assert_near, assert_same_bits
-from tests.models import GRANITE, MIXED, QWEN2, QWEN3, adapted_model, random_model, random_tokens, sampler_for
+from tests.models import DEEPSEEK, GRANITE, MIXED, QWEN2, QWEN3, adapted_model, random_model, random_tokens, sampler_for
 
 
 def logprobs(model, tokens):
@@ -54,7 +54,9 @@ def test_a_gpu_merges_to_the_bits_of_a_cpu():
     assert_same_bits(on_the_gpu, adapter.merge(base, a, b, 1.0, torch.empty_like(base)))
 
 
-@pytest.mark.parametrize(("config", "recompute"), [(QWEN2, False), (GRANITE, True)], ids=["qwen2", "granite"])
+@pytest.mark.parametrize(
+    ("config", "recompute"), [(QWEN2, False), (GRANITE, True), (DEEPSEEK, True)], ids=["qwen2", "granite", "deepseek"]
+)
 @pytest.mark.parametrize("share_factors", [False, True])
 def test_it_computes_the_merged_model_and_its_gradients_by_the_chain_rule(world, config, recompute, share_factors):
     model = adapted_model(world, config, share_factors=share_factors, recompute=recompute)

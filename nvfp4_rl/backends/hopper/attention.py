@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from nvfp4_rl.backends.hopper.tiles import attention_shares, attention_tile
-from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.backends.hopper.tiles import attention_shares, attention_tile, latent_tiles
+from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks, most_rows
+from nvfp4_rl.backends.triton.latent_attention import attend_to_latents
 
 _CUDNN_MEAN_LENGTH = 2048  # cuDNN takes one sequence at a time, and a shorter one leaves the card idle
 _CUDNN_BUCKET = 512  # it builds a plan for each new length
@@ -27,6 +29,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: floa
     if shares > 1:
         return attend_in_shares(q, k, v, sequences, scale, tile, shares)
     return attend(q, k, v, sequences, scale, tile)[0]
+
+
+def latent_attention(q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
+    return attend_to_latents(q, latents, rank, sequences, scale, latent_tiles(len(q), q.shape[1], rank))
+
+
+def attention_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+) -> Sequence[Tensor]:
+    """FlashAttention takes one size for all, and columns of zeros change nothing."""
+    assert result.log_sum is not None
+    size = max(q.shape[2], v.shape[2])
+    padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, result.values)]
+    grads = _flash_backward([x.contiguous() for x in padded], result.log_sum, sequences, scale)
+    return [each[..., : x.shape[2]] for each, x in zip(grads, (q, k, v), strict=True)]
 
 
 class _Attention(torch.autograd.Function):

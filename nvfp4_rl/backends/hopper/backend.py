@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from nvfp4_rl.backends.hopper.attention import attention
+from nvfp4_rl.backends.hopper.attention import attention, attention_gradients, latent_attention
 from nvfp4_rl.backends.hopper.packed import HummingWeights
-from nvfp4_rl.backends.hopper.tiles import grouped_tile, matmul_tile
+from nvfp4_rl.backends.hopper.tiles import by_head_tile, grouped_tile, matmul_tile
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import ExpertRows, RowWeights, Scaled
 from nvfp4_rl.backends.reference import Reference
@@ -31,6 +31,8 @@ class Hopper(Backend):
     split_heads = staticmethod(rotary.split_heads)
     split_heads_into = staticmethod(rotary.split_heads_into)
     attention = staticmethod(attention)
+    latent_attention = staticmethod(latent_attention)
+    attention_gradients = staticmethod(attention_gradients)
     route = staticmethod(routing.route)
     route_by_sigmoid = staticmethod(route_by_sigmoid)
     swiglu = staticmethod(swiglu)
@@ -47,17 +49,20 @@ class Hopper(Backend):
         product = x @ weight.T if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
         return product if onto is None else onto + product
 
+    def matmul_by_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        return linear.matmul_by_head(x, weights, by_head_tile(len(x)))
+
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         return grad @ weight
 
     def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
         torch.addmm(total, grad.T, x, out_dtype=torch.float32, out=total)
 
-    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
         if not len(x):
             return x.new_empty(0, weights.shape[1])
-        if tile := grouped_tile(len(x), len(weights)):
+        if tile := grouped_tile(usual_rows or len(x), len(weights)):
             return grouped.grouped_matmul(x, weights, offsets, tile)
         return grouped_mm(x, weights.mT, offs=offsets[1:])
 

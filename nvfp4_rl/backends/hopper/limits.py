@@ -1,8 +1,10 @@
 """The models that Hopper's kernels can run. It imports no torch, so that a launcher can ask at once."""
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
+
+LATENT_SCORE_BYTES = 1 << 29  # that latent attention holds at a time
 
 
 def check_rank(rank: int) -> None:
@@ -11,8 +13,7 @@ def check_rank(rank: int) -> None:
 
 
 def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
-    if spec.attention.head_size not in (32, 64, 128):
-        raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {spec.attention.head_size}.")
+    _check_attention(spec.attention)
     for choice in plan.choices.values():
         if choice.weight.kind == "other":
             continue
@@ -23,3 +24,18 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
                 f"{choice.weight.label} is {outputs} x {inputs}, "
                 f"and the GPU's {choice.format} GEMM needs multiples of {output_step} x {input_step}."
             )
+
+
+def _check_attention(attention: GroupedAttention | LatentAttention) -> None:
+    if isinstance(attention, GroupedAttention):
+        if attention.head_size not in (32, 64, 128):
+            raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {attention.head_size}.")
+        return
+    if attention.rotary_size not in (16, 32, 64):
+        raise UserError(f"on a GPU qk_rope_head_dim must be 16, 32 or 64, not {attention.rotary_size}.")
+    if attention.kv_rank % 32:
+        raise UserError(f"on a GPU kv_lora_rank must be a multiple of 32, not {attention.kv_rank}.")
+    sizes = {"qk_nope_head_dim": (attention.plain_size, 192), "v_head_dim": (attention.value_size, 256)}
+    for key, (size, most) in sizes.items():
+        if size % 16 or size > most:
+            raise UserError(f"on a GPU {key} must be a multiple of 16 up to {most}, not {size}.")

@@ -21,7 +21,7 @@ _ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows pe
 
 
 class HummingWeights(PackedWeights):
-    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         if not len(x):
             return x.new_empty(0, self.shape[1])
         from humming.ops import humming_gemm
@@ -29,7 +29,7 @@ class HummingWeights(PackedWeights):
         return humming_gemm(
             layer_config=self._layer.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_schedule(-(-len(x) // self.shape[0]), *self.shape[1:], self.scheme),
+            tuning_config=_schedule(-(-(usual_rows or len(x)) // self.shape[0]), *self.shape[1:], self.scheme),
             inputs=x,
             expert_layout=offsets,
             **self.operands,

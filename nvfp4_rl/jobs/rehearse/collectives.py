@@ -56,7 +56,8 @@ class _Twins(dist.ProcessGroup):
         return _Done()
 
     def alltoall_base(self, output: Tensor, own: Tensor, *_: Any) -> _Done:
-        output.copy_(own)
+        if output.shape == own.shape:  # or else these are weights for absent samplers
+            output.copy_(own)
         return _Done()
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:  # type: ignore[override]

@@ -50,7 +50,8 @@ def rehearse(
             if recipe.sampler_ranks:
                 played = _as_a_sampler_rank(recipe, build_sampler(recipe, spec, plans.sampler, world), sampler_phase)
                 _free_memory()
-                metrics = _train(recipe, spec, world, stand_ins.AbsentSamplers(played, plans.sampler), steps, card)
+                absent = stand_ins.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
+                metrics = _train(recipe, spec, world, absent, steps, card)
             else:
                 sampler = build_sampler(recipe, spec, plans.sampler, world)
                 runner = stand_ins.runner(recipe, sampler)
@@ -83,7 +84,8 @@ def _train(
 def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Trajectory]:
     with sampler.updating(version=0) as model:
         plan = model.blueprint.plan
-        arriving = ((name, empty_parts(choice, plan, model.blueprint)) for name, choice in plan.choices.items())
+        team = recipe.rollout.expert_parallel
+        arriving = ((name, empty_parts(choice, plan, model.blueprint, team)) for name, choice in plan.choices.items())
         load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
         _spread_routing(model)
     logger.info("A sampler rank's rollout")

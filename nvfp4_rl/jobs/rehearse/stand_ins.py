@@ -21,7 +21,7 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
-from nvfp4_rl.rollout.weight_updates import gather_weights, update_sampler
+from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_sampler
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes, Scores
 
@@ -128,14 +128,15 @@ class OneOfManySamplers(_Samplers):
 class AbsentSamplers(_Samplers):
     """With overlap: the weights are gathered for samplers on other ranks, whose episodes were played beforehand."""
 
-    def __init__(self, played: list[Trajectory], plan: PrecisionPlan) -> None:
+    def __init__(self, played: list[Trajectory], plan: PrecisionPlan, team: int) -> None:
         super().__init__()
         self._plan = plan
+        self._team = team
         # Other weights sampled them, so they must not count towards the gap.
         self._played = [replace(trajectory, versions=[-1] * len(trajectory.versions)) for trajectory in played]
 
     def update(self, model: LanguageModel, version: int) -> None:
-        deque(gather_weights(model, self._plan), maxlen=0)
+        deque(gather_on_first_rank(model, self._plan, frozenset(), self._team), maxlen=0)
 
     def wait(self) -> list[Group]:
         return self._answered_with(self._played)

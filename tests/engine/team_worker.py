@@ -1,0 +1,50 @@
+"""One rank of `test_team.py`: sample alone and in a team, and fail if anything differs."""
+
+import json
+import sys
+from contextlib import closing
+from functools import partial
+
+import torch
+
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.engine.requests import Narrowing, Request
+from nvfp4_rl.model.projection import PackedProjection
+from tests.models import DEEPSEEK, QWEN3, adapted_model, random_model, random_tokens, sampler_for
+
+MODELS = [partial(adapted_model, config=QWEN3), partial(random_model, config=DEEPSEEK | {"num_hidden_layers": 2})]
+
+
+def loads(rank):
+    """First one rank decodes while another prefills and is preempted. Then only one has anything to do."""
+    torch.manual_seed(rank)
+    if rank % 2:
+        return [[Request(random_tokens(3), [1], 4, narrowing=Narrowing(top_k=5))], []]
+    return [
+        [Request(random_tokens(60), [1, 2, 3], 8), Request(random_tokens(1), [4, 5], 3)],
+        [Request(random_tokens(5), [6], 3)],
+    ]
+
+
+def sampled(sampler, rank):
+    completions = [each for load in loads(rank) for group in sampler.generate(load) for each in group]
+    return [(each.tokens, each.logprobs, [route.tolist() for route in each.routes]) for each in completions]
+
+
+def experts_held(sampler):
+    projections = [module for weight, module in sampler.model.named_weights() if weight.kind == "routed"]
+    return sum((each.packed if isinstance(each, PackedProjection) else each).shape[0] for each in projections)
+
+
+if __name__ == "__main__":
+    layout, team, device = json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    with start_world(Rendezvous.of_job(), Parallel(**layout), device) as world:
+        for build in MODELS:
+            sampler_of = partial(sampler_for, world, build(world), cache_tokens=320, step_tokens=40, record_routes=True)
+            alone = sampler_of()
+            with closing(sampler_of(team=team)) as together:
+                assert experts_held(together) * team == experts_held(alone)
+                assert sampled(together, world.rank) == sampled(alone, world.rank)
+                assert bool(together._executor._graphs) == (device == "cuda")
+        print("All the same")

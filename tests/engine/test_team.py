@@ -1,0 +1,22 @@
+"""Samplers that share their experts, against samplers that do not: on real processes, over gloo and over NCCL."""
+
+import json
+
+import pytest
+
+from tests import forked
+from tests.processes import python_command, run
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "team"),
+    [(2, {"expert": 2}, 2), (2, {"pipeline": 2}, 2), (4, {"expert": 4}, 2), (4, {"expert": 2}, 4)],
+    ids=["as-the-trainer", "across-stages", "coarser", "finer"],
+)
+def test_tokens_and_logprobs_are_those_of_one_rank_under_unequal_loads(device, ranks, layout, team):
+    arguments = ("-m", "tests.engine.team_worker", json.dumps(layout), team, device)
+    if device.type == "cpu":
+        result = forked.python(*arguments, ranks=ranks)
+    else:
+        result = run(python_command(*arguments, ranks=ranks, device="cuda"))
+    assert "All the same" in result.stdout

@@ -1,0 +1,71 @@
+"""Whole jobs with `rollout.expert_parallel`, over gloo and over NCCL."""
+
+import json
+
+import pytest
+
+from tests import forked
+from tests.processes import ROOT, TINY, python_command, records, run, train, wait_until
+
+TEAM = "rollout.expert_parallel=2"
+# Five problems, so that the ranks' loads differ.
+SAVED = ["eval.prompts=5", "eval.temperature=1", "eval.save_responses=true", "rollout.audit=true"]
+
+
+def run_job(folder, device, ranks, *settings):
+    if device.type == "cuda":
+        train(folder, *SAVED, *settings, "launch.device=cuda", ranks=ranks, device="cuda")
+    else:
+        forked.finish_ranks(forked.start_ranks(ranks, folder, *SAVED, *settings))
+    return min((folder / "responses").iterdir()).read_text()
+
+
+def test_a_team_samples_what_lone_samplers_do_in_turns_and_with_overlap(tmp_path, device):
+    expected = run_job(tmp_path / "alone", device, 1, "steps=1")
+    assert len({json.loads(line)["response"] for line in expected.splitlines()}) == 5
+
+    in_turns = [TEAM, "parallel.expert=2", "rollout.release_memory=true", "steps=2"]
+    assert run_job(tmp_path / "turns", device, 2, *in_turns) == expected
+    rows = records(tmp_path / "turns")
+    assert [row["logprob_gap_max"] for row in rows] == [0, 0]
+    assert rows[0]["reward"] == records(tmp_path / "alone")[0]["reward"]
+
+    overlap = [TEAM, "parallel.expert=2", "rollout.max_staleness=2", "rollout.sampler_ranks=2", "steps=6"]
+    assert run_job(tmp_path / "overlap", device, 4, *overlap) == expected
+    assert {row["logprob_gap_max"] for row in records(tmp_path / "overlap") if row["logprob_gap_tokens"]} == {0}
+
+    # Later tokens are stale and have no gap, so one rank reads the last checkpoint and repeats the last evaluation.
+    last = max((tmp_path / "overlap/responses").iterdir()).read_text()
+    measuring = ["eval", TINY, f"output_dir={tmp_path}/overlap", *SAVED, f"launch.device={device.type}"]
+    run(python_command("-m", "nvfp4_rl", *measuring))
+    (repeated,) = (tmp_path / "overlap/responses").glob("eval-*")
+    assert repeated.read_text() == last != expected
+
+
+@pytest.mark.parametrize("overlap", [[], ["rollout.max_staleness=1"]], ids=["in-turns", "overlap"])
+def test_a_failure_on_one_member_ends_the_job_with_its_cause(tmp_path, overlap):
+    settings = [TEAM, f"data.reward={ROOT}/tests/rewards.py:broken", "eval.prompts=1", *overlap]
+    first, *_ = forked.finish_ranks(forked.start_ranks(4, tmp_path, *settings), check=False)
+    assert (first.returncode, "this reward is broken" in first.stdout) == (2, True)
+
+
+def test_a_signal_to_one_member_saves_the_run(tmp_path):
+    ranks = forked.start_ranks(2, tmp_path, TEAM, "steps=10000")
+    wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and records(tmp_path))
+    ranks[1].process.terminate()
+    assert "All completed steps are saved" in forked.finish_ranks(ranks, check=False)[0].stdout
+    assert (tmp_path / f"checkpoints/step_{len(records(tmp_path)):08}").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (f"{TEAM} launch.processes=3", "must divide the number of ranks that sample, 3"),
+        (f"{TEAM} launch.processes=2 rollout.max_staleness=1", "must divide the number of ranks that sample, 1"),
+        ("launch.processes=3 rollout.expert_parallel=3", "must divide the model's"),
+        (f"{TEAM} launch.processes=2 rollout.exact=false precision.activation_scale=tensor", "needs activation_scale"),
+    ],
+)
+def test_a_team_that_cannot_be_is_refused(settings, message):
+    result = forked.nvfp4_rl("plan", TINY, *settings.split(), check=False)
+    assert (result.returncode, f"rollout.expert_parallel: {message}" in result.stdout) == (2, True), result.stdout
