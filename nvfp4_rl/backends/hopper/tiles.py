@@ -23,9 +23,8 @@ _MIXING_TILES = [
     MatmulTile(rows=128, columns=256, depth=64, warps=8, buffers=3),
     MatmulTile(rows=64, columns=256, depth=64, warps=4, buffers=3),
     MatmulTile(rows=64, columns=128, depth=64, warps=4, buffers=4),
-    MatmulTile(rows=16, columns=256, depth=64, warps=4, buffers=4),
-    MatmulTile(rows=16, columns=128, depth=128, warps=4, buffers=4),
-    MatmulTile(rows=16, columns=32, depth=128, warps=2, buffers=5),
+    MatmulTile(rows=16, columns=128, depth=64, warps=4, buffers=5),
+    MatmulTile(rows=16, columns=32, depth=64, warps=2, buffers=9),
 ]
 _BUSY_PROGRAMS = 120
 

@@ -29,7 +29,7 @@ _UNSPECIALIZED = {
 
 class LatentTiles(NamedTuple):
     scoring: MatmulTile  # its columns are keys
-    mixing: MatmulTile  # its depth is keys
+    mixing: MatmulTile  # its depth is a page of keys
     score_bytes: int  # held at a time
 
 
@@ -77,7 +77,6 @@ def attend_to_latents(
             RANK=rank,
             ROWS=mixing.rows,
             COLUMNS=mixing.columns,
-            KEYS=mixing.depth,
             BUFFERS=mixing.buffers,
             num_warps=mixing.warps,
             **common,
@@ -111,9 +110,13 @@ def _scoring_kernel(
         return
     key = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)  # spare rows repeat the last head
-    slots = _slots(key, query, seen, pages_ptr, tl.load(sequence_ptr + query) * pages_stride)
+    read = tl.minimum(key, seen - 1)
+    if pages_ptr is None:
+        slots = query + 1 - seen + read
+    else:
+        slots = tl.load(pages_ptr + tl.load(sequence_ptr + query) * pages_stride + read // _PAGE) * _PAGE + read % _PAGE
     q_rows = q_ptr + (query.to(tl.int64) * HEADS + head) * SIZE
-    scores = row_products(q_rows, latents_ptr + slots * SIZE, SIZE, DEPTH) * scale
+    scores = row_products(q_rows, latents_ptr + slots.to(tl.int64) * SIZE, SIZE, DEPTH) * scale
     scores = tl.where(key < seen, scores, -float("inf"))
     tl.store(scores_ptr + (tl.program_id(2) * HEADS + head)[:, None] * keys + key, scores)
     tl.atomic_max(highest_ptr + query * HEADS + head, tl.max(scores, 1), sem="relaxed")  # the same in any order
@@ -137,25 +140,28 @@ def _mixing_kernel(
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    KEYS: tl.constexpr,
     BUFFERS: tl.constexpr,
 ) -> None:
     """The tensor cores sum the denominator too, since the order of `tl.sum` would depend on the tile."""
     await_inputs()
     query = first + tl.program_id(2)
     seen = tl.load(seen_ptr + query)
+    first_slot = query + 1 - seen  # without pages
     first_page = tl.load(sequence_ptr + query) * pages_stride
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
     row = query.to(tl.int64) * HEADS + head
     highest = tl.load(highest_ptr + row)
     score_rows = scores_ptr + (tl.program_id(2) * HEADS + head)[:, None] * keys
-    ones = tl.full((KEYS, 16), 1.0, latents_ptr.dtype.element_ty)
+    ones = tl.full((_PAGE, 16), 1.0, latents_ptr.dtype.element_ty)
     weighted = tl.zeros((ROWS, COLUMNS), tl.float32)
     total = tl.zeros((ROWS, 16), tl.float32)
-    for start in tl.range(0, seen, KEYS, num_stages=BUFFERS):
-        key = start + tl.arange(0, KEYS)
-        values = tl.load(latents_ptr + _slots(key, query, seen, pages_ptr, first_page)[:, None] * SIZE + column)
+    place = tl.arange(0, _PAGE)
+    for page in tl.range(0, tl.cdiv(seen, _PAGE), num_stages=BUFFERS):
+        slot = first_slot + page * _PAGE if pages_ptr is None else tl.load(pages_ptr + first_page + page) * _PAGE
+        key = page * _PAGE + place
+        tile = latents_ptr + slot.to(tl.int64) * SIZE + (place[:, None] * SIZE + column)
+        values = tl.load(tile, (key < seen)[:, None], 0.0)
         weights = tl.exp2(tl.load(score_rows + key) - highest[:, None]).to(values.dtype)
         weighted = tl.dot(weights, values, weighted)
         total = tl.dot(weights, ones, total)
@@ -163,14 +169,3 @@ def _mixing_kernel(
     tl.store(out_ptr + row[:, None] * RANK + column, weighted * tl.div_rn(1.0, denominator)[:, None])
     if tl.program_id(0) == 0:
         tl.store(log_sum_ptr + row, (highest + tl.log2(denominator)) * _LN_2)
-
-
-@triton.jit
-def _slots(key: tl.tensor, query: tl.tensor, seen: tl.tensor, pages_ptr: tl.tensor, first_page: tl.tensor) -> tl.tensor:
-    """A key that the query cannot see gets no weight, and is read from the last one that it can."""
-    key = tl.minimum(key, seen - 1)
-    if pages_ptr is None:
-        slots = query + 1 - seen + key
-    else:
-        slots = tl.load(pages_ptr + first_page + key // _PAGE) * _PAGE + key % _PAGE
-    return slots.to(tl.int64)
