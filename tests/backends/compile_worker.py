@@ -131,11 +131,11 @@ def expert_kernels():
     HOPPER.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), layout.offsets)
 
 
-def packed_gemms(scheme, row_counts):
+def packed_gemms(scheme, row_counts, experts=2):
     """Each count of rows for one expert has a schedule of its own."""
-    weights = HOPPER.packed_weights((1, HIDDEN, EXPERT_SIZE), scheme)
+    weights = HOPPER.packed_weights((experts, HIDDEN, EXPERT_SIZE), scheme)
     for rows in row_counts:
-        weights(bf16(rows, EXPERT_SIZE), int32(0, rows))
+        weights(bf16(experts * rows, EXPERT_SIZE), int32(*range(0, experts * rows + 1, rows)))
 
 
 if __name__ == "__main__":
@@ -148,6 +148,7 @@ if __name__ == "__main__":
     token_kernels()
     expert_kernels()
     packed_gemms(SCHEMES[0], (4, 12, 24, 128, 512))
+    packed_gemms(SCHEMES[0], (4,), experts=1)
     packed_gemms(SCHEMES[1], (4, 512))
     counts = {name: len(cubins) for name, cubins in humming_kernels.items()}
     Path(sys.argv[1]).write_text(json.dumps({"triton": triton_kernels, "humming": counts}))

@@ -19,4 +19,4 @@ def test_every_kernel_compiles_for_hopper_without_a_cuda_toolkit(tmp_path):
     compiled = json.loads((tmp_path / "out.json").read_text())
     assert set(compiled["triton"]) == set(launched_triton_kernels())
     assert all(compiled["triton"].values())
-    assert compiled["humming"] == {"HummingKernel": 7, "RepackWeightKernel": 2}
+    assert compiled["humming"] == {"HummingKernel": 8, "RepackWeightKernel": 2}

@@ -74,7 +74,7 @@ def test_both_kernels_for_bf16_experts_give_the_same_bits(hopper, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128), (4, 128, 192), (1, 576, 1536)], ids=str
+    "shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128), (4, 128, 192), (1, 576, 1536), (1, 4096, 1024)], ids=str
 )
 def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, scheme, shape):
     experts, outputs, inputs = shape

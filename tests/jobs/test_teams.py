@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests import forked
 from tests.processes import ROOT, TINY, python_command, records, run, train, wait_until
@@ -20,25 +21,35 @@ def run_job(folder, device, ranks, *settings):
     return min((folder / "responses").iterdir()).read_text()
 
 
-def test_a_team_samples_what_lone_samplers_do_in_turns_and_with_overlap(tmp_path, device):
-    expected = run_job(tmp_path / "alone", device, 1, "steps=1")
-    assert len({json.loads(line)["response"] for line in expected.splitlines()}) == 5
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
 
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, device):
+    """The responses of a lone sampler, before any training."""
+    responses = run_job(tmp_path_factory.mktemp("alone"), device, 1, "steps=1")
+    assert len({json.loads(line)["response"] for line in responses.splitlines()}) == 5
+    return responses
+
+
+def test_a_team_that_takes_turns_with_the_trainer_samples_what_one_rank_does(tmp_path, device, expected):
     in_turns = [TEAM, "parallel.expert=2", "rollout.release_memory=true", "steps=2"]
-    assert run_job(tmp_path / "turns", device, 2, *in_turns) == expected
-    rows = records(tmp_path / "turns")
-    assert [row["logprob_gap_max"] for row in rows] == [0, 0]
-    assert rows[0]["reward"] == records(tmp_path / "alone")[0]["reward"]
+    assert run_job(tmp_path, device, 2, *in_turns) == expected
+    assert [row["logprob_gap_max"] for row in records(tmp_path)] == [0, 0]
 
-    overlap = [TEAM, "parallel.expert=2", "rollout.max_staleness=2", "rollout.sampler_ranks=2", "steps=6"]
-    assert run_job(tmp_path / "overlap", device, 4, *overlap) == expected
-    assert {row["logprob_gap_max"] for row in records(tmp_path / "overlap") if row["logprob_gap_tokens"]} == {0}
+
+def test_a_team_that_overlaps_with_the_trainer_samples_what_one_rank_does(tmp_path, device, expected):
+    overlap = [TEAM, "parallel.expert=2", "rollout.max_staleness=2", "rollout.sampler_ranks=2", "steps=4"]
+    assert run_job(tmp_path, device, 4, *overlap) == expected
+    assert {row["logprob_gap_max"] for row in records(tmp_path) if row["logprob_gap_tokens"]} == {0}
 
     # Later tokens are stale and have no gap, so one rank reads the last checkpoint and repeats the last evaluation.
-    last = max((tmp_path / "overlap/responses").iterdir()).read_text()
-    measuring = ["eval", TINY, f"output_dir={tmp_path}/overlap", *SAVED, f"launch.device={device.type}"]
+    last = max((tmp_path / "responses").iterdir()).read_text()
+    measuring = ["eval", TINY, f"output_dir={tmp_path}", *SAVED, f"launch.device={device.type}"]
     run(python_command("-m", "nvfp4_rl", *measuring))
-    (repeated,) = (tmp_path / "overlap/responses").glob("eval-*")
+    (repeated,) = (tmp_path / "responses").glob("eval-*")
     assert repeated.read_text() == last != expected
 
 

@@ -18,6 +18,7 @@ from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 
 _COMPUTE = json.dumps({"gemm_type": "grouped_contiguous", "use_batch_invariant": True})
 _ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows per expert on average, tile)
+_LONE_OUTPUTS = 264 * 128  # of all programs that the card runs at once
 
 
 class HummingWeights(PackedWeights):
@@ -29,7 +30,7 @@ class HummingWeights(PackedWeights):
         return humming_gemm(
             layer_config=self._layer.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_schedule(-(-(usual_rows or len(x)) // self.shape[0]), *self.shape[1:], self.scheme),
+            tuning_config=_schedule(-(-(usual_rows or len(x)) // self.shape[0]), self.shape, self.scheme),
             inputs=x,
             expert_layout=offsets,
             **self.operands,
@@ -70,8 +71,9 @@ def _humming_config(shape: tuple[int, int, int], nvfp4: bool) -> Any:
 
 
 @cache
-def _schedule(rows_per_expert: int, outputs: int, inputs: int, scheme: Scheme) -> str:
+def _schedule(rows_per_expert: int, shape: tuple[int, int, int], scheme: Scheme) -> str:
     """Choose tiles. No schedule splits the inner dimension, so all of them give the same bits."""
+    experts, outputs, inputs = shape
     largest = 176 if isinstance(scheme, NVFP4Scheme) else 128  # what fits in shared memory
     rows = next((tile for most, tile in _ROW_TILES if rows_per_expert <= most), largest)
     columns = 128 if rows <= 16 or outputs % 256 else 256
@@ -82,6 +84,10 @@ def _schedule(rows_per_expert: int, outputs: int, inputs: int, scheme: Scheme) -
         "num_stages": 4,
         "use_pdl": True,
     }
+    is_lone = experts == 1 and isinstance(scheme, NVFP4Scheme) and inputs % 128 == 0
+    if is_lone and -(-rows_per_expert // 16) * outputs <= _LONE_OUTPUTS:  # too few programs to hide any latency
+        deep = {"block_shape": (16, 128, 128), "warp_shape": (16, 32, 128), "num_ctas_per_sm": 2}
+        return json.dumps(tiles | {"mma_type": "mma"} | deep)
     if rows == 8 and isinstance(scheme, NVFP4Scheme):  # decoding, which only waits for the weights
         short_rows = {"block_shape": (8, 128, 128), "warp_shape": (8, 32, 128), "num_stages": 3, "num_ctas_per_sm": 5}
         long_rows = {"num_stages": 8, "num_ctas_per_sm": 4}
