@@ -10,9 +10,21 @@ if TYPE_CHECKING:
     from nvfp4_rl.envs.environments import Episode, Turn
     from nvfp4_rl.envs.math.grading import math_reward
     from nvfp4_rl.envs.problem import Message, Problem, Reply, ToolCall
+    from nvfp4_rl.quant.fake import fake_quantize
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
 
-__all__ = ["Episode", "Message", "NVFP4Tensor", "Problem", "Reply", "ToolCall", "Turn", "math_reward", "quantize"]
+__all__ = [
+    "Episode",
+    "Message",
+    "NVFP4Tensor",
+    "Problem",
+    "Reply",
+    "ToolCall",
+    "Turn",
+    "fake_quantize",
+    "math_reward",
+    "quantize",
+]
 
 _HOMES = {
     "Message": "envs.problem",
@@ -23,6 +35,7 @@ _HOMES = {
     "Turn": "envs.environments",
     "NVFP4Tensor": "quant.nvfp4",
     "quantize": "quant.nvfp4",
+    "fake_quantize": "quant.fake",
     "math_reward": "envs.math.grading",
 }
 

@@ -1,17 +1,34 @@
-"""The two NVFP4 checkpoint layouts, and what serving engines make of them."""
+"""The two NVFP4 checkpoint layouts."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.quant.minifloat import divide, encode_scale
 from nvfp4_rl.quant.nvfp4 import BLOCK
+
+
+class Layout(NamedTuple):
+    """The names of a matrix's tensors, beside its `weight_scale`."""
+
+    codes: str
+    factor: str
+    input_factor: str
+    factor_shape: tuple[int, ...]
+    factor_encodes: bool  # or else it decodes
+
+
+LAYOUTS = {
+    "modelopt": Layout("weight", "weight_scale_2", "input_scale", (), factor_encodes=False),
+    "compressed-tensors": Layout(
+        "weight_packed", "weight_global_scale", "input_global_scale", (1,), factor_encodes=True
+    ),
+}
 
 
 def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None:
@@ -35,16 +52,15 @@ def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None
 
 
 def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: float) -> dict[str, Tensor]:
-    """Return one matrix's tensors. One layout stores the factor that encodes, the other its inverse."""
+    """Return one matrix's tensors. The activations' factor is a placeholder, since each token has its own."""
+    names = LAYOUTS[layout]
     gain = encode_scale(amax, peak)
-    if layout == "modelopt":
-        inverse = divide(1.0, gain, gain.device)
-        return {"weight": codes, "weight_scale": scales, "weight_scale_2": inverse, "input_scale": torch.tensor(1.0)}
+    factor = gain if names.factor_encodes else divide(1.0, gain, gain.device)
     return {
-        "weight_packed": codes,
+        names.codes: codes,
         "weight_scale": scales,
-        "weight_global_scale": gain[None],
-        "input_global_scale": torch.ones(1),
+        names.factor: factor.reshape(names.factor_shape),
+        names.input_factor: torch.ones(names.factor_shape),
     }
 
 
@@ -76,31 +92,3 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> di
         "config_groups": {"experts": group},
         "ignore": ignore,
     }
-
-
-def serving_advice(layout: str, precision: Precision, folder: str) -> str:
-    """`folder` must be quoted for a shell."""
-    lines = [
-        "Per-token activation scales are a launch option, and need Blackwell. Without it the policy is another one.",
-        f"  vllm serve {folder} --quantization-config.moe.activation=nvfp4_per_token",
-    ]
-    four_over_six = precision.four_over_six != "none"
-    if layout == "modelopt":
-        variables = ["SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION=1", "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH=1"]
-        if four_over_six:
-            variables += [
-                "FLASHINFER_NVFP4_4OVER6=1",
-                f"FLASHINFER_NVFP4_4OVER6_ERR_MODE={precision.four_over_six.upper()}",
-            ]
-            if precision.bound.activations == 256:
-                variables.append("FLASHINFER_NVFP4_4OVER6_E4M3_USE_256=1")
-        server = f"python -m sglang.launch_server --model-path {folder} --moe-runner-backend flashinfer_trtllm_routed"
-        lines.append(f"  {' '.join(variables)} {server}")
-    else:
-        lines.append("Warning: SGLang has per-token scales only for --format modelopt.")
-    if four_over_six:
-        lines.append(
-            "Warning: vLLM fixes the activation bound at 448 and has no four-over-six setting, and this policy "
-            f"uses {precision.four_over_six} with bound {precision.bound.activations}. Its activations will differ."
-        )
-    return "\n".join(lines)

@@ -65,7 +65,7 @@ def load_huggingface(model: LanguageModel, folder: Path) -> None:
     with ExitStack() as files:
         stored, naming = _checked_tensors(model.blueprint.spec, folder, files)
         for weight, module in model.named_weights():
-            _read_into(module.weight, weight, model.local_experts(), stored, naming)
+            read_into(module.weight, weight, model.local_experts(), stored, naming)
 
 
 @contextmanager
@@ -76,13 +76,13 @@ def huggingface_reader(folder: Path, spec: ModelSpec) -> Iterator[Callable[[Weig
 
         def read(weight: Weight) -> Tensor:
             whole = torch.empty(weight.shape, dtype=torch.float32 if weight.is_choice_bias else torch.bfloat16)
-            _read_into(whole, weight, range(spec.ffn.experts), stored, naming)
+            read_into(whole, weight, range(spec.ffn.experts), stored, naming)
             return whole
 
         yield read
 
 
-def _read_into(target: Tensor, weight: Weight, experts: range, stored: dict[str, Any], naming: Naming) -> None:
+def read_into(target: Tensor, weight: Weight, experts: range, stored: dict[str, Any], naming: Naming) -> None:
     def matrix(expert: int = 0) -> Tensor:
         return _fuse(weight.source, [stored[name][:] for name in naming.parts(weight, expert)])
 

@@ -16,7 +16,7 @@ _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
 _SCALES = "_scale_inv"  # the ending of a block-FP8 matrix's factors, which decode it
 
 
-def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+def open_undecoded(folder: Path, files: ExitStack) -> dict[str, Any]:
     """Each has `get_shape`, and is read by slicing it."""
     tensors: dict[str, Any] = {}
     for path in sorted(folder.glob("model*.safetensors")):
@@ -30,6 +30,12 @@ def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
         tensors |= {name: file.get_slice(name) for name in names}
     if not tensors:
         raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
+    return tensors
+
+
+def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
+    """The same, with only floating-point values."""
+    tensors = open_undecoded(folder, files)
     encoded = [name for name, tensor in tensors.items() if tensor.get_dtype() not in _PLAIN_TYPES]
     block = _block_size(folder) if encoded else None
     for name in encoded:

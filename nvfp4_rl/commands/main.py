@@ -146,7 +146,9 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
     return recipe
 
 
-def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) -> tuple["Recipe", "ModelSpec", str]:
+def _recipe_on_this_rank(
+    arguments: argparse.Namespace, training: bool = False, takes_exports: bool = False
+) -> tuple["Recipe", "ModelSpec", str]:
     """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
@@ -168,7 +170,7 @@ def _recipe_on_this_rank(arguments: argparse.Namespace, training: bool = False) 
         from nvfp4_rl.jobs.inputs import with_commits
 
         recipe = with_commits(recipe)
-    spec = check_recipe(recipe)
+    spec = check_recipe(recipe, takes_exports)
     recipe = with_settled_date(with_settled_layout(recipe, spec))
     check_machine(recipe, spec, training)
     if training:
@@ -191,7 +193,7 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
 
 def _eval(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = _recipe_on_this_rank(arguments)
+    recipe, spec, device_type = _recipe_on_this_rank(arguments, takes_exports=True)
     from nvfp4_rl.jobs.evaluate import evaluate
 
     metrics = evaluate(recipe, spec, device_type)

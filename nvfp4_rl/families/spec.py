@@ -146,6 +146,12 @@ class ModelSpec:
     config: dict[str, Any] = field(default_factory=dict, compare=False)  # `config.json` as it was given
 
     @property
+    def quantized_as(self) -> str | None:
+        """The method that the checkpoint names, unless it is one that loading decodes."""
+        quantization = self.config.get("quantization_config")
+        return str(quantization.get("quant_method")) if isinstance(quantization, dict) else quantization
+
+    @property
     def attention(self) -> GroupedAttention | LatentAttention:
         """That of every layer."""
         return self.layers[0].attention

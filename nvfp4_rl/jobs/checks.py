@@ -17,9 +17,9 @@ from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
 logger = logging.getLogger(__name__)
 
 
-def check_recipe(recipe: Recipe) -> ModelSpec:
+def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
     spec = checked_spec(recipe)
-    check_model(recipe, spec)
+    check_model(recipe, spec, takes_exports)
     return spec
 
 
@@ -166,11 +166,13 @@ def _check_spec(recipe: Recipe) -> None:
         raise recipe.error("trainer.spec", str(error)) from None
 
 
-def check_model(recipe: Recipe, spec: ModelSpec) -> None:
-    """Whether the recipe can train this model."""
-    if "quantization_config" in spec.config:
+def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) -> None:
+    """Whether the recipe can run this model. Only evaluation `takes_exports` in NVFP4."""
+    if spec.quantized_as and not (takes_exports and spec.quantized_as in ("modelopt", "compressed-tensors")):
         problem = "this checkpoint is already quantized. Training needs the BF16 original, or block FP8."
         raise recipe.error("model.path", problem)
+    if spec.quantized_as and recipe.lora.rank:
+        raise recipe.error("lora.rank", "an NVFP4 export has its adapter merged. Set it to 0.")
     if recipe.trainer.spec == "transformer_engine":
         if spec.family != "qwen3_moe":
             raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")

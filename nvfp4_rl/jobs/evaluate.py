@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.checkpoint.adapters import load_adapters
+from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
-from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
 from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses
+from nvfp4_rl.rollout.weight_updates import load_weights
 
 logger = logging.getLogger(__name__)
 
@@ -34,19 +37,14 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
         task = task_to_measure(recipe, chat, saved)
-        plans = precision_plans(recipe, spec)
-        blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
-        if saved and plans.adapters:
-            if (base := base_folder(recipe, saved)) and not base.is_dir():
-                raise recipe.error("output_dir", f"the adapter's base was in {base}, which is gone.")
-            policy = build_model(recipe, blueprint, world, base)
-            checked_base(policy, world, saved)
-            load_adapters(policy, weights, world)
-        else:
-            policy = build_model(recipe, blueprint, world, weights)
-        runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
+        sampler = build_sampler(recipe, spec, precision_plans(recipe, spec).sampler, world)
+        runner = build_runner(recipe, sampler, chat)
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
-        samplers.update(freeze(policy), version=0)
+        if spec.quantized_as:
+            with sampler.updating(version=0) as model:
+                load_weights(model, read_nvfp4_export(weights, model))
+        else:
+            samplers.update(_policy(recipe, spec, world, saved, weights), version=0)
         with raising_failures(), closing(samplers):
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
@@ -57,6 +55,19 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
             write_records(file, responses)
             result["responses"] = str(file)
         return result
+
+
+def _policy(recipe: Recipe, spec: ModelSpec, world: World, saved: Saved | None, weights: Path) -> LanguageModel:
+    plans = precision_plans(recipe, spec)
+    blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
+    if not (saved and plans.adapters):
+        return freeze(build_model(recipe, blueprint, world, weights))
+    if (base := base_folder(recipe, saved)) and not base.is_dir():
+        raise recipe.error("output_dir", f"the adapter's base was in {base}, which is gone.")
+    policy = build_model(recipe, blueprint, world, base)
+    checked_base(policy, world, saved)
+    load_adapters(policy, weights, world)
+    return freeze(policy)
 
 
 def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
@@ -78,7 +89,7 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> 
         weights: Path | None = saved.weights
     else:
         pretrained = Path(recipe.output_dir, "pretrained")
-        weights = pretrained if pretrained.exists() else model_folder(recipe)
+        weights = pretrained if pretrained.exists() and not spec.quantized_as else model_folder(recipe)
     if weights is None:
         raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
     logger.info(f"Measuring {weights}")

@@ -1,12 +1,12 @@
 """`export`: a run's newest weights, for serving."""
 
-import shlex
 from pathlib import Path
 
 from nvfp4_rl.checkpoint import export_formats, peft
 from nvfp4_rl.checkpoint.export import exporting, write_model
 from nvfp4_rl.checkpoint.policy import merging_reader, plain_reader
 from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.checkpoint.serving import serving_advice
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.registry import describe
@@ -46,7 +46,7 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
             write_model(saved.weights, folder, read, spec, plan, layout)
 
     if layout not in ("bf16", "peft"):
-        return f"{done}\n{export_formats.serving_advice(layout, plan.precision, shlex.quote(str(target)))}"
+        return f"{done}\n{serving_advice(layout, plan.precision, target)}"
     return done + unquantized if plan.quantized else done
 
 

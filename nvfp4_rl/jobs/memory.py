@@ -78,7 +78,8 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     runtime = {"cuda": _CUDA_BYTES, "nccl": NCCL_BYTES if recipe.launch.world_size > 1 else 0} if on_gpu else {}
     sampling = sum(sampler.values())
     if not training:
-        peak = trainer["weights"] + sampling + sum(runtime.values())
+        originals = 0 if spec.quantized_as else trainer["weights"]  # an export goes straight into the sampler
+        peak = originals + sampling + sum(runtime.values())
         return Memory(trainer, sampler, runtime, peak, _PROCESS_BYTES + base, base)
 
     trainings = [rl]

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,11 +8,16 @@ from safetensors.torch import load_file
 
 from nvfp4_rl import quantize
 from nvfp4_rl.checkpoint import export_formats
+from nvfp4_rl.checkpoint.huggingface import load_huggingface
+from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
+from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.jobs.export import export
+from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import resolve
+from nvfp4_rl.rollout.weight_updates import gather_weights
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import (
@@ -24,6 +30,7 @@ from tests.models import (
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
+    blueprint_for,
     random_tokens,
     reference_model,
 )
@@ -121,10 +128,49 @@ def test_compressed_tensors_decodes_our_values_and_ignores_the_right_modules(qwe
             assert ignored == (tensor.dtype == torch.bfloat16), name
 
 
-def test_the_command_says_how_to_serve(qwen3):
-    assert "--quantization-config.moe.activation=nvfp4_per_token" in qwen3[1]
-    assert "FLASHINFER_NVFP4_4OVER6_E4M3_USE_256=1 python -m sglang" in qwen3[1]
-    assert "vLLM fixes the activation bound at 448" in qwen3[1]
+def test_the_command_says_how_to_serve_each_format(qwen3):
+    _, _, modelopt, compressed = qwen3[1].split("Wrote step")
+    assert "--quantization-config.moe.activation=nvfp4_per_token" in modelopt
+    assert "FLASHINFER_NVFP4_4OVER6_E4M3_USE_256=1 python -m sglang" in modelopt
+    assert "vLLM fixes the activation bound at 448" in modelopt
+    assert "nvfp4_per_token" not in compressed  # vLLM would ignore it
+    assert f"vllm serve {qwen3[0]}/compressed-tensors --generation-config vllm\n" in compressed
+    assert "Warning: transformers" in compressed
+
+
+def test_the_warning_about_transformers_is_still_needed(qwen3):
+    pytest.importorskip("compressed_tensors")
+    with pytest.raises(RuntimeError, match="automatic conversion of the weights"):
+        transformers.AutoModelForCausalLM.from_pretrained(qwen3[0] / "compressed-tensors")
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
+def test_a_sampler_reads_back_the_very_bytes_that_were_trained(world, qwen3, layout):
+    precision = load_recipe(TINY).precision
+    trained = LanguageModel(blueprint_for(world, QWEN3 | {"vocab_size": 257}, precision), world.pg_collection)
+    load_huggingface(trained, qwen3[0] / "original")
+    config = json.loads((qwen3[0] / layout / "config.json").read_text())
+    sampler = LanguageModel(blueprint_for(world, config, precision, packed_only=True), world.alone)
+    actual = dict(read_nvfp4_export(qwen3[0] / layout, sampler))
+    for name, parts in gather_weights(trained, trained.blueprint.plan):
+        for part, expected in zip(actual[name], parts, strict=True):
+            assert_same_bits(part, expected)
+
+
+def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precision(qwen3, tmp_path):
+    folder = qwen3[0]
+
+    def measured(*settings, check=True):
+        saving = ["eval.temperature=1", "eval.save_responses=true"]
+        return forked.nvfp4_rl("eval", folder / "recipe.yaml", *saving, *settings, check=check).stdout
+
+    def responses(*settings):
+        return Path(json.loads(measured(*settings).splitlines()[-1])["responses"]).read_text()
+
+    export = [f"model.path={folder}/modelopt", f"output_dir={tmp_path}"]
+    assert responses(*export) == responses(f"model.path={folder}/original", f"output_dir={folder}/run")
+    refusal = measured(*export, "precision.overrides=[]", check=False)
+    assert "gives model.layers.1.mlp.experts.0.gate_proj the format nvfp4" in refusal
 
 
 def test_an_existing_folder_is_left_alone(qwen3):
