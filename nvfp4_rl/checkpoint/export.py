@@ -19,6 +19,7 @@ from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.reading import without_withdrawn
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
@@ -111,8 +112,9 @@ def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tens
 def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, Any] | None) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | spec.config
-    config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | without_withdrawn(spec.config)
+    config.pop("auto_map", None)  # it names code, which is not copied
+    config |= {"model_type": spec.family, "dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if spec.spelling.has_drafting_layers:
         config |= {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}  # engines read one, transformers both
     _write_json(

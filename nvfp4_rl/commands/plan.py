@@ -42,7 +42,8 @@ def _checked_resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
         check_model(recipe, spec)
         return _resources(with_settled_layout(recipe, spec), spec)
     except UserError as error:
-        if spec.family != "deepseek_v3":  # released scripts plan its precision with any recipe
+        # Released scripts plan this family's precision with any recipe, and none of theirs can have a team.
+        if spec.family != "deepseek_v3" or recipe.rollout.expert_parallel > 1:
             raise
         return {"memory_gib": None, "refusal": str(error)}
 

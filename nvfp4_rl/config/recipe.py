@@ -126,7 +126,7 @@ class Rollout(Section):
     max_in_flight: Positive | None = None
     """With overlap, how many prompts may be started and not yet trained on. The default is twice `prompts`."""
     expert_parallel: Positive = 1
-    """Neighbouring samplers that share each layer's experts and step together. It changes no token."""
+    """Neighbouring samplers that share each layer's experts and step together. With `exact` it changes no token."""
     max_batch: Positive = 256
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None
@@ -257,6 +257,11 @@ class Recipe(Section):
         """Whether it reads the trainer's own tensors. They are whole only on a lone rank."""
         same_policy = self.rollout.precision in (None, self.precision)
         return bool(self.lora.rank) and self.launch.world_size == 1 and same_policy
+
+    @property
+    def scales_activations_by_tensor(self) -> bool:
+        """In either policy: `sensitivity` samples with the trainer's."""
+        return any(each and each.activation_scale == "tensor" for each in (self.precision, self.rollout.precision))
 
     @property
     def prompts_per_sampler(self) -> int:

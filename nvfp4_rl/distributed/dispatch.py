@@ -68,7 +68,7 @@ class FixedDispatch(Dispatch):
     """For decoding, with as many tokens on every rank. No size depends on the routing, so a CUDA graph can hold it.
 
     Every rank gets all tokens, and has a row for each of their choices. Rows of other ranks' experts come last. They
-    are not computed, and what returns of them is not read.
+    are not computed, and what returns of them is not read. It makes its own plan, sends only BF16, and has no backward.
     """
 
     def __init__(self, backend: Backend, chosen: Tensor, experts: int, group: Any) -> None:

@@ -26,6 +26,7 @@ class World:
     device: torch.device
     pg_collection: Any  # Megatron's process groups, for the trainer
     alone: Any  # the same with this rank as the only member
+    timeout: timedelta
 
     @property
     def rank(self) -> int:
@@ -42,7 +43,9 @@ class World:
         if self.size % size:
             raise SettingError("rollout.expert_parallel", f"must divide this command's {self.size} ranks.")
         experts = self.pg_collection.ep  # each further group costs NCCL's buffers
-        return _sampler_groups(self.alone.tp, experts if experts.size() == size else dist.new_subgroups(size)[0])
+        if experts.size() != size:
+            experts, _ = dist.new_subgroups(size, timeout=self.timeout)
+        return _sampler_groups(self.alone.tp, experts)
 
     def gather[T](self, items: list[T]) -> list[T]:
         """Return every rank's items on every rank, in the order of the ranks."""
@@ -121,7 +124,7 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
     )
     pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     own = pg_collection.tp  # tensor parallelism is always 1
-    yield World(device, pg_collection, _sampler_groups(own, experts=own))
+    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout)
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -58,7 +58,7 @@ class Executor:
         if step.copies:
             self._copy_pages(*map(list, zip(*step.copies, strict=True)))
         tokens = None if after is None else after.outputs.drawn[0, : len(work)]
-        only_decodes = (agreed or step).only_decodes
+        only_decodes = agreed.only_decodes if agreed else step.only_decodes
         rows = agreed.most_tokens if agreed and only_decodes else max(len(work), 1)
         if self._graph_pool is not None and only_decodes:
             inputs, outputs = self._replay_graph(_graph_size(rows), work, tokens)

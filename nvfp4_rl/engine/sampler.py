@@ -93,7 +93,8 @@ class Sampler:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
         if self.has_team:  # agreeing waits for the device, so nothing can run ahead
             step = self.scheduler.schedule(self.limits.step_tokens)
-            current = self._executor.launch(step, agreed=agree(self._team, self.device, step, waits=False))
+            agreed = agree(self._team, self.device, step, waits=False)
+            current = self._executor.launch(step, agreed=agreed)
         else:
             current = self._ahead or self._executor.launch(self.scheduler.schedule(self.limits.step_tokens))
             following = self.scheduler.schedule_ahead(current.work) if self.runs_ahead else None
@@ -111,7 +112,7 @@ class Sampler:
 
     def wait_for_team(self) -> None:
         """Help until all members have called this. Sequences that are under way stay as they are."""
-        while self.has_team and not self._lend_experts(waits=True).is_last:
+        while self.has_team and not self._lend_experts(waits=True).all_wait:
             pass
 
     def close(self) -> None:

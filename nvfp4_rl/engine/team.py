@@ -11,7 +11,7 @@ from nvfp4_rl.engine.scheduler import Step
 class Round(NamedTuple):
     most_tokens: int  # on any one rank
     only_decodes: bool
-    is_last: bool  # all of them wait for the others
+    all_wait: bool  # for the others, which ends the waiting
 
 
 def agree(group: Any, device: torch.device, step: Step, waits: bool) -> Round:

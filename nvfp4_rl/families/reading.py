@@ -48,18 +48,22 @@ def declared_keys(model_type: str) -> set[str]:
     return {field.name for field in fields(config_class)} | set(config_class.attribute_map)
 
 
+def without_withdrawn(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In YAML, null also serves to take a key back."""
+    types = _declared_types(family_of(config))
+    return {key: value for key, value in config.items() if value is not None or NoneType in types.get(key, ())}
+
+
 def read_config(config: dict[str, Any]) -> Config:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import CONFIG_MAPPING  # slow: it imports torch
 
     config_class = CONFIG_MAPPING[family_of(config)]
-    types = {field.name: get_args(field.type) or (field.type,) for field in fields(config_class)}
+    types = _declared_types(family_of(config))
     keys: dict[str, Any] = {}
-    for key, value in copy.deepcopy(config).items():
-        allowed = types.get(key, ())
-        # In YAML, null also serves to take a key back.
-        if key not in _UNUSED and (value is not None or NoneType in allowed):
-            keys[key] = value if value is None else _converted(key, value, allowed)
+    for key, value in copy.deepcopy(without_withdrawn(config)).items():
+        if key not in _UNUSED:
+            keys[key] = value if value is None else _converted(key, value, types.get(key, ()))
     if counts := [keys.pop(key) for key in EXPERT_COUNTS if keys.get(key)]:
         keys |= {key: counts[0] for key in EXPERT_COUNTS if key in types}
     if keys.get("layer_types") and "num_hidden_layers" in keys:  # a stored model may have been shortened
@@ -68,6 +72,12 @@ def read_config(config: dict[str, Any]) -> Config:
         return config_class.from_dict(keys)
     except (StrictDataclassError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"transformers refuses this config: {' '.join(str(error).split())}") from None
+
+
+def _declared_types(model_type: str) -> dict[str, tuple[Any, ...]]:
+    from transformers import CONFIG_MAPPING
+
+    return {field.name: get_args(field.type) or (field.type,) for field in fields(CONFIG_MAPPING[model_type])}
 
 
 def _converted(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:

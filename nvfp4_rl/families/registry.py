@@ -19,7 +19,8 @@ from nvfp4_rl.families.spec import ModelSpec
 def families() -> dict[str, Callable[[Config], ModelSpec]]:
     names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
     modules = {name: import_module(f"{__package__}.{name}") for name in names if f"{__package__}.{name}" != __name__}
-    return {name: module.describe for name, module in modules.items() if hasattr(module, "describe")}
+    describers = {name: getattr(module, "describe", None) for name, module in modules.items()}
+    return {name: each for name, each in describers.items() if each and each is not describe}  # some import this one
 
 
 def check_family(config: Mapping[str, Any]) -> None:

@@ -116,7 +116,13 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
         folder = _folder(recipe, key, _TOKENIZER_FILES)
         if not any(folder.glob("tokenizer*")):
             raise recipe.error(key, f"{recipe.value(key)} has no tokenizer. Name one in model.tokenizer.")
-        tokenizer = AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, clean_up_tokenization_spaces=False, trust_remote_code=False
+            )
+        except ValueError as error:
+            way_out = "Code in a model's folder is never run: name a folder with a tokenizer.json in model.tokenizer."
+            raise recipe.error(key, f"its tokenizer cannot be loaded: {str(error).splitlines()[0]} {way_out}") from None
         own = [file for pattern in _OWN_TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()]
         files = {str(file.relative_to(folder)): file.read_bytes() for file in own}
     if len(tokenizer) > spec.vocabulary:

@@ -21,7 +21,7 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.holding import Announcer
-from nvfp4_rl.rollout.placement import PLAY_FAILURES, recoverable
+from nvfp4_rl.rollout.placement import PLAY_FAILURES, strands_a_team
 from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_on_first_rank, load_weights
 
@@ -126,9 +126,7 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
             sampler.wait_for_team()  # whose members all get this message, and act on it after the same pass
             if kind == "stop":
                 return
-            version, skipped = content
-            with sampler.updating(version) as model:
-                load_weights(model, _arriving(model, bridge, skipped))
+            _receive_weights(runner, bridge, *content)
         if failed or not (assignments or runner.busy):
             if not sampler.help_team():
                 time.sleep(_POLL_SECONDS)
@@ -138,13 +136,23 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
                 runner.start(assignment)
             for group in runner.step():
                 bridge.send(0, group)
-        except recoverable(sampler) as error:
+        except PLAY_FAILURES as error:
             bridge.send(0, error)
+            if strands_a_team(sampler, error):
+                raise
             failed = True
 
 
+def _receive_weights(runner: EpisodeRunner, bridge: Bridge, version: int, skipped: frozenset[str]) -> None:
+    with runner.sampler.updating(version) as model:
+        load_weights(model, _arriving(model, bridge, skipped))
+
+
 def _arriving(model: LanguageModel, bridge: Bridge, skipped: frozenset[str]) -> Iterator[tuple[str, list[Tensor]]]:
-    """Every share of the experts passes every sampler. That takes no longer, since one rank sends them all."""
+    """The other end of `gather_on_first_rank`.
+
+    Every share of the experts passes every sampler. That takes no longer, since one rank sends them all.
+    """
     plan = model.blueprint.plan
     team = model.pg_collection.ep
     for name, choice in plan.choices.items():

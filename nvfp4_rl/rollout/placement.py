@@ -19,9 +19,9 @@ from nvfp4_rl.rollout.weight_updates import update_sampler
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
 
 
-def recoverable(sampler: Sampler) -> tuple[type[Exception], ...]:
-    """Memory runs out within a pass, whose collectives the rest of a team then waits for."""
-    return (UserError, FloatingPointError) if sampler.has_team else PLAY_FAILURES
+def strands_a_team(sampler: Sampler, failure: Exception) -> bool:
+    """Memory runs out within a pass, so the other members are left waiting in its collectives."""
+    return sampler.has_team and isinstance(failure, torch.OutOfMemoryError)
 
 
 class Samplers(Protocol):
@@ -71,7 +71,9 @@ class ColocatedSamplers:
                 self._runner.start(self._to_start.pop(0))
             while self._runner.busy and not self._stop.received:
                 groups += self._runner.step()
-        except recoverable(self.sampler) as error:
+        except PLAY_FAILURES as error:
+            if strands_a_team(self.sampler, error):
+                raise
             failure = error
         self.sampler.wait_for_team()
         self._stop.check(self._world, failure)

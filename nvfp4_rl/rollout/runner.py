@@ -91,8 +91,10 @@ class EpisodeRunner:
 
     def step(self) -> list[Group]:
         """Advance by one token, or wait a moment for a worker. Return the groups that are now complete."""
-        is_idle = not (self.sampler.busy or self.sampler.help_team())
-        for episodes, answer in self._workers.answers(_IDLE_SECONDS if is_idle else 0):
+        is_decoding = self.sampler.busy
+        if not is_decoding:
+            is_decoding = self.sampler.help_team()
+        for episodes, answer in self._workers.answers(0 if is_decoding else _IDLE_SECONDS):
             if episodes:
                 self._take_answer(episodes, answer)
         for completion in self.sampler.step() if self.sampler.busy else []:

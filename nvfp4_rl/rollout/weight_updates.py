@@ -63,7 +63,10 @@ def gather_weights(
 def gather_on_first_rank(
     trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str], team: int
 ) -> Iterator[list[Tensor]]:
-    """The same for the first rank alone, which gets routed experts share after share. Every rank must call this."""
+    """The same in the plan's order, for the first rank to pass on. Every rank must call this.
+
+    Routed experts come share after share, and only to the first rank of each expert group.
+    """
     group = trained.pg_collection.ep
     for choice, parts in _from_every_stage(trained, plan, skipped):
         if choice.weight.kind != "routed":

@@ -108,6 +108,10 @@ def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_l
     assert deepseek["memory_gib"]["sampler"]["cache"] * 2**30 == 65536 * 61 * (512 + 64) * 2
 
 
+def test_a_deepseek_job_that_would_be_refused_fails_its_plan():
+    assert nvfp4_rl(["plan", "deepseek_v3_nvfp4_rl.yaml", "megatron.num_layers_in_first_pipeline_stage=4"]) == 2
+
+
 def test_uneven_pipeline_stages():
     assert stage_of_each_layer(7, 3, {"num_layers_in_first_pipeline_stage": 1}) == [0, 1, 1, 1, 2, 2, 2]
     ends = {"num_layers_in_first_pipeline_stage": 1, "num_layers_in_last_pipeline_stage": 3}

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from datetime import timedelta
 from functools import partial
 
 import torch
@@ -39,7 +40,7 @@ def experts_held(sampler):
 
 if __name__ == "__main__":
     layout, team, device = json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    with start_world(Rendezvous.of_job(), Parallel(**layout), device) as world:
+    with start_world(Rendezvous.of_job(timedelta(minutes=7)), Parallel(**layout), device) as world:
         for build in MODELS:
             sampler_of = partial(sampler_for, world, build(world), cache_tokens=320, step_tokens=40, record_routes=True)
             alone = sampler_of()
@@ -47,4 +48,6 @@ if __name__ == "__main__":
                 assert experts_held(together) * team == experts_held(alone)
                 assert sampled(together, world.rank) == sampled(alone, world.rank)
                 assert bool(together._executor._graphs) == (device == "cuda")
+        group = world.team(team).ep._get_backend(world.device)
+        assert group.options._timeout == timedelta(minutes=7)
         print("All the same")

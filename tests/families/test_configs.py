@@ -130,11 +130,16 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (QWEN3 | {"model_type": "qwen3moe"}, "train are glm4_moe, granitemoe, llama,.* Did you mean 'qwen3_moe'"),
+        (
+            QWEN3 | {"model_type": "qwen3moe"},
+            "are deepseek_v3, glm4_moe, granitemoe, llama, mixtral,.* Did you mean 'qwen3_moe'",
+        ),
         (QWEN3 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         (QWEN3 | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
         (QWEN3 | {"rope_scaling": {"rope_type": "yarn"}}, "factor"),
         (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        (DEEPSEEK | {"num_key_value_heads": 2}, "num_key_value_heads is 2; only 128"),
+        (DEEPSEEK | {"head_dim": 128}, "head_dim is 128; only 64"),
         (DEEPSEEK | {"attention_bias": True}, "attention_bias is True"),
         (LLAMA | {"mlp_bias": True}, "mlp_bias is True"),
         (GLM | {"n_group": 5}, "n_group, 5, must divide"),

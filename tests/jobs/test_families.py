@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from nvfp4_rl.data.chat import byte_tokenizer
 from tests import forked
@@ -61,3 +62,19 @@ def test_a_tokenizer_from_elsewhere_keeps_its_files_and_the_model_its_end_tokens
     assert generation == {"eos_token_id": [7, 9, 256], "top_k": 20}
     for file in (tmp_path / "tokenizer").iterdir():
         assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_kimis_own_code_is_never_run_and_its_export_needs_none(tmp_path):
+    recipe, _ = recipe_for(tmp_path, DEEPSEEK)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}, "initializer_range": None}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    own_tokenizer = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(own_tokenizer))
+    refused = forked.train(tmp_path / "run", "model.tokenizer=null", recipe=recipe, check=False)
+    assert (refused.returncode, "name a folder with a tokenizer.json" in refused.stdout) == (2, True), refused.stdout
+
+    forked.train(tmp_path / "run", "steps=1", recipe=recipe)
+    forked.nvfp4_rl("export", tmp_path / "run", tmp_path / "out", "--format", "bf16")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=False)
+    assert isinstance(exported, transformers.DeepseekV3ForCausalLM)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests import forked
+from tests import faults, forked
 from tests.processes import ROOT, TINY, python_command, records, run, train, wait_until
 
 TEAM = "rollout.expert_parallel=2"
@@ -58,6 +58,15 @@ def test_a_failure_on_one_member_ends_the_job_with_its_cause(tmp_path, overlap):
     settings = [TEAM, f"data.reward={ROOT}/tests/rewards.py:broken", "eval.prompts=1", *overlap]
     first, *_ = forked.finish_ranks(forked.start_ranks(4, tmp_path, *settings), check=False)
     assert (first.returncode, "this reward is broken" in first.stdout) == (2, True)
+
+
+def test_with_overlap_a_member_that_runs_out_of_memory_costs_no_step(tmp_path):
+    settings = [TEAM, "rollout.max_staleness=1", "rollout.sampler_ranks=2", "steps=50"]
+    ranks = forked.start_ranks(3, tmp_path, *settings, before=faults.run_out_of_memory_in_rollout_3)
+    trainer, *members = forked.finish_ranks(ranks, check=False)
+    assert (trainer.returncode != 0, "All completed steps are saved" in trainer.stdout) == (True, True)
+    assert any("out of memory" in member.stdout for member in members)
+    assert (tmp_path / f"checkpoints/step_{len(records(tmp_path)):08}").is_dir()
 
 
 def test_a_signal_to_one_member_saves_the_run(tmp_path):
