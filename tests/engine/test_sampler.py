@@ -56,7 +56,7 @@ def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch):
     class Graph:
         def replay(self):
             [(inputs, _, outputs)] = (entry for entry in executor._graphs.values() if entry[1] is self)
-            outputs.drawn.copy_(executor._forward(inputs).drawn)
+            outputs.drawn.copy_(executor._forward(inputs, only_decodes=True).drawn)
 
     if world.device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
