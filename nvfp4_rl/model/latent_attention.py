@@ -42,9 +42,8 @@ class LatentSelfAttention(MegatronModule):
 
     def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
         spec = self.spec
-        q_plain, q_rotary = (
-            self._queries(x).unflatten(1, (spec.heads, -1)).split([spec.plain_size, spec.rotary_size], 2)
-        )
+        queries = self._queries(x).unflatten(1, (spec.heads, -1))
+        q_plain, q_rotary = queries.split([spec.plain_size, spec.rotary_size], 2)
         latent, k_rotary = self.linear_kv_down_proj(x).split([spec.kv_rank, spec.rotary_size], 1)
         latent = self.kv_layernorm(latent)
         q_rotary, k_rotary = self._rotate(q_rotary, k_rotary, batch.positions)
@@ -75,9 +74,8 @@ class LatentSelfAttention(MegatronModule):
             cached = batch.cache[self.layer, 0, :, 0]
             cached[batch.slots] = latents
             latents = cached
-        to_keys, to_values = (
-            self.linear_kv_up_proj.current().unflatten(0, (spec.heads, -1)).split(self.expanded_sizes, 1)
-        )
+        expansion = self.linear_kv_up_proj.current().unflatten(0, (spec.heads, -1))
+        to_keys, to_values = expansion.split(self.expanded_sizes, 1)
         q = torch.cat([self.backend.matmul_by_head(q_plain, to_keys.mT), q_rotary], 2)
         mixed = self.backend.latent_attention(q, latents, spec.kv_rank, batch.sequences, spec.scale)
         return mixed._replace(values=self.backend.matmul_by_head(mixed.values, to_values))
