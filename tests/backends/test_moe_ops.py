@@ -69,8 +69,8 @@ def test_routing_equals_the_reference(hopper, reference, tokens):
     logits = torch.randn(tokens, 128)
     on_gpu = hopper.group_by_expert(hopper.route(logits.cuda(), 8, normalize=True)[0], 128)
     on_cpu = reference.group_by_expert(reference.route(logits, 8, normalize=True)[0], 128)
-    for name, expected in vars(on_cpu).items():
-        assert torch.equal(getattr(on_gpu, name).cpu(), expected), name
+    for name in ("offsets", "source", "expert", "rows"):
+        assert torch.equal(getattr(on_gpu, name).cpu(), getattr(on_cpu, name)), name
 
 
 @pytest.mark.parametrize("scaled", [True, False])
