@@ -132,7 +132,7 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     [
         (
             QWEN3 | {"model_type": "qwen3moe"},
-            "are deepseek_v3, glm4_moe, granitemoe, llama, mixtral,.* Did you mean 'qwen3_moe'",
+            "train are deepseek_v3, glm4_moe, granitemoe, llama, mixtral,.* Did you mean 'qwen3_moe'",
         ),
         (QWEN3 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         (QWEN3 | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),

@@ -20,12 +20,14 @@ def recipe_for(folder, config, extends=TINY):
     return folder / "recipe.yaml", model
 
 
-@pytest.mark.parametrize("config", [GLM, DEEPSEEK], ids=["glm", "deepseek"])
-def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config):
+@pytest.mark.parametrize(
+    ("config", "team"), [(GLM, 1), (GLM, 2), (DEEPSEEK, 2)], ids=["glm", "glm-team", "deepseek-team"]
+)
+def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config, team):
     recipe, model = recipe_for(tmp_path, config)
     settings = ["parallel.pipeline=2", "parallel.expert=2", "megatron.num_layers_in_first_pipeline_stage=1"]
     settings += ["pretrain.steps=2", "optimizer.weight_decay=0.1", "rollout.replay_routing=true"]
-    settings += ["rollout.expert_parallel=2"]
+    settings += [f"rollout.expert_parallel={team}"]
     for steps in (1, 2):
         forked.finish_ranks(forked.start_ranks(4, tmp_path / "run", *settings, f"steps={steps}", recipe=recipe))
     assert [(row["logprob_gap_max"], row["grad_norm"] > 0) for row in records(tmp_path / "run")] == [(0, True)] * 2
@@ -48,6 +50,13 @@ def test_a_dense_model_refuses_what_is_for_experts(tmp_path, setting):
     recipe, _ = recipe_for(tmp_path, DENSE)
     result = forked.nvfp4_rl("plan", recipe, setting, "launch.processes=2", check=False)
     assert (result.returncode, "a dense model has no" in result.stdout) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["plan", "train", "eval"])
+def test_no_command_takes_a_checkpoint_of_another_quantization_method(tmp_path, command):
+    awq = "model.config.quantization_config.quant_method=awq"
+    result = forked.nvfp4_rl(command, TINY, f"output_dir={tmp_path}", awq, check=False)
+    assert (result.returncode, "already quantized" in result.stdout) == (2, True)
 
 
 def test_a_tokenizer_from_elsewhere_keeps_its_files_and_the_model_its_end_tokens(tmp_path):
