@@ -126,6 +126,8 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
     own = pg_collection.tp  # tensor parallelism is always 1
     yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout)
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
+    if ranks.size > 1:
+        dist.barrier()  # the first rank or its node hosts the store, through which others may still be making a group
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
 
