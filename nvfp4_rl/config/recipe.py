@@ -244,6 +244,11 @@ class Recipe(Section):
         return (self.rollout.sampler_ranks or self.launch.world_size // 2) if overlap else 0
 
     @property
+    def samplers(self) -> int:
+        """Ranks that sample, whether or not they also train."""
+        return self.sampler_ranks or self.launch.world_size
+
+    @property
     def trainer_ranks(self) -> int:
         return self.launch.world_size - self.sampler_ranks
 
@@ -265,7 +270,7 @@ class Recipe(Section):
 
     @property
     def prompts_per_sampler(self) -> int:
-        return -(-self.rollout.prompts_in_flight // (self.sampler_ranks or self.launch.world_size))
+        return -(-self.rollout.prompts_in_flight // self.samplers)
 
     @property
     def cache_tokens(self) -> int:

@@ -18,7 +18,7 @@ from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
-from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.jobs.planning import Plans, precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -37,14 +37,15 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
         task = task_to_measure(recipe, chat, saved)
-        sampler = build_sampler(recipe, spec, precision_plans(recipe, spec).sampler, world)
+        plans = precision_plans(recipe, spec)
+        sampler = build_sampler(recipe, spec, plans.sampler, world)
         runner = build_runner(recipe, sampler, chat)
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         if spec.quantized_as:
             with sampler.updating(version=0) as model:
                 load_weights(model, read_nvfp4_export(weights, model))
         else:
-            samplers.update(_policy(recipe, spec, world, saved, weights), version=0)
+            samplers.update(_policy(recipe, spec, plans, world, saved, weights), version=0)
         with raising_failures(), closing(samplers):
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
@@ -57,8 +58,9 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         return result
 
 
-def _policy(recipe: Recipe, spec: ModelSpec, world: World, saved: Saved | None, weights: Path) -> LanguageModel:
-    plans = precision_plans(recipe, spec)
+def _policy(
+    recipe: Recipe, spec: ModelSpec, plans: Plans, world: World, saved: Saved | None, weights: Path
+) -> LanguageModel:
     blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
     if not (saved and plans.adapters):
         return freeze(build_model(recipe, blueprint, world, weights))

@@ -69,7 +69,7 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
 def _larger_teams(recipe: Recipe, spec: ModelSpec) -> list[int]:
     if recipe.scales_activations_by_tensor:
         return []
-    most = gcd(spec.ffn.experts, recipe.sampler_ranks or recipe.launch.world_size)
+    most = gcd(spec.ffn.experts, recipe.samplers)
     return [size for size in range(recipe.rollout.expert_parallel + 1, most + 1) if most % size == 0]
 
 

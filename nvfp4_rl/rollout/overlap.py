@@ -163,3 +163,4 @@ def _arriving(model: LanguageModel, bridge: Bridge, skipped: frozenset[str]) -> 
             parts = bridge.broadcast(empty_parts(choice, plan, model.blueprint, team.size()))
             if share == team.rank() or not is_shared_out:
                 yield name, parts
+            del parts  # or it would outlive the next one's allocation

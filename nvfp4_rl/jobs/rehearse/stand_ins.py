@@ -42,8 +42,7 @@ def sequence_shape(recipe: Recipe) -> tuple[int, int]:
 
 def dealer(recipe: Recipe) -> Dealer:
     prompt, _ = sequence_shape(recipe)
-    samplers = recipe.sampler_ranks or recipe.launch.world_size
-    return Dealer(samplers, lambda assignment: sharing_a_prompt(recipe, assignment.samples, prompt))
+    return Dealer(recipe.samplers, lambda assignment: sharing_a_prompt(recipe, assignment.samples, prompt))
 
 
 def first_hand(recipe: Recipe) -> list[Assignment]:
