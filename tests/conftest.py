@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU")
     if item.get_closest_marker("te") and not find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
     if item.get_closest_marker("slurm") and "NVFP4_RL_THROWAWAY_SLURM" not in os.environ:

@@ -6,15 +6,14 @@ Where a test elsewhere runs the use on a CPU already, `HOMES` names that test.
 import ast
 import inspect
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gradients import accumulator, for_autograd
-from nvfp4_rl.backends.hopper.attention import _Attention
-from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.jobs.rehearse.collectives import _Twins
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -27,8 +26,8 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "nvfp4_rl"
 HOMES = {
-    "_flash_attention_backward": "backends/hopper/attention.py",
-    "_scaled_dot_product_cudnn_attention_backward": "backends/hopper/attention.py",
+    "_flash_attention_backward": "backends/gpu/attention_backward.py",
+    "_scaled_dot_product_cudnn_attention_backward": "backends/gpu/attention_backward.py",
     "_get_model_param_range_map": "train/megatron_internals.py",
     "model_param_gbuf_map": "train/megatron_internals.py",
     "chained_optimizers": "train/megatron_internals.py",
@@ -92,10 +91,10 @@ def test_flash_attentions_backward_takes_what_we_give_it():
     # Our own forward stands in for this one, and its backward makes up the generator's state.
     assert (log_sum.shape, log_sum.dtype) == ((4, 16), torch.float32)
     assert (rng_state.shape, rng_state.dtype) == ((2,), torch.uint64)
-    saved = SimpleNamespace(
-        saved_tensors=(q, k, k, out, log_sum), sequences=Sequences(starts, starts[1:], [9, 7]), scale=1
+    grads = Hopper(q.device).attention_gradients(
+        out, q, k, k, Attended(out, log_sum), Sequences(starts, starts[1:], [9, 7]), 1
     )
-    assert [grad.shape for grad in _Attention.backward(saved, out)[:3]] == [q.shape, k.shape, k.shape]
+    assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
 def test_cudnns_backward_takes_what_we_give_it():
@@ -105,8 +104,8 @@ def test_cudnns_backward_takes_what_we_give_it():
     _, theirs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
     assert (theirs.shape, theirs.dtype) == ((1, 4, 5000, 1), torch.float32)
     log_sum = theirs[0, :, :, 0]
-    saved = SimpleNamespace(saved_tensors=(q, k, k, q, log_sum), sequences=Sequences(q, q, [4096, 904]), scale=1)
-    assert [grad.shape for grad in _Attention.backward(saved, q)[:3]] == [q.shape, k.shape, k.shape]
+    grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), Sequences(q, q, [4096, 904]), 1)
+    assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
 def test_an_nccl_back_end_is_built_and_used_as_gloos_is():

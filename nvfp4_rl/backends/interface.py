@@ -23,6 +23,7 @@ from nvfp4_rl.backends.operands import (
     Sequences,
 )
 from nvfp4_rl.families.spec import MoE
+from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
 
@@ -59,8 +60,11 @@ class PackedWeights(torch.nn.Module, ABC):
     def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Multiply unscaled rows, sorted by expert, by the unscaled weights."""
 
-    @abstractmethod
-    def _allocate(self, device: torch.device) -> dict[str, Tensor]: ...
+    def _allocate(self, device: torch.device) -> dict[str, Tensor]:
+        experts, outputs, inputs = self.shape
+        examples = self._as_operands(formats.empty(experts * outputs, inputs, experts, self.scheme, device))
+        # Some are views, and a view keeps its base alive when a sampler moves it into releasable memory.
+        return {name: torch.empty_like(example) for name, example in examples.items()}
 
     @abstractmethod
     def _as_operands(self, q: Quantized) -> dict[str, Tensor]: ...
@@ -72,6 +76,8 @@ class Backend(ABC):
     exact: bool = True  # if not, the batch may change a token's bits
 
     logits_at_a_time: ClassVar[int]  # how many FP32 logits are worth holding at once
+    packs_operands: ClassVar[bool] = False  # whether its NVFP4 GEMM reads the activations as packed bytes
+    needs_start_check: ClassVar[bool] = False  # true where it may run on chips that it has not been tested on
 
     @property
     def fastest(self) -> Self:
@@ -120,7 +126,8 @@ class Backend(ABC):
     def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         """Return the unscaled rows `source` of `q`, and the FP32 factor that each row's product will lack.
 
-        That factor is the row's outer scale times that of its weights.
+        That factor is the row's outer scale times that of its weights. The rows are in the form that this back end's
+        `PackedWeights` read: values of `dtype`, or packed bytes.
         """
 
     def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme, weights: RowWeights) -> Scaled:

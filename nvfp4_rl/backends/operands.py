@@ -11,6 +11,8 @@ from torch import Tensor
 
 from nvfp4_rl.config.recipe import PAGE_TOKENS
 from nvfp4_rl.families.spec import Rope
+from nvfp4_rl.quant.formats import Quantized, peak
+from nvfp4_rl.quant.minifloat import per_row
 
 PAGE = PAGE_TOKENS  # tokens in one of attention's key tiles, and in a page of the KV cache
 SIGMOID_EPSILON = 1e-20  # added to the sum of a sigmoid router's chosen scores, as in transformers
@@ -86,6 +88,11 @@ class RowWeights(NamedTuple):
 
     outer_scale: Tensor  # [E]
     expert: Tensor  # [R]: each row's
+
+    def row_scale(self, q: Quantized, source: Tensor | None) -> Tensor:
+        """Return the outer scale of each of the rows `source` of `q`, times that of its weights."""
+        outer = per_row(q.amax, len(q.codes)) * (1 / peak(q))
+        return (outer if source is None else outer[source]) * self.outer_scale[self.expert]
 
 
 class Scores(NamedTuple):

@@ -27,7 +27,6 @@ from nvfp4_rl.backends.operands import (
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
-from nvfp4_rl.quant.minifloat import per_row
 
 _WIDENED_VALUES = 1 << 18  # weights are widened in pieces that stay in a CPU's cache
 _FEW_ROWS = 32  # up to here, the BLAS is twice as fast with the weights on the left
@@ -85,11 +84,7 @@ class Reference(Backend):
 
     def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         values = formats.unscaled(q).to(dtype)
-        outer = per_row(q.amax, len(q.codes)) * (1 / formats.peak(q))
-        if source is not None:
-            values = values[source]
-            outer = outer[source]
-        return Scaled(values, outer * weights.outer_scale[weights.expert])
+        return Scaled(values if source is None else values[source], weights.row_scale(q, source))
 
     def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
         return _DecodedWeights(self, shape, scheme)

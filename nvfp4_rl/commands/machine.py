@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from nvfp4_rl.backends.hopper.limits import check_rank, check_shapes
+from nvfp4_rl.backends.gpu.chips import kernels_for
+from nvfp4_rl.backends.gpu.limits import check_rank, check_shapes
 from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.fields import GIB
@@ -52,10 +53,9 @@ def check_device(recipe: Recipe, spec: ModelSpec) -> None:
         return
     found = gpus.visible_gpus()
     if not found:
-        raise recipe.error("launch.device", f"this needs a Hopper GPU, and this machine has no GPU. {QUICKSTART}")
-    if found[0].capability != "9.0":
-        problem = f"the kernels need a Hopper GPU, not {found[0].name}. Set launch.device=cpu."
-        raise recipe.error("launch.device", problem)
+        raise recipe.error("launch.device", f"this needs a GPU, and this machine has none. {QUICKSTART}")
+    for gpu in found:
+        kernels_for(int(gpu.capability.partition(".")[0]), recipe.launch.kernels)
     gpus.check_driver()
     gpus.check_compiler()
     check_gpu_shapes(recipe, spec)
@@ -102,7 +102,7 @@ def how_to_fit(recipe: Recipe, spec: ModelSpec, card: float) -> str:
 
 
 def needs(recipe: Recipe, peak: float) -> str:
-    count = f"{recipe.launch.nodes} x {recipe.launch.processes} Hopper GPUs"
+    count = f"{recipe.launch.nodes} x {recipe.launch.processes} GPUs"
     return f"this recipe needs {count} with about {peak / GIB:.0f} GiB each"
 
 

@@ -12,6 +12,8 @@ from nvfp4_rl.config.yaml_text import Unquoted
 # NeMo-Run writes these into the batch script unquoted.
 Word = Annotated[str, Field(pattern=r"^[\w@%+=:,./#-]+$")]
 
+Kernels = Literal["auto", "hopper", "portable", "blackwell"]
+
 # Options that the job depends on, and what to set instead.
 _SBATCH_KEYS = {
     "nodes": "launch.nodes",
@@ -124,6 +126,8 @@ class Launch(Section):
     """Processes per node, one for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPUs if the machine has any."""
+    kernels: Kernels = "auto"
+    """`auto` takes the GPU's own, or else the portable ones. Those run on any GPU from Ampere on."""
     gpu_memory: Annotated[float, Field(gt=0)] | None = None
     """Each GPU's GiB, for `plan` and `rehearse`. The default is this machine's for a local job, and else 79."""
     env: Annotated[dict[str, str], AfterValidator(_variable_names)] = {}

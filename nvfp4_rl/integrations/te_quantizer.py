@@ -86,7 +86,8 @@ class _Packed(QuantizedTensorStorage):
         q = self._quantized()
         only_expert = self.data.new_zeros(len(self.data), dtype=torch.int32)
         weights = RowWeights(self.scale.new_ones(1), only_expert)
-        values, row_scale = select_backend(self.device).gemm_operand(q, None, weights, torch.bfloat16)
+        backend = select_backend(self.device, kernels="portable")  # whose operands are BF16 on every chip
+        values, row_scale = backend.gemm_operand(q, None, weights, torch.bfloat16)
         assert row_scale is not None
         return values, row_scale
 

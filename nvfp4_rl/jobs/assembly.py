@@ -1,7 +1,9 @@
 """Building one rank's parts from a recipe. Each part is handed only its own settings."""
 
 from pathlib import Path
+from typing import Any
 
+from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
@@ -27,6 +29,14 @@ from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
+
+
+def build_blueprint(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: World, **options: Any) -> Blueprint:
+    """Every model of a job starts here, so none runs on kernels that are neither measured nor checked."""
+    blueprint = Blueprint(spec, plan, world.device, kernels=recipe.launch.kernels, **options)
+    if blueprint.backend.needs_start_check:
+        check_kernels(blueprint.backend, spec, plan)
+    return blueprint
 
 
 def build_model(
@@ -79,7 +89,7 @@ def build_learner(recipe: Recipe, trainer: Trainer, reference: LanguageModel | N
 def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: World) -> Sampler:
     rollout = recipe.rollout
     return Sampler(
-        Blueprint(spec, plan, world.device, exact=rollout.exact),
+        build_blueprint(recipe, spec, plan, world, exact=rollout.exact),
         world.team(rollout.expert_parallel),
         Limits(rollout.max_batch, recipe.longest_sampled_sequence, recipe.cache_tokens),
         record_routes=rollout.replay_routing and not rollout.exact,
@@ -136,10 +146,11 @@ def _trainers_model(
     recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, value_head: bool
 ) -> LanguageModel:
     plans = precision_plans(recipe, spec)
-    blueprint = Blueprint(
+    blueprint = build_blueprint(
+        recipe,
         spec,
         plans.trainer,
-        world.device,
+        world,
         exact=recipe.rollout.exact,
         recompute=recipe.trainer.recompute,
         value_head=value_head,

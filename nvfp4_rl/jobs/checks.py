@@ -108,7 +108,9 @@ def _check_layout(recipe: Recipe) -> None:
 def _check_teams(recipe: Recipe) -> None:
     rollout = recipe.rollout
     if recipe.samplers % rollout.expert_parallel:
-        raise recipe.error("rollout.expert_parallel", f"must divide the number of ranks that sample, {recipe.samplers}.")
+        raise recipe.error(
+            "rollout.expert_parallel", f"must divide the number of ranks that sample, {recipe.samplers}."
+        )
     if rollout.expert_parallel > 1 and recipe.scales_activations_by_tensor:
         raise recipe.error("rollout.expert_parallel", "needs activation_scale: token, or padding would set the scale.")
 

@@ -16,11 +16,18 @@ from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, build_sampler, freeze
+from nvfp4_rl.jobs.assembly import (
+    build_blueprint,
+    build_buffer,
+    build_dealer,
+    build_model,
+    build_runner,
+    build_sampler,
+    freeze,
+)
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import Plans, precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
-from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
 from nvfp4_rl.rollout.placement import ColocatedSamplers
@@ -61,7 +68,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
 def _policy(
     recipe: Recipe, spec: ModelSpec, plans: Plans, world: World, saved: Saved | None, weights: Path
 ) -> LanguageModel:
-    blueprint = Blueprint(spec, plans.sampler, world.device, recipe.rollout.exact, adapters=plans.adapters)
+    blueprint = build_blueprint(recipe, spec, plans.sampler, world, exact=recipe.rollout.exact, adapters=plans.adapters)
     if not (saved and plans.adapters):
         return freeze(build_model(recipe, blueprint, world, weights))
     if (base := base_folder(recipe, saved)) and not base.is_dir():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from nvfp4_rl.backends.hopper.limits import LATENT_SCORE_BYTES
+from nvfp4_rl.backends.gpu.limits import LATENT_SCORE_BYTES
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
 from nvfp4_rl.families.adapters import Factors

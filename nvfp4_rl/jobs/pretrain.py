@@ -16,7 +16,7 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import build_model, retention
+from nvfp4_rl.jobs.assembly import build_blueprint, build_model, retention
 from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.records import record_settings, track_metrics
@@ -28,7 +28,6 @@ from nvfp4_rl.jobs.resuming import (
     same_layout,
     same_pretraining,
 )
-from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.report.run_log import Journal, Progress
 from nvfp4_rl.train.checkpoints import Checkpoints, save_model
 from nvfp4_rl.train.megatron_settings import megatron_settings
@@ -91,7 +90,7 @@ def _resumable(saved: Saved | None, recipe: Recipe, spec: ModelSpec, corpus: Cor
 
 def _build_trainer(recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None) -> Trainer:
     plan = precision_plans(recipe, spec).pretraining
-    blueprint = Blueprint(spec, plan, world.device, exact=False, recompute=recipe.trainer.recompute)
+    blueprint = build_blueprint(recipe, spec, plan, world, exact=False, recompute=recipe.trainer.recompute)
     return Trainer(
         build_model(recipe, blueprint, world, weights),
         Passes(world, recipe.trainer.micro_batch_tokens, balance_loss=recipe.pretrain.balance_loss),

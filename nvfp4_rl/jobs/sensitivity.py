@@ -14,10 +14,9 @@ from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_model, build_runner, freeze
+from nvfp4_rl.jobs.assembly import build_blueprint, build_buffer, build_dealer, build_model, build_runner, freeze
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
 from nvfp4_rl.jobs.inputs import load_chat
-from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.runner import Rules
@@ -43,7 +42,7 @@ def measure_sensitivity(
         weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
         task = task_to_measure(recipe, chat, saved)
-        blueprint = Blueprint(spec, plan, world.device, exact=False)
+        blueprint = build_blueprint(recipe, spec, plan, world, exact=False)
         policy = freeze(build_model(recipe, blueprint, world, weights))
 
         limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))

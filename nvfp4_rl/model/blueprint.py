@@ -8,6 +8,7 @@ import torch
 
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.selection import select_backend
+from nvfp4_rl.config.launch import Kernels
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
@@ -20,6 +21,7 @@ class Blueprint:
     plan: PrecisionPlan
     device: torch.device
     exact: bool = True
+    kernels: Kernels = "auto"
     recompute: bool = False
     value_head: bool = False
     adapters: Mapping[str, Factors] = field(default_factory=dict)  # by the name of the weight
@@ -28,7 +30,7 @@ class Blueprint:
 
     @cached_property
     def backend(self) -> Backend:
-        return select_backend(self.device, self.exact)
+        return select_backend(self.device, self.exact, self.kernels)
 
     def parameter(self, module: str) -> torch.nn.Parameter:
         """Allocate a module's weight, in the shape that the model's definition gives it."""

@@ -1,20 +1,27 @@
 import pytest
 import torch
 
-from nvfp4_rl.backends.hopper.backend import Hopper
+from nvfp4_rl.backends.gpu.chips import kernels_for
 from nvfp4_rl.backends.reference import Reference
+from nvfp4_rl.backends.selection import GPU_BACKENDS
+from nvfp4_rl.errors import SettingError
+
+ON_A_GPU = [pytest.param(kernels, marks=pytest.mark.gpu) for kernels in GPU_BACKENDS]
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((Reference, "cpu"), id="reference"),
-        pytest.param((Reference, "cuda"), id="reference-on-a-gpu", marks=pytest.mark.gpu),
-        pytest.param((Hopper, "cuda"), id="hopper", marks=pytest.mark.gpu),
-    ]
-)
+def gpu_backend(kernels):
+    try:
+        kernels_for(torch.cuda.get_device_capability()[0], kernels)
+    except SettingError as refusal:
+        pytest.skip(str(refusal))
+    return GPU_BACKENDS[kernels](torch.device("cuda"))
+
+
+@pytest.fixture(params=["reference", pytest.param("reference-on-a-gpu", marks=pytest.mark.gpu), *ON_A_GPU])
 def backend(request):
-    kind, device = request.param
-    return kind(torch.device(device))
+    if request.param in GPU_BACKENDS:
+        return gpu_backend(request.param)
+    return Reference(torch.device("cpu" if request.param == "reference" else "cuda"))
 
 
 @pytest.fixture
@@ -22,9 +29,9 @@ def device(backend):
     return backend.device
 
 
-@pytest.fixture
-def hopper():
-    return Hopper(torch.device("cuda"))
+@pytest.fixture(params=ON_A_GPU)
+def gpu(request):
+    return gpu_backend(request.param)
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ def test_packed_attention_and_its_gradients(backend, device, heads, groups, size
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[1100, 3], [2048], [2100], [1, 4000, 2560]], ids=str)
 @pytest.mark.parametrize(("heads", "groups", "size"), [(8, 1, 128), (2, 2, 64), (4, 2, 32)])
-def test_long_sequences_and_both_kinds_of_backward(hopper, lengths, heads, groups, size):
-    check_against_the_textbook(hopper, lengths, heads, groups, size)
+def test_long_sequences_and_both_kinds_of_backward(gpu, lengths, heads, groups, size):
+    check_against_the_textbook(gpu, lengths, heads, groups, size)
 
 
 def check_against_the_textbook(backend, lengths, heads, groups, size):
@@ -65,7 +65,7 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))
         assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
-        if isinstance(backend, Reference):  # Hopper has no other attention
+        if isinstance(backend, Reference):  # a GPU has no other attention
             assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
 
 

@@ -1,22 +1,43 @@
-"""The pip environment alone compiles the GPU kernels."""
+"""The pip environment alone compiles the GPU kernels, within each chip's shared memory."""
 
 import json
 import re
 
+import pytest
+
 from tests.processes import ENVIRONMENT, ROOT, python_command, run
+
+NATIVE = "block_scaled._matmul_kernel"
 
 
 def launched_triton_kernels():
     for path in (ROOT / "nvfp4_rl/backends/triton").glob("*.py"):
         for name in re.findall(r"(\w+_kernel)\[", path.read_text()):
-            yield f"nvfp4_rl.backends.triton.{path.stem}.{name}"
+            yield f"{path.stem}.{name}"
 
 
-def test_every_kernel_compiles_for_hopper_without_a_cuda_toolkit(tmp_path):
-    caches = {name: str(tmp_path / name) for name in ("TRITON_CACHE_DIR", "HUMMING_CACHE_DIR", "HUMMING_TMP_DIR")}
-    no_programs = {"PATH": "", "PYTHONPATH": ENVIRONMENT["PYTHONPATH"], "HOME": str(tmp_path)}
-    run(python_command("-m", "tests.backends.compile_worker", tmp_path / "out.json"), env=no_programs | caches)
-    compiled = json.loads((tmp_path / "out.json").read_text())
-    assert set(compiled["triton"]) == set(launched_triton_kernels())
-    assert all(compiled["triton"].values())
-    assert compiled["humming"] == {"HummingKernel": 8, "RepackWeightKernel": 2}
+def compiled_for(chip, backends, folder):
+    caches = {name: str(folder / name) for name in ("TRITON_CACHE_DIR", "HUMMING_CACHE_DIR", "HUMMING_TMP_DIR")}
+    no_programs = {"PATH": "", "PYTHONPATH": ENVIRONMENT["PYTHONPATH"], "HOME": str(folder)}
+    command = python_command("-m", "tests.backends.compile_worker", folder / "out.json", chip, *backends)
+    run(command, env=no_programs | caches)
+    compiled = json.loads((folder / "out.json").read_text())
+    unused = set() if "blackwell" in backends else {NATIVE}
+    assert set(compiled["triton"]) == set(launched_triton_kernels()) - unused
+    return compiled
+
+
+def test_hopper(tmp_path):
+    assert compiled_for(90, ["hopper"], tmp_path)["humming"] == {"HummingKernel": 8, "RepackWeightKernel": 2}
+
+
+@pytest.mark.parametrize(("chip", "family"), [(80, "mma"), (89, "mma"), (100, "tcgen05"), (120, "mma")])
+def test_other_chips_have_one_instruction_for_all_tiles_and_blackwell_has_its_fp4_one(tmp_path, chip, family):
+    compiled = compiled_for(chip, ["portable", "blackwell"] if chip >= 100 else ["portable"], tmp_path)
+    assert compiled["humming"] == {"HummingKernel": 7, "RepackWeightKernel": 2}
+    products = {name: found for name, found in compiled["triton"].items() if found}
+    assert len(products) == (8 if chip >= 100 else 7)
+    for name, (instruction, *others) in products.items():
+        assert not others, name
+        assert instruction.startswith(f"{family}."), name
+        assert ("kind::mxf4nvf4.block_scale" in instruction) == (name == NATIVE)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.differentiable import linear
+from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.operands import RowWeights
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
@@ -60,15 +61,15 @@ def test_grouped_gemms_with_an_idle_expert(backend, device, counts):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 1536, 2048), (16, 2048, 768), (1, 512, 128), (4, 128, 200)], ids=str)
-def test_both_kernels_for_bf16_experts_give_the_same_bits(hopper, shape):
+def test_all_kernels_and_tiles_for_bf16_experts_give_the_same_bits(gpu, shape):
     """Full mantissas, since sums of 4-bit values are often exact in any order."""
     experts, _, inputs = shape
-    device = hopper.device
+    device = gpu.device
     weights, x = randn(*shape, device=device).detach(), randn(experts, 300, inputs, device=device).detach()
-    whole = hopper.grouped_matmul(x.flatten(0, 1), weights, offsets_of([300] * experts, device)).view(experts, 300, -1)
+    whole = gpu.grouped_matmul(x.flatten(0, 1), weights, offsets_of([300] * experts, device)).view(experts, 300, -1)
     for count in (1, 8, 9, 16, 17):
         rows, offsets = x[:, :count].flatten(0, 1).contiguous(), offsets_of([count] * experts, device)
-        assert_same_bits(hopper.grouped_matmul(rows, weights, offsets), whole[:, :count].flatten(0, 1))
+        assert_same_bits(gpu.grouped_matmul(rows, weights, offsets), whole[:, :count].flatten(0, 1))
 
 
 @pytest.mark.gpu
@@ -76,21 +77,33 @@ def test_both_kernels_for_bf16_experts_give_the_same_bits(hopper, shape):
 @pytest.mark.parametrize(
     "shape", [(16, 1536, 2048), (16, 2048, 768), (4, 128, 128), (4, 128, 192), (1, 576, 1536), (1, 4096, 1024)], ids=str
 )
-def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(hopper, scheme, shape):
+def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(gpu, scheme, shape):
     experts, outputs, inputs = shape
-    device = hopper.device
+    device = gpu.device
     # Small blocks give subnormal block scales, which 4-bit kernels have been known to lose.
     sizes = 2.0 ** torch.randint(-18, 1, (experts * outputs, inputs // 16), device=device).repeat_interleave(16, 1)
-    q = hopper.quantize((torch.randn(sizes.shape, device=device) * sizes).bfloat16(), scheme, experts)
-    packed = hopper.packed_weights(shape, scheme)
+    q = gpu.quantize((torch.randn(sizes.shape, device=device) * sizes).bfloat16(), scheme, experts)
+    packed = gpu.packed_weights(shape, scheme)
     packed.load(q)
     decoded = formats.unscaled(q).bfloat16().view(shape)
-    x = formats.unscaled(hopper.quantize(torch.randn(experts * 600, inputs, device=device), scheme)).bfloat16()
-    whole = hopper.grouped_matmul(x, decoded, offsets_of([600] * experts, device)).view(experts, 600, -1)
-    for count in (1, 4, 5, 8, 9, 16, 17, 100, 600):
-        rows, offsets = (x.view(experts, 600, -1)[:, :count].flatten(0, 1), offsets_of([count] * experts, device))
-        assert_same_bits(packed(rows.contiguous(), offsets), whole[:, :count].flatten(0, 1))
-        assert_same_bits(hopper.grouped_matmul(rows.contiguous(), decoded, offsets), whole[:, :count].flatten(0, 1))
+    x = gpu.quantize(torch.randn(experts * 600, inputs, device=device), scheme)
+    met = RowWeights(packed.outer_scale, torch.zeros(experts * 600, dtype=torch.int32, device=device))
+    operand = gpu.gemm_operand(x, None, met, torch.bfloat16).values
+
+    def first(rows, count):
+        return rows.unflatten(0, (experts, 600))[:, :count].flatten(0, 1).contiguous()
+
+    every = offsets_of([600] * experts, device)
+    whole = packed(operand, every)
+    of_decoded = gpu.grouped_matmul(formats.unscaled(x), decoded, every)
+    if isinstance(gpu, Hopper):  # elsewhere they may be different instructions, and no job mixes the two
+        assert_same_bits(whole, of_decoded)
+    assert_near(whole, of_decoded, 2**-9)
+    for count in (1, 4, 5, 8, 9, 16, 17, 100):
+        offsets = offsets_of([count] * experts, device)
+        assert_same_bits(packed(first(operand, count), offsets), first(whole, count))
+        rows = first(formats.unscaled(x), count)
+        assert_same_bits(gpu.grouped_matmul(rows, decoded, offsets), first(of_decoded, count))
 
 
 @pytest.mark.parametrize(("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")])

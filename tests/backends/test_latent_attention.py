@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.differentiable import as_attention
-from nvfp4_rl.backends.hopper import tiles
+from nvfp4_rl.backends.gpu import common
 from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.backends.reference import Reference
 from tests.backends.test_attention import sequences_of, textbook_attention
@@ -56,7 +56,7 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, monkeypatc
     packed = sequences_of([5, length], [5, length], device)
     expected = backend.latent_attention(q, latents, rank, packed, 0.1).values[5:]
 
-    monkeypatch.setattr(tiles, "LATENT_SCORE_BYTES", 1 << 25)  # so that the queries are cut in other places
+    monkeypatch.setattr(common, "LATENT_SCORE_BYTES", 1 << 25)  # so that the queries are cut in other places
     pages = torch.randperm(length // PAGE, device=device)
     cache = latents[5:].unflatten(0, (-1, PAGE))[pages.argsort()].flatten(0, 1)
     edges = [2 * PAGE + 1, length, 1, PAGE, PAGE + 1, 2 * PAGE, length - 9]

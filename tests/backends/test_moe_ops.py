@@ -65,9 +65,9 @@ def test_grouping_by_hand(backend, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 17, 256, 3000])
-def test_routing_equals_the_reference(hopper, reference, tokens):
+def test_routing_equals_the_reference(gpu, reference, tokens):
     logits = torch.randn(tokens, 128)
-    on_gpu = hopper.group_by_expert(hopper.route(logits.cuda(), 8, normalize=True)[0], 128)
+    on_gpu = gpu.group_by_expert(gpu.route(logits.cuda(), 8, normalize=True)[0], 128)
     on_cpu = reference.group_by_expert(reference.route(logits, 8, normalize=True)[0], 128)
     for name in ("offsets", "source", "expert", "rows"):
         assert torch.equal(getattr(on_gpu, name).cpu(), getattr(on_cpu, name)), name

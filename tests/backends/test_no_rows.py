@@ -22,5 +22,6 @@ def test_every_expert_operation_takes_no_rows(backend, device):
     q = backend.quantize(x, NVFP4Scheme())
     rows, row_scale = backend.gemm_operand(q, layout.source, packed.for_rows(layout), x.dtype)
     assert backend.swiglu(Scaled(packed(rows, layout.offsets), row_scale)).shape == (0, 128)
-    assert backend.quantized_operand(x, layout.source, NVFP4Scheme(), packed.for_rows(layout)).values.shape == (0, 128)
-    assert backend.activated_operand(Scaled(grad), NVFP4Scheme(), packed.for_rows(layout)).values.shape == (0, 128)
+    shape = (0, 64 + 8 if backend.packs_operands else 128)
+    assert backend.quantized_operand(x, layout.source, NVFP4Scheme(), packed.for_rows(layout)).values.shape == shape
+    assert backend.activated_operand(Scaled(grad), NVFP4Scheme(), packed.for_rows(layout)).values.shape == shape

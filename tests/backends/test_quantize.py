@@ -22,12 +22,12 @@ def hard_rows(rows, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [m for m in MANIFEST["modes"] if not m["fast_error"]], ids=lambda m: m["name"])
-def test_kernel_equals_transformer_engine(hopper, mode):
+def test_kernel_equals_transformer_engine(gpu, mode):
     for case in MANIFEST["cases"]:
         options = quantize_options(case["layout"], mode)
         if options["block"] == "1x16":
             scheme = NVFP4Scheme(options["four_over_six"], options["bound"])
-            q = hopper.quantize(VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None)
+            q = gpu.quantize(VECTORS[case["input"]].cuda(), scheme, 1 if options["scale"] == "tensor" else None)
             assert_same_bits(q.codes, VECTORS[f"{case['name']}.codes"][mode["index"]])
             assert_same_bits(q.scales.view(torch.uint8), VECTORS[f"{case['name']}.scales"][mode["index"]])
             assert_same_bits(q.amax, VECTORS[f"{case['name']}.amax"])
@@ -36,12 +36,12 @@ def test_kernel_equals_transformer_engine(hopper, mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(("width", "runs"), [(2048, None), (768, None), (768, 64)])
-def test_kernel_equals_the_reference(hopper, reference, scheme, width, runs):
+def test_kernel_equals_the_reference(gpu, reference, scheme, width, runs):
     x = hard_rows(2048, width)
-    on_gpu, on_cpu = hopper.quantize(x.cuda(), scheme, runs), reference.quantize(x, scheme, runs)
+    on_gpu, on_cpu = gpu.quantize(x.cuda(), scheme, runs), reference.quantize(x, scheme, runs)
     for actual, expected in zip(formats.to_parts(on_gpu), formats.to_parts(on_cpu), strict=True):
         assert_same_bits(actual, expected)
-    decoded, expected = hopper.dequantize(on_gpu, None, torch.bfloat16), on_cpu.dequantize(torch.bfloat16)
+    decoded, expected = gpu.dequantize(on_gpu, None, torch.bfloat16), on_cpu.dequantize(torch.bfloat16)
     assert_same_bits(decoded.nan_to_num(), expected.nan_to_num())  # block scale times amax may overflow
 
 
@@ -55,6 +55,8 @@ def test_plain_pytorch_gives_the_same_bytes_on_a_gpu():
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_operand_times_row_scale_is_the_dequantized_row(backend, reference, device, scheme):
+    if backend.packs_operands and isinstance(scheme, NVFP4Scheme):
+        pytest.skip("its operands are bytes, which the tests of its GEMM check")
     x = torch.randn(5, 768).bfloat16()
     q = backend.quantize(x.to(device), scheme)
     source, expert = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([4, 0, 4], [0, 1, 1]))
@@ -69,19 +71,19 @@ def test_operand_times_row_scale_is_the_dequantized_row(backend, reference, devi
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("width", [2048, 768, 128])
-def test_the_samplers_fused_operands_are_the_trainers(hopper, scheme, width):
+def test_the_samplers_fused_operands_are_the_trainers(gpu, scheme, width):
     def assert_same_operand(fused, x, source):
-        expected = hopper.gemm_operand(hopper.quantize(x, scheme), source, weights, x.dtype)
+        expected = gpu.gemm_operand(gpu.quantize(x, scheme), source, weights, x.dtype)
         assert torch.equal(fused.values, expected.values)  # the sign of a 0 changes no sum
         assert_same_bits(fused.row_scale, expected.row_scale)
 
     source, expert = torch.randint(512, (2, 512), dtype=torch.int32, device="cuda")
     weights = RowWeights(torch.rand(512, device="cuda"), expert)
     x = hard_rows(512, width).cuda()
-    assert_same_operand(hopper.quantized_operand(x, source, scheme, weights), x, source)
+    assert_same_operand(gpu.quantized_operand(x, source, scheme, weights), x, source)
     for row_scale in (None, torch.rand(512, device="cuda")):
         gate_up = Scaled(4 * torch.randn(512, 2 * width, device="cuda").bfloat16(), row_scale)
-        assert_same_operand(hopper.activated_operand(gate_up, scheme, weights), hopper.swiglu(gate_up), None)
+        assert_same_operand(gpu.activated_operand(gate_up, scheme, weights), gpu.swiglu(gate_up), None)
 
 
 def test_fp8_by_hand(backend, device):

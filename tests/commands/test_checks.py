@@ -65,5 +65,5 @@ def test_the_flagship_on_a_small_machine_says_what_it_needs_without_importing_to
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env={"PATH": ""})
     assert result.stdout == "2 []\n"
-    assert "needs 2 x 8 Hopper GPUs" in result.stderr
+    assert "needs 2 x 8 GPUs" in result.stderr
     assert "recipes/quickstart.yaml" in result.stderr

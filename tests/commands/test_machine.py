@@ -66,7 +66,8 @@ def test_tensors_that_fit_only_without_the_allowances_get_a_warning(node, caplog
     ("found", "settings", "message"),
     [
         ([H100] * 4, [], "This machine has 4 x H100"),
-        ([gpus.GPU("A100", 81559 << 20, "8.0")] * 8, [], "need a Hopper GPU, not A100"),
+        ([gpus.GPU("V100", 81559 << 20, "7.0")] * 8, [], r"compute capability 8 \(Ampere\) or later, not 7"),
+        ([gpus.GPU("A100", 81559 << 20, "8.0")] * 8, ["launch.kernels=hopper"], "'hopper' does not run on"),
         ([], ["launch.device=auto"], "on a CPU this recipe needs about"),
     ],
 )
@@ -74,6 +75,12 @@ def test_other_hardware_is_refused(monkeypatch, found, settings, message):
     monkeypatch.setattr(gpus, "visible_gpus", lambda: found)
     with pytest.raises(UserError, match=message):
         check(*settings)
+
+
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0", "12.0"])
+def test_ampere_and_blackwell_are_accepted(node, monkeypatch, capability):
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: [gpus.GPU("another", H100.memory, capability)] * 8)
+    assert check() is None
 
 
 def test_pretraining_and_measuring_have_their_own_memory(node):

@@ -81,6 +81,17 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
     assert largest_gap(model, [groups[1][:1]]) == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["portable", "blackwell"])
+@pytest.mark.parametrize("config", [QWEN3, QWEN2, LLAMA, DEEPSEEK], ids=lambda config: config["model_type"])
+def test_no_gap_on_other_chips_kernels(world, config, kernels):
+    model = random_model(world, config | {"max_position_embeddings": 2048}, kernels=kernels)
+    sampler = sampler_for(world, model, max_length=2048, step_tokens=300)
+    groups = sampler.generate(requests(lengths=(1, 64, 100, 2 * CHUNK - 20)))
+    assert largest_gap(model, groups) == 0
+    assert largest_gap(model, [groups[1][:1]]) == 0
+
+
 @pytest.mark.parametrize("config", [QWEN3, DEEPSEEK], ids=["grouped", "latent"])
 def test_no_gap_with_chunks_and_prefix_hits(world, config):
     model = random_model(world, config)

@@ -20,6 +20,17 @@ def test_the_quickstart_keeps_its_curve_and_learns(tmp_path):
     assert sum(losses[-100:]) / 100 == pytest.approx(STORED["mean of the last 100 losses"], abs=0.015)
     rewards = [sum(row["reward"] for row in steps[start : start + 20]) / 20 for start in range(0, 80, 20)]
     assert rewards == pytest.approx(STORED["mean reward of each 20 steps"], abs=0.1)
-    before, after = (row["accuracy"] for row in records(tmp_path, "eval"))
+    assert_learns_without_a_gap(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["portable", "blackwell"])
+def test_the_quickstart_learns_on_other_chips_kernels(tmp_path, kernels):
+    train(tmp_path, "launch.device=cuda", f"launch.kernels={kernels}", recipe="quickstart.yaml")
+    assert_learns_without_a_gap(tmp_path)
+
+
+def assert_learns_without_a_gap(folder):
+    before, after = (row["accuracy"] for row in records(folder, "eval"))
     assert after > before + 0.3
-    assert {row["logprob_gap_max"] for row in steps} == {0}
+    assert {row["logprob_gap_max"] for row in records(folder)} == {0}

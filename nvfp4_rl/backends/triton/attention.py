@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Sequences
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 CHUNK = 512  # keys
 
@@ -72,7 +72,7 @@ def attend_in_shares(
         AT_ONCE=16,
         num_warps=4,
         enable_fp_fusion=False,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 
@@ -113,7 +113,7 @@ def _launch(
         num_warps=tile.warps,
         num_stages=tile.buffers,
         enable_fp_fusion=False,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 
 def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
@@ -26,7 +26,7 @@ def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Te
         WIDTH=width,
         LANES=512,
         num_warps=2,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 

@@ -75,11 +75,11 @@ def _decode_kernel(
     amax = tl.load(amax_ptr + source // rows_per_amax, mask=inside, other=0.0)
     lane = tl.arange(0, 8)
     if scales_ptr is None:
-        values = _widen((codes >> (lane * 8)).to(tl.int32), 8, 3)
+        values = widen((codes >> (lane * 8)).to(tl.int32), 8, 3)
         factor = tl.full((WORDS,), 1.0, tl.float32)
     else:
-        values = _widen(codes >> (lane * 4), 4, 1)
-        factor = _widen(tl.load(scales_ptr + source_word // 2, mask=inside, other=0).to(tl.int32), 8, 3)
+        values = widen(codes >> (lane * 4), 4, 1)
+        factor = widen(tl.load(scales_ptr + source_word // 2, mask=inside, other=0).to(tl.int32), 8, 3)
 
     if row_scale_ptr is None:
         factor = (factor * amax) * (1 / PEAK)
@@ -91,7 +91,7 @@ def _decode_kernel(
 
 
 @triton.jit
-def _widen(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+def widen(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
     """Read the low `BITS` bits as a float: move its fields to FP32's, then correct the exponent's bias."""
     exponent: tl.constexpr = BITS - 1 - MANTISSA
     fields = (codes << (32 - BITS)) >> (8 - exponent)  # the arithmetic shift keeps the sign on top

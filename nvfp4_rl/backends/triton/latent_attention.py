@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import PAGE, Attended, Sequences
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.backends.triton.linear import MatmulTile, row_products
 
 _LN_2 = tl.constexpr(math.log(2))
@@ -27,18 +27,24 @@ _UNSPECIALIZED = {
 }
 
 
+class MixingTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    buffers: int  # pages that are read at a time
+
+
 class LatentTiles(NamedTuple):
     scoring: MatmulTile  # its columns are keys
-    mixing: MatmulTile  # its depth is a page of keys
-    score_bytes: int  # held at a time
+    mixing: MixingTile
 
 
 def attend_to_latents(
-    q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float, tiles: LatentTiles
+    q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float, tiles: LatentTiles, score_bytes: int
 ) -> Attended:
     tokens, heads, size = q.shape
     keys = triton.cdiv(sequences.most_keys, _KEY_STEP) * _KEY_STEP
-    at_a_time = max(min(tiles.score_bytes // (4 * heads * keys), tokens, _MOST_QUERIES), 1)
+    at_a_time = max(min(score_bytes // (4 * heads * keys), tokens, _MOST_QUERIES), 1)
     sequence, seen = sequences.by_query
     out = q.new_empty(tokens, heads, rank)
     log_sum = q.new_empty(tokens, heads, dtype=torch.float32)
@@ -54,9 +60,9 @@ def attend_to_latents(
         "HEADS": heads,
         "SIZE": size,
         "enable_fp_fusion": False,
-        "launch_pdl": True,
+        "launch_pdl": can_overlap(),
     }
-    scoring, mixing, _ = tiles
+    scoring, mixing = tiles
     for first in range(0, tokens, at_a_time):
         queries = min(at_a_time, tokens - first)
         _scoring_kernel[(keys // scoring.columns, triton.cdiv(heads, scoring.rows), queries)](

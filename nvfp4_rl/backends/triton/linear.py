@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 
 class MatmulTile(NamedTuple):
@@ -35,7 +35,7 @@ def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None, t
         TILE_K=min(tile.depth, triton.next_power_of_2(depth)),
         num_warps=tile.warps,
         num_stages=tile.buffers,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 
@@ -58,7 +58,7 @@ def matmul_by_head(x: Tensor, weights: Tensor, tile: MatmulTile) -> Tensor:
         TILE_K=min(tile.depth, max(triton.next_power_of_2(depth), 16)),
         num_warps=tile.warps,
         num_stages=tile.buffers,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 

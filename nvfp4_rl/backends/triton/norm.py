@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 _BACKWARD_ROWS = 16  # per program, which sums their gradients for the weight
 
@@ -30,7 +30,7 @@ class _RMSNorm(torch.autograd.Function):
             eps=eps,
             WIDTH=width,
             LANES=triton.next_power_of_2(width),
-            launch_pdl=True,
+            launch_pdl=can_overlap(),
         )
         return out
 

@@ -1,4 +1,4 @@
-"""From BF16 rows straight to an NVFP4 GEMM's operand, for the sampler, which has no use for the packed bytes.
+"""From BF16 rows straight to an NVFP4 GEMM's operand, for the sampler, which keeps nothing for a backward.
 
 It gives the bits of `swiglu`, `quantize` and `gemm_operand` in turn, from the same functions.
 """
@@ -9,24 +9,29 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import RowWeights, Scaled
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
-from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, round_e2m1
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, round_e2m1, store_packed
 from nvfp4_rl.backends.triton.swiglu import activate
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
 
 
-def quantized_operand(x: Tensor, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights) -> Scaled:
-    return _launch(Scaled(x.contiguous()), source, scheme, weights, gated=False)
+def quantized_operand(
+    x: Tensor, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, packed: bool
+) -> Scaled:
+    return _launch(Scaled(x.contiguous()), source, scheme, weights, packed, gated=False)
 
 
-def activated_operand(gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights) -> Scaled:
-    return _launch(gate_up, None, scheme, weights, gated=True)
+def activated_operand(gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights, packed: bool) -> Scaled:
+    return _launch(gate_up, None, scheme, weights, packed, gated=True)
 
 
-def _launch(x: Scaled, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, gated: bool) -> Scaled:
+def _launch(
+    x: Scaled, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, packed: bool, gated: bool
+) -> Scaled:
     rows = len(weights.expert)
     width = x.values.shape[1] // 2 if gated else x.values.shape[1]
-    out = Scaled(x.values.new_empty(rows, width), x.values.new_empty(rows, dtype=torch.float32))
+    size, dtype = (width // 2 + width // BLOCK, torch.uint8) if packed else (width, x.values.dtype)
+    out = Scaled(x.values.new_empty(rows, size, dtype=dtype), x.values.new_empty(rows, dtype=torch.float32))
     blocks = triton.next_power_of_2(width // BLOCK)
     _operand_kernel[(rows,)](
         x_ptr=x.values,
@@ -37,13 +42,14 @@ def _launch(x: Scaled, source: Tensor | None, scheme: NVFP4Scheme, weights: RowW
         out_ptr=out.values,
         row_scale_ptr=out.row_scale,
         GATED=gated,
+        PACKED=packed,
         WIDTH=width,
         BLOCKS=blocks,
         PEAK=scheme.peak,
         ERROR=scheme.four_over_six or "none",
         num_warps=min(max(blocks // 32, 1), 8),
         enable_fp_fusion=False,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 
@@ -58,6 +64,7 @@ def _operand_kernel(
     out_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     GATED: tl.constexpr,
+    PACKED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
     PEAK: tl.constexpr,
@@ -77,8 +84,13 @@ def _operand_kernel(
     block_max = block_maxima(left, right)
     amax = tl.reduce(block_max, 0, max_or_nan)
     scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
-    tl.store(out_ptr + row * WIDTH + column, _decoded(left * multiplier, scale), inside)
-    tl.store(out_ptr + row * WIDTH + column + 8, _decoded(right * multiplier, scale), inside)
+    if PACKED:
+        out = out_ptr + row * (WIDTH // 2 + WIDTH // 16)
+        words = out.to(tl.pointer_type(tl.int32))
+        store_packed(words, out + WIDTH // 2, left * multiplier, right * multiplier, scale, WIDTH)
+    else:
+        tl.store(out_ptr + row * WIDTH + column, _decoded(left * multiplier, scale), inside)
+        tl.store(out_ptr + row * WIDTH + column + 8, _decoded(right * multiplier, scale), inside)
     tl.store(row_scale_ptr + row, (amax * (1 / PEAK)) * weight)
 
 

@@ -78,9 +78,8 @@ def _nvfp4_kernel(
     block_max = block_maxima(left, right)
     amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
     scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
-    words = tl.join(_pack_e2m1(left * multiplier), _pack_e2m1(right * multiplier))
-    tl.store(codes_ptr + row * (WIDTH // 8) + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
-    tl.store(scales_ptr + row * (WIDTH // 16) + block, _e4m3_bits(scale), inside)
+    codes_row, scales_row = codes_ptr + row * (WIDTH // 8), scales_ptr + row * (WIDTH // 16)
+    store_packed(codes_row, scales_row, left * multiplier, right * multiplier, scale, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows_per_amax"])
@@ -126,6 +125,23 @@ def block_scales(
         else:
             scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, False)
     return scale, _multiplier(scale, step)
+
+
+@triton.jit
+def store_packed(
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Store one row, whose values are in the range of the codes already."""
+    block = tl.arange(0, scale.shape[0])
+    inside = block < WIDTH // 16
+    words = tl.join(_pack_e2m1(left), _pack_e2m1(right))
+    tl.store(words_ptr + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
+    tl.store(scales_ptr + block, _e4m3_bits(scale), inside)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 
@@ -39,7 +39,7 @@ def split_heads_into(
         SPAN=rotary.span,
         LANES=triton.next_power_of_2(kv_heads * heads),
         num_warps=8,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return queries
 

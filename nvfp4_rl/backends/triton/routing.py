@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import ExpertRows
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 _TAKEN = tl.constexpr(-(2**31))  # the key of an expert that cannot be chosen
 _SORT_SIZES = {128: (128, 1), 2048: (512, 4)}  # up to this many choices: lanes, warps
@@ -35,7 +35,7 @@ class _Route(torch.autograd.Function):
             RANKS=triton.next_power_of_2(count),
             NORMALIZE=normalize,
             num_warps=1,
-            launch_pdl=True,
+            launch_pdl=can_overlap(),
         )
         ctx.save_for_backward(logits, chosen, probs)
         ctx.normalize = normalize
@@ -71,7 +71,7 @@ def group_by_expert(chosen: Tensor, experts: int) -> ExpertRows:
         PER_TOKEN=per_token,
         LANES=lanes,
         num_warps=warps,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return layout
 

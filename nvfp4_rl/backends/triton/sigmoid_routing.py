@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import SIGMOID_EPSILON
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.families.spec import MoE
 
 _EPSILON = tl.constexpr(SIGMOID_EPSILON)
@@ -40,7 +40,7 @@ class _Route(torch.autograd.Function):
             RANKS=triton.next_power_of_2(moe.top_k),
             NORMALIZE=moe.normalize_top_k,
             num_warps=1,
-            launch_pdl=True,
+            launch_pdl=can_overlap(),
         )
         ctx.save_for_backward(logits, chosen, probs)
         ctx.moe = moe

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
-from nvfp4_rl.backends.triton.dependent_launch import await_inputs
+from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 _LANES = 1024
 
@@ -33,7 +33,7 @@ def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out:
         WIDTH=width,
         LANES=_LANES,
         enable_fp_fusion=False,
-        launch_pdl=True,
+        launch_pdl=can_overlap(),
     )
     return out
 

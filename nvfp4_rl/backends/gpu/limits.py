@@ -1,4 +1,4 @@
-"""The models that Hopper's kernels can run. It imports no torch, so that a launcher can ask at once."""
+"""The models that the GPU kernels can run. It imports no torch, so that a launcher can ask at once."""
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec

@@ -1,0 +1,90 @@
+"""FlashAttention's and cuDNN's backward, for the output of our own forward.
+
+Both are private to PyTorch, and are called only here: no public function takes another kernel's output and log-sum.
+`tests/test_private_apis.py` notices when they change.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nvfp4_rl.backends.operands import Attended, Sequences
+
+_CUDNN_BUCKET = 512  # it builds a plan for each new length
+
+
+def flash_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+) -> Sequence[Tensor]:
+    """It takes one size for all, and columns of zeros change nothing."""
+    assert result.log_sum is not None
+    size = max(q.shape[2], v.shape[2])
+    padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, result.values)]
+    grads = _flash_backward([x.contiguous() for x in padded], result.log_sum, sequences, scale)
+    return [each[..., : x.shape[2]] for each, x in zip(grads, (q, k, v), strict=True)]
+
+
+def cudnn_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+) -> Sequence[Tensor]:
+    """It takes one sequence at a time."""
+    assert result.log_sum is not None
+    tensors = [*(x.contiguous() for x in (grad, q, k, v, result.values)), result.log_sum.T]
+    pieces = zip(*(tensor.split(list(sequences.queries)) for tensor in tensors), strict=True)
+    grads = [_cudnn_backward(piece, scale) for piece in pieces]
+    return grads[0] if len(grads) == 1 else [torch.cat(parts) for parts in zip(*grads, strict=True)]
+
+
+def _flash_backward(tensors: Sequence[Tensor], log_sum: Tensor, sequences: Sequences, scale: float) -> list[Tensor]:
+    grad, q, k, v, out = tensors
+    return torch.ops.aten._flash_attention_backward(
+        grad_out=grad,
+        query=q,
+        key=k,
+        value=v,
+        out=out,
+        logsumexp=log_sum,
+        cum_seq_q=sequences.starts,
+        cum_seq_k=sequences.starts,
+        max_q=sequences.most_queries,
+        max_k=sequences.most_queries,
+        dropout_p=0.0,
+        is_causal=True,
+        rng_state=grad.new_zeros(2, dtype=torch.uint64),  # only dropout reads it
+        unused=grad.new_empty(0),
+        scale=scale,
+    )
+
+
+def _cudnn_backward(one_sequence: Sequence[Tensor], scale: float) -> list[Tensor]:
+    """Tokens of zeros at the end change nothing: no real query sees them, and their own gradient is 0.
+
+    The operation that takes packed sequences returns NaN in PyTorch 2.11.
+    """
+    length = len(one_sequence[0])
+    padding = -length % _CUDNN_BUCKET
+    if padding:
+        one_sequence = [torch.cat([x, x.new_zeros(padding, *x.shape[1:])]) for x in one_sequence]
+    grad, q, k, v, out, log_sum = (x.transpose(0, 1)[None] for x in one_sequence)
+    no_dropout = grad.new_empty((), dtype=torch.int64)
+    grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grad_out=grad,
+        query=q,
+        key=k,
+        value=v,
+        out=out,
+        logsumexp=log_sum.contiguous()[..., None],
+        philox_seed=no_dropout,
+        philox_offset=no_dropout,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=length + padding,
+        max_k=length + padding,
+        dropout_p=0.0,
+        is_causal=True,
+        scale=scale,
+    )
+    return [each[0].transpose(0, 1)[:length] for each in grads]

@@ -1,0 +1,127 @@
+"""Hopper: tiles tuned on H100 and H200, and the libraries' kernels where those are faster and give the same bits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+from triton import cdiv, next_power_of_2
+
+from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
+from nvfp4_rl.backends.gpu.common import GPUBackend
+from nvfp4_rl.backends.operands import Attended, Sequences
+from nvfp4_rl.backends.triton import grouped
+from nvfp4_rl.backends.triton.attention import AttentionTile
+from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
+from nvfp4_rl.backends.triton.linear import MatmulTile
+from nvfp4_rl.quant.formats import Scheme
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
+
+_PROCESSORS = 132
+
+# From the most to the least work per program, each with the fewest programs that it pays for.
+_MATMUL_TILES = {
+    MatmulTile(rows=128, columns=256, depth=64, warps=8, buffers=3): 120,
+    MatmulTile(rows=64, columns=128, depth=128, warps=4, buffers=4): 120,
+    MatmulTile(rows=64, columns=64, depth=128, warps=4, buffers=5): 64,
+    MatmulTile(rows=64, columns=32, depth=256, warps=4, buffers=4): 64,
+    MatmulTile(rows=16, columns=128, depth=128, warps=4, buffers=4): 512,
+    MatmulTile(rows=16, columns=64, depth=256, warps=4, buffers=4): 64,
+    MatmulTile(rows=16, columns=32, depth=256, warps=2, buffers=6): 0,
+}
+_MIXING_TILES = [
+    MixingTile(rows=128, columns=256, warps=8, buffers=3),
+    MixingTile(rows=64, columns=256, warps=4, buffers=3),
+    MixingTile(rows=64, columns=128, warps=4, buffers=4),
+    MixingTile(rows=16, columns=128, warps=4, buffers=5),
+    MixingTile(rows=16, columns=32, warps=2, buffers=9),
+]
+_BUSY_PROGRAMS = 120
+_PACKED_ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows per expert on average, tile)
+_LONE_OUTPUTS = 2 * _PROCESSORS * 128  # of all programs that the card runs at once
+_CUDNN_MEAN_LENGTH = 2048  # a shorter sequence leaves the card idle
+
+
+class Hopper(GPUBackend):
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
+        """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
+        rows = usual_rows or len(x)
+        if rows > 16 * len(weights):
+            return grouped_mm(x, weights.mT, offs=offsets[1:])
+        if rows > 8 * len(weights):
+            tile = MatmulTile(rows=32, columns=128, depth=128, warps=4, buffers=3)
+        else:
+            tile = MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)
+        return grouped.grouped_matmul(x, weights, offsets, tile)
+
+    def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        if not len(grad):
+            return grad.new_empty(0, weights.shape[2])
+        return grouped_mm(grad, weights, offs=offsets[1:])
+
+    def attention_gradients(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+    ) -> Sequence[Tensor]:
+        is_long = len(q) >= _CUDNN_MEAN_LENGTH * len(sequences.queries)
+        gradients = cudnn_gradients if is_long and q.shape[2] == v.shape[2] <= 128 else flash_gradients
+        return gradients(grad, q, k, v, result, sequences, scale)
+
+    @staticmethod
+    def matmul_tile(rows: int, columns: int) -> MatmulTile:
+        """Return the largest tile that the output fills and that keeps the card busy."""
+        return next(
+            tile
+            for tile, fewest in _MATMUL_TILES.items()
+            if tile.rows < 2 * max(rows, 16)
+            and tile.columns < 2 * max(columns, 32)
+            and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= fewest
+        )
+
+    @staticmethod
+    def by_head_tile(rows: int) -> MatmulTile:
+        if rows <= 32:
+            return MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)
+        return MatmulTile(rows=64, columns=128, depth=64, warps=4, buffers=4)
+
+    @staticmethod
+    def attention_tile(rows: int, programs: int, shares: int) -> AttentionTile:
+        if rows > 64:
+            return AttentionTile(rows=128, warps=8, buffers=4)
+        if programs * shares <= _PROCESSORS:  # a program that is alone on its processor reads further ahead
+            return AttentionTile(rows=64, warps=4, buffers=6)
+        if shares > 1 and rows <= 16:
+            return AttentionTile(rows=16, warps=2, buffers=5)
+        return AttentionTile(rows=64, warps=4, buffers=3)
+
+    @staticmethod
+    def latent_tiles(queries: int, heads: int, rank: int) -> LatentTiles:
+        """One program walks all keys of its heads and columns, so few queries need small tiles to fill the card."""
+        rows = min(max(next_power_of_2(heads), 16), 128)
+        scoring = MatmulTile(rows, columns=128, depth=64, warps=8 if rows == 128 else 4, buffers=3)
+        fitting = (tile for tile in _MIXING_TILES if tile.rows <= rows and rank % tile.columns == 0)
+        busy = (tile for tile in fitting if queries * cdiv(heads, tile.rows) * (rank // tile.columns) >= _BUSY_PROGRAMS)
+        return LatentTiles(scoring, next(busy, _MIXING_TILES[-1]))
+
+    @staticmethod
+    def packed_schedule(rows_per_expert: int, shape: tuple[int, int, int], scheme: Scheme) -> dict[str, Any]:
+        experts, outputs, inputs = shape
+        is_nvfp4 = isinstance(scheme, NVFP4Scheme)
+        largest = 176 if is_nvfp4 else 128  # what fits in shared memory
+        rows = next((tile for most, tile in _PACKED_ROW_TILES if rows_per_expert <= most), largest)
+        columns = 128 if rows <= 16 or outputs % 256 else 256
+        tiles = {"block_shape": (rows, columns, 64), "warp_shape": (rows, 32, 64), "num_stages": 4}
+        by_mma = tiles | {"mma_type": "mma"}
+        is_lone = experts == 1 and is_nvfp4 and inputs % 128 == 0
+        if is_lone and cdiv(rows_per_expert, 16) * outputs <= _LONE_OUTPUTS:  # too few programs to hide any latency
+            return by_mma | {"block_shape": (16, 128, 128), "warp_shape": (16, 32, 128), "num_ctas_per_sm": 2}
+        if rows == 8 and is_nvfp4:  # decoding, which only waits for the weights
+            if inputs > 1024 or inputs % 128:
+                return by_mma | {"num_stages": 8, "num_ctas_per_sm": 4}
+            deep = {"block_shape": (8, 128, 128), "warp_shape": (8, 32, 128)}
+            return by_mma | deep | {"num_stages": 3, "num_ctas_per_sm": 5}
+        if rows <= 16:  # many small programs hide the memory's latency best
+            return by_mma | {"num_ctas_per_sm": 4}
+        if rows == 32:
+            return tiles | {"num_ctas_per_sm": 2}
+        overlapped = {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
+        return tiles | overlapped | {"use_warp_spec": True, "use_tma": True, "raster_group_m": 4}

@@ -1,0 +1,257 @@
+"""Each operation as a small call on fixed random inputs of a model's widths, which any back end can run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nvfp4_rl.backends import differentiable
+from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.operands import PAGE, ExpertRows, Rotary, RowWeights, Scaled, Sequences, rotary_table
+from nvfp4_rl.backends.reference import Reference
+from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec, MoE
+from nvfp4_rl.precision.plan import PrecisionPlan
+from nvfp4_rl.precision.schemes import Quantization, quantization
+from nvfp4_rl.quant import formats
+
+TOKENS = 640
+BATCHES = (1, 33, 90, 600)  # between them they reach every tile, and attention's second chunk
+
+_EXPERTS = 4
+_COLUMNS = 2560  # enough for the largest tile, and the most that a probe's matrix has
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`run` takes a number of tokens, and returns tensors with one row for each."""
+
+    name: str
+    run: Callable[[Backend, int], Sequence[Tensor]]
+    is_forward: bool = True  # if not, it may return anything, and other batches may give other bits
+    tolerance: float = 0.02  # relative to the whole of a tensor of floats
+
+
+class Probes:
+    def __init__(self, spec: ModelSpec, plan: PrecisionPlan, device: torch.device) -> None:
+        self._spec = spec
+        self._plan = plan
+        self._device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._positions = torch.arange(TOKENS, dtype=torch.int32, device=device)
+
+    def __iter__(self) -> Iterator[Probe]:
+        """A probe comes after those of the operations that it builds on."""
+        yield from self._dense()
+        heads = self._spec.attention
+        yield from self._grouped_attention(heads) if isinstance(heads, GroupedAttention) else self._latent(heads)
+        if self._spec.moe:
+            yield from self._routing(self._spec.moe)
+        yield from self._around_experts()
+        experts = [choice for choice in self._plan.choices.values() if choice.weight.kind != "other"]
+        for format, shape in dict.fromkeys((choice.format, choice.weight.shape) for choice in experts):
+            weights = self._random(min(shape[0], _EXPERTS), min(shape[1], _COLUMNS), shape[2])
+            yield from self._bf16_experts(weights)  # a quantized projection's backward is made of these too
+            if how := quantization(format, self._plan.precision):
+                yield from self._quantized_experts(weights, format, how)
+
+    def _dense(self) -> Iterator[Probe]:
+        hidden = self._spec.hidden_size
+        x, weight, gain = self._random(TOKENS, hidden), self._random(_COLUMNS, hidden), self._random(hidden)
+        logits = self._random(TOKENS, _COLUMNS).float()
+        tokens = self._positions.long()
+        ones = torch.ones(TOKENS, device=self._device)
+
+        def logprobs(backend: Backend, hidden: Tensor, head: Tensor) -> Tensor:
+            return sum(differentiable.token_logprobs(backend, hidden, head, tokens, ones), torch.zeros_like(ones))
+
+        def greedy(backend: Backend, n: int) -> list[Tensor]:
+            return [logits[:n].gather(1, backend.sample(logits[:n], 0 * ones[:n], tokens[:n], tokens[:n])[:, None])]
+
+        yield Probe("matmul", lambda backend, n: [backend.matmul(x[:n], weight, x.dtype, onto=logits[:n].to(x.dtype))])
+        yield Probe("matmul to FP32", lambda backend, n: [backend.matmul(x[:n], weight, torch.float32)])
+        yield _backward("matmul", differentiable.linear, x, weight)
+        yield Probe("rms_norm", lambda backend, n: [backend.rms_norm(x[:n], gain, 1e-6)])
+        yield _backward("rms_norm", lambda backend, *inputs: backend.rms_norm(inputs[0], inputs[1], 1e-6), x, gain)
+        yield Probe("score", lambda backend, n: backend.score(logits[:n], tokens[:n], ones[:n]))
+        yield _backward("score", logprobs, x, weight * hidden**-0.5)
+        yield Probe("sample", greedy, tolerance=0)
+
+    def _split_heads(self, kv_heads: int, queries: int, size: int, normed: bool) -> Iterator[Probe]:
+        rope = self._spec.rope
+        qkv = self._random(TOKENS, kv_heads, queries + 2, size)
+        gain = self._random(size) if normed else None
+        rotary = Rotary(rotary_table(TOKENS, size, rope, self._device), int(size * rope.share), gain, gain, 1e-6)
+
+        def joined(backend: Backend, qkv: Tensor) -> Tensor:
+            return torch.cat(backend.split_heads(qkv, self._positions, rotary), 1)
+
+        def split(backend: Backend, n: int) -> Sequence[Tensor]:
+            """The whole batch goes the trainer's way, and the smaller ones into a cache."""
+            positions = self._positions[:n]
+            if n == TOKENS:
+                return backend.split_heads(qkv, positions, rotary)
+            keys, values = qkv.new_empty(2, n, kv_heads, size)
+            return backend.split_heads_into(qkv[:n], positions, rotary, keys, values, positions), keys, values
+
+        yield Probe("split_heads", split)
+        yield _backward("split_heads", joined, qkv)
+
+    def _grouped_attention(self, heads: GroupedAttention) -> Iterator[Probe]:
+        yield from self._split_heads(heads.kv_heads, heads.heads // heads.kv_heads, heads.head_size, heads.qk_norm)
+        q, k, v = (self._random(TOKENS, count, heads.head_size) for count in (heads.heads, *[heads.kv_heads] * 2))
+
+        def attend(backend: Backend, n: int) -> list[Tensor]:
+            passes = self._passes(n)
+            return [torch.cat([backend.attention(q[rows], k, v, where, heads.scale) for rows, where in passes])]
+
+        def packed(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return backend.attention(q, k, v, self._sequence(TOKENS, TOKENS), heads.scale)
+
+        yield Probe("attention", attend)
+        yield _backward("attention", packed, q, k, v)
+
+    def _latent(self, heads: LatentAttention) -> Iterator[Probe]:
+        yield from self._split_heads(1, heads.heads, heads.rotary_size, normed=False)
+        size = heads.kv_rank + heads.rotary_size
+        q, latents = self._random(TOKENS, heads.heads, size), self._random(TOKENS, size)
+        to_values = self._random(heads.heads, heads.value_size, size)
+
+        def attend(backend: Backend, n: int) -> list[Tensor]:
+            parts = [
+                backend.latent_attention(q[rows], latents, heads.kv_rank, where, size**-0.5).values
+                for rows, where in self._passes(n)
+            ]
+            return [torch.cat(parts)]
+
+        def expanded(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            """A latent as wide as the expanded keys is one key/value head, so no matrix need expand it."""
+            whole = self._sequence(TOKENS, TOKENS)
+            result = backend.latent_attention(q.detach(), k.detach()[:, 0], v.shape[2], whole, heads.scale)
+            return differentiable.as_attention(backend, result, q, k, v, whole, heads.scale)
+
+        yield Probe("matmul_by_head", lambda backend, n: [backend.matmul_by_head(q[:n], to_values)])
+        yield Probe("latent_attention", attend)
+        key = self._random(TOKENS, 1, heads.plain_size + heads.rotary_size)
+        yield _backward("latent_attention", expanded, self._random(TOKENS, 2, key.shape[2]), key, key[..., :32])
+
+    def _routing(self, moe: MoE) -> Iterator[Probe]:
+        logits, bias = self._random(TOKENS, moe.experts).float(), self._random(moe.experts).float() / 8
+
+        def by_expert(backend: Backend, logits: Tensor) -> Tensor:
+            if moe.sigmoid:
+                chosen, probs = backend.route_by_sigmoid(logits, bias, moe)
+            else:
+                chosen, probs = backend.route(logits, moe.top_k, moe.normalize_top_k)
+            return torch.zeros_like(logits).scatter(1, chosen, probs)
+
+        # The tolerance has room for a near-tie that falls the other way.
+        yield Probe("route", lambda backend, n: [by_expert(backend, logits[:n])], tolerance=0.1)
+
+    def _around_experts(self) -> Iterator[Probe]:
+        gate_up = self._random(TOKENS, 2 * self._spec.ffn.expert_size)
+        values = self._random(2 * TOKENS, self._spec.hidden_size)
+        probs = self._random(TOKENS, 2).float()
+        rows = torch.arange(2 * TOKENS, dtype=torch.int32, device=self._device).view(TOKENS, 2)
+
+        def activated(backend: Backend, gate_up: Tensor) -> Tensor:
+            return differentiable.swiglu(backend, Scaled(gate_up))
+
+        def combined(backend: Backend, values: Tensor, probs: Tensor) -> Tensor:
+            return differentiable.combine(backend, Scaled(values), rows[: len(probs)], probs)
+
+        def sorted_rows(backend: Backend, n: int) -> list[Tensor]:
+            layout = self._layout(backend, n, _EXPERTS)
+            return [layout.offsets, layout.source, layout.expert, layout.rows]
+
+        yield Probe("group_by_expert", sorted_rows, is_forward=False)
+        yield Probe("swiglu", lambda backend, n: [activated(backend, gate_up[:n])])
+        yield _backward("swiglu", activated, gate_up)
+        yield Probe("combine", lambda backend, n: [combined(backend, values, probs[:n])])
+        yield _backward("combine", combined, values, probs)
+
+    def _bf16_experts(self, weights: Tensor) -> Iterator[Probe]:
+        experts, outputs, inputs = weights.shape
+        x, grad = self._random(TOKENS, inputs), self._random(TOKENS, outputs)
+
+        def multiply(backend: Backend, n: int) -> list[Tensor]:
+            layout = self._layout(backend, n, experts)
+            return [backend.grouped_matmul(x[layout.source], weights, layout.offsets)[layout.rows[:, 0]]]
+
+        def gradients(backend: Backend, n: int) -> list[Tensor]:
+            offsets = self._layout(backend, n, experts).offsets
+            total = torch.zeros_like(weights, dtype=torch.float32)
+            backend.add_grouped_weight_gradient(total, grad, x, offsets)
+            return [backend.grouped_input_gradient(grad, weights, offsets), total]
+
+        yield Probe("grouped_matmul", multiply)
+        yield Probe("the backward of grouped_matmul", gradients, is_forward=False)
+
+    def _quantized_experts(self, weights: Tensor, format: str, how: Quantization) -> Iterator[Probe]:
+        experts, outputs, inputs = weights.shape
+        x = self._random(TOKENS, inputs)
+        q = Reference(self._device).quantize(weights.flatten(0, 1), how.weights, experts)
+
+        def multiply(backend: Backend, n: int) -> list[Tensor]:
+            """The whole batch goes the trainer's way, and the smaller ones the sampler's."""
+            packed = backend.packed_weights((experts, outputs, inputs), how.weights)
+            packed.load(q)
+            layout = self._layout(backend, n, experts)
+            met = packed.for_rows(layout)
+            if n == TOKENS:
+                operand = backend.gemm_operand(backend.quantize(x, how.activations), layout.source, met, x.dtype)
+            else:
+                operand = backend.quantized_operand(x[:n], layout.source, how.activations, met)
+            values, row_scale = packed.multiply(operand, layout)
+            assert row_scale is not None
+            return [values[layout.rows[:, 0]], row_scale[layout.rows[:, 0]]]
+
+        def activated(backend: Backend, n: int) -> list[Tensor]:
+            """Each back end's SwiGLU rounds in its own way, so it is compared with itself."""
+            gate_up = Scaled(torch.cat([x[:n], x[:n].flip(1)], 1))
+            met = RowWeights(q.amax, self._layout(backend, n, experts).expert)
+            fused = backend.activated_operand(gate_up, how.activations, met)
+            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up), how.activations), None, met, x.dtype)
+            assert fused.row_scale is not None and apart.row_scale is not None
+            return [(fused.values == apart.values).all(1), fused.row_scale == apart.row_scale]
+
+        def packed_rows(backend: Backend, n: int) -> list[Tensor]:
+            return formats.to_parts(backend.quantize(x[:n], how.activations))
+
+        def decoded(backend: Backend, _: int) -> list[Tensor]:
+            return [backend.dequantize(q, None, x.dtype)]
+
+        yield Probe(f"quantize to {format}", packed_rows, tolerance=0)
+        yield Probe(f"dequantize from {format}", decoded, is_forward=False, tolerance=0)
+        yield Probe(f"the {format} GEMM", multiply)
+        yield Probe(f"swiglu fused with quantize to {format}", activated)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device).bfloat16()
+
+    def _layout(self, backend: Backend, tokens: int, experts: int) -> ExpertRows:
+        return backend.group_by_expert(self._positions[:tokens, None].long() % experts, experts)
+
+    def _sequence(self, queries: int, keys: int, pages: Tensor | None = None) -> Sequences:
+        as_int32 = partial(torch.tensor, dtype=torch.int32, device=self._device)
+        return Sequences(as_int32([0, queries]), as_int32([keys]), [queries], pages)
+
+    def _passes(self, tokens: int) -> list[tuple[slice, Sequences]]:
+        """The whole batch is the trainer's. A smaller one is a sampler's prefill, and then one step of decoding."""
+        if tokens == TOKENS:
+            return [(slice(None), self._sequence(TOKENS, TOKENS))]
+        pages = self._positions[None, : TOKENS // PAGE]
+        spans = [(start, stop) for start, stop in ((0, tokens - 1), (tokens - 1, tokens)) if start < stop]
+        return [(slice(start, stop), self._sequence(stop - start, stop, pages)) for start, stop in spans]
+
+
+def _backward(name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Probe:
+    @torch.enable_grad()
+    def run(backend: Backend, _: int) -> Sequence[Tensor]:
+        leaves = [x.detach().contiguous().requires_grad_() for x in inputs]
+        out = function(backend, *leaves)
+        upstream = torch.randn(out.shape, generator=torch.Generator(out.device).manual_seed(1), device=out.device)
+        return torch.autograd.grad(out, leaves, upstream.to(out.dtype))
+
+    return Probe(f"the backward of {name}", run, is_forward=False)
