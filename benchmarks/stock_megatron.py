@@ -1,4 +1,4 @@
-"""The same training step on Megatron's own Transformer Engine layers, in BF16 with its fusions on."""
+"""The same training step on Megatron's own Transformer Engine layers with their fusions, and with our layer spec."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -8,7 +8,8 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from benchmarks.models import FOUR_LAYERS, spread_routing
+import nvfp4_rl.te
+from benchmarks.models import FOUR_LAYERS, free_memory, spread_routing
 from benchmarks.tables import Row
 from benchmarks.timing import busy_seconds, wall_seconds
 from benchmarks.training import MICRO_BATCHES, TOKENS
@@ -17,9 +18,16 @@ from nvfp4_rl.distributed.world import World
 
 def stock_megatron(world: World) -> Iterator[Row]:
     if find_spec("transformer_engine") is None:
-        yield {"BF16 ms": "not measured: Transformer Engine is not installed"}
+        yield {"ms": "not measured: Transformer Engine is not installed"}
         return
-    model = stock_model(FOUR_LAYERS).to(world.device)
+    for name, is_ours in {"stock, BF16": False, "layer_spec, all NVFP4": True}.items():
+        wall, busy = _step_seconds(world, is_ours)
+        free_memory()
+        yield {"experts": name, "ms": wall * 1e3, "ms with the GPU busy": busy * 1e3}
+
+
+def _step_seconds(world: World, is_ours: bool) -> tuple[float, float]:
+    model = stock_model(FOUR_LAYERS, is_ours).to(world.device)
     spread_routing(model.embedding.word_embeddings.weight)
     ddp, optimizer = with_stock_optimizer(model)
     batches = torch.randint(FOUR_LAYERS["vocab_size"], (MICRO_BATCHES, 1, TOKENS + 1), device=world.device)
@@ -32,7 +40,7 @@ def stock_megatron(world: World) -> Iterator[Row]:
         finalize_model_grads([ddp])
         optimizer.step()
 
-    yield {"BF16 ms": wall_seconds(step, 5) * 1e3, "ms with the GPU busy": busy_seconds(step) * 1e3}
+    return wall_seconds(step, 5), busy_seconds(step)
 
 
 def with_stock_optimizer(model: Any) -> tuple[DistributedDataParallel, Any]:
@@ -42,7 +50,7 @@ def with_stock_optimizer(model: Any) -> tuple[DistributedDataParallel, Any]:
     return ddp, get_megatron_optimizer(settings, [ddp], use_gloo_process_groups=False)  # our world has none
 
 
-def stock_model(config: dict[str, Any]) -> Any:
+def stock_model(config: dict[str, Any], is_ours: bool) -> Any:
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -76,6 +84,8 @@ def stock_model(config: dict[str, Any]) -> Any:
         **dict.fromkeys(fusions, True),
     )
     spec = get_gpt_layer_with_transformer_engine_spec(config["num_experts"], moe_grouped_gemm=True, qk_layernorm=True)
+    if is_ours:
+        spec = nvfp4_rl.te.layer_spec(settings, overrides=[])
     rope = {"position_embedding_type": "rope", "rotary_base": config["rope_theta"]}
     model = GPTModel(settings, spec, config["vocab_size"], config["max_position_embeddings"], **rope).bfloat16()
     for module in model.modules():  # `gradient_accumulation_fusion`, but for the head, which would need apex

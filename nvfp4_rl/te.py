@@ -4,15 +4,14 @@
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
+from nvfp4_rl.config.launch import Kernels
 from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec, MoE, Rope
 from nvfp4_rl.integrations.te_recipes import check_installed, te_recipe
-from nvfp4_rl.precision.plan import resolve
 
 __all__ = ["layer_spec", "recipe"]
 
@@ -26,31 +25,17 @@ def recipe(precision: str | Path = "nvfp4_rl", **keys: Any) -> Any:
     return te_recipe(settings.experts, settings, torch.cuda.get_device_capability()[0])
 
 
-def layer_spec(config: Any, precision: str | Path = "nvfp4_rl", **keys: Any) -> Any:
+def layer_spec(config: Any, precision: str | Path = "nvfp4_rl", *, kernels: Kernels = "auto", **keys: Any) -> Any:
     """Return the `transformer_layer_spec` of a `GPTModel` with this `TransformerConfig`.
 
-    The layers are Megatron's own for Transformer Engine. Their routed experts follow `precision`, with its overrides.
+    The layers are Megatron's own. Their MLPs follow `precision`, with its overrides, and run on our grouped kernels.
+    `kernels` is as `launch.kernels` in a recipe.
     """
     settings = load_precision(precision, keys)
-    check_installed()
-    from nvfp4_rl.integrations.te_spec import te_block_spec
+    if kernels not in get_args(Kernels):
+        raise UserError(f"kernels must be one of {', '.join(get_args(Kernels))}, not {kernels!r}.")
+    if config.transformer_impl != "local":
+        check_installed()
+    from nvfp4_rl.integrations.stock_spec import block_spec, blueprint_of  # `recipe` needs no Megatron
 
-    if not config.num_moe_experts:
-        raise UserError("the layer spec quantizes routed experts, and this config has no num_moe_experts.")
-    # Only the routed experts' names and shapes are read from this spec.
-    attention = GroupedAttention(
-        config.num_attention_heads, config.num_query_groups, config.kv_channels, scale=1.0, qk_norm=True
-    )
-    moe = MoE(config.num_moe_experts, config.moe_router_topk, config.moe_ffn_hidden_size, normalize_top_k=True)
-    spec = ModelSpec(
-        family="megatron",
-        layers=(LayerSpec(attention, moe),) * config.num_layers,
-        hidden_size=config.hidden_size,
-        vocabulary=1,
-        max_positions=1,
-        rope=Rope(theta=1.0),
-        norm_eps=config.layernorm_epsilon,
-        tied_embeddings=False,
-        init_std=config.init_method_std,
-    )
-    return te_block_spec(config, resolve(settings, spec))
+    return block_spec(config, blueprint_of(config, settings, kernels))

@@ -41,6 +41,7 @@ HOMES = {
     "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
     "_sync_sub_optimizers_state_to_hdo": "patches/adam_state.py",  # tests/train/test_adam_state.py
     "_getframe": "patches/cpu_tensor_methods.py",
+    "_version": "integrations/stock_modules.py",  # tests/integrations/test_stock_spec.py
     "_quantizer": "integrations/te_quantizer.py",
     "sympy_numeric_eq": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
     "get_pct_val": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py

@@ -11,12 +11,14 @@ from torch import Tensor
 def accumulator(weight: Tensor) -> Tensor:
     """Return the FP32 tensor to add `weight`'s gradient to."""
     main_grad = getattr(weight, "main_grad", None)
-    return torch.zeros_like(weight, dtype=torch.float32) if main_grad is None else main_grad
+    if main_grad is None or main_grad.dtype != torch.float32:  # a host program may keep them in BF16
+        return torch.zeros_like(weight, dtype=torch.float32)
+    return main_grad
 
 
 def for_autograd(weight: Tensor, accumulated: Tensor) -> Tensor:
     """Return what a backward function hands to autograd once `accumulated` holds the gradient."""
-    if not hasattr(weight, "main_grad"):
+    if accumulated is not getattr(weight, "main_grad", None):
         return accumulated.to(weight.dtype)
     # Megatron's hook still expects a tensor. It reads it only for a weight that has a second use.
     weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]

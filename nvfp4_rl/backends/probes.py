@@ -41,13 +41,16 @@ class Probes:
         self._generator = torch.Generator(device).manual_seed(0)
         self._positions = torch.arange(TOKENS, dtype=torch.int32, device=device)
 
-    def __iter__(self) -> Iterator[Probe]:
+    def of_everything(self) -> Iterator[Probe]:
         """A probe comes after those of the operations that it builds on."""
         yield from self._dense()
         heads = self._spec.attention
         yield from self._grouped_attention(heads) if isinstance(heads, GroupedAttention) else self._latent(heads)
         if self._spec.moe:
             yield from self._routing(self._spec.moe)
+        yield from self.of_experts()
+
+    def of_experts(self) -> Iterator[Probe]:
         yield from self._around_experts()
         experts = [choice for choice in self._plan.choices.values() if choice.weight.kind != "other"]
         for format, shape in dict.fromkeys((choice.format, choice.weight.shape) for choice in experts):

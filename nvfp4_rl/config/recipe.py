@@ -141,7 +141,7 @@ class Rollout(Section):
 
 class Trainer(Section):
     spec: Literal["nvfp4_rl", "transformer_engine"] = "nvfp4_rl"
-    """The RL trainer's layers: ours, or stock Megatron's with Transformer Engine experts, which cannot be exact."""
+    """The RL trainer's layers: ours, or Transformer Engine's around our experts, which cannot be exact."""
     micro_batch_tokens: Positive = 8192
     """Tokens packed into one forward pass. A longer sequence gets a pass of its own."""
     recompute: bool = False

@@ -1,7 +1,9 @@
 """Starting torch.distributed and Megatron's process groups, on GPUs or on CPUs."""
 
+import logging
 import os
 import pickle
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,6 +109,7 @@ class Rendezvous:
 
 @contextmanager
 def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: str | None = None) -> Iterator[World]:
+    _quieten_libraries()
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
@@ -130,6 +133,16 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
         dist.barrier()  # the first rank or its node hosts the store, through which others may still be making a group
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+
+
+def _quieten_libraries() -> None:
+    """Only in a job's own process: a program that borrows our layers keeps its logging."""
+    for logger in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    # These concern the way in which Megatron calls PyTorch.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
+    warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
+    warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
 
 
 def _sampler_groups(own: Any, experts: Any) -> Any:

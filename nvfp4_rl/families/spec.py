@@ -158,8 +158,8 @@ class ModelSpec:
 
     @property
     def ffn(self) -> DenseMLP | MoE:
-        """That of every layer, but for any dense ones before a model's experts."""
-        return self.layers[-1].ffn
+        """That of every layer, but for any dense ones among a model's experts."""
+        return self.layers[self.routed_layers[0] if self.routed_layers else 0].ffn
 
     @property
     def moe(self) -> MoE | None:

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from nvfp4_rl.families.spec import GroupedAttention
-from nvfp4_rl.integrations.te_spec import te_block_spec
+from nvfp4_rl.integrations.stock_spec import block_spec
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -43,7 +43,7 @@ class TELanguageModel(LanguageModel):
 
     @staticmethod
     def _block_spec(blueprint: Blueprint, config: Any, stage: int) -> Any:
-        return te_block_spec(config, blueprint.plan)
+        return block_spec(config, blueprint)
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
         yield from super()._weighted_modules()

@@ -21,13 +21,13 @@ _PRETRAINING_OPTIONS = {"activation_scale": "tensor", "weight_block": "16x16", "
 
 def check_installed() -> None:
     if find_spec("transformer_engine") is None:
-        raise UserError("Transformer Engine is not installed. NVIDIA's PyTorch image has it: see docs/precision.md.")
+        raise UserError("Transformer Engine is not installed. NVIDIA's PyTorch image has it: see docs/integrations.md.")
     if (version := Version(metadata.version("transformer_engine"))).release < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
         raise UserError(f"Transformer Engine {version} is installed, and its per-token recipes need {oldest} or later.")
 
 
-def check_expressible(precision: Precision) -> None:
+def _check_expressible(precision: Precision) -> None:
     for key, value in _PRETRAINING_OPTIONS.items():
         if getattr(precision, key) == value:
             raise UserError(
@@ -37,7 +37,7 @@ def check_expressible(precision: Precision) -> None:
 
 def te_recipe(format: Format, precision: Precision, major_capability: int) -> Any:
     """Return the recipe for a quantized `format` on a GPU of that compute capability."""
-    check_expressible(precision)
+    _check_expressible(precision)
     check_installed()
     from transformer_engine.common import recipe
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.backends.probes import Probes
 from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
@@ -13,6 +14,7 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Narrowing
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.envs.workers.pool import Workers
+from nvfp4_rl.errors import blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.adaptable import trained_parameters
@@ -35,7 +37,8 @@ def build_blueprint(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world:
     """Every model of a job starts here, so none runs on kernels that are neither measured nor checked."""
     blueprint = Blueprint(spec, plan, world.device, kernels=recipe.launch.kernels, **options)
     if blueprint.backend.needs_start_check:
-        check_kernels(blueprint.backend, spec, plan)
+        with blaming("launch.kernels"):
+            check_kernels(blueprint.backend, Probes(spec, plan, world.device).of_everything())
     return blueprint
 
 

@@ -8,10 +8,8 @@ from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.sets import habits_of
-from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.integrations.te_recipes import check_expressible
 from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
 
 logger = logging.getLogger(__name__)
@@ -162,10 +160,6 @@ def _check_spec(recipe: Recipe) -> None:
     for key, used in {"rollout.replay_routing": recipe.rollout.replay_routing, "self_check": recipe.self_check}.items():
         if used:
             raise recipe.error(key, "needs trainer.spec=nvfp4_rl.")
-    try:
-        check_expressible(recipe.precision)
-    except UserError as error:
-        raise recipe.error("trainer.spec", str(error)) from None
 
 
 def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.config.launch import Kernels
 from nvfp4_rl.families.adapters import Factors
@@ -22,6 +23,7 @@ class Blueprint:
     device: torch.device
     exact: bool = True
     kernels: Kernels = "auto"
+    plain: bool = False  # run the reference, even on a GPU
     recompute: bool = False
     value_head: bool = False
     adapters: Mapping[str, Factors] = field(default_factory=dict)  # by the name of the weight
@@ -30,6 +32,8 @@ class Blueprint:
 
     @cached_property
     def backend(self) -> Backend:
+        if self.plain:
+            return Reference(self.device, self.exact)
         return select_backend(self.device, self.exact, self.kernels)
 
     def parameter(self, module: str) -> torch.nn.Parameter:

@@ -100,7 +100,7 @@ class TrainableProjection(Projection, Adaptable, ABC):
         if self.adapter:
             return self.adapter.gradients(grad, x, offsets)
         total = gradients.accumulator(self.weight)
-        self._add_weight_gradient(total, grad, x, offsets)
+        self._add_weight_gradient(total.view(self.shape), grad, x, offsets)
         return [gradients.for_autograd(self.weight, total)]
 
     def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
@@ -116,11 +116,12 @@ class Bf16Projection(TrainableProjection):
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
         arrived = feed.send(x)
         layout = feed.layout
-        product = self.backend.grouped_matmul(feed.sort(arrived), self.current(), layout.offsets, layout.usual_rows)
+        weights = self.current().view(self.shape)
+        product = self.backend.grouped_matmul(feed.sort(arrived), weights, layout.offsets, layout.usual_rows)
         return Scaled(product), [arrived]
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
-        return self.backend.grouped_input_gradient(grad, self.current().data, offsets)
+        return self.backend.grouped_input_gradient(grad, self.current().data.view(self.shape), offsets)
 
     def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
         return feed.sort(saved[0])
@@ -145,7 +146,7 @@ class QuantizedProjection(TrainableProjection):
 
     def quantize_weights(self) -> Quantized:
         """Each expert has one FP32 scale, so gate and up share theirs."""
-        return self.backend.quantize(self.current().data.flatten(0, 1), self.quantization.weights, self.shape[0])
+        return self.backend.quantize(self.current().data.flatten(0, -2), self.quantization.weights, self.shape[0])
 
     def refresh(self) -> None:
         self.quantized = self.quantize_weights()
@@ -161,7 +162,7 @@ class QuantizedProjection(TrainableProjection):
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
         mode = self.quantization.backward
-        weights = self.weight.data
+        weights = self.weight.data.view(self.shape)
         if isinstance(mode, QuantizedBackward):
             parts = [mode.input_gradient(grad[rows], weights[expert]) for expert, rows in occupied(offsets)]
             return torch.cat([grad.new_empty(0, self.shape[2]), *parts]).to(grad.dtype)

@@ -7,7 +7,7 @@ from nvfp4_rl.backends import probes
 from nvfp4_rl.backends.gpu.chips import kernels_for
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.reference import Reference
-from nvfp4_rl.backends.start_check import check_kernels
+from nvfp4_rl.backends.start_check import KernelFault, check_kernels
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.registry import describe
@@ -26,7 +26,7 @@ def narrow_without_a_gpu(monkeypatch):
 
 def check(backend, config=QWEN3, precision=MIXED):
     spec = describe(config)
-    check_kernels(backend, spec, resolve(precision, spec))
+    check_kernels(backend, probes.Probes(spec, resolve(precision, spec), backend.device).of_everything())
 
 
 def with_a_fault(operation, change, exact=True):
@@ -51,7 +51,7 @@ def test_every_operation_is_probed():
 
     for config in (QWEN3, DEEPSEEK):
         spec = describe(config)
-        for probe in probes.Probes(spec, resolve(MIXED, spec), CPU):
+        for probe in probes.Probes(spec, resolve(MIXED, spec), CPU).of_everything():
             probe.run(Watched(CPU, exact=False), 1 if probe.is_forward else probes.TOKENS)
     assert Backend.__abstractmethods__ | {"quantized_operand", "activated_operand"} <= called
 
@@ -67,7 +67,7 @@ def test_every_operation_is_probed():
     ],
 )
 def test_a_wrong_kernel_is_named(operation, change, message):
-    with pytest.raises(SettingError, match=rf"(?s)^launch\.kernels: .*{message}.* Set launch\.device=cpu\.$"):
+    with pytest.raises(KernelFault, match=rf"(?s)^on this GPU, .*{message}.* Set launch\.device=cpu\.$"):
         check(with_a_fault(operation, change))
 
 
@@ -77,7 +77,7 @@ def test_one_bit_that_depends_on_the_batch_stops_only_an_exact_job():
             out.view(torch.int16)[0, 0, 0] ^= 1
         return out
 
-    with pytest.raises(SettingError, match=r"attention gives other bits in a batch of 1 .* Set rollout\.exact=false"):
+    with pytest.raises(KernelFault, match=r"attention gives other bits in a batch of 1 .* Set rollout\.exact=false"):
         check(with_a_fault("attention", decoding_differs))
     check(with_a_fault("attention", decoding_differs, exact=False))
 
@@ -85,7 +85,7 @@ def test_one_bit_that_depends_on_the_batch_stops_only_an_exact_job():
 def test_a_wrong_fp4_gemm_points_to_the_portable_one(monkeypatch):
     backend = with_a_fault("gemm_operand", lambda x: x._replace(values=-x.values))
     monkeypatch.setattr(type(backend), "packs_operands", True)
-    with pytest.raises(SettingError, match=r"the nvfp4 GEMM differs .* Set launch\.kernels=portable\.$"):
+    with pytest.raises(KernelFault, match=r"the nvfp4 GEMM differs .* Set launch\.kernels=portable\.$"):
         check(backend)
 
 

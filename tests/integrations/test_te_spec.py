@@ -1,4 +1,4 @@
-"""Stock Megatron's layers with Transformer Engine experts, against our own layers."""
+"""Stock Megatron's layers on Transformer Engine, with our experts, against our own layers."""
 
 import pytest
 import torch
@@ -62,7 +62,7 @@ def test_the_public_spec_builds_a_stock_gpt_model(world):
     tokens = torch.randint(128, (2, 32), device="cuda")
     model(tokens, None, None, labels=tokens).mean().backward()
     projections = [layer.mlp.experts.linear_fc1 for layer in model.decoder.layers[1:]]
-    assert [projection.recipe is None for projection in projections] == [False, True]  # the last layer is BF16
+    assert [hasattr(projection, "packed") for projection in projections] == [True, False]  # the last layer is BF16
     assert all(0 < projection.weight.grad.norm() < torch.inf for projection in projections)
 
 

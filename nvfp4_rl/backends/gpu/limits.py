@@ -14,6 +14,10 @@ def check_rank(rank: int) -> None:
 
 def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     _check_attention(spec.attention)
+    check_expert_shapes(plan)
+
+
+def check_expert_shapes(plan: PrecisionPlan) -> None:
     for choice in plan.choices.values():
         if choice.weight.kind == "other":
             continue
