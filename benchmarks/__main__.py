@@ -6,7 +6,7 @@ import sys
 import torch
 
 from benchmarks.against_vllm import against_vllm
-from benchmarks.decode import decode, decode_families, transformers_generate, weights
+from benchmarks.decode import decode, decode_families, decode_presets, transformers_generate, weights
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
 from benchmarks.stock_megatron import stock_megatron
@@ -22,6 +22,7 @@ _ALL = [
     experts,
     decode,
     decode_families,
+    decode_presets,
     weights,
     training,
     rl_step,

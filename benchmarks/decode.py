@@ -23,6 +23,7 @@ from benchmarks.models import (
 from benchmarks.tables import Row
 from benchmarks.timing import bandwidth, wall_seconds
 from nvfp4_rl.config.fields import GIB
+from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Request
@@ -66,6 +67,18 @@ def decode_families(world: World) -> Iterator[Row]:
         for batch, context in _OTHER_CASES:
             seconds, floor = _seconds_and_floor(sampler, batch, context)
             yield {"model": name, "batch": batch, "context": context, "ms": seconds * 1e3, "x floor": seconds / floor}
+        del sampler
+        free_memory()
+
+
+def decode_presets(world: World) -> Iterator[Row]:
+    """What the scale search and BF16 activations cost or save."""
+    for preset in ("nvfp4_rl", "nvfp4_search", "nvfp4_weight_only"):
+        sampler = full_sampler(world, load_precision(preset, {}), Limits(64, 8256, 150_000))
+        times = {
+            f"{size} x {context:,}, ms": _step_seconds(sampler, size, context) * 1e3 for size, context in _OTHER_CASES
+        }
+        yield {"preset": preset, **times}
         del sampler
         free_memory()
 

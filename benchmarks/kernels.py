@@ -63,6 +63,7 @@ def _gemm_alone(projection: Any, rows: torch.Tensor, layout: ExpertRows) -> Call
     backend = projection.backend
     if not isinstance(projection, QuantizedProjection):
         return lambda: Scaled(backend.grouped_matmul(rows, projection.weight, layout.offsets))
+    assert projection.quantization.activations
     q = backend.quantize(rows, projection.quantization.activations)
     operand = backend.gemm_operand(q, None, projection.packed.for_rows(layout), rows.dtype)
     return partial(projection.packed.multiply, operand, layout)

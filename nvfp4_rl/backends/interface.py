@@ -115,8 +115,13 @@ class Backend(ABC):
     # Quantized formats
 
     @abstractmethod
-    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
-        """Quantize a matrix with one FP32 scale for each row, or for each of `runs` equal runs of rows."""
+    def quantize(
+        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
+    ) -> Quantized:
+        """Quantize a matrix with one FP32 scale for each row, or for each of `runs` equal runs of rows.
+
+        `importance` is `[runs, K]`: what each column's error counts for when NVFP4's block scales are chosen.
+        """
 
     @abstractmethod
     def dequantize(self, q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -139,7 +144,8 @@ class Backend(ABC):
         return self.quantized_operand(self.swiglu(gate_up), None, scheme, weights)
 
     @abstractmethod
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights: ...
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
+        """With `bf16_inputs` they multiply unquantized rows, and not those of `gemm_operand`."""
 
     # Attention
 

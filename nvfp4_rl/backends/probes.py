@@ -13,8 +13,9 @@ from nvfp4_rl.backends.operands import PAGE, ExpertRows, Rotary, RowWeights, Sca
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec, MoE
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.precision.schemes import Quantization, quantization
+from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
 from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.formats import Scheme
 
 TOKENS = 640
 BATCHES = (1, 33, 90, 600)  # between them they reach every tile, and attention's second chunk
@@ -194,15 +195,24 @@ class Probes:
     def _quantized_experts(self, weights: Tensor, format: str, how: Quantization) -> Iterator[Probe]:
         experts, outputs, inputs = weights.shape
         x = self._random(TOKENS, inputs)
-        q = Reference(self._device).quantize(weights.flatten(0, 1), how.weights, experts)
+        scheme, importance = weighing(how.weights, self._random(experts, inputs).square())
+        q = Reference(self._device).quantize(weights.flatten(0, 1), scheme, experts, importance)
+
+        def packed_weights(backend: Backend, _: int) -> list[Tensor]:
+            return formats.to_parts(backend.quantize(weights.flatten(0, 1), scheme, experts, importance))
+
+        def decoded(backend: Backend, _: int) -> list[Tensor]:
+            return [backend.dequantize(q, None, x.dtype)]
 
         def multiply(backend: Backend, n: int) -> list[Tensor]:
             """The whole batch goes the trainer's way, and the smaller ones the sampler's."""
-            packed = backend.packed_weights((experts, outputs, inputs), how.weights)
+            packed = backend.packed_weights((experts, outputs, inputs), scheme, bf16_inputs=how.activations is None)
             packed.load(q)
             layout = self._layout(backend, n, experts)
             met = packed.for_rows(layout)
-            if n == TOKENS:
+            if how.activations is None:
+                operand = met.unquantized(x[layout.source])
+            elif n == TOKENS:
                 operand = backend.gemm_operand(backend.quantize(x, how.activations), layout.source, met, x.dtype)
             else:
                 operand = backend.quantized_operand(x[:n], layout.source, how.activations, met)
@@ -210,25 +220,26 @@ class Probes:
             assert row_scale is not None
             return [values[layout.rows[:, 0]], row_scale[layout.rows[:, 0]]]
 
+        yield Probe(f"quantizing weights to {format}", packed_weights, is_forward=False, tolerance=0)
+        yield Probe(f"dequantizing {format}", decoded, is_forward=False, tolerance=0)
+        if how.activations:
+            yield from self._activations(x, format, how.activations)
+        yield Probe(f"the {format} GEMM" if how.activations else f"the GEMM of {format} weights alone", multiply)
+
+    def _activations(self, x: Tensor, format: str, scheme: Scheme) -> Iterator[Probe]:
         def activated(backend: Backend, n: int) -> list[Tensor]:
             """Each back end's SwiGLU rounds in its own way, so it is compared with itself."""
             gate_up = Scaled(torch.cat([x[:n], x[:n].flip(1)], 1))
-            met = RowWeights(q.amax, self._layout(backend, n, experts).expert)
-            fused = backend.activated_operand(gate_up, how.activations, met)
-            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up), how.activations), None, met, x.dtype)
+            met = RowWeights(x.new_ones(1, dtype=torch.float32), 0 * self._positions[:n])
+            fused = backend.activated_operand(gate_up, scheme, met)
+            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up), scheme), None, met, x.dtype)
             assert fused.row_scale is not None and apart.row_scale is not None
             return [(fused.values == apart.values).all(1), fused.row_scale == apart.row_scale]
 
-        def packed_rows(backend: Backend, n: int) -> list[Tensor]:
-            return formats.to_parts(backend.quantize(x[:n], how.activations))
-
-        def decoded(backend: Backend, _: int) -> list[Tensor]:
-            return [backend.dequantize(q, None, x.dtype)]
-
-        yield Probe(f"quantize to {format}", packed_rows, tolerance=0)
-        yield Probe(f"dequantize from {format}", decoded, is_forward=False, tolerance=0)
-        yield Probe(f"the {format} GEMM", multiply)
-        yield Probe(f"swiglu fused with quantize to {format}", activated)
+        yield Probe(
+            f"quantizing tokens to {format}", lambda b, n: formats.to_parts(b.quantize(x[:n], scheme)), tolerance=0
+        )
+        yield Probe(f"swiglu fused with quantizing to {format}", activated)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device).bfloat16()

@@ -75,8 +75,10 @@ class Reference(Backend):
         for expert, rows in occupied(offsets):
             self.add_weight_gradient(total[expert], grad[rows], x[rows])
 
-    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
-        return formats.encode(x, formats.amax_of_runs(x, len(x) if runs is None else runs), scheme)
+    def quantize(
+        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
+    ) -> Quantized:
+        return formats.encode(x, formats.amax_of_runs(x, len(x) if runs is None else runs), scheme, importance)
 
     def dequantize(self, q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
         values = q.dequantize(dtype)
@@ -86,7 +88,7 @@ class Reference(Backend):
         values = formats.unscaled(q).to(dtype)
         return Scaled(values if source is None else values[source], weights.row_scale(q, source))
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
         return _DecodedWeights(self, shape, scheme)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
+from nvfp4_rl.checkpoint.input_means import stored_input_means
 from nvfp4_rl.checkpoint.policy import Reader
 from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
 from nvfp4_rl.config.recipe import Parallel
@@ -42,12 +43,12 @@ def exporting(saved: Saved, target: Path) -> Iterator[Path]:
         raise UserError(f"could not write {target}: {error}") from None
 
 
-def write_model(source: Path, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
-    """The tokenizer comes from `source`."""
+def write_model(saved: Saved, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
+    """The tokenizer and the means of any scale search come from `saved`."""
     not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
-    shutil.copytree(source, folder, ignore=not_for_serving, dirs_exist_ok=True)
+    shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
     _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec))
-    _write_shards(folder, _tensors(read, spec, plan, layout))
+    _write_shards(folder, _tensors(read, stored_input_means(saved), spec, plan, layout))
 
 
 @contextmanager
@@ -68,7 +69,9 @@ def _filling(target: Path) -> Iterator[Path]:
             target.rmdir()
 
 
-def _tensors(read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> Iterator[dict[str, Tensor]]:
+def _tensors(
+    read: Reader, input_means: Mapping[str, Tensor], spec: ModelSpec, plan: PrecisionPlan, layout: str
+) -> Iterator[dict[str, Tensor]]:
     naming = Naming(spec.spelling)
     for choice in plan.choices.values():
         weight = choice.weight
@@ -78,7 +81,8 @@ def _tensors(read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) ->
             yield naming.split(weight, values)
             continue
         # The call that the trainer makes, so these are the bytes that its sampler had.
-        q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values))
+        means = input_means[weight.name].to(values.device) if weight in plan.searched else None
+        q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values), means)
         assert isinstance(q, NVFP4Tensor)
         codes, scales = (naming.split(weight, part) for part in (q.codes, q.scales))
         tensors: dict[str, Tensor] = {}

@@ -77,13 +77,15 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> di
         else:
             ignore += map(spec.spelling.of, [*weight.modules, weight.label])
     ignore = list(dict.fromkeys(ignore))
+    weights_only = plan.precision.activations == "bf16"
     if layout == "modelopt":
-        return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": BLOCK, "ignore": ignore}
+        algorithm = "W4A16_NVFP4" if weights_only else "NVFP4"
+        return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": BLOCK, "ignore": ignore}
     element = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
     group = {
         "targets": ["Linear"],
         "weights": element | {"dynamic": False},
-        "input_activations": element | {"dynamic": "local"},
+        "input_activations": None if weights_only else element | {"dynamic": "local"},
     }
     return {
         "quant_method": "compressed-tensors",

@@ -10,8 +10,11 @@ def serving_advice(layout: str, precision: Precision, target: Path) -> str:
     folder = shlex.quote(str(target))
     # RL sampled with no top-k or top-p, and vLLM would apply those of the model's generation_config.json.
     vllm = f"vllm serve {folder} --generation-config vllm"
-    lines = ["On Hopper, vLLM uses these weights with BF16 activations:", f"  {vllm}"]
-    if layout == "modelopt":
+    chips = "On any GPU" if precision.activations == "bf16" else "On Hopper"
+    lines = [f"{chips}, vLLM uses these weights with BF16 activations:", f"  {vllm}"]
+    if precision.activations == "bf16":
+        lines.append("That is the policy that was trained.")
+    elif layout == "modelopt":
         lines += [
             "On SM100 (B200, GB200), one scale for each token is a launch option. The file's own is a placeholder:",
             f"  {vllm} --quantization-config.moe.activation=nvfp4_per_token",
@@ -23,10 +26,15 @@ def serving_advice(layout: str, precision: Precision, target: Path) -> str:
                 f"uses {precision.four_over_six} with bound {precision.bound.activations}. Its activations will differ."
             )
     else:
-        lines += [
-            "Warning: on Blackwell use --format modelopt. With this one, engines scale activations by a placeholder.",
-            "Warning: transformers fails on these experts, or drops their global scales. Give it --format bf16.",
-        ]
+        lines.append(
+            "Warning: on Blackwell use --format modelopt. With this one, engines scale activations by a placeholder."
+        )
+    if precision.scale_search == "all":
+        lines.append("Warning: no engine searches the activations' scales. The weights are as they were trained.")
+    if layout == "compressed-tensors":
+        lines.append(
+            "Warning: transformers fails on these experts, or drops their global scales. Give it --format bf16."
+        )
     lines.append(f"To check the files: nvfp4-rl eval RECIPE model.path={folder} output_dir=NEW_FOLDER")
     return "\n".join(lines)
 

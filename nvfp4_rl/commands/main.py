@@ -36,9 +36,10 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     summary = "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
     sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
     sensitivity.add_argument("--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)")
-    sensitivity.add_argument("--prompts", type=_count, default=16, help="training prompts to respond to (16)")
+    sensitivity.add_argument("--prompts", type=_count, default=16, help="prompts to rank on, and to check on (16)")
     sensitivity.add_argument("--tokens", type=_count, default=64, help="the longest response (64)")
     sensitivity.add_argument("--whole-layers", action="store_true", help="as NVFP4 export needs")
+    sensitivity.add_argument("--each-layer", action="store_true", help="check the estimate, with a pass for each layer")
     sensitivity.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`")
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
@@ -206,11 +207,14 @@ def _sensitivity(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.output)
     recipe, spec, device_type = _recipe_on_this_rank(arguments)
     from nvfp4_rl.commands.sensitivity import show_and_write
-    from nvfp4_rl.jobs.sensitivity import measure_sensitivity
+    from nvfp4_rl.jobs.sensitivity import Question, measure_sensitivity
 
-    harms = measure_sensitivity(recipe, spec, device_type, arguments.prompts, arguments.tokens)
+    question = Question(
+        arguments.prompts, arguments.tokens, arguments.budget, arguments.whole_layers, arguments.each_layer
+    )
+    findings = measure_sensitivity(recipe, spec, device_type, question)
     if os.environ.get("RANK", "0") == "0":
-        show_and_write(harms, arguments.budget, arguments.whole_layers, arguments.output)
+        show_and_write(findings, arguments.whole_layers, arguments.output)
     return 0
 
 

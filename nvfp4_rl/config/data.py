@@ -10,7 +10,8 @@ from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr, TypeAd
 from nvfp4_rl.config.fields import Fraction, Positive, Section, Untyped
 from nvfp4_rl.errors import Key
 
-GENERATED = ("generated:addition", "generated:multiplication", "generated:nim", "generated:calculator")
+_GENERATORS = ("addition", "multiplication", "nim", "calculator", "comparison", "series")
+GENERATED = tuple(f"generated:{name}" for name in _GENERATORS)
 
 _NAME = re.compile(r"[\w-]+")  # it becomes a part of dotted keys and of metrics' names
 # What a set takes from the training set of its name, or else from `data`. It takes each group whole or not at all.

@@ -62,10 +62,14 @@ def _off_is_none(value: Any) -> Any:
 class Precision(Section):
     experts: Format = "nvfp4"
     """The format of the routed experts' weights and inputs. All else is BF16."""
+    activations: Literal["quantized", "bf16"] = "quantized"
+    """`bf16` leaves the experts' inputs alone, and quantizes only their weights."""
     activation_scale: Literal["token", "tensor"] = "token"
     """One FP32 scale for each token, or one for a whole batch, which cannot be exact."""
     four_over_six: Annotated[Literal["none", "mse", "mae"], BeforeValidator(_off_is_none)] = "mse"
     """Map each block's maximum to 4 or to 6, whichever has less of this error."""
+    scale_search: Annotated[Literal["none", "weights", "all"], BeforeValidator(_off_is_none)] = "none"
+    """Try six block scales in place of those two. A weight's error counts by the mean square of its input."""
     bound: Bounds = Bounds()
     weight_block: Literal["1x16", "16x16"] = "1x16"
     """The weights that share a block scale. 16x16 runs at reference speed."""

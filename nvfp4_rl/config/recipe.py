@@ -192,6 +192,8 @@ class Logging(Section):
     """Also write the metrics to `OUTPUT_DIR/tensorboard`."""
     wandb_project: str | None = None
     """Also send them to this Weights & Biases project. It needs the `wandb` package."""
+    quantization_kl_every: Count = 0
+    """Steps between measuring the trainer's KL divergence from its unquantized weights. It takes two more forwards."""
 
 
 class Recipe(Section):

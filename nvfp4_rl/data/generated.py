@@ -5,7 +5,7 @@ from random import Random
 from typing import Protocol
 
 from nvfp4_rl.config.data import GENERATED
-from nvfp4_rl.envs import arithmetic, calculator, nim
+from nvfp4_rl.envs import arithmetic, calculator, comparison, nim, series
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Problem
 
@@ -18,5 +18,5 @@ class Generator(Protocol):
 
 
 GENERATORS: dict[str, Generator] = dict(
-    zip(GENERATED, (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim, calculator), strict=True)
+    zip(GENERATED, (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim, calculator, comparison, series), strict=True)
 )

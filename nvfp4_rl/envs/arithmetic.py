@@ -35,10 +35,9 @@ class Arithmetic:
 
     @cached_property
     def _pairs(self) -> dict[str, list[tuple[int, int]]]:
-        """`a + b` and `b + a` fall in the same split."""
         pairs = defaultdict(list)
         for pair in product(range(10**self.a_digits), range(10**self.b_digits)):
-            pairs[_SPLITS[zlib.crc32(str(sorted(pair)).encode()) % len(_SPLITS)]].append(pair)
+            pairs[split_of(*pair)].append(pair)
         return pairs
 
     def _question(self, a: int, b: int) -> str:
@@ -54,6 +53,11 @@ class Arithmetic:
 
 ADDITION = Arithmetic("+", 2, 2)
 MULTIPLICATION = Arithmetic("*", 3, 1)
+
+
+def split_of(a: int, b: int) -> str:
+    """Both orders of a pair fall in the same split."""
+    return _SPLITS[zlib.crc32(str(sorted([a, b])).encode()) % len(_SPLITS)]
 
 
 def _digits(number: int, count: int) -> str:

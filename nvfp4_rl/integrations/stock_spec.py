@@ -25,6 +25,8 @@ _PROJECTIONS = ("linear_fc1", "linear_fc2")
 
 def blueprint_of(config: Any, precision: Precision, kernels: Kernels) -> Blueprint:
     """For a program that is not one of our jobs, on its current device."""
+    if precision.scale_search != "none":
+        raise UserError("the layer spec has no scale_search, which measures its inputs on an RL run's responses.")
     spec = model_spec_of(config)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     blueprint = Blueprint(

@@ -23,6 +23,7 @@ def quantizer_for(how: Quantization, role: Any) -> Quantizer:
     """Quantize the inputs and weights of linear modules, and nothing else."""
     linear = role is not None and role.module_type in ("linear", "grouped_linear")
     if linear and role.tensor_type == "input":
+        assert how.activations, "a recipe refuses to leave them BF16"
         return _RowQuantizer(how.activations, runs=None)
     if linear and role.tensor_type == "weight":
         return _RowQuantizer(how.weights, runs=1)

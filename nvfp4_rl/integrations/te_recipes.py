@@ -16,7 +16,14 @@ _BLACKWELL = 10
 # (weights, activations) -> Transformer Engine's word for that choice
 _OPERANDS = {(False, False): "none", (True, False): "weights", (False, True): "activations", (True, True): "all"}
 _OLDEST = (2, 19)  # the first whose recipes have every field that we set
-_PRETRAINING_OPTIONS = {"activation_scale": "tensor", "weight_block": "16x16", "backward": "quantized"}
+_INEXPRESSIBLE = [
+    ("activation_scale", "tensor"),
+    ("weight_block", "16x16"),
+    ("backward", "quantized"),
+    ("activations", "bf16"),
+    ("scale_search", "weights"),
+    ("scale_search", "all"),
+]
 
 
 def check_installed() -> None:
@@ -28,10 +35,10 @@ def check_installed() -> None:
 
 
 def _check_expressible(precision: Precision) -> None:
-    for key, value in _PRETRAINING_OPTIONS.items():
+    for key, value in _INEXPRESSIBLE:
         if getattr(precision, key) == value:
             raise UserError(
-                f"our Transformer Engine recipes are per-token with a BF16 backward, so they have no '{key}: {value}'."
+                f"our Transformer Engine recipes are per-token with a BF16 backward, and have no '{key}: {value}'."
             )
 
 

@@ -25,6 +25,7 @@ from nvfp4_rl.jobs.assembly import (
     build_sampler,
     freeze,
 )
+from nvfp4_rl.jobs.calibration import settle_input_means
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import Plans, precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
@@ -48,12 +49,15 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         sampler = build_sampler(recipe, spec, plans.sampler, world)
         runner = build_runner(recipe, sampler, chat)
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
-        if spec.quantized_as:
-            with sampler.updating(version=0) as model:
-                load_weights(model, read_nvfp4_export(weights, model))
-        else:
-            samplers.update(_policy(recipe, spec, plans, world, saved, weights), version=0)
         with raising_failures(), closing(samplers):
+            if spec.quantized_as:
+                with sampler.updating(version=0) as model:
+                    load_weights(model, read_nvfp4_export(weights, model))
+            else:
+                policy = _policy(recipe, spec, plans, world, saved, weights)
+                settle_input_means(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
+                samplers.update(policy, version=0)
+                del policy  # the sampler has all that it needs
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
         result = {"weights": str(weights)} | eval_metrics(by_set)

@@ -43,7 +43,7 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         else:
             reader = plain_reader(saved.weights, spec)
         with exporting(saved, target) as folder, reader as read:
-            write_model(saved.weights, folder, read, spec, plan, layout)
+            write_model(saved, folder, read, spec, plan, layout)
 
     if layout not in ("bf16", "peft"):
         return f"{done}\n{serving_advice(layout, plan.precision, target)}"

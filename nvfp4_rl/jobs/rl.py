@@ -29,6 +29,7 @@ from nvfp4_rl.jobs.assembly import (
     build_trainer,
     retention,
 )
+from nvfp4_rl.jobs.calibration import settle_input_means
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.pretrain import pretrained
@@ -139,6 +140,10 @@ def _reinforce(
         announce_changes(saved, recipe)
     if world.rank == 0:
         record_settings(recipe, trainer.model.blueprint.spec)
+    learner.pause()
+    settle_input_means(recipe, trainer.model, world, samplers, task, saved)
+    if learner.reference and learner.reference is not trainer.model:
+        learner.reference.use_input_means(trainer.model.input_means)
 
     buffer = build_buffer(recipe, task, samplers, saved.state["rollouts"] if saved else None)
     with (
@@ -147,8 +152,9 @@ def _reinforce(
         checkpoints.saving_on_stop(),
     ):
         log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track, recipe.rollout.exact)
+        kl_every = recipe.logging.quantization_kl_every
         dist.barrier()
-        Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval).run()
+        Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval, kl_every).run()
     accuracies = {step: figures["accuracy"] for step, figures in log.evaluations.items()}
     first = min(accuracies)
     last = max(accuracies)

@@ -89,6 +89,7 @@ def check_gradients(trainer: Trainer) -> None:
     for name, (values,) in gather_weights(model, model.blueprint.plan.unquantized()):
         whole[name].data.copy_(values)
     replica.refresh()
+    replica.use_input_means(model.input_means)
     hidden = replica(pack([sample.tokens[:-1] for sample in samples], world.device))[:, 0]
     targets = to_device(np.concatenate([sample.tokens[1:] for sample in samples]), world.device)
     replica.logprobs(hidden, targets, trainer.passes.temperature)[0].sum().backward()
@@ -179,7 +180,7 @@ def check_checkpoint(trainer: Trainer, checkpoints: Checkpoints) -> None:
 def _is_stale(module: object) -> bool:
     if not (isinstance(module, QuantizedProjection) and module.quantized):
         return False
-    fresh = module.quantize_weights()
+    fresh = module.quantize_as(module.quantization.weights)
     return not all(map(torch.equal, formats.to_parts(fresh), formats.to_parts(module.quantized)))
 
 

@@ -1,74 +1,117 @@
-"""`sensitivity`: quantize every routed expert, sample responses to training prompts, and measure the harm on those."""
+"""`sensitivity`: rank the projections on half of the policy's responses, and check the list on the other half."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from random import Random
 
-import numpy as np
-
-from nvfp4_rl.checkpoint.saved import latest
+from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import PAGE_TOKENS, Recipe
-from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
-from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_blueprint, build_buffer, build_dealer, build_model, build_runner, freeze
+from nvfp4_rl.jobs.assembly import build_blueprint, build_dealer, build_model, build_runner, freeze
+from nvfp4_rl.jobs.calibration import own_responses, settle_input_means
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
 from nvfp4_rl.jobs.inputs import load_chat
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
 from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.runner import Rules
+from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
-from nvfp4_rl.train.sensitivity import harm_by_projection
+from nvfp4_rl.train.sensitivity import Harms, estimate_harms
 
 
-def measure_sensitivity(
-    recipe: Recipe, spec: ModelSpec, device_type: str, prompts: int, tokens: int
-) -> dict[Weight, float]:
+@dataclass(frozen=True)
+class Question:
+    prompts: int
+    tokens: int
+    budget: float
+    whole_layers: bool
+    each_layer: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is left of the KL divergence on the held-out responses, with some projections in BF16."""
+
+    kept: list[Weight]
+    kl: Estimate
+    above_last_layers: Estimate  # paired, response by response
+
+
+@dataclass(frozen=True)
+class Findings:
+    harms: Harms
+    held_out_tokens: int
+    nothing: Trial
+    last_layers: Trial
+    listed: Trial
+    layers_alone: dict[int, Estimate]  # measured on the responses of `harms`, if that was asked for
+
+
+def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, question: Question) -> Findings:
     if recipe.precision.experts == "bf16":
         raise recipe.error("precision.experts", "there is nothing to measure: name the format that you plan to use.")
     if recipe.lora.rank:
         problem = "this needs the gradients of whole weights. Set lora.rank=0, and as model.path the base or an export."
         raise recipe.error("lora.rank", problem)
-    rollout = recipe.rollout
     plan = resolve(recipe.precision.model_copy(update={"overrides": []}), spec)
-    max_tokens = min(tokens, rollout.max_tokens)
-    max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
-        weights = weights_to_measure(recipe, spec, saved)
-        chat = load_chat(recipe, spec)
-        task = task_to_measure(recipe, chat, saved)
         blueprint = build_blueprint(recipe, spec, plan, world, exact=False)
-        policy = freeze(build_model(recipe, blueprint, world, weights))
+        policy = freeze(build_model(recipe, blueprint, world, weights_to_measure(recipe, spec, saved)))
+        samples = _responses(recipe, policy, world, saved, question)
+        if len(samples) < 2:
+            raise recipe.error("data", "this needs two training problems: one to rank on, and one to check on.")
+        passes = Passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
+        return _findings(policy, passes, samples[0::2], samples[1::2], question)
 
-        limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))
-        sampler = Sampler(blueprint, world.team(rollout.expert_parallel), limits, releasable=rollout.release_memory)
-        runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
-        samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
+
+def _responses(
+    recipe: Recipe, policy: LanguageModel, world: World, saved: Saved | None, question: Question
+) -> list[Sample]:
+    rollout = recipe.rollout
+    prompts = 2 * question.prompts
+    chat = load_chat(recipe, policy.blueprint.spec)
+    task = task_to_measure(recipe, chat, saved)
+    max_tokens = min(question.tokens, rollout.max_tokens)
+    max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
+    limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))
+    team = world.team(rollout.expert_parallel)
+    sampler = Sampler(policy.blueprint, team, limits, releasable=rollout.release_memory)
+    runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
+    samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
+    with raising_failures(), closing(samplers):
+        settle_input_means(recipe, policy, world, samplers, task, saved)
         samplers.update(policy, version=0)
-        with raising_failures(), closing(samplers):
-            sets = _some_training_problems(task, prompts, recipe.seed)
-            by_set = build_buffer(recipe, task, samplers).evaluate(sets, rollout.temperature, step=0)
-        samplers.pause()
-
-        groups = [group for groups in by_set.values() for group in groups]
-        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-        samples = [Sample(np.array(each.tokens), np.array(each.sampled), held=each.held) for each in trajectories]
-        return harm_by_projection(
-            policy, Passes(world, recipe.trainer.micro_batch_tokens, rollout.temperature), samples
-        )
+        return own_responses(recipe, task, samplers, prompts)
 
 
-def _some_training_problems(task: Task, count: int, seed: int) -> list[HeldOutSet]:
-    """Each set gives its share by weight."""
-    total = sum(each.weight for each in task.training)
-    sets = []
-    for each in task.training:
-        usable = each.usable
-        share = min(max(round(count * each.weight / total), 1), len(usable))
-        sets.append(HeldOutSet(each.origin, Random(seed).sample(usable, share), samples=1))
-    return sets
+def _findings(
+    policy: LanguageModel, passes: Passes, ranking: list[Sample], held_out: list[Sample], question: Question
+) -> Findings:
+    harms = estimate_harms(policy, passes, ranking)
+    weights = list(harms.sums)
+    divergence = Divergence(policy, passes, held_out)
+    lists = [
+        [],
+        last_layers(weights, question.budget),
+        most_harmed(harms.values, question.budget, question.whole_layers),
+    ]
+    sums = [divergence.sums(kept) for kept in lists]
+    nothing, by_rule, listed = (
+        Trial(kept, divergence.per_token(own), divergence.per_token(own - sums[1]))
+        for kept, own in zip(lists, sums, strict=True)
+    )
+    alone = _each_layer_alone(Divergence(policy, passes, ranking), weights) if question.each_layer else {}
+    return Findings(harms, int(divergence.tokens.sum()), nothing, by_rule, listed, alone)
+
+
+def _each_layer_alone(divergence: Divergence, weights: list[Weight]) -> dict[int, Estimate]:
+    others = {layer: [weight for weight in weights if weight.layer != layer] for layer in by_layer(weights)}
+    return {layer: divergence.per_token(divergence.sums(in_bf16)) for layer, in_bf16 in others.items()}

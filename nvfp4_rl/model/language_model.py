@@ -1,7 +1,7 @@
 """Megatron's GPT model, built from our layer spec."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,6 +42,7 @@ class LanguageModel(GPTModel):
             pg_collection=pg_collection,
         )
         self.blueprint = blueprint
+        self.input_means: Mapping[str, Tensor] = {}  # of the whole model, on the host
         if blueprint.value_head and self.post_process:
             self.value_head = torch.nn.Parameter(blueprint.empty(1, spec.hidden_size).zero_())
 
@@ -96,6 +97,27 @@ class LanguageModel(GPTModel):
         for module in self.modules():
             if isinstance(module, Adaptable) and module.may_be_stale:
                 module.refresh()
+
+    def use_input_means(self, means: Mapping[str, Tensor]) -> None:
+        """Quantize the weights anew, with the scale search that these `[E, K]` tensors make possible."""
+        self.input_means = means
+        experts = self.local_experts()
+        for weight, module in self.named_weights():
+            if weight.name in means:
+                own = slice(experts.start, experts.stop) if weight.kind == "routed" else slice(None)
+                module.input_means = means[weight.name][own].to(self.blueprint.device)
+                module.refresh()
+
+    @contextmanager
+    def unquantized(self, weights: Collection[Weight]) -> Iterator[None]:
+        """Run these projections in BF16 for a while, without gradients."""
+        bypassed = [module for weight, module in self.named_weights() if weight in weights]
+        for module in bypassed:
+            module.is_bypassed = True
+        with torch.no_grad():
+            yield
+        for module in bypassed:
+            module.is_bypassed = False
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -16,9 +16,9 @@ from nvfp4_rl.distributed.dispatch import Feed, InPlace
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.adaptable import Adaptable, trained_parameters
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.precision.schemes import Quantization, quantization
+from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
 from nvfp4_rl.quant import formats
-from nvfp4_rl.quant.formats import Quantized
+from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.pretraining import QuantizedBackward
 
 
@@ -48,13 +48,15 @@ class PackedProjection(Projection):
         super().__init__()
         self.backend = backend
         self.quantization = how
-        self.packed = backend.packed_weights(shape, how.weights)
+        self.packed = backend.packed_weights(shape, how.weights, bf16_inputs=how.activations is None)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         x = feed.send(x)
         how = self.quantization
         weights = self.packed.for_rows(feed.layout)
-        if how.per_token:
+        if how.activations is None:
+            operand = weights.unquantized(feed.sort(x))
+        elif how.per_token:
             operand = self.backend.quantized_operand(x, feed.source, how.activations, weights)
         else:
             q = self.backend.quantize(x, how.activations, runs=1)
@@ -63,7 +65,7 @@ class PackedProjection(Projection):
 
     def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
         how = self.quantization
-        if not how.per_token:
+        if how.activations is None or not how.per_token:
             return super().after_swiglu(gate_up, feed)
         operand = self.backend.activated_operand(gate_up, how.activations, self.packed.for_rows(feed.layout))
         return self.packed.multiply(operand, feed.layout)
@@ -81,6 +83,12 @@ class TrainableProjection(Projection, Adaptable, ABC):
         self.shape = shape
         self._is_routed = weight.kind == "routed"
         self._pg_collection = pg_collection
+        self.input_means: Tensor | None = None  # [E, K], for a scale search
+
+    def quantize_as(self, scheme: Scheme) -> Quantized:
+        """Each expert has one FP32 scale, so gate and up share theirs."""
+        scheme, importance = weighing(scheme, self.input_means)
+        return self.backend.quantize(self.current().data.flatten(0, -2), scheme, self.shape[0], importance)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return Scaled(*_Project.apply(x, self, feed, *trained_parameters(self)))
@@ -103,6 +111,13 @@ class TrainableProjection(Projection, Adaptable, ABC):
         self._add_weight_gradient(total.view(self.shape), grad, x, offsets)
         return [gradients.for_autograd(self.weight, total)]
 
+    def _unquantized_product(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+        arrived = feed.send(x)
+        layout = feed.layout
+        weights = self.current().view(self.shape)
+        product = self.backend.grouped_matmul(feed.sort(arrived), weights, layout.offsets, layout.usual_rows)
+        return Scaled(product), [arrived]
+
     def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
         self.backend.add_grouped_weight_gradient(total, grad, x, offsets)
 
@@ -114,11 +129,7 @@ class TrainableProjection(Projection, Adaptable, ABC):
 
 class Bf16Projection(TrainableProjection):
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        arrived = feed.send(x)
-        layout = feed.layout
-        weights = self.current().view(self.shape)
-        product = self.backend.grouped_matmul(feed.sort(arrived), weights, layout.offsets, layout.usual_rows)
-        return Scaled(product), [arrived]
+        return self._unquantized_product(x, feed)
 
     def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
         return self.backend.grouped_input_gradient(grad, self.current().data.view(self.shape), offsets)
@@ -133,8 +144,9 @@ class QuantizedProjection(TrainableProjection):
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
         super().__init__(blueprint, weight, pg_collection)
         self.quantization = how
-        self.packed = self.backend.packed_weights(self.shape, how.weights)
+        self.packed = self.backend.packed_weights(self.shape, how.weights, bf16_inputs=how.activations is None)
         self.quantized: Quantized | None = None
+        self.is_bypassed = False  # for a forward in BF16, which has no backward
 
     @property
     def may_be_stale(self) -> bool:
@@ -144,19 +156,21 @@ class QuantizedProjection(TrainableProjection):
         """An adapter is merged anew, since the device keeps only the quantized result."""
         return self.adapter.merge(self.weight.data) if self.adapter else self.weight
 
-    def quantize_weights(self) -> Quantized:
-        """Each expert has one FP32 scale, so gate and up share theirs."""
-        return self.backend.quantize(self.current().data.flatten(0, -2), self.quantization.weights, self.shape[0])
-
     def refresh(self) -> None:
-        self.quantized = self.quantize_weights()
+        self.quantized = self.quantize_as(self.quantization.weights)
         self.packed.load(self.quantized)
 
     def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+        if self.is_bypassed:
+            return self._unquantized_product(x, feed)
         how = self.quantization
+        weights = self.packed.for_rows(feed.layout)
+        if how.activations is None:
+            arrived = feed.send(x)
+            return self.packed.multiply(weights.unquantized(feed.sort(arrived)), feed.layout), [arrived]
         own = self.backend.quantize(x, how.activations, runs=None if how.per_token else 1)
         q = feed.send_quantized(own, how.activations)
-        operand = self.backend.gemm_operand(q, feed.source, self.packed.for_rows(feed.layout), x.dtype)
+        operand = self.backend.gemm_operand(q, feed.source, weights, x.dtype)
         saved = formats.to_parts(q) if how.backward == "dequantized" else [x]
         return self.packed.multiply(operand, feed.layout), saved
 
@@ -172,6 +186,8 @@ class QuantizedProjection(TrainableProjection):
         return self.backend.grouped_input_gradient(grad, weights, offsets)
 
     def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
+        if self.quantization.activations is None:
+            return feed.sort(saved[0])
         if self.quantization.backward != "dequantized":  # the forward sent only packed bytes
             return feed.sort(feed.send(saved[0]))
         q = formats.from_parts(saved, self.quantization.activations)

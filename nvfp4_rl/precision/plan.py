@@ -26,6 +26,12 @@ class PrecisionPlan:
     def quantized(self) -> list[Choice]:
         return [choice for choice in self.choices.values() if choice.format != "bf16"]
 
+    @property
+    def searched(self) -> list[Weight]:
+        """Those whose scales are chosen by the means of their inputs."""
+        is_on = self.precision.scale_search != "none"
+        return [choice.weight for choice in self.quantized if is_on and choice.format == "nvfp4"]
+
     def unquantized(self) -> "PrecisionPlan":
         return PrecisionPlan(BF16, {name: replace(choice, format="bf16") for name, choice in self.choices.items()})
 
@@ -83,6 +89,7 @@ def _check(plan: PrecisionPlan, section: Key) -> None:
     for option in ("hadamard", "stochastic_rounding"):
         if getattr(precision, option) and precision.backward != "quantized":
             raise SettingError((*section, option), "applies only to 'backward: quantized'.")
+    _check_combinations(precision, section)
     both_axes = precision.backward == "quantized" or precision.weight_block == "16x16"
     for choice in plan.quantized:
         if choice.format == "fp8" and precision.backward == "quantized":
@@ -91,3 +98,17 @@ def _check(plan: PrecisionPlan, section: Key) -> None:
             if size % 16:
                 problem = f"{choice.weight.label} has a width of {size}, and {choice.format} needs a multiple of 16."
                 raise SettingError((*section, "experts"), problem)
+
+
+def _check_combinations(precision: Precision, section: Key) -> None:
+    excluded = {
+        ("scale_search", "weights"): {"four_over_six": "none", "backward": "quantized", "weight_block": "16x16"},
+        ("activations", "bf16"): {"activation_scale": "tensor", "backward": "quantized", "scale_search": "all"},
+    }
+    excluded["scale_search", "all"] = excluded["scale_search", "weights"]
+    for (key, value), others in excluded.items():
+        for other, its_value in others.items():
+            if getattr(precision, key) == value and getattr(precision, other) == its_value:
+                raise SettingError((*section, key), f"'{value}' does not go with '{other}: {its_value}'.")
+    if precision.scale_search != "none" and section[0] == "pretrain":
+        raise SettingError((*section, "scale_search"), "it needs the inputs of a model that is trained already.")

@@ -14,8 +14,8 @@ Quantized = NVFP4Tensor | FP8Tensor
 Scheme = NVFP4Scheme | FP8Scheme
 
 
-def encode(x: Tensor, amax: Tensor, scheme: Scheme) -> Quantized:
-    return nvfp4.encode(x, amax, scheme) if isinstance(scheme, NVFP4Scheme) else fp8.encode(x, amax)
+def encode(x: Tensor, amax: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Quantized:
+    return nvfp4.encode(x, amax, scheme, importance) if isinstance(scheme, NVFP4Scheme) else fp8.encode(x, amax)
 
 
 def amax_of_runs(x: Tensor, runs: int) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
+E4M3_MAX_BITS = 0x7E
 FP32_MAX = torch.finfo(torch.float32).max
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -42,6 +43,12 @@ def unpack_e2m1(codes: Tensor) -> Tensor:
 def round_e4m3(values: Tensor) -> Tensor:
     """Round to E4M3, saturating where a plain cast would give NaN."""
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def next_e4m3(values: Tensor, steps: int) -> Tensor:
+    """Return the E4M3 values that lie `steps` above these, within 0 and the largest."""
+    bits = values.to(torch.float8_e4m3fn).view(torch.uint8).int() + steps
+    return bits.clamp(0, E4M3_MAX_BITS).to(torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 def divide(numerator: Tensor | float, denominator: Tensor | float, device: torch.device) -> Tensor:

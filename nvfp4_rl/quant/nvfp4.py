@@ -17,6 +17,7 @@ from nvfp4_rl.quant.minifloat import (
     FP32_MAX,
     divide,
     encode_scale,
+    next_e4m3,
     pack_e2m1,
     per_row,
     round_e2m1,
@@ -60,6 +61,7 @@ class NVFP4Scheme:
     fast_error: bool = False
     block_rows: int = 1
     stochastic: bool = False
+    search: bool = False  # also try the E4M3 neighbours of both scales of four-over-six
 
     @property
     def peak(self) -> float:
@@ -110,11 +112,18 @@ def quantize(
     return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, BLOCK if block == "16x16" else 1))
 
 
-def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:
-    """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows."""
-    step = _rows_at_a_time(x)
-    pieces = zip(x.split(step), per_row(amax, len(x)).split(step), strict=True)
-    codes, scales = zip(*(_encode_rows(rows, row_amax, scheme) for rows, row_amax in pieces), strict=True)
+def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme, importance: Tensor | None = None) -> NVFP4Tensor:
+    """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows.
+
+    In choosing a block's scale, each column's error counts by the run's row of `importance`, if there is one.
+    """
+    row_amax = per_row(amax, len(x))
+    runs = [None] if importance is None else importance.float()
+    pieces = []
+    for run, run_amax, by_column in zip(x.chunk(len(runs)), row_amax.chunk(len(runs)), runs, strict=True):
+        for rows, their_amax in zip(run.split(_rows_at_a_time(x)), run_amax.split(_rows_at_a_time(x)), strict=True):
+            pieces.append(_encode_rows(rows, their_amax, scheme, by_column))
+    codes, scales = zip(*pieces, strict=True)
     return NVFP4Tensor(torch.cat(codes), torch.cat(scales), amax, scheme.bound)
 
 
@@ -128,7 +137,7 @@ def _rows_at_a_time(x: Tensor) -> int:
     return max(1, rows // BLOCK) * BLOCK
 
 
-def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme) -> tuple[Tensor, Tensor]:
+def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme, importance: Tensor | None) -> tuple[Tensor, Tensor]:
     blocks = x.float().unflatten(1, (-1, BLOCK))
     magnitudes = blocks.abs()
     block_max = magnitudes.amax(2)
@@ -142,8 +151,13 @@ def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme) -> tuple[Tens
     else:
         target = divide(block_max, E2M1_MAX, x.device) * gain
         six, four = round_e4m3(target).float(), round_e4m3(target * 1.5).float()
-        error_six, error_four = (_block_error(magnitudes, s, amax, gain, scheme) for s in (six, four))
-        scales = torch.where(error_four < error_six, four, six)
+        neighbours = [next_e4m3(each, step) for each in (six, four) for step in (-1, 1)] if scheme.search else []
+        scales = six
+        least = _block_error(magnitudes, six, amax, gain, scheme, importance)
+        for candidate in (four, *neighbours):  # a tie goes to the earlier one
+            error = _block_error(magnitudes, candidate, amax, gain, scheme, importance)
+            scales = torch.where(error < least, candidate, scales)
+            least = torch.where(error < least, error, least)
     codes = pack_e2m1(blocks * _multiplier(scales, gain), scheme.stochastic)
     return codes.flatten(1), scales.to(torch.float8_e4m3fn)
 
@@ -154,13 +168,17 @@ def _multiplier(scales: Tensor, gain: Tensor) -> Tensor:
     return divide(1.0, step, gain.device).clamp(max=FP32_MAX)[..., None]
 
 
-def _block_error(magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor, scheme: NVFP4Scheme) -> Tensor:
+def _block_error(
+    magnitudes: Tensor, scales: Tensor, amax: Tensor, gain: Tensor, scheme: NVFP4Scheme, importance: Tensor | None
+) -> Tensor:
     decoded = round_e2m1(magnitudes * _multiplier(scales, gain)).mul_(scales[..., None])
     if scheme.fast_error:
         difference = decoded.sub_(magnitudes * gain[..., None])
     else:
         difference = divide(decoded.mul_(amax[..., None]), scheme.peak, gain.device).sub_(magnitudes)
     terms = difference.square_() if scheme.four_over_six == "mse" else difference.abs_()
+    if importance is not None:
+        terms.mul_(importance.view(-1, BLOCK))
 
     # Near-ties are decided by the order of these sums: left to right, then a tile's rows by halving.
     error, *later_terms = terms.unbind(2)

@@ -52,7 +52,7 @@ class RemoteSamplers:
         self._dealer = dealer
         self._failure: Exception | None = None  # kept for `wait`
 
-    def update(self, model: LanguageModel, version: int) -> None:
+    def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         self._tell_all(("weights", (version, self._skipped)))
         for parts in gather_on_first_rank(model, self._plan, self._skipped, self._team):
             if self._bridge and not self._failure:  # the other ranks need this one to go on in any case
@@ -60,7 +60,7 @@ class RemoteSamplers:
                     self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
                 except Outage as outage:
                     self._failure = outage
-        self._skipped = self._frozen
+        self._skipped = frozenset() if is_provisional else self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._announcer.expect(assignments)

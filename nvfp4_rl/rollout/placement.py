@@ -25,7 +25,8 @@ def strands_a_team(sampler: Sampler, failure: Exception) -> bool:
 
 
 class Samplers(Protocol):
-    def update(self, model: LanguageModel, version: int) -> None: ...
+    def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
+        """Frozen weights are sent once, or again after a provisional update."""
 
     def start(self, assignments: Sequence[Assignment]) -> None: ...
 
@@ -52,12 +53,14 @@ class ColocatedSamplers:
         self._announcer = Announcer(world)
         self._runner = runner
         self._frozen = frozen
+        self._skipped: frozenset[str] = frozenset()
         self._stop = stop
         self.sampler = runner.sampler
         self._to_start: list[Assignment] = []
 
-    def update(self, model: LanguageModel, version: int) -> None:
-        update_sampler(self.sampler, model, version, self._frozen)
+    def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
+        update_sampler(self.sampler, model, version, self._skipped)
+        self._skipped = frozenset() if is_provisional else self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._announcer.expect(assignments)

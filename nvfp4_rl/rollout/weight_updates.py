@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.distributed.resharding import reshard
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
@@ -89,7 +88,7 @@ def _from_every_stage(
             continue
         owner = choice.weight.stage(layers)
         if owner == groups.pp.rank():
-            parts = _local_parts(trained.blueprint.backend, modules[name], _scheme(choice, plan))
+            parts = _local_parts(modules[name], _scheme(choice, plan))
         else:
             parts = empty_parts(choice, plan, trained.blueprint, groups.ep.size())
         if groups.pp.size() > 1:
@@ -118,12 +117,12 @@ def _lend_weights(trained: LanguageModel, borrower: LanguageModel) -> None:
             module.weight.data = current_weight(lenders[weight.name])
 
 
-def _local_parts(backend: Backend, module: Any, scheme: Scheme | None) -> list[Tensor]:
+def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
     if scheme is None:
         return [current_weight(module)]
     if isinstance(module, QuantizedProjection) and module.quantized and module.packed.scheme == scheme:
         return formats.to_parts(module.quantized)
-    return formats.to_parts(backend.quantize(current_weight(module).flatten(0, 1), scheme, len(module.weight)))
+    return formats.to_parts(module.quantize_as(scheme))
 
 
 def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:

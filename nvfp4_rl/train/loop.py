@@ -13,23 +13,35 @@ from nvfp4_rl.rollout.episodes import Group
 from nvfp4_rl.rollout.summaries import eval_metrics, rollout_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses, shown_episodes
 from nvfp4_rl.train.checkpoints import Checkpoints
+from nvfp4_rl.train.divergence import Divergence
 from nvfp4_rl.train.learner import Learner
+from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.phases import AllocatorGauge, Phases
 
 
-def take_step(step: int, buffer: GroupBuffer, learner: Learner, phase: Phases) -> tuple[list[Group], dict[str, Any]]:
+def take_step(
+    step: int, buffer: GroupBuffer, learner: Learner, phase: Phases, with_kl: bool = False
+) -> tuple[list[Group], dict[str, Any]]:
     """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
     with phase("rollout"):
         groups, counts = buffer.collect(version=step - 1)
     buffer.samplers.pause()
     with phase("advantages"):
         samples = learner.prepare(groups, version=step - 1)
+        divergence = _quantization_kl(learner, samples) if with_kl else {}
     with phase("train"):
         metrics = learner.update(samples, step)
     learner.pause()
     with phase("weight_update"):
         buffer.samplers.update(learner.policy, version=step)
-    return groups, metrics | rollout_metrics(groups, version=step - 1) | counts | phase.metrics()
+    return groups, metrics | rollout_metrics(groups, version=step - 1) | counts | divergence | phase.metrics()
+
+
+def _quantization_kl(learner: Learner, samples: Sequence[Sample]) -> dict[str, float]:
+    if not samples:
+        return {}
+    divergence = Divergence(learner.policy, learner.trainer.passes, samples)
+    return {"quantization_kl": divergence.per_token(divergence.sums()).value}
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Loop:
     chat: Chat
     held_out: Sequence[HeldOutSet]
     evaluation: Eval
+    kl_every: int = 0
 
     def run(self) -> None:
         done = self.checkpoints.step
@@ -52,7 +65,8 @@ class Loop:
         self.checkpoints.consider(self.log.evaluations)
         self._evaluate_if_due(done)
         for step in range(done + 1, self.steps + 1):
-            groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge))
+            with_kl = bool(self.kl_every) and (step - 1) % self.kl_every == 0
+            groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge), with_kl)
             self.log.step(step, metrics, shown_episodes(groups, self.chat, world))
             self.checkpoints.completed(step, rollouts=self.buffer.state())
             self._evaluate_if_due(step)

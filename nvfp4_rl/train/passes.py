@@ -45,7 +45,7 @@ class Passes:
             sizes = [samples[number].scored_count for number in micro.members]
             pieces = {name: values.cpu().split(sizes) for name, values in scores.items() if sizes}
             each = [{name: piece[place].clone() for name, piece in pieces.items()} for place in range(len(sizes))]
-            return scores["logprobs"].sum(), list(zip(micro.members, each, strict=True))
+            return micro.rows.new_zeros((), dtype=torch.float32), list(zip(micro.members, each, strict=True))
 
         local = self._run(model, samples, finish, forward_only=True)
         return self._all_scores([pair for part in local for pair in part], samples)

@@ -6,6 +6,7 @@ itself sampled. Rows are taken to err independently, and changes of routing are 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,13 +17,37 @@ from nvfp4_rl.distributed.dispatch import Feed
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import QuantizedProjection
+from nvfp4_rl.train.divergence import Estimate
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 
+_FOLDS = 8  # of the samples, whose spread gives the standard errors
 
-def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[Sample]) -> dict[Weight, float]:
-    """Return the KL divergence per sampled token that each quantized projection of a frozen `model` adds."""
+
+@dataclass(frozen=True)
+class Harms:
+    sums: dict[Weight, Tensor]  # the KL divergence that each projection adds, over the tokens of each fold
+    tokens: Tensor  # of each fold
+
+    @property
+    def values(self) -> dict[Weight, float]:
+        return {weight: self.of([weight]).value for weight in self.sums}
+
+    def of(self, weights: Sequence[Weight]) -> Estimate:
+        """Per sampled token."""
+        return Estimate.ratio(torch.stack([self.sums[weight] for weight in weights]).sum(0), self.tokens)
+
+
+def estimate_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample]) -> Harms:
+    """For each quantized projection of a frozen `model`."""
     weights = [choice.weight for choice in model.blueprint.plan.quantized]
+    folds = [samples[first::_FOLDS] for first in range(min(_FOLDS, len(samples)))]
+    sums = torch.stack([_summed_harms(model, passes, fold, weights) for fold in folds], dim=1)
+    tokens = torch.tensor([sum(sample.scored_count for sample in fold) for fold in folds])
+    return Harms(dict(zip(weights, sums, strict=True)), tokens)
+
+
+def _summed_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample], weights: list[Weight]) -> Tensor:
     totals = torch.zeros(len(weights), dtype=torch.float64, device=model.blueprint.device)
     hooks = [
         module.register_forward_hook(partial(_watch, totals[weights.index(weight)]))
@@ -35,7 +60,7 @@ def harm_by_projection(model: LanguageModel, passes: Passes, samples: Sequence[S
     for hook in hooks:
         hook.remove()
     dist.all_reduce(totals)
-    return dict(zip(weights, (totals / sum(sample.scored_count for sample in samples)).tolist(), strict=True))
+    return totals.cpu()
 
 
 def _watch(

@@ -134,6 +134,9 @@ def expert_kernels(backend):
     weights = RowWeights(torch.ones(EXPERTS), layout.expert.zero_())
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, SCHEMES[0], weights)
     backend.activated_operand(Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)), SCHEMES[0], weights)
+    search = NVFP4Scheme("mse", 256, search=True)
+    backend.quantized_operand(bf16(2, HIDDEN), layout.source, search, weights)
+    backend.quantize(bf16(2, HIDDEN), search, 1, bf16(1, HIDDEN))
     backend.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
     if backend.needs_start_check:  # on Hopper these are PyTorch's
         backend.grouped_matmul(bf16(1024, EXPERT_SIZE), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)

@@ -17,6 +17,7 @@ from tests.helpers import assert_near, assert_same_bits
 
 CPU = torch.device("cpu")
 SCHEME = NVFP4Scheme("mse", 256)
+SEARCH = NVFP4Scheme("mse", 256, search=True)
 COUNTS = [3, 0, 131, 1]
 
 
@@ -45,26 +46,27 @@ def test_the_native_gemm_equals_the_product_of_the_dequantized_operands(referenc
     assert_near(product * row_scale[:, None], expected, 1e-6)
 
 
-@pytest.mark.parametrize("width", [64, 192])
-def test_the_samplers_packed_operand_is_the_trainers(reference, width):
+@pytest.mark.parametrize(("width", "scheme"), [(64, SCHEME), (192, SCHEME), (192, SEARCH)])
+def test_the_samplers_packed_operand_is_the_trainers(reference, width, scheme):
     backend = Blackwell(CPU)
     source, expert = torch.randint(5, (2, 7), dtype=torch.int32)
     met = RowWeights(torch.rand(5), expert)
     x = with_uneven_blocks(5, width)
     gate_up = Scaled(torch.randn(7, 2 * width), torch.rand(7))
     for fused, rows, order in [
-        (backend.quantized_operand(x, source, SCHEME, met), x, source),
-        (backend.activated_operand(gate_up, SCHEME, met), backend.swiglu(gate_up), None),
+        (backend.quantized_operand(x, source, scheme, met), x, source),
+        (backend.activated_operand(gate_up, scheme, met), backend.swiglu(gate_up), None),
     ]:
-        expected = backend.gemm_operand(reference.quantize(rows, SCHEME), order, met, torch.bfloat16)
+        expected = backend.gemm_operand(reference.quantize(rows, scheme), order, met, torch.bfloat16)
         assert_same_bits(fused.values, expected.values)
         assert_same_bits(fused.row_scale, expected.row_scale)
 
 
-def test_the_quantizer_gives_the_references_bytes(reference):
+@pytest.mark.parametrize("scheme", [SCHEME, SEARCH, NVFP4Scheme("mae", 448, search=True)], ids=str)
+def test_the_quantizer_gives_the_references_bytes(reference, scheme):
     x = with_uneven_blocks(6, 192)
-    for runs in (None, 2):
-        ours, expected = (backend.quantize(x, SCHEME, runs) for backend in (Portable(CPU), reference))
+    for options in [(), (2,), (2, torch.randn(2, 192).square())]:
+        ours, expected = (backend.quantize(x, scheme, *options) for backend in (Portable(CPU), reference))
         for part, expected_part in zip(formats.to_parts(ours), formats.to_parts(expected), strict=True):
             assert_same_bits(part, expected_part)
 

@@ -106,6 +106,27 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(gpu, scheme,
         assert_same_bits(gpu.grouped_matmul(rows, decoded, offsets), first(of_decoded, count))
 
 
+@pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
+@pytest.mark.parametrize("shape", [(4, 1536, 2048), (4, 2048, 768), (1, 576, 1536)], ids=str)
+def test_packed_weights_take_unquantized_rows_in_any_batch(backend, device, scheme, shape):
+    """Their full mantissas show any change in the order of a sum."""
+    experts, outputs, inputs = shape
+    most = 600 if device.type == "cuda" else 20
+    q = backend.quantize(randn(experts * outputs, inputs, device=device).detach(), scheme, experts)
+    packed = backend.packed_weights(shape, scheme, bf16_inputs=True)
+    packed.load(q)
+    x = randn(experts, most, inputs, device=device).detach()
+
+    def product(count):
+        rows = x[:, :count].flatten(0, 1).contiguous()
+        return packed(rows, offsets_of([count] * experts, device)).view(experts, count, outputs)
+
+    whole = product(most)
+    assert_near(whole * packed.outer_scale[:, None, None], x.float() @ q.dequantize().view(shape).mT, 2**-8)
+    for count in (1, 4, 5, 8, 9, 16, 17, most // 6):
+        assert_same_bits(product(count), whole[:, :count])
+
+
 @pytest.mark.parametrize(("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")])
 def test_expert_gemm_equals_transformer_engine(backend, device, name, x_mode, w_mode):
     def padded_and_quantized(side, mode, runs):

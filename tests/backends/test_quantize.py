@@ -8,7 +8,8 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, quantize
 from tests.helpers import assert_near, assert_same_bits
 from tests.quant.vectors import MANIFEST, VECTORS, quantize_options
 
-SCHEMES = [NVFP4Scheme(), NVFP4Scheme("mse", 256), NVFP4Scheme("mae", 448), FP8Scheme()]
+SEARCH = NVFP4Scheme("mse", 256, search=True)
+SCHEMES = [NVFP4Scheme(), NVFP4Scheme("mse", 256), NVFP4Scheme("mae", 448), SEARCH, FP8Scheme()]
 
 
 def hard_rows(rows, width):
@@ -43,6 +44,18 @@ def test_kernel_equals_the_reference(gpu, reference, scheme, width, runs):
         assert_same_bits(actual, expected)
     decoded, expected = gpu.dequantize(on_gpu, None, torch.bfloat16), on_cpu.dequantize(torch.bfloat16)
     assert_same_bits(decoded.nan_to_num(), expected.nan_to_num())  # block scale times amax may overflow
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2048, 768])
+def test_the_weighted_search_equals_the_reference(gpu, reference, width):
+    x, importance = hard_rows(2048, width), torch.randn(64, width).square().bfloat16()
+    on_gpu, on_cpu = (
+        gpu.quantize(x.cuda(), SEARCH, 64, importance.cuda()),
+        reference.quantize(x, SEARCH, 64, importance),
+    )
+    assert_same_bits(on_gpu.codes, on_cpu.codes)
+    assert_same_bits(on_gpu.scales, on_cpu.scales)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from nvfp4_rl import quantize
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import load_huggingface
 from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
+from nvfp4_rl.checkpoint.serving import serving_advice
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.errors import UserError
@@ -194,6 +195,18 @@ def test_glms_nvfp4_export_names_each_unquantized_matrix_as_its_files_do(tmp_pat
     assert "model.layers.1.mlp.shared_experts.up_proj.weight" in in_bf16
     assert tensors["model.layers.1.mlp.experts.0.up_proj.weight"].dtype == torch.uint8
     assert config["num_nextn_predict_layers"] == 0
+
+
+def test_bf16_activations_are_exported_as_the_engines_weight_only_schemes(tmp_path):
+    presets = pytest.importorskip("compressed_tensors.quantization")
+    model = describe(QWEN3)
+    plan = resolve(Precision(activations="bf16"), model)
+    assert export_formats.quantization_config("modelopt", plan, model)["quant_algo"] == "W4A16_NVFP4"
+    stored = export_formats.quantization_config("compressed-tensors", plan, model)
+    ours = presets.QuantizationConfig.model_validate(stored).config_groups["experts"]
+    theirs = presets.preset_name_to_scheme("NVFP4A16", ["Linear"])
+    assert (ours.input_activations, ours.weights.strategy) == (theirs.input_activations, theirs.weights.strategy)
+    assert "Warning" not in serving_advice("modelopt", plan.precision, tmp_path)
 
 
 def test_no_ignored_name_is_part_of_a_quantized_one():

@@ -81,6 +81,24 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
     assert largest_gap(model, [groups[1][:1]]) == 0
 
 
+@pytest.mark.parametrize("config", [QWEN3, LLAMA], ids=["experts", "dense"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"scale_search": "all"},
+        {"scale_search": "weights", "activations": "bf16"},
+        {"experts": "fp8", "activations": "bf16"},
+    ],
+    ids=["search", "weight-only", "fp8-weight-only"],
+)
+def test_no_gap_with_a_scale_search_or_bf16_activations(world, config, keys):
+    model = random_model(world, config, Precision(**keys))
+    model.use_input_means({each.name: torch.rand(each.shape[::2]).bfloat16() for each in model.blueprint.plan.searched})
+    groups = sampler_for(world, model).generate(requests())
+    assert largest_gap(model, groups) == 0
+    assert largest_gap(model, [groups[1][:1]]) == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["portable", "blackwell"])
 @pytest.mark.parametrize("config", [QWEN3, QWEN2, LLAMA, DEEPSEEK], ids=lambda config: config["model_type"])

@@ -91,8 +91,8 @@ def test_weights_are_quantized_once_for_each_change(here, monkeypatch):
     model = gpt_model(config_for(here), here)
     projection = model.decoder.layers[1].mlp.experts.linear_fc1
     calls = []
-    quantize = projection.quantize_weights
-    monkeypatch.setattr(projection, "quantize_weights", lambda: calls.append(1) or quantize())
+    quantize = projection.quantize_as
+    monkeypatch.setattr(projection, "quantize_as", lambda scheme: calls.append(1) or quantize(scheme))
     ddp, optimizer = with_stock_optimizer(model)
     for group in optimizer.param_groups:
         group["lr"] = 1e-2
@@ -101,7 +101,7 @@ def test_weights_are_quantized_once_for_each_change(here, monkeypatch):
         for _ in range(2):
             loss_of(ddp, here).mean().backward()
         assert len(calls) == count
-        assert_same_bits(projection.quantized.codes, quantize().codes)
+        assert_same_bits(projection.quantized.codes, quantize(projection.packed.scheme).codes)
         assert projection.packed.outer_scale.dtype == torch.float32
 
     assert_fresh_after_two_passes(1)
@@ -144,6 +144,11 @@ def test_options_that_change_the_arithmetic_are_refused(here, name):
     setattr(config, name, 2)
     with pytest.raises(UserError, match=f"the layer spec needs {name}="):
         nvfp4_rl.te.layer_spec(config)
+
+
+def test_a_scale_search_is_refused(here):
+    with pytest.raises(UserError, match="has no scale_search"):
+        nvfp4_rl.te.layer_spec(config_for(here), "nvfp4_search")
 
 
 def test_every_option_that_stock_experts_read_is_accounted_for():

@@ -103,3 +103,9 @@ def test_clear_errors(monkeypatch, preset, keys, message):
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
     with pytest.raises(UserError, match=message):
         nvfp4_rl.te.recipe(preset, **keys)
+
+
+@pytest.mark.parametrize(("key", "value"), [("scale_search", "weights"), ("activations", "bf16")])
+def test_what_a_recipe_cannot_express_is_refused(key, value):
+    with pytest.raises(UserError, match=f"have no '{key}: {value}'"):
+        te_recipe("nvfp4", Precision(**{key: value}), major_capability=9)

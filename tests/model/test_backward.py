@@ -13,10 +13,18 @@ from tests.models import adapted_model, random_model, random_tokens
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("backward", "x_used", "weight_used"), [("dequantized", 4, 2), ("original", 4.75, 2.25)])
-def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, recompute):
+@pytest.mark.parametrize(
+    ("keys", "product", "x_used", "weight_used"),
+    [
+        ({"backward": "dequantized"}, 6 * 6 + 4 * 2, 4, 2),
+        ({"backward": "original"}, 6 * 6 + 4 * 2, 4.75, 2.25),
+        ({"backward": "dequantized", "activations": "bf16"}, 6 * 6 + 4.75 * 2, 4.75, 2),
+        ({"backward": "original", "activations": "bf16"}, 6 * 6 + 4.75 * 2, 4.75, 2.25),
+    ],
+)
+def test_operands_of_each_backward_mode(world, keys, product, x_used, weight_used, recompute):
     """Beside a 6, the codes are 4 and 6 and so on: 4.75 becomes 4 and 2.25 becomes 2."""
-    model = random_model(world, precision=Precision(four_over_six="none", backward=backward))
+    model = random_model(world, precision=Precision(four_over_six="none", **keys))
     linear = model.decoder.layers[0].mlp.experts.linear_fc1
     linear.weight.data.zero_()[2, 0, :2] = torch.tensor([6, 2.25])
     linear.refresh()
@@ -29,7 +37,7 @@ def test_operands_of_each_backward_mode(world, backward, x_used, weight_used, re
         if recompute
         else linear(x.requires_grad_(), dispatch)
     )
-    assert (values[0, 0] * row_scale[0]).item() == pytest.approx(6 * 6 + 4 * 2, rel=2**-8)
+    assert (values[0, 0] * row_scale[0]).item() == pytest.approx(product, rel=2**-8)
     values[0, 0].backward()
     assert x.grad[0, :2].tolist() == [6, weight_used]
     assert linear.weight.grad[2, 0, :2].tolist() == [6, x_used]

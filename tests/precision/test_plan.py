@@ -98,6 +98,28 @@ def test_a_faulty_override(override, message):
         formats(QWEN3, {"format": "bf16"} | override)
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"scale_search": "all", "four_over_six": "none"},
+            "scale_search: 'all' does not go with 'four_over_six: none'",
+        ),
+        ({"scale_search": "weights", "weight_block": "16x16"}, "'weights' does not go with 'weight_block: 16x16'"),
+        ({"scale_search": "all", "activations": "bf16"}, "activations: 'bf16' does not go with 'scale_search: all'"),
+        ({"activations": "bf16", "backward": "quantized"}, "'bf16' does not go with 'backward: quantized'"),
+    ],
+)
+def test_settings_that_exclude_each_other(keys, message):
+    with pytest.raises(UserError, match=message):
+        formats(QWEN3, **keys)
+
+
+def test_pretraining_has_no_scale_search(capsys):
+    assert nvfp4_rl(["plan", "quickstart.yaml", "pretrain.precision=nvfp4_search"])
+    assert "pretrain.precision.scale_search: it needs the inputs of a model that is trained" in capsys.readouterr().err
+
+
 def test_a_width_that_is_no_multiple_of_16():
     with pytest.raises(UserError, match="down_proj has a width of 24"):
         formats(QWEN3 | {"moe_intermediate_size": 24})

@@ -29,6 +29,7 @@ CASES = {
     "qwen3": partial(random_model, config=QWEN3, precision=ONE_IN_BF16),
     "qwen2": partial(random_model, config=QWEN2, precision=SHARED_IN_FP8),
     "granite": partial(random_model, config=GRANITE, precision=Precision(backward="original"), recompute=True),
+    "weight-only": partial(random_model, config=QWEN3, precision=Precision(activations="bf16")),
     "adapter": partial(adapted_model, config=QWEN2, precision=ONE_IN_BF16),
     "unshared adapter": partial(adapted_model, config=GRANITE, share_factors=False, recompute=True),
 }

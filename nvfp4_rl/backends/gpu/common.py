@@ -68,11 +68,13 @@ class GPUBackend(Backend):
         if len(grad):
             grouped.add_grouped_weight_gradient(total, grad, x, offsets)
 
-    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None) -> Quantized:
+    def quantize(
+        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
+    ) -> Quantized:
         # The options of the pretraining recipe have no kernel: the docs promise only reference speed for them.
         if len(x) and quantize.has_kernel(scheme):
-            return quantize.quantize(x, scheme, runs)
-        return Reference(self.device).quantize(x, scheme, runs)
+            return quantize.quantize(x, scheme, runs, importance)
+        return Reference(self.device).quantize(x, scheme, runs, importance)
 
     def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         return gemm_operand(q, source, weights, dtype)
@@ -87,7 +89,7 @@ class GPUBackend(Backend):
             return operand.activated_operand(gate_up, scheme, weights, self.packs_operands)
         return super().activated_operand(gate_up, scheme, weights)
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme) -> PackedWeights:
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
         return HummingWeights(shape, scheme, self.device, self.packed_schedule)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:

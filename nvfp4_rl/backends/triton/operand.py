@@ -47,6 +47,7 @@ def _launch(
         BLOCKS=blocks,
         PEAK=scheme.peak,
         ERROR=scheme.four_over_six or "none",
+        SEARCH=scheme.search,
         num_warps=min(max(blocks // 32, 1), 8),
         enable_fp_fusion=False,
         launch_pdl=can_overlap(),
@@ -69,6 +70,7 @@ def _operand_kernel(
     BLOCKS: tl.constexpr,
     PEAK: tl.constexpr,
     ERROR: tl.constexpr,
+    SEARCH: tl.constexpr,
 ) -> None:
     await_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -83,7 +85,7 @@ def _operand_kernel(
     right = _load(starts + 8, inside, x_scale, GATED, WIDTH)
     block_max = block_maxima(left, right)
     amax = tl.reduce(block_max, 0, max_or_nan)
-    scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
+    scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
     if PACKED:
         out = out_ptr + row * (WIDTH // 2 + WIDTH // 16)
         words = out.to(tl.pointer_type(tl.int32))

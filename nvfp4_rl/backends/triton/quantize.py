@@ -9,18 +9,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.triton.dequantize import widen
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.minifloat import E4M3_MAX_BITS
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 
 _FP32_MAX = tl.constexpr(3.4028234663852886e38)
+_E4M3_MAX_BITS = tl.constexpr(E4M3_MAX_BITS)
 
 
 def has_kernel(scheme: Scheme) -> bool:
-    return not isinstance(scheme, NVFP4Scheme) or scheme == NVFP4Scheme(scheme.four_over_six, scheme.bound)
+    return not (isinstance(scheme, NVFP4Scheme) and (scheme.fast_error or scheme.stochastic or scheme.block_rows > 1))
 
 
-def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
+def quantize(x: Tensor, scheme: Scheme, runs: int | None, importance: Tensor | None) -> Quantized:
     rows, columns = x.shape
     x = x.contiguous()
     q = formats.empty(rows, columns, runs or rows, scheme, x.device)
@@ -43,9 +46,11 @@ def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
             codes_ptr=codes,
             scales_ptr=scales,
             amax_ptr=q.amax,
+            importance_ptr=None if importance is None else importance.contiguous(),
             BLOCKS=blocks,
             PEAK=scheme.peak,
             ERROR=error,
+            SEARCH=scheme.search,
             **options,
         )
     else:
@@ -61,12 +66,14 @@ def _nvfp4_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     amax_ptr: tl.tensor,
+    importance_ptr: tl.tensor,
     rows_per_amax: tl.tensor,
     AMAX_GIVEN: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
     PEAK: tl.constexpr,
     ERROR: tl.constexpr,
+    SEARCH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     block = tl.arange(0, BLOCKS)
@@ -77,7 +84,11 @@ def _nvfp4_kernel(
     right = tl.load(starts + 8, mask=inside[:, None], other=0.0).to(tl.float32)
     block_max = block_maxima(left, right)
     amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
-    scale, multiplier = block_scales(left, right, block_max, amax, PEAK, ERROR)
+    importance = (1.0, 1.0)
+    if importance_ptr is not None:
+        columns = importance_ptr + row // rows_per_amax * WIDTH + block[:, None] * 16 + tl.arange(0, 8)
+        importance = (tl.load(columns, inside[:, None], 0.0), tl.load(columns + 8, inside[:, None], 0.0))
+    scale, multiplier = block_scales(left, right, block_max, amax, importance, PEAK, ERROR, SEARCH)
     codes_row, scales_row = codes_ptr + row * (WIDTH // 8), scales_ptr + row * (WIDTH // 16)
     store_packed(codes_row, scales_row, left * multiplier, right * multiplier, scale, WIDTH)
 
@@ -110,9 +121,19 @@ def block_maxima(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def block_scales(
-    left: tl.tensor, right: tl.tensor, block_max: tl.tensor, amax: tl.tensor, PEAK: tl.constexpr, ERROR: tl.constexpr
+    left: tl.tensor,
+    right: tl.tensor,
+    block_max: tl.tensor,
+    amax: tl.tensor,
+    importance: tl.tuple,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+    SEARCH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return each block's scale, and the factor that takes its values to the range of the codes."""
+    """Return each block's scale, and the factor that takes its values to the range of the codes.
+
+    `importance` weighs the errors of the left and of the right values.
+    """
     gain = _encode_scale(amax, PEAK)
     step = tl.div_rn(1.0, gain)
     if ERROR == "none":
@@ -120,10 +141,13 @@ def block_scales(
     else:
         target = tl.div_rn(block_max, 6.0) * gain
         six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
+        scales: tl.tuple = (six, four)
+        if SEARCH:
+            scales = (six, four, _next_e4m3(six, -1), _next_e4m3(six, 1), _next_e4m3(four, -1), _next_e4m3(four, 1))
         if (amax > 2.0**-60) & (amax < 2.0**60):
-            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, True)
+            scale = _best_scale((left, right), importance, scales, step, amax, PEAK, ERROR, True)
         else:
-            scale = _better_scale(left, right, six, four, step, amax, PEAK, ERROR, False)
+            scale = _best_scale((left, right), importance, scales, step, amax, PEAK, ERROR, False)
     return scale, _multiplier(scale, step)
 
 
@@ -198,6 +222,11 @@ def _e4m3_bits(rounded: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _next_e4m3(rounded: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    return widen(tl.minimum(tl.maximum(_e4m3_bits(rounded).to(tl.int32) + STEPS, 0), _E4M3_MAX_BITS), 8, 3)
+
+
+@triton.jit
 def _pack_e2m1(scaled: tl.tensor) -> tl.tensor:
     """Return one 32-bit word of codes for each row of 8 values."""
     index = (round_e2m1(tl.abs(scaled)) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
@@ -205,23 +234,30 @@ def _pack_e2m1(scaled: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _better_scale(
-    left: tl.tensor,
-    right: tl.tensor,
-    six: tl.tensor,
-    four: tl.tensor,
+def _best_scale(
+    halves: tl.tuple,
+    importance: tl.tuple,
+    scales: tl.tuple,
     step: tl.tensor,
     amax: tl.tensor,
     PEAK: tl.constexpr,
     ERROR: tl.constexpr,
     MODERATE: tl.constexpr,
 ) -> tl.tensor:
-    error_six, error_four = tl.zeros_like(six), tl.zeros_like(four)
-    for half in tl.static_range(2):
-        magnitudes = tl.abs(left if half == 0 else right)
-        error_six = _add_in_order(error_six, _errors(magnitudes, six, step, amax, PEAK, ERROR, MODERATE))
-        error_four = _add_in_order(error_four, _errors(magnitudes, four, step, amax, PEAK, ERROR, MODERATE))
-    return tl.where(error_four < error_six, four, six)
+    """A tie goes to the earlier of `scales`."""
+    best = scales[0]
+    least = tl.zeros_like(best)
+    for number in tl.static_range(len(scales)):
+        error = tl.zeros_like(best)
+        for half in tl.static_range(2):
+            terms = _errors(tl.abs(halves[half]), scales[number], step, amax, PEAK, ERROR, MODERATE)
+            error = _add_in_order(error, terms * importance[half])
+        if number == 0:
+            least = error
+        else:
+            best = tl.where(error < least, scales[number], best)
+            least = tl.where(error < least, error, least)
+    return best
 
 
 @triton.jit

@@ -69,6 +69,9 @@ def _train(
     trainer = build_trainer(recipe, spec, world, weights=None, passes=stand_ins.OneOfManyPasses)
     _spread_routing(trainer.model)
     trainer.optimizer.reload_model_params()
+    plans = precision_plans(recipe, spec)
+    searched = [*plans.trainer.searched, *plans.sampler.searched]
+    trainer.model.use_input_means({each.name: torch.ones(each.shape[::2], dtype=torch.bfloat16) for each in searched})
     learner = build_learner(recipe, trainer, build_reference(recipe, trainer, weights=None))
     learner.pause()
     samplers.update(learner.policy, version=0)

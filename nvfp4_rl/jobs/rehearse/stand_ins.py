@@ -114,7 +114,7 @@ class OneOfManySamplers(_Samplers):
         self._dealer = dealer
         self._frozen = frozen
 
-    def update(self, model: LanguageModel, version: int) -> None:
+    def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         update_sampler(self._runner.sampler, model, version, self._frozen)
 
     def wait(self) -> list[Group]:
@@ -134,7 +134,7 @@ class AbsentSamplers(_Samplers):
         # Other weights sampled them, so they must not count towards the gap.
         self._played = [replace(trajectory, versions=[-1] * len(trajectory.versions)) for trajectory in played]
 
-    def update(self, model: LanguageModel, version: int) -> None:
+    def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         deque(gather_on_first_rank(model, self._plan, frozenset(), self._team), maxlen=0)
 
     def wait(self) -> list[Group]:

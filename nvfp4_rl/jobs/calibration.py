@@ -1,0 +1,60 @@
+"""Measuring a policy on its own responses to training prompts, as the scale search and `sensitivity` do."""
+
+import logging
+from random import Random
+
+import numpy as np
+
+from nvfp4_rl.checkpoint.input_means import stored_input_means
+from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.task import HeldOutSet, Task
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.jobs.assembly import build_buffer
+from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.train.input_means import measure_input_means
+from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.passes import Passes
+
+CALIBRATION_PROMPTS = 64
+
+logger = logging.getLogger(__name__)
+
+
+def settle_input_means(
+    recipe: Recipe, policy: LanguageModel, world: World, samplers: Samplers, task: Task, saved: Saved | None
+) -> None:
+    """Give `policy` what its own scale search and the samplers' need: the means that `saved` has, or else new ones."""
+    plans = precision_plans(recipe, policy.blueprint.spec)
+    searched = dict.fromkeys([*policy.blueprint.plan.searched, *plans.sampler.searched])
+    stored = stored_input_means(saved)
+    means = {weight.name: stored[weight.name] for weight in searched if weight.name in stored}
+    if missing := [weight for weight in searched if weight.name not in stored]:
+        samplers.update(policy, version=0, is_provisional=True)
+        samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
+        means |= measure_input_means(policy, Passes(world, recipe.trainer.micro_batch_tokens), samples, missing)
+        tokens = sum(sample.length for sample in samples)
+        logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
+    policy.use_input_means(means)
+
+
+def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> list[Sample]:
+    """Play about that many training problems once each. The samplers are paused afterwards."""
+    sets = _some_training_problems(task, prompts, recipe.seed)
+    by_set = build_buffer(recipe, task, samplers).evaluate(sets, recipe.rollout.temperature, step=0)
+    samplers.pause()
+    trajectories = [trajectory for groups in by_set.values() for group in groups for trajectory in group.trajectories]
+    return [Sample(np.array(each.tokens), np.array(each.sampled), held=each.held) for each in trajectories]
+
+
+def _some_training_problems(task: Task, count: int, seed: int) -> list[HeldOutSet]:
+    """Each set gives its share by weight."""
+    total = sum(each.weight for each in task.training)
+    sets = []
+    for each in task.training:
+        usable = each.usable
+        share = min(max(round(count * each.weight / total), 1), len(usable))
+        sets.append(HeldOutSet(each.origin, Random(seed).sample(usable, share), samples=1))
+    return sets

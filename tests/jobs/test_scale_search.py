@@ -1,0 +1,98 @@
+"""Whole jobs with a scale search: a run measures its means once, and all that follows has the same bytes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
+from tests import forked
+from tests.checkpoint.test_export import tensors_in
+from tests.helpers import assert_near, assert_same_bits
+from tests.processes import TINY, final_weights, records, train, without_times
+
+SEARCH = ["precision.scale_search=all", "logging.quantization_kl_every=2", "rollout.audit=true"]
+SAVED = ["eval.temperature=1", "eval.save_responses=true", "eval.max_tokens=40"]
+MEASURED = "Measured the experts' inputs"
+GATE_UP = "decoder.layers.0.mlp.experts.linear_fc1.weight"
+
+
+def means_of(run):
+    return load_file(max((run / "checkpoints").iterdir()) / "input_means.safetensors")
+
+
+def evaluated(*settings):
+    output = forked.nvfp4_rl("eval", TINY, *SEARCH, *SAVED, *settings).stdout
+    assert MEASURED not in output
+    return Path(json.loads(output.splitlines()[-1])["responses"]).read_text()
+
+
+@pytest.fixture(scope="module")
+def halfway(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("halfway")
+    assert MEASURED in forked.train(folder, *SEARCH, *SAVED, "steps=2").stdout
+    return folder
+
+
+def test_a_resumed_run_keeps_its_means_and_ends_as_an_unbroken_one(halfway, tmp_path):
+    copy, unbroken = shutil.copytree(halfway, tmp_path / "copy"), tmp_path / "unbroken"
+    assert MEASURED not in forked.train(copy, *SEARCH, *SAVED).stdout
+    forked.train(unbroken, *SEARCH, *SAVED)
+    assert without_times(records(copy)) == without_times(records(unbroken))
+    assert [row["logprob_gap_max"] for row in records(copy)] == [0] * 4
+    assert [row.get("quantization_kl", 0) > 0 for row in records(copy)] == [True, False, True, False]
+    assert_same_bits(means_of(copy)[GATE_UP], means_of(halfway)[GATE_UP])
+
+
+def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_path):
+    output = forked.nvfp4_rl("export", halfway, tmp_path / "export", "--format", "modelopt").stdout
+    assert "no engine searches the activations' scales" in output
+    weight = final_weights(halfway)["decoder.layers.mlp.experts.experts.linear_fc1.weight"][0, 2]
+    tensors = tensors_in(tmp_path / "export")
+    codes = torch.cat([tensors[f"model.layers.0.mlp.experts.2.{half}_proj.weight"] for half in ("gate", "up")])
+    search = (weight, formats.amax_of_runs(weight, 1), NVFP4Scheme("mse", 256, search=True))
+    assert_same_bits(codes, formats.encode(*search, means_of(halfway)[GATE_UP][[2]]).codes)
+    assert not torch.equal(codes, formats.encode(*search).codes)
+
+    at_the_end = max((halfway / "responses").iterdir()).read_text()
+    assert evaluated(f"output_dir={shutil.copytree(halfway, tmp_path / 'copy')}") == at_the_end
+
+
+@pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2"])
+def test_another_layout_measures_the_same(halfway, tmp_path, layout):
+    forked.finish_ranks(forked.start_ranks(2, tmp_path, *SEARCH, *SAVED, layout, "steps=1"))
+    for name, means in means_of(halfway).items():
+        assert_same_bits(means_of(tmp_path)[name], means)
+    (row,) = records(tmp_path)
+    assert row["logprob_gap_max"] == 0
+    assert_near(torch.tensor(row["quantization_kl"]), torch.tensor(records(halfway)[0]["quantization_kl"]), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(1, ["lora.rank=4", "algorithm.kl=0.1"]), (1, ["algorithm.kl=0.1"]), (2, ["rollout.max_staleness=1"])],
+    ids=["adapter", "reference", "overlap"],
+)
+def test_frozen_weights_are_searched_in_every_copy(tmp_path, device, ranks, settings):
+    """The samplers get them twice, since they sample the text of the measurement first."""
+    settings = [*SEARCH, *settings, "model.freeze=[{layers: 0}]", "steps=1", f"launch.device={device.type}"]
+    if device.type == "cuda":
+        train(tmp_path, *settings, ranks=ranks, device="cuda")
+    else:
+        forked.finish_ranks(forked.start_ranks(ranks, tmp_path, *settings))
+    (row,) = records(tmp_path)
+    assert (row["logprob_gap_max"], row.get("kl", 0)) == (0, 0)
+
+
+def test_damaged_means_are_named(halfway, tmp_path):
+    copy = shutil.copytree(halfway, tmp_path / "copy")
+    file = copy / "checkpoints/step_00000002/input_means.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"\x00")
+    result = forked.nvfp4_rl("export", copy, tmp_path / "export", "--format", "modelopt", check=False)
+    assert result.returncode
+    assert "input_means.safetensors" in result.stdout
+    assert "Traceback" not in result.stdout
