@@ -16,6 +16,7 @@ from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.jobs.calibration import CALIBRATION_PROMPTS
 from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.input_means import measure_input_means
+from nvfp4_rl.train.packing import Sample
 
 
 def divergence(subject: Subject) -> Iterator[Row]:
@@ -33,20 +34,34 @@ def divergence(subject: Subject) -> Iterator[Row]:
 
 
 def search(subject: Subject) -> Iterator[Row]:
-    """The presets, paired sample by sample. The means are measured on other responses than the divergence."""
+    """With means as a run has them: from the policy's responses, other ones than those that are scored."""
+    responses = subject.own_responses(CALIBRATION_PROMPTS + 40, max_tokens=128)
+    texts = {"plain text": subject.plain_text(rows=32), "own responses": responses[CALIBRATION_PROMPTS:]}
     cases = {
         "nvfp4_rl": load_precision("nvfp4_rl", {}),
         "scale_search: weights": load_precision("nvfp4_rl", {"scale_search": "weights"}),
         "nvfp4_search": load_precision("nvfp4_search", {}),
         "nvfp4_weight_only": load_precision("nvfp4_weight_only", {}),
     }
+    return _against_the_first(subject, cases, responses[:CALIBRATION_PROMPTS], texts)
+
+
+def search_on_plain_text(subject: Subject) -> Iterator[Row]:
+    """With means from training problems, in the same form as the text that is scored."""
+    cases = {preset: load_precision(preset, {}) for preset in ("nvfp4_rl", "nvfp4_search")}
+    calibration = subject.plain_text(rows=32, split="train")
+    return _against_the_first(subject, cases, calibration, {"plain text": subject.plain_text(rows=32)})
+
+
+def _against_the_first(
+    subject: Subject, cases: dict[str, Precision], calibration: list[Sample], texts: dict[str, list[Sample]]
+) -> Iterator[Row]:
+    """Paired, sample by sample."""
     model = subject.model
-    responses = subject.own_responses(CALIBRATION_PROMPTS + 40, max_tokens=128)
-    with model.unquantized(subject.use(cases["nvfp4_rl"])):
-        means = measure_input_means(model, subject.passes, responses[:CALIBRATION_PROMPTS], list(subject.projections))
+    with model.unquantized(subject.use(next(iter(cases.values())))):
+        means = measure_input_means(model, subject.passes, calibration, list(subject.projections))
     for weight, projection in subject.projections.items():
         projection.input_means = means[weight.name]
-    texts = {"plain text": subject.plain_text(rows=32), "own responses": responses[CALIBRATION_PROMPTS:]}
     meters = {name: Divergence(model, subject.passes, text) for name, text in texts.items()}
     baselines: dict[str, Tensor] = {}
     for case, precision in cases.items():
@@ -68,7 +83,7 @@ def _keeping(layers: str) -> Precision:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (search, divergence, gradients)}
+    tables = {table.__name__: table for table in (search, search_on_plain_text, divergence, gradients)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.granite", description=__doc__)
     parser.add_argument("train", type=Path, metavar="GSM8K_TRAIN.jsonl")
     parser.add_argument("test", type=Path, metavar="GSM8K_TEST.jsonl")

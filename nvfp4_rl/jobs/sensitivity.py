@@ -1,5 +1,6 @@
 """`sensitivity`: rank the projections on half of the policy's responses, and check the list on the other half."""
 
+import logging
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.sensitivity import Harms, estimate_harms
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,14 @@ def _responses(
     with raising_failures(), closing(samplers):
         settle_input_means(recipe, policy, world, samplers, task, saved)
         samplers.update(policy, version=0)
+        logger.info(f"Sampling responses to up to {prompts} training prompts")
         return own_responses(recipe, task, samplers, prompts)
 
 
 def _findings(
     policy: LanguageModel, passes: Passes, ranking: list[Sample], held_out: list[Sample], question: Question
 ) -> Findings:
+    logger.info(f"Ranking on {len(ranking)} responses, and checking on {len(held_out)} others")
     harms = estimate_harms(policy, passes, ranking)
     weights = list(harms.sums)
     divergence = Divergence(policy, passes, held_out)
@@ -113,5 +118,8 @@ def _findings(
 
 
 def _each_layer_alone(divergence: Divergence, weights: list[Weight]) -> dict[int, Estimate]:
-    others = {layer: [weight for weight in weights if weight.layer != layer] for layer in by_layer(weights)}
-    return {layer: divergence.per_token(divergence.sums(in_bf16)) for layer, in_bf16 in others.items()}
+    alone = {}
+    for layer in by_layer(weights):
+        logger.info(f"Measuring with only layer {layer} quantized")
+        alone[layer] = divergence.per_token(divergence.sums([weight for weight in weights if weight.layer != layer]))
+    return alone
