@@ -176,6 +176,8 @@ def _recipe_on_this_rank(
     check_machine(recipe, spec, training)
     if training:
         check_disk(recipe, spec)
+    import nvfp4_rl.distributed  # noqa: F401  # before anything else imports Megatron, with its warnings
+
     return recipe, spec, device
 
 

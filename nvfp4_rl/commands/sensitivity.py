@@ -54,6 +54,8 @@ def _show_trials(findings: Findings) -> None:
 
 
 def _verdict(findings: Findings) -> str:
+    if not findings.listed.kept:
+        return "The list is empty, since nothing fits within --budget."
     rule = f"`{{layers: last {len(by_layer(findings.last_layers.kept))}, format: bf16}}`"
     difference = findings.listed.above_last_layers
     if difference.value < -_BEYOND_NOISE * difference.error:

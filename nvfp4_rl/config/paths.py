@@ -112,6 +112,8 @@ def _find_input(text: str, key: Key, document: Document, hub: bool = True) -> st
             return str(candidate.absolute())
     if hub and _HUB_NAME.fullmatch(text) and path.suffix not in _FILE_SUFFIXES and not path.parent.is_dir():
         return text
+    if text.startswith("generated:"):
+        raise key_error(key, f"no such task: {text}. There are {', '.join(GENERATED)}.", document.origins)
     raise key_error(key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.origins)
 
 

@@ -53,6 +53,7 @@ def _training(runs: Sequence[Run]) -> Charts:
         "Share of groups with equal rewards": "uniform_share",
         "Largest log-probability gap": "logprob_gap_max",
         "KL from the reference": "kl",
+        "KL from the unquantized weights": "quantization_kl",
         "Value loss": "value_loss",
     }
     for title, key in {"Failed episodes": "failed_episodes", "Mean staleness": "staleness_mean"}.items():

@@ -61,6 +61,13 @@ def test_the_file_holds_the_list_and_the_verdict(weights, tmp_path, capsys, diff
     assert quantized_by(load_recipe(tmp_path / "mine.yaml")) == weights[1:3]
 
 
+def test_a_budget_that_is_too_small_is_named(weights, tmp_path, capsys):
+    harms = Harms(dict.fromkeys(weights, torch.ones(2)), torch.ones(2))
+    trials = [Trial(kept, Estimate(0.1, 0.01), Estimate(0, 0.01)) for kept in ([], weights[2:], [])]
+    show_and_write(Findings(harms, 100, *trials, {}), False, tmp_path / "kept.yaml")
+    assert "nothing fits within --budget" in capsys.readouterr().out
+
+
 def test_two_ranks_find_what_one_does(tmp_path):
     """A random model's first layer matters most, since the embeddings are small beside its output."""
     deep = "model.config.num_hidden_layers=4"

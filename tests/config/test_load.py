@@ -86,6 +86,7 @@ def test_paths_are_found_in_the_working_folder_or_beside_the_recipe(load, tmp_pa
         ("rollout: {top_k: 2}", [], "another policy"),
         ("parallel: {tensor: 2}", [], "changes the order of sums"),
         ("steps: [1", [], "not valid YAML"),
+        ("data: {path: 'generated:sums'}", [], "no such task: generated:sums. There are generated:addition, "),
         ("data: {path: my.jsonl}", [], "my.yaml:2: data.path: no such file or folder: my.jsonl."),
         ("", ["optimiser.lr=1"], "command line: optimiser: unknown key. Did you mean 'optimizer'?"),
         ("", ["steps=1", "steps=2"], "command line: steps: repeated key."),

@@ -41,7 +41,7 @@ def test_a_finished_run_beside_one_in_progress(finished, tmp_path):
     other = shutil.copytree(finished, finished.with_name("<b>other"))
     (other / "recipe.yaml").write_text((finished / "recipe.yaml").read_text().replace("seed: 1", "seed: 7"))
     spike = records(finished)[0] | {"grad_norm": 123.0, "spike": {"lm_head": 120.0}, "logprob_gap_max": None}
-    spike |= {"memory_gib_train": 70.0, f"reward/{HOSTILE}": 0.5}
+    spike |= {"memory_gib_train": 70.0, "quantization_kl": 0.1, f"reward/{HOSTILE}": 0.5}
     (other / "metrics.jsonl").write_text(json.dumps(spike) + '\n{"step": 2, "rew')
     (other / "episodes.jsonl").write_text(json.dumps(records(finished, "episodes")[0] | {"response": HOSTILE}) + "\n")
 
@@ -55,6 +55,7 @@ def test_a_finished_run_beside_one_in_progress(finished, tmp_path):
     assert HOSTILE in page.texts
     titles = ["Entropy", "Response length", "Truncated share", "Clipped share", "Seconds in each phase: first"]
     assert {*titles, "weight update", "GPU memory in GiB: <b>other", f"Field {HOSTILE}"} <= set(page.texts)
+    assert "KL from the unquantized weights" in page.texts
     assert "GPU memory in GiB: first" not in page.texts
     assert not {"script", "img", "link", "b"} & set(page.tags)
 
