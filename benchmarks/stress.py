@@ -35,7 +35,7 @@ class Study:
 
     def pretrain(self) -> None:
         no_rl = ["steps=0", "rollout.max_staleness=0", "rollout.max_in_flight=null"]
-        train(self.recipe, self.folder / "start", [*self.settings, *no_rl])
+        train(self.recipe, self.folder / "start", self._with(*no_rl))
 
     def run_all(self, cases: list[tuple[str, float, int]]) -> list[Result]:
         with ThreadPoolExecutor(self.processes) as pool:
@@ -46,8 +46,12 @@ class Study:
         file = self.folder / f"{re.sub(r'\W', '-', arm)}-{rate}-{seed}.json"
         if not file.exists():
             own = [f"model.path={self.folder}/start/pretrained", f"optimizer.lr={rate}", f"seed={seed}"]
-            file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *self.settings, *own, *ARMS[arm].split()))
+            file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *self._with(*own, *ARMS[arm].split())))
         return json.loads(file.read_text())
+
+    def _with(self, *own: str) -> list[str]:
+        """A command line may name a key only once."""
+        return list({setting.partition("=")[0]: setting for setting in [*self.settings, *own]}.values())
 
 
 def main() -> None:
@@ -82,7 +86,8 @@ def _best_in_bf16(study: Study, rates: list[float]) -> float:
 def _rows(results: dict[str, list[Result]]) -> Iterator[Row]:
     for arm, runs in results.items():
         steps = [step for run in runs for step in run["steps"]]
-        norms = [[step["grad_norm"] for step in run["steps"]] for run in runs]
+        # A run that has collapsed gets equal rewards, and so no gradient.
+        norms = [[step["grad_norm"] for step in run["steps"] if step["grad_norm"]] for run in runs]
         pairs = zip(runs, results["BF16"], strict=True)
         yield {
             "": arm,
@@ -92,7 +97,7 @@ def _rows(results: dict[str, list[Result]]) -> Iterator[Row]:
             "mean gap, first step": fmean(run["steps"][0]["logprob_gap_mean"] for run in runs),
             "weights out of bounds": fmean(step["importance_outside_share"] for step in steps),
             "spikes": sum(bool(step["spike"]) for step in steps),
-            "largest norm / median": max(max(each) / median(each) for each in norms),
+            "largest norm / median": max((max(each) / median(each) for each in norms if each), default=""),
             "staleness": median(step["staleness_mean"] for step in steps),
         }
 
