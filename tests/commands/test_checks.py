@@ -12,7 +12,8 @@ from nvfp4_rl.jobs.checks import check_recipe
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_recipe_passes_its_checks(path):
     corpus = [f"pretrain.data={SHIPPED}"] if "pretrain_to_rl" in path.name else []
-    assert check_recipe(load_recipe(path, corpus)).moe.experts > 1
+    has_experts = check_recipe(load_recipe(path, corpus)).ffn.experts > 1
+    assert has_experts != path.name.startswith("smollm2")
 
 
 @pytest.mark.parametrize(
