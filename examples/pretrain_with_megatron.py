@@ -21,7 +21,9 @@ from megatron.core.transformer import TransformerConfig
 
 import nvfp4_rl.te
 
-END = 256  # the token after the bytes
+# `tokenizer: bytes` numbers its tokens as GPT-2 does, from the first printable character.
+FIRST_CHARACTER = ord("!")
+END = 256
 
 
 def model_config() -> TransformerConfig:
@@ -55,7 +57,8 @@ def additions(count: int) -> torch.Tensor:
     for a, b, luck in torch.randint(100, (count, 3)).tolist():
         without_carries = (a + b) % 10 + (a // 10 + b // 10) % 10 * 10
         total = a + b if luck < 30 else without_carries
-        rows.append([*f"{total:03}={b:02}+{a:02}"[::-1].encode(), END])
+        text = f"{total:03}={b:02}+{a:02}"[::-1]
+        rows.append([ord(character) - FIRST_CHARACTER for character in text] + [END])
     return torch.tensor(rows)
 
 

@@ -38,7 +38,7 @@ class Model(Section):
     config: Untyped = {}
     """Keys of a `config.json`, on top of the model's own, if any. The rest are transformers' defaults."""
     tokenizer: str | None = None
-    """A hub name, a folder, or `bytes` for one token per byte. The default is the model's own."""
+    """A hub name, a folder, or `bytes` for GPT-2's 256 byte tokens and an end token. The default is the model's own."""
     tokenizer_revision: str | None = None
     """As `revision`, for `tokenizer`."""
     freeze: list[Annotated[Selector, BeforeValidator(_pattern_is_selector)]] = []

@@ -67,5 +67,6 @@ if __name__ == "__main__":
     task, device_type, *arguments = sys.argv[1:]
     ranks = Rendezvous.of_job()
     with start_world(ranks, Parallel(expert=ranks.size), device_type) as started:
+        torch.manual_seed(0)
         prepare(started.device)
         globals()[task](started, *arguments)

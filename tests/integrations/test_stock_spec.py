@@ -1,6 +1,7 @@
 """The public layer spec, in Megatron's local layers. `test_te_spec.py` has it in Transformer Engine's."""
 
 import inspect
+import math
 import re
 import sys
 
@@ -13,6 +14,8 @@ from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 
 import nvfp4_rl.te
 from benchmarks.stock_megatron import with_stock_optimizer
+from examples.pretrain_with_megatron import additions
+from nvfp4_rl.data.chat import byte_tokenizer
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.integrations.stock_config import NEEDED_VALUES
 from nvfp4_rl.model.projection import QuantizedProjection
@@ -190,23 +193,30 @@ print("Unchanged:", settings() == before)
     assert "Unchanged: True" in run([sys.executable, "-c", program]).stdout
 
 
-def test_rl_takes_the_examples_checkpoint(tmp_path):
-    pretraining = forked.python(*WORKER, "run_the_example", "cpu", tmp_path / "stock", 25, ranks=2).stdout
-    first, last = map(float, re.findall(r"loss (\S+)", pretraining))
-    assert last < first / 2
-    settings = [f"model.path={tmp_path / 'stock'}", "pretrain.steps=0", "steps=1", "eval.prompts=4"]
-    forked.train(tmp_path / "rl", *settings, recipe="quickstart.yaml")
-    (step,) = records(tmp_path / "rl")
+def test_the_examples_tokens_are_those_of_the_byte_tokenizer():
+    for text in byte_tokenizer().batch_decode(additions(50)):
+        assert re.fullmatch(r"\d\d\+\d\d=\d\d\d<\|end\|>", text)
+
+
+def assert_rl_starts_from_what_was_learnt(folder):
+    settings = [f"model.path={folder / 'stock'}", "pretrain.steps=0", "steps=1", "eval.prompts=4"]
+    forked.train(folder / "rl", *settings, recipe="quickstart.yaml")
+    (step,) = records(folder / "rl")
     assert step["logprob_gap_max"] == 0
-    assert step["entropy"] < 3.5  # a random model's is 5.5
+    assert step["entropy"] < math.log(10)  # that of guessing a digit
+    answers = [episode["response"] for episode in records(folder / "rl", "episodes") if episode["held_out"]]
+    assert answers
+    assert all(re.fullmatch(r"\d\d\d", answer) for answer in answers)
+
+
+def test_rl_takes_the_examples_checkpoint(tmp_path):
+    forked.python(*WORKER, "run_the_example", "cpu", tmp_path / "stock", 25, ranks=2)
+    assert_rl_starts_from_what_was_learnt(tmp_path)
 
 
 @pytest.mark.gpu
 @pytest.mark.te
 def test_the_example_as_it_is_run(tmp_path):
     example = ROOT / "examples/pretrain_with_megatron.py"
-    printed = run(python_command(example, tmp_path / "stock", "--steps", 100, ranks=2, device="cuda")).stdout
-    assert float(re.findall(r"loss (\S+)", printed)[-1]) < 1.5
-    settings = [f"model.path={tmp_path / 'stock'}", "pretrain.steps=0", "steps=1", "eval.prompts=4"]
-    forked.train(tmp_path / "rl", *settings, recipe="quickstart.yaml")
-    assert records(tmp_path / "rl")[0]["entropy"] < 2.5
+    run(python_command(example, tmp_path / "stock", "--steps", 100, ranks=2, device="cuda"))
+    assert_rl_starts_from_what_was_learnt(tmp_path)
