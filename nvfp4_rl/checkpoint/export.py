@@ -73,6 +73,7 @@ def _tensors(
     read: Reader, input_means: Mapping[str, Tensor], spec: ModelSpec, plan: PrecisionPlan, layout: str
 ) -> Iterator[dict[str, Tensor]]:
     naming = Naming(spec.spelling)
+    searched = set(plan.searched)
     for choice in plan.choices.values():
         weight = choice.weight
         how = quantization(choice.format, plan.precision)
@@ -81,7 +82,7 @@ def _tensors(
             yield naming.split(weight, values)
             continue
         # The call that the trainer makes, so these are the bytes that its sampler had.
-        means = input_means[weight.name].to(values.device) if weight in plan.searched else None
+        means = input_means[weight.name].to(values.device) if weight in searched else None
         q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values), means)
         assert isinstance(q, NVFP4Tensor)
         codes, scales = (naming.split(weight, part) for part in (q.codes, q.scales))

@@ -114,10 +114,12 @@ class LanguageModel(GPTModel):
         bypassed = [module for weight, module in self.named_weights() if weight in weights]
         for module in bypassed:
             module.is_bypassed = True
-        with torch.no_grad():
-            yield
-        for module in bypassed:
-            module.is_bypassed = False
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in bypassed:
+                module.is_bypassed = False
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:

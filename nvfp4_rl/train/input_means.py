@@ -1,6 +1,7 @@
 """The mean square of each input of each expert, by which the scale search weighs a weight's error."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -24,14 +25,12 @@ def measure_input_means(
     """Return `[E, K]` for each of `weights`, whole on every rank's host. BF16 hides the order of the sums."""
     device = model.blueprint.device
     own: dict[Weight, Tensor] = {}  # for each local expert its sums of squares, and then its count of rows
-    hooks = []
-    for weight, module in model.named_weights():
-        if weight in weights:
-            own[weight] = torch.zeros(module.shape[0], module.shape[2] + 1, dtype=torch.float64, device=device)
-            hooks.append(module.register_forward_pre_hook(partial(_add_rows, own[weight])))
-    passes.score(model, samples)
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for weight, module in model.named_weights():
+            if weight in weights:
+                own[weight] = torch.zeros(module.shape[0], module.shape[2] + 1, dtype=torch.float64, device=device)
+                hooks.enter_context(module.register_forward_pre_hook(partial(_add_rows, own[weight])))
+        passes.score(model, samples)
 
     means = {}
     for weight in weights:

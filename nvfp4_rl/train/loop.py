@@ -60,7 +60,7 @@ class Loop:
         done = self.checkpoints.step
         world = self.learner.trainer.passes.world
         gauge = AllocatorGauge() if world.device.type == "cuda" else None
-        self.learner.pause()
+        self.learner.pause()  # a self-check may have just computed gradients
         self.buffer.samplers.update(self.learner.policy, version=done)
         self.checkpoints.consider(self.log.evaluations)
         self._evaluate_if_due(done)

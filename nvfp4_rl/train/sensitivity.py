@@ -6,8 +6,9 @@ itself sampled. Rows are taken to err independently, and changes of routing are 
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class Harms:
     sums: dict[Weight, Tensor]  # the KL divergence that each projection adds, over the tokens of each fold
     tokens: Tensor  # of each fold
 
-    @property
+    @cached_property
     def values(self) -> dict[Weight, float]:
         return {weight: self.of([weight]).value for weight in self.sums}
 
@@ -49,16 +50,13 @@ def estimate_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sampl
 
 def _summed_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample], weights: list[Weight]) -> Tensor:
     totals = torch.zeros(len(weights), dtype=torch.float64, device=model.blueprint.device)
-    hooks = [
-        module.register_forward_hook(partial(_watch, totals[weights.index(weight)]))
-        for weight, module in model.named_weights()
-        if weight in weights
-    ]
-    if model.pre_process:  # no weight needs a gradient, so the activations must ask for one
-        hooks.append(model.embedding.register_forward_hook(lambda _, __, embedded: embedded.requires_grad_()))
-    passes.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {}))
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for weight, module in model.named_weights():
+            if weight in weights:
+                hooks.enter_context(module.register_forward_hook(partial(_watch, totals[weights.index(weight)])))
+        if model.pre_process:  # no weight needs a gradient, so the activations must ask for one
+            hooks.enter_context(model.embedding.register_forward_hook(lambda _, __, rows: rows.requires_grad_()))
+        passes.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {}))
     dist.all_reduce(totals)
     return totals.cpu()
 

@@ -9,6 +9,7 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
+from tests.helpers import assert_same_bits
 from tests.models import GRANITE, adapted_model, random_model, random_tokens
 
 
@@ -39,3 +40,12 @@ def test_standard_errors_by_hand():
     assert (equal.value, equal.error) == pytest.approx((2, 1 / math.sqrt(3)))
     assert Estimate.ratio(torch.tensor([3.0, 30.0]), torch.tensor([1, 10])) == Estimate(3, 0)
     assert Estimate.ratio(torch.tensor([3.0]), torch.tensor([2])) == Estimate(1.5, math.inf)
+
+
+def test_a_failed_pass_leaves_no_projection_unquantized(world):
+    model = random_model(world, GRANITE, Precision())
+    batch = pack([random_tokens(9)], world.device)
+    before = model(batch)
+    with pytest.raises(torch.OutOfMemoryError), model.unquantized([weight for weight, _ in model.named_weights()]):
+        raise torch.OutOfMemoryError
+    assert_same_bits(model(batch), before)
