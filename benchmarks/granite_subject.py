@@ -36,25 +36,25 @@ class Subject:
     passes: Passes
     chat: Chat
     task: Task
-    files: dict[str, Path]  # by split
+    test: Path
     model: LanguageModel
     projections: dict[Weight, QuantizedProjection]
 
     @classmethod
     def load(cls, world: World, train: Path, test: Path) -> "Subject":
         settings = [f"data.path={train}", f"data.eval_path={test}", "precision.overrides=[]", "rollout.exact=false"]
+        settings.append("data.date=2025-01-01")  # Granite's chat template says the date
         recipe = with_commits(load_recipe("granite_moe_gsm8k.yaml", settings))
         spec = model_spec(recipe)
         blueprint = build_blueprint(recipe, spec, resolve(recipe.precision, spec), world, exact=False, recompute=True)
         model = freeze(build_model(recipe, blueprint, world, model_folder(recipe)))
         projections = {weight: module for weight, module in model.named_weights() if weight.kind == "routed"}
         chat = load_chat(recipe, spec)
-        files = {"train": train, "test": test}
-        return cls(recipe, Passes(world, 2048), chat, task_of(recipe, chat, None), files, model, projections)
+        return cls(recipe, Passes(world, 2048), chat, task_of(recipe, chat, None), test, model, projections)
 
-    def plain_text(self, rows: int, predictions: int = ROW_TOKENS, split: str = "test") -> list[Sample]:
+    def plain_text(self, rows: int, predictions: int = ROW_TOKENS) -> list[Sample]:
         """The problems with their published solutions, end to end, cut into rows."""
-        problems = [json.loads(line) for line in self.files[split].read_text().splitlines()[: 4 * rows]]
+        problems = [json.loads(line) for line in self.test.read_text().splitlines()[: 4 * rows]]
         text = "".join(f"{problem['question']}\n{problem['answer']}\n\n" for problem in problems)
         tokens = np.array(self.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         starts = range(0, rows * ROW_TOKENS, ROW_TOKENS)
