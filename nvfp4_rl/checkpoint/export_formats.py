@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     factor_encodes: bool  # or else it decodes
 
 
+_WEIGHT_ONLY = "W4A16_NVFP4"  # modelopt's name
 LAYOUTS = {
     "modelopt": Layout("weight", "weight_scale_2", "input_scale", (), factor_encodes=False),
     "compressed-tensors": Layout(
@@ -79,7 +80,7 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> di
     ignore = list(dict.fromkeys(ignore))
     weights_only = plan.precision.activations == "bf16"
     if layout == "modelopt":
-        algorithm = "W4A16_NVFP4" if weights_only else "NVFP4"
+        algorithm = _WEIGHT_ONLY if weights_only else "NVFP4"
         return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": BLOCK, "ignore": ignore}
     element = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
     group = {
@@ -94,3 +95,10 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> di
         "config_groups": {"experts": group},
         "ignore": ignore,
     }
+
+
+def is_weight_only(config: dict[str, Any]) -> bool:
+    """Whether a `quantization_config` tells engines to leave the activations in BF16."""
+    if config["quant_method"] == "modelopt":
+        return config.get("quant_algo") == _WEIGHT_ONLY
+    return not any(group.get("input_activations") for group in config.get("config_groups", {}).values())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4_rl.checkpoint.export_formats import LAYOUTS, Layout
+from nvfp4_rl.checkpoint.export_formats import LAYOUTS, Layout, is_weight_only
 from nvfp4_rl.checkpoint.huggingface import Naming, read_into
 from nvfp4_rl.checkpoint.stored_tensors import open_undecoded
 from nvfp4_rl.checkpoint.tensor_check import check_tensors
@@ -58,6 +58,9 @@ def _packed(stored: dict[str, Any], modules: list[str], layout: Layout, peak: fl
 
 
 def _check(folder: Path, stored: dict[str, Any], blueprint: Blueprint, naming: Naming, layout: Layout) -> None:
+    if is_weight_only(blueprint.spec.config["quantization_config"]) and blueprint.plan.precision.activations != "bf16":
+        problem = f"quantizes activations, and {folder} is marked as weight-only, so no engine would."
+        raise SettingError("precision", f"{problem} Use the precision of the run that was exported.")
     expected: dict[str, tuple[int, ...]] = {}
     for choice in blueprint.plan.choices.values():
         for name, shape in naming.shapes(choice.weight).items():

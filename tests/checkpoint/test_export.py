@@ -158,6 +158,24 @@ def test_a_sampler_reads_back_the_very_bytes_that_were_trained(world, qwen3, lay
             assert_same_bits(part, expected)
 
 
+@pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
+def test_a_weight_only_export_is_read_only_with_bf16_activations(world, qwen3, layout):
+    with_4_bits = load_recipe(TINY).precision
+    weight_only = load_recipe(TINY, ["precision.activations=bf16"]).precision
+    config = json.loads((qwen3[0] / layout / "config.json").read_text())
+    spec = describe(config)
+
+    def read(exported_with, read_with):
+        marked = {"quantization_config": export_formats.quantization_config(layout, resolve(exported_with, spec), spec)}
+        sampler = LanguageModel(blueprint_for(world, config | marked, read_with, packed_only=True), world.alone)
+        return dict(read_nvfp4_export(qwen3[0] / layout, sampler))
+
+    assert read(weight_only, weight_only)
+    assert read(with_4_bits, weight_only)  # as vLLM serves any export on Hopper
+    with pytest.raises(UserError, match="is marked as weight-only"):
+        read(weight_only, with_4_bits)
+
+
 def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precision(qwen3, tmp_path):
     folder = qwen3[0]
 
