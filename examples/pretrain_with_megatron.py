@@ -4,7 +4,7 @@
     nemo-run launch recipes/quickstart.yaml model.path=runs/stock pretrain.steps=0 output_dir=runs/stock_rl
 
 The model and its data are like the quickstart's: bytes of additions that mostly drop their carries. With two or four
-processes, they share the experts.
+processes, they share the experts. It needs a GPU and Transformer Engine.
 """
 
 import argparse
