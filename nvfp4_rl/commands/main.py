@@ -176,9 +176,13 @@ def _recipe_on_this_rank(
     check_machine(recipe, spec, training)
     if training:
         check_disk(recipe, spec)
-    import nvfp4_rl.distributed  # noqa: F401  # before anything else imports Megatron, with its warnings
-
+    _import_megatron_quietly()
     return recipe, spec, device
+
+
+def _import_megatron_quietly() -> None:
+    """Before a job's modules import it, with its warnings."""
+    import nvfp4_rl.distributed  # noqa: F401
 
 
 def _train(arguments: argparse.Namespace) -> int:
@@ -222,6 +226,7 @@ def _sensitivity(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     cpu_without_fused.apply()
+    _import_megatron_quietly()
     from nvfp4_rl.jobs.export import export
 
     print(export(arguments.run, arguments.output, arguments.format, arguments.base))

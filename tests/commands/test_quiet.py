@@ -1,0 +1,25 @@
+"""Megatron warns when it is first imported, so these commands run in processes that have imported nothing yet."""
+
+import pytest
+
+from tests import forked
+from tests.processes import TINY, python_command, run
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    forked.train(folder, "steps=1")
+    return folder
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "sensitivity", "rehearse", "export"])
+def test_no_warning_of_megatrons_buries_the_result(trained, tmp_path, command):
+    arguments = {
+        "train": [TINY, f"output_dir={tmp_path / 'run'}", "steps=1"],
+        "eval": [TINY, f"output_dir={trained}"],
+        "sensitivity": [TINY, f"output_dir={trained}", "--prompts", 2, "-o", tmp_path / "kept.yaml"],
+        "rehearse": [TINY, "--steps", 1],
+        "export": [trained, tmp_path / "exported", "--format", "bf16"],
+    }
+    assert "/megatron/core/" not in run(python_command("-m", "nvfp4_rl", command, *arguments[command])).stdout
