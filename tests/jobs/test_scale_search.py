@@ -74,7 +74,7 @@ def test_another_layout_measures_the_same(halfway, tmp_path, layout):
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(1, ["lora.rank=4", "algorithm.kl=0.1"]), (1, ["algorithm.kl=0.1"]), (2, ["rollout.max_staleness=1"])],
+    [(1, ["lora.rank=8", "algorithm.kl=0.1"]), (1, ["algorithm.kl=0.1"]), (2, ["rollout.max_staleness=1"])],
     ids=["adapter", "reference", "overlap"],
 )
 def test_frozen_weights_are_searched_in_every_copy(tmp_path, device, ranks, settings):
