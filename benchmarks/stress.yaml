@@ -6,8 +6,8 @@ model:
   config:
     num_hidden_layers: 8
     hidden_size: 512
-    num_attention_heads: 8
-    head_dim: 64
+    num_attention_heads: 32   # with half as many, cuBLAS gives an H200's sampler and trainer the same bits anyway
+    head_dim: 128
     num_experts: 16
     num_experts_per_tok: 4
     moe_intermediate_size: 256
