@@ -1,6 +1,6 @@
-# The base of `python -m benchmarks.stress`: long answers, rollouts that are 4 steps old, and 4 updates in each step.
+# The base of `python -m benchmarks.study`: long answers, rollouts that are 4 steps old, and 4 updates in each step.
 extends: recipes/quickstart.yaml
-steps: 80
+steps: 100
 
 model:
   config:

@@ -1,0 +1,77 @@
+"""The study's runs: processes that share a device, and a folder that keeps their results."""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.jobs import python, train
+from nvfp4_rl.config.load import load_recipe
+
+ARMS = {
+    "BF16": ["precision=bf16", "rollout.exact=false"],
+    "4-bit sampler": ["precision=bf16", "rollout.precision=nvfp4_baseline", "rollout.exact=false"],
+    "per-token baseline": ["precision=nvfp4_baseline", "rollout.exact=false"],
+    "full recipe": ["precision=nvfp4_rl"],
+    "with scale search": ["precision=nvfp4_search"],
+}
+_FRESH = ["rollout.max_staleness=0", "rollout.max_in_flight=null"]
+
+type Result = dict[str, list[dict[str, Any]]]  # what `stale_run` prints
+
+
+@dataclass(frozen=True)
+class Case:
+    arm: str
+    rate: float
+    is_stale: bool
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{re.sub(r'\W', '-', self.arm)}-{self.rate:g}-{'stale' if self.is_stale else 'fresh'}-{self.seed}"
+
+    @property
+    def settings(self) -> list[str]:
+        return [*ARMS[self.arm], f"optimizer.lr={self.rate:g}", f"seed={self.seed}", *([] if self.is_stale else _FRESH)]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Every run starts from the same weights. The runs of a seed see the same prompts."""
+
+    recipe: str
+    settings: list[str]
+    folder: Path
+    processes: int
+
+    def pretrain(self) -> None:
+        self._claim_folder()
+        train(self.recipe, self.folder / "start", self._with("steps=0", *_FRESH))
+
+    def results(self, cases: list[Case]) -> dict[Case, Result]:
+        with ThreadPoolExecutor(self.processes) as pool:
+            return dict(zip(cases, pool.map(self._result, cases), strict=True))
+
+    def _claim_folder(self) -> None:
+        """Results are found by their case alone, so a folder holds those of one recipe."""
+        file = self.folder / "recipe.json"
+        recipe = load_recipe(self.recipe, self.settings).model_dump_json()
+        if file.exists() and file.read_text() != recipe:
+            sys.exit(f"{self.folder} holds a study with other settings. Give another --folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(recipe)
+
+    def _result(self, case: Case) -> Result:
+        file = self.folder / f"{case.name}.json"
+        if not file.exists():
+            settings = self._with(f"model.path={self.folder}/start/pretrained", *case.settings)
+            file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *settings))
+        return json.loads(file.read_text())
+
+    def _with(self, *own: str) -> list[str]:
+        """A command line may name a key only once."""
+        return list({setting.partition("=")[0]: setting for setting in [*self.settings, *own]}.values())
