@@ -1,4 +1,4 @@
-# The base of `python -m benchmarks.study`: three-digit products, which a small MoE learns only in part.
+# For comparing precisions on a CPU: three-digit products, which a small MoE learns only in part.
 extends: quickstart.yaml
 output_dir: runs/study
 steps: 120

@@ -1,9 +1,12 @@
 """The benchmarks need a GPU. This is the part of their set-up that does not."""
 
+import pytest
 import torch
 
 from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
+from benchmarks.study_runs import Runs
+from benchmarks.study_tables import comparison
 from nvfp4_rl.config.load import load_recipe
 from tests.models import random_model
 from tests.processes import TINY
@@ -20,9 +23,37 @@ def test_megatrons_stock_optimizer_steps_in_our_world(world):
     assert torch.allclose(head.float().cpu(), torch.tensor(-1e-6), rtol=0.02)  # Adam's first step is its learning rate
 
 
-def test_the_stress_studys_rollouts_are_all_equally_old(world):
+def test_the_studys_rollouts_are_all_equally_old(world):
     settings = ["rollout.max_staleness=2", "rollout.max_in_flight=12", "steps=5", "eval.every=3"]
     result = stale_run(load_recipe(TINY, settings), world)
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
     assert [each["step"] for each in result["evaluations"]] == [0, 3, 5]
+
+
+def study_result(accuracies, rewards, norms):
+    constant = {"logprob_gap_mean": 0, "importance_outside_share": 0, "spike": None, "staleness_mean": 4}
+    return {
+        "evaluations": [{"accuracy": accuracy} for accuracy in accuracies],
+        "steps": [
+            constant | {"reward": reward, "grad_norm": norm} for reward, norm in zip(rewards, norms, strict=True)
+        ],
+    }
+
+
+def test_the_study_pairs_its_arms_by_seed():
+    bf16 = [study_result([0.3, 0.9], [0.4, 0.8, 0.9], [1, 1, 1]), study_result([0.3, 0.5], [0.4, 0.4, 0.4], [1, 1, 1])]
+    other = [study_result([0.3, 0.8], [0.3, 0.7, 0.8], [1, 2, 8]), study_result([0.3, 0.2], [0.3, 0.3, 0.3], [0, 0, 3])]
+    _, row = comparison({"BF16": bf16, "other": other})
+    assert row["after"] == "0.500 ± 0.300"
+    assert row["after, minus BF16's"] == "-0.200 ± 0.100"
+    assert row["reward, minus BF16's"] == "-0.100 ± 0.000"
+    assert row["largest norm / median"] == 4
+
+
+def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.study_runs.train", lambda *_: None)
+    for _ in range(2):
+        Runs(str(TINY), ["steps=2"], tmp_path, processes=1).pretrain()
+    with pytest.raises(SystemExit, match="holds a study with other settings"):
+        Runs(str(TINY), ["steps=3"], tmp_path, processes=1).pretrain()
