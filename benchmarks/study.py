@@ -1,6 +1,7 @@
 """The method under stale rollouts and several updates per batch. Running it again goes on where it stopped."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ CONDITIONS = (
     Condition("stale-fast", 3, is_stale=True, arms=tuple(ARMS)),
     Condition("fresh", 1, is_stale=False, arms=("BF16", "full recipe")),
 )
+CLOSER_LOOK = Condition("stale-more-seeds", 1, is_stale=True, arms=("BF16", "full recipe"))
 
 
 def main() -> None:
@@ -37,6 +39,7 @@ def main() -> None:
         "--rates", type=float, nargs="+", default=[3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3], help="to try in BF16"
     )
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--more-seeds", type=int, default=10, help="for BF16 and the full recipe on stale rollouts")
     parser.add_argument("--processes", type=int, default=12, help="runs that share the device")
     parser.add_argument("--folder", type=Path, default=Path("runs/study"))
     options = parser.parse_args()
@@ -46,9 +49,9 @@ def main() -> None:
     runs = Runs(options.recipe, options.settings, options.folder, options.processes)
     runs.pretrain()
     rate = _best_in_bf16(runs, options.rates)
-    for condition, results in _compare(runs, rate, range(1, options.seeds + 1)).items():
-        print_table(f"{condition.name}, at a learning rate of {condition.rate_factor * rate:g}", comparison(results))
-        (options.folder / f"{condition.name}.svg").write_text(curves(results))
+    _compare(runs, CONDITIONS, rate, options.seeds)
+    if options.more_seeds > 0:
+        _compare(runs, [CLOSER_LOOK], rate, options.seeds + options.more_seeds)
 
 
 def _best_in_bf16(runs: Runs, rates: list[float]) -> float:
@@ -59,12 +62,14 @@ def _best_in_bf16(runs: Runs, rates: list[float]) -> float:
     return max(rates, key=accuracies.__getitem__)
 
 
-def _compare(runs: Runs, rate: float, seeds: range) -> dict[Condition, dict[str, list[Result]]]:
+def _compare(runs: Runs, conditions: Sequence[Condition], rate: float, seed_count: int) -> None:
     """Seed after seed, so that a study that is cut short has whole seeds."""
-    results = runs.results([each.case(arm, rate, seed) for seed in seeds for each in CONDITIONS for arm in each.arms])
-    return {
-        each: {arm: [results[each.case(arm, rate, seed)] for seed in seeds] for arm in each.arms} for each in CONDITIONS
-    }
+    seeds = range(1, seed_count + 1)
+    results = runs.results([each.case(arm, rate, seed) for seed in seeds for each in conditions for arm in each.arms])
+    for each in conditions:
+        by_arm = {arm: [results[each.case(arm, rate, seed)] for seed in seeds] for arm in each.arms}
+        print_table(f"{each.name}, at a learning rate of {each.rate_factor * rate:g}", comparison(by_arm))
+        (runs.folder / f"{each.name}.svg").write_text(curves(by_arm))
 
 
 if __name__ == "__main__":

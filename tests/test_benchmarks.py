@@ -32,7 +32,8 @@ def test_the_studys_rollouts_are_all_equally_old(world):
 
 
 def study_result(accuracies, rewards, norms):
-    constant = {"logprob_gap_mean": 0, "importance_outside_share": 0, "spike": None, "staleness_mean": 4}
+    gaps = {"logprob_gap_mean": 0, "logprob_gap_max": 0}
+    constant = gaps | {"importance_outside_share": 0, "spike": None, "staleness_mean": 4}
     return {
         "evaluations": [{"accuracy": accuracy} for accuracy in accuracies],
         "steps": [
@@ -48,6 +49,7 @@ def test_the_study_pairs_its_arms_by_seed():
     assert row["after"] == "0.500 ± 0.300"
     assert row["after, minus BF16's"] == "-0.200 ± 0.100"
     assert row["reward, minus BF16's"] == "-0.100 ± 0.000"
+    assert row["runs that collapse"] == 1
     assert row["largest norm / median"] == 4
 
 
