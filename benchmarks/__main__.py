@@ -6,7 +6,7 @@ import sys
 import torch
 
 from benchmarks.against_vllm import against_vllm
-from benchmarks.decode import decode, decode_families, decode_presets, transformers_generate, weights
+from benchmarks.decode import decode, decode_families, decode_presets, transformers_generate, weight_search, weights
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
 from benchmarks.stock_megatron import stock_megatron
@@ -24,6 +24,7 @@ _ALL = [
     decode_families,
     decode_presets,
     weights,
+    weight_search,
     training,
     rl_step,
     transformers_generate,

@@ -29,6 +29,7 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.weights import EMBEDDING
+from nvfp4_rl.quant.input_profile import random_profile
 
 CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
 _OTHER_CASES = [(1, 8192), (16, 8192), (64, 1024)]
@@ -100,6 +101,16 @@ def weights(world: World) -> Iterator[Row]:
                 sampling.packed.load(trained.quantized)
 
     yield {"quantize and load, s": wall_seconds(update), "sampler's weights, flagship policy, GiB": size / GIB}
+
+
+def weight_search(world: World) -> Iterator[Row]:
+    """The trainer's quantization alone, for 48 layers that are all NVFP4."""
+    for search in ("none", "weights"):
+        model = random_model(world, QWEN3 | {"num_hidden_layers": 1}, Precision(scale_search=search))
+        model.use_input_profiles(
+            {each.name: random_profile(*each.shape[::2]) for each in model.blueprint.plan.searched}
+        )
+        yield {"scale_search": search, "s": QWEN3["num_hidden_layers"] * wall_seconds(model.refresh)}
 
 
 def transformers_generate(world: World) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.granite_gradients import gradients
-from benchmarks.granite_search import search_by_layer, search_on_plain_text, search_on_responses
+from benchmarks.granite_search import jumps, search
 from benchmarks.granite_subject import Subject
 from benchmarks.tables import Row, print_table
 from nvfp4_rl.config.precision import Precision
@@ -33,7 +33,7 @@ def _keeping(layers: str) -> Precision:
 
 
 def main() -> None:
-    measurements = (search_on_plain_text, search_on_responses, search_by_layer, divergence, gradients)
+    measurements = (search, jumps, divergence, gradients)
     tables = {table.__name__: table for table in measurements}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.granite", description=__doc__)
     parser.add_argument("train", type=Path, metavar="GSM8K_TRAIN.jsonl")

@@ -15,7 +15,7 @@ from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_learner, build_runner, build_sampler, build_trainer
-from nvfp4_rl.jobs.calibration import settle_input_means
+from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.inputs import load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import model_spec, precision_plans
 from nvfp4_rl.rollout.episodes import Assignment, Group
@@ -50,7 +50,7 @@ def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
     steps = []
     evaluations = []
     with closing(_Eager(world, runner, build_dealer(recipe, chat, 1), plans.frozen, StopSignal())) as samplers:
-        settle_input_means(recipe, learner.policy, world, samplers, task, None)
+        settle_input_profiles(recipe, learner.policy, world, samplers, task, None)
         samplers.update(learner.policy, version=0)
         buffer = build_buffer(recipe, task, samplers)
         for step in range(recipe.steps + 1):

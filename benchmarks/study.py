@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.study_runs import ARMS, Case, Result, Runs
+from benchmarks.study_runs import ARMS, Case, Runs
 from benchmarks.study_tables import comparison, curves, mean_accuracy
 from benchmarks.tables import print_table
 

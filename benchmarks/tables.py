@@ -6,9 +6,15 @@ Row = dict[str, float | int | str]
 
 
 def print_table(title: str, results: Iterable[Row]) -> None:
-    rows = list(results)
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(_cell, row.values()) for row in rows)]
-    print(f"\n## {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+    """Row by row, since one may take many minutes."""
+    for number, row in enumerate(results):
+        if number == 0:
+            print(f"\n## {title}\n", _line(row), _line(["---"] * len(row)), sep="\n")
+        print(_line(map(_cell, row.values())), flush=True)
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _cell(value: float | str) -> str:

@@ -115,12 +115,10 @@ class Backend(ABC):
     # Quantized formats
 
     @abstractmethod
-    def quantize(
-        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
-    ) -> Quantized:
+    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None, profile: Tensor | None = None) -> Quantized:
         """Quantize a matrix with one FP32 scale for each row, or for each of `runs` equal runs of rows.
 
-        `importance` is `[runs, K]`: what each column's error counts for when NVFP4's block scales are chosen.
+        A scale search on weights takes the `profile` of each run's inputs: see `quant/input_profile.py`.
         """
 
     @abstractmethod

@@ -16,6 +16,7 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Scheme
+from nvfp4_rl.quant.input_profile import random_profile
 
 TOKENS = 640
 BATCHES = (1, 33, 90, 600)  # between them they reach every tile, and attention's second chunk
@@ -195,11 +196,11 @@ class Probes:
     def _quantized_experts(self, weights: Tensor, format: str, how: Quantization) -> Iterator[Probe]:
         experts, outputs, inputs = weights.shape
         x = self._random(TOKENS, inputs)
-        scheme, importance = weighing(how.weights, self._random(experts, inputs).square())
-        q = Reference(self._device).quantize(weights.flatten(0, 1), scheme, experts, importance)
+        scheme, profile = weighing(how.weights, random_profile(experts, inputs).to(self._device))
+        q = Reference(self._device).quantize(weights.flatten(0, 1), scheme, experts, profile)
 
         def packed_weights(backend: Backend, _: int) -> list[Tensor]:
-            return formats.to_parts(backend.quantize(weights.flatten(0, 1), scheme, experts, importance))
+            return formats.to_parts(backend.quantize(weights.flatten(0, 1), scheme, experts, profile))
 
         def decoded(backend: Backend, _: int) -> list[Tensor]:
             return [backend.dequantize(q, None, x.dtype)]

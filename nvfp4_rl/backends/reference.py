@@ -75,10 +75,8 @@ class Reference(Backend):
         for expert, rows in occupied(offsets):
             self.add_weight_gradient(total[expert], grad[rows], x[rows])
 
-    def quantize(
-        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
-    ) -> Quantized:
-        return formats.encode(x, formats.amax_of_runs(x, len(x) if runs is None else runs), scheme, importance)
+    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None, profile: Tensor | None = None) -> Quantized:
+        return formats.encode(x, formats.amax_of_runs(x, len(x) if runs is None else runs), scheme, profile)
 
     def dequantize(self, q: Quantized, source: Tensor | None, dtype: torch.dtype) -> Tensor:
         values = q.dequantize(dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
-from nvfp4_rl.checkpoint.input_means import stored_input_means
+from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.policy import Reader
 from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
 from nvfp4_rl.config.recipe import Parallel
@@ -44,11 +44,11 @@ def exporting(saved: Saved, target: Path) -> Iterator[Path]:
 
 
 def write_model(saved: Saved, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
-    """The tokenizer and the means of any scale search come from `saved`."""
+    """The tokenizer and the profiles of any scale search come from `saved`."""
     not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
     shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
     _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec))
-    _write_shards(folder, _tensors(read, stored_input_means(saved), spec, plan, layout))
+    _write_shards(folder, _tensors(read, stored_input_profiles(saved), spec, plan, layout))
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def _filling(target: Path) -> Iterator[Path]:
 
 
 def _tensors(
-    read: Reader, input_means: Mapping[str, Tensor], spec: ModelSpec, plan: PrecisionPlan, layout: str
+    read: Reader, input_profiles: Mapping[str, Tensor], spec: ModelSpec, plan: PrecisionPlan, layout: str
 ) -> Iterator[dict[str, Tensor]]:
     naming = Naming(spec.spelling)
     searched = set(plan.searched)
@@ -82,8 +82,10 @@ def _tensors(
             yield naming.split(weight, values)
             continue
         # The call that the trainer makes, so these are the bytes that its sampler had.
-        means = input_means[weight.name].to(values.device) if weight in searched else None
-        q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values), means)
+        if weight in searched and weight.name not in input_profiles:
+            raise UserError(f"the checkpoint lacks the scale search's profile of {weight.name}. Use --format bf16.")
+        profile = input_profiles[weight.name].to(values.device) if weight in searched else None
+        q = select_backend(values.device).quantize(values.flatten(0, 1), how.weights, len(values), profile)
         assert isinstance(q, NVFP4Tensor)
         codes, scales = (naming.split(weight, part) for part in (q.codes, q.scales))
         tensors: dict[str, Tensor] = {}

@@ -69,7 +69,7 @@ class Precision(Section):
     four_over_six: Annotated[Literal["none", "mse", "mae"], BeforeValidator(_off_is_none)] = "mse"
     """Map each block's maximum to 4 or to 6, whichever has less of this error."""
     scale_search: Annotated[Literal["none", "weights", "all"], BeforeValidator(_off_is_none)] = "none"
-    """Try six block scales in place of those two. A weight's error counts by the mean square of its input."""
+    """Try six block scales in place of those two. Weights are fitted to the inputs that they meet."""
     bound: Bounds = Bounds()
     weight_block: Literal["1x16", "16x16"] = "1x16"
     """The weights that share a block scale. 16x16 runs at reference speed."""

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from nvfp4_rl.checkpoint.input_means import stored_input_means
+from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.task import HeldOutSet, Task
@@ -14,7 +14,7 @@ from nvfp4_rl.jobs.assembly import build_buffer
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.placement import Samplers
-from nvfp4_rl.train.input_means import measure_input_means
+from nvfp4_rl.train.input_profiles import measure_input_profiles
 from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.passes import Passes
 
@@ -23,21 +23,21 @@ CALIBRATION_PROMPTS = 64
 logger = logging.getLogger(__name__)
 
 
-def settle_input_means(
+def settle_input_profiles(
     recipe: Recipe, policy: LanguageModel, world: World, samplers: Samplers, task: Task, saved: Saved | None
 ) -> None:
-    """Give `policy` what its own scale search and the samplers' need: the means that `saved` has, or else new ones."""
+    """Give `policy` what its own scale search and the samplers' need: the profiles in `saved`, or else new ones."""
     plans = precision_plans(recipe, policy.blueprint.spec)
     searched = dict.fromkeys([*policy.blueprint.plan.searched, *plans.sampler.searched])
-    stored = stored_input_means(saved)
-    means = {weight.name: stored[weight.name] for weight in searched if weight.name in stored}
+    stored = stored_input_profiles(saved)
+    profiles = {weight.name: stored[weight.name] for weight in searched if weight.name in stored}
     if missing := [weight for weight in searched if weight.name not in stored]:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
-        means |= measure_input_means(policy, Passes(world, recipe.trainer.micro_batch_tokens), samples, missing)
+        profiles |= measure_input_profiles(policy, Passes(world, recipe.trainer.micro_batch_tokens), samples, missing)
         tokens = sum(sample.length for sample in samples)
         logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
-    policy.use_input_means(means)
+    policy.use_input_profiles(profiles)
 
 
 def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> list[Sample]:

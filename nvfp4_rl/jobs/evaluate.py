@@ -25,7 +25,7 @@ from nvfp4_rl.jobs.assembly import (
     build_sampler,
     freeze,
 )
-from nvfp4_rl.jobs.calibration import settle_input_means
+from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
 from nvfp4_rl.jobs.planning import Plans, precision_plans
 from nvfp4_rl.jobs.resuming import changes, check_same_model
@@ -55,7 +55,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
                     load_weights(model, read_nvfp4_export(weights, model))
             else:
                 policy = _policy(recipe, spec, plans, world, saved, weights)
-                settle_input_means(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
+                settle_input_profiles(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
                 samplers.update(policy, version=0)
                 del policy  # the sampler has all that it needs
             buffer = build_buffer(recipe, task, samplers)

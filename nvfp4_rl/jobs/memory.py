@@ -1,7 +1,7 @@
 """An estimate of a job's memory and disk space, from the config alone."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from nvfp4_rl.backends.gpu.limits import LATENT_SCORE_BYTES
@@ -12,6 +12,7 @@ from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
 from nvfp4_rl.families.weights import EMBEDDING, Weight, stage_of_each_layer
 from nvfp4_rl.jobs.planning import Plans, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
+from nvfp4_rl.quant.input_profile import BYTES_PER_COLUMN
 
 NCCL_BYTES = 5 * GIB  # an allowance for five communicators: reports give 0.5 to 1 GiB for each
 
@@ -92,7 +93,8 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
         tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
-    host = _PROCESS_BYTES + base + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
+    each_rank = _PROCESS_BYTES + base + _profile_bytes(rl.plan.searched)
+    host = each_rank + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
     return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host, base)
 
 
@@ -103,7 +105,7 @@ def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
     every = recipe.checkpoint.every or max(recipe.steps, 1)
     saves = 0 if recipe.self_check else -(-recipe.steps // every)
     return Disk(
-        checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained,
+        checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         pretrained=weights if recipe.pretrain.steps else 0,
     )
@@ -121,6 +123,10 @@ def _host_bytes(training: _Training) -> float:
         return _ADAM_BYTES * sum(sizes)
     pinned = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # PyTorch rounds each pinned block up
     return 2 * 4 * sum(sizes) + 2 * 4 * pinned
+
+
+def _profile_bytes(searched: Iterable[Weight]) -> float:
+    return BYTES_PER_COLUMN * sum(math.prod(weight.shape[::2]) for weight in searched)
 
 
 def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:
@@ -195,6 +201,7 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
     parts = dict.fromkeys(["weights", "gradients", "optimizer"], 0.0)
     if not on_gpu:
         parts["weights"] = _base_bytes(recipe, spec, training, stage)
+    searched = set(training.plan.searched)
     first_trained_layer = None
     for choice in _on_stage(recipe, spec, training.plan, stage):
         weight = choice.weight
@@ -202,6 +209,8 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
         each_value = 2.0
         if choice.format != "bf16":  # its original, its packed bytes, and those in the GEMM's layout
             each_value = (0 if has_adapter else 2) + _PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu)
+        if weight in searched:
+            each_value += BYTES_PER_COLUMN / weight.shape[1]
         parts["weights"] += _local_size(weight, weight.shape, sharing_experts) * each_value * training.models
         if not (shapes := training.trained_shapes(weight)):
             continue

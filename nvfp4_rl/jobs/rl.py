@@ -29,7 +29,7 @@ from nvfp4_rl.jobs.assembly import (
     build_trainer,
     retention,
 )
-from nvfp4_rl.jobs.calibration import settle_input_means
+from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.pretrain import pretrained
@@ -141,9 +141,9 @@ def _reinforce(
     if world.rank == 0:
         record_settings(recipe, trainer.model.blueprint.spec)
     learner.pause()
-    settle_input_means(recipe, trainer.model, world, samplers, task, saved)
+    settle_input_profiles(recipe, trainer.model, world, samplers, task, saved)
     if learner.reference and learner.reference is not trainer.model:
-        learner.reference.use_input_means(trainer.model.input_means)
+        learner.reference.use_input_profiles(trainer.model.input_profiles)
 
     buffer = build_buffer(recipe, task, samplers, saved.state["rollouts"] if saved else None)
     with (

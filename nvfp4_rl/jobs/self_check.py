@@ -89,7 +89,7 @@ def check_gradients(trainer: Trainer) -> None:
     for name, (values,) in gather_weights(model, model.blueprint.plan.unquantized()):
         whole[name].data.copy_(values)
     replica.refresh()
-    replica.use_input_means(model.input_means)
+    replica.use_input_profiles(model.input_profiles)
     hidden = replica(pack([sample.tokens[:-1] for sample in samples], world.device))[:, 0]
     targets = to_device(np.concatenate([sample.tokens[1:] for sample in samples]), world.device)
     replica.logprobs(hidden, targets, trainer.passes.temperature)[0].sum().backward()

@@ -13,7 +13,7 @@ from nvfp4_rl.engine.sampler import Limits, Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.jobs.assembly import build_blueprint, build_dealer, build_model, build_runner, freeze
-from nvfp4_rl.jobs.calibration import own_responses, settle_input_means
+from nvfp4_rl.jobs.calibration import own_responses, settle_input_profiles
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
 from nvfp4_rl.jobs.inputs import load_chat
 from nvfp4_rl.model.language_model import LanguageModel
@@ -90,7 +90,7 @@ def _responses(
     runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
     samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
     with raising_failures(), closing(samplers):
-        settle_input_means(recipe, policy, world, samplers, task, saved)
+        settle_input_profiles(recipe, policy, world, samplers, task, saved)
         samplers.update(policy, version=0)
         logger.info(f"Sampling responses to up to {prompts} training prompts")
         return own_responses(recipe, task, samplers, prompts)

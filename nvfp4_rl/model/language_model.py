@@ -42,7 +42,7 @@ class LanguageModel(GPTModel):
             pg_collection=pg_collection,
         )
         self.blueprint = blueprint
-        self.input_means: Mapping[str, Tensor] = {}  # of the whole model, on the host
+        self.input_profiles: Mapping[str, Tensor] = {}  # of the whole model, on the host
         if blueprint.value_head and self.post_process:
             self.value_head = torch.nn.Parameter(blueprint.empty(1, spec.hidden_size).zero_())
 
@@ -98,14 +98,14 @@ class LanguageModel(GPTModel):
             if isinstance(module, Adaptable) and module.may_be_stale:
                 module.refresh()
 
-    def use_input_means(self, means: Mapping[str, Tensor]) -> None:
-        """Quantize the weights anew, with the scale search that these `[E, K]` tensors make possible."""
-        self.input_means = means
+    def use_input_profiles(self, profiles: Mapping[str, Tensor]) -> None:
+        """Quantize the weights anew, with the scale search that these profiles make possible."""
+        self.input_profiles = profiles
         experts = self.local_experts()
         for weight, module in self.named_weights():
-            if weight.name in means:
+            if weight.name in profiles:
                 own = slice(experts.start, experts.stop) if weight.kind == "routed" else slice(None)
-                module.input_means = means[weight.name][own].to(self.blueprint.device)
+                module.input_profile = profiles[weight.name][own].to(self.blueprint.device)
                 module.refresh()
 
     @contextmanager

@@ -83,12 +83,12 @@ class TrainableProjection(Projection, Adaptable, ABC):
         self.shape = shape
         self._is_routed = weight.kind == "routed"
         self._pg_collection = pg_collection
-        self.input_means: Tensor | None = None  # [E, K], for a scale search
+        self.input_profile: Tensor | None = None  # for a scale search
 
     def quantize_as(self, scheme: Scheme) -> Quantized:
         """Each expert has one FP32 scale, so gate and up share theirs."""
-        scheme, importance = weighing(scheme, self.input_means)
-        return self.backend.quantize(self.current().data.flatten(0, -2), scheme, self.shape[0], importance)
+        scheme, profile = weighing(scheme, self.input_profile)
+        return self.backend.quantize(self.current().data.flatten(0, -2), scheme, self.shape[0], profile)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return Scaled(*_Project.apply(x, self, feed, *trained_parameters(self)))

@@ -28,7 +28,7 @@ class PrecisionPlan:
 
     @property
     def searched(self) -> list[Weight]:
-        """Those whose scales are chosen by the means of their inputs."""
+        """Those whose scales are chosen by the profile of their inputs."""
         is_on = self.precision.scale_search != "none"
         return [choice.weight for choice in self.quantized if is_on and choice.format == "nvfp4"]
 

@@ -22,11 +22,11 @@ class Quantization:
     backward: Literal["dequantized", "original"] | QuantizedBackward
 
 
-def weighing(scheme: Scheme, input_means: Tensor | None) -> tuple[Scheme, Tensor | None]:
-    """Return the scheme and the importance for a weight. A search without the means of its inputs does harm."""
+def weighing(scheme: Scheme, profile: Tensor | None) -> tuple[Scheme, Tensor | None]:
+    """Return the scheme and the profile to quantize a weight with. A search that is blind to its inputs does harm."""
     if not (isinstance(scheme, NVFP4Scheme) and scheme.search):
         return scheme, None
-    return replace(scheme, search=input_means is not None), input_means
+    return replace(scheme, search=profile is not None), profile
 
 
 def quantization(format: Format, precision: Precision) -> Quantization | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nvfp4_rl.quant import fp8, nvfp4
+from nvfp4_rl.quant import fp8, nvfp4, weight_search
 from nvfp4_rl.quant.fp8 import FP8Scheme, FP8Tensor
 from nvfp4_rl.quant.minifloat import E2M1_MAX, E4M3_MAX
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
@@ -14,8 +14,10 @@ Quantized = NVFP4Tensor | FP8Tensor
 Scheme = NVFP4Scheme | FP8Scheme
 
 
-def encode(x: Tensor, amax: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Quantized:
-    return nvfp4.encode(x, amax, scheme, importance) if isinstance(scheme, NVFP4Scheme) else fp8.encode(x, amax)
+def encode(x: Tensor, amax: Tensor, scheme: Scheme, profile: Tensor | None = None) -> Quantized:
+    if isinstance(scheme, FP8Scheme):
+        return fp8.encode(x, amax)
+    return nvfp4.encode(x, amax, scheme) if profile is None else weight_search.encode(x, amax, scheme, profile)
 
 
 def amax_of_runs(x: Tensor, runs: int) -> Tensor:

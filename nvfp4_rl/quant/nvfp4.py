@@ -26,7 +26,7 @@ from nvfp4_rl.quant.minifloat import (
 )
 
 BLOCK = 16
-_CACHED_VALUES = 1 << 18  # a CPU is several times faster on pieces that stay in its cache
+CACHED_VALUES = 1 << 18  # a CPU is several times faster on pieces that stay in its cache
 
 
 @dataclass(frozen=True)
@@ -112,18 +112,11 @@ def quantize(
     return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, BLOCK if block == "16x16" else 1))
 
 
-def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme, importance: Tensor | None = None) -> NVFP4Tensor:
-    """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows.
-
-    In choosing a block's scale, each column's error counts by the run's row of `importance`, if there is one.
-    """
-    row_amax = per_row(amax, len(x))
-    runs = [None] if importance is None else importance.float()
-    pieces = []
-    for run, run_amax, by_column in zip(x.chunk(len(runs)), row_amax.chunk(len(runs)), runs, strict=True):
-        for rows, their_amax in zip(run.split(_rows_at_a_time(x)), run_amax.split(_rows_at_a_time(x)), strict=True):
-            pieces.append(_encode_rows(rows, their_amax, scheme, by_column))
-    codes, scales = zip(*pieces, strict=True)
+def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:
+    """Quantize `[M, K]` under the given `amax`, which has one entry for each equal run of rows."""
+    step = _rows_at_a_time(x)
+    pieces = zip(x.split(step), per_row(amax, len(x)).split(step), strict=True)
+    codes, scales = zip(*(encode_rows(rows, row_amax, scheme) for rows, row_amax in pieces), strict=True)
     return NVFP4Tensor(torch.cat(codes), torch.cat(scales), amax, scheme.bound)
 
 
@@ -133,11 +126,14 @@ def unscaled(q: NVFP4Tensor) -> Tensor:
 
 
 def _rows_at_a_time(x: Tensor) -> int:
-    rows = len(x) if x.is_cuda else _CACHED_VALUES // x.shape[1]
+    rows = len(x) if x.is_cuda else CACHED_VALUES // x.shape[1]
     return max(1, rows // BLOCK) * BLOCK
 
 
-def _encode_rows(x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme, importance: Tensor | None) -> tuple[Tensor, Tensor]:
+def encode_rows(
+    x: Tensor, row_amax: Tensor, scheme: NVFP4Scheme, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return codes and block scales. In choosing a scale, each value's error counts by its `importance`."""
     blocks = x.float().unflatten(1, (-1, BLOCK))
     magnitudes = blocks.abs()
     block_max = magnitudes.amax(2)
@@ -178,7 +174,7 @@ def _block_error(
         difference = divide(decoded.mul_(amax[..., None]), scheme.peak, gain.device).sub_(magnitudes)
     terms = difference.square_() if scheme.four_over_six == "mse" else difference.abs_()
     if importance is not None:
-        terms.mul_(importance.view(-1, BLOCK))
+        terms.mul_(importance.reshape_as(terms))
 
     # Near-ties are decided by the order of these sums: left to right, then a tile's rows by halving.
     error, *later_terms = terms.unbind(2)

@@ -4,7 +4,7 @@ step_00000050/
   weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`,
                 unless it holds only an adapter
   training/     optimizer and value head
-  input_means.safetensors   with a scale search
+  input_profiles.safetensors   with a scale search
   state.json    format version, recipe, position in the data, and the size and checksum of every file
 """
 
@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from nvfp4_rl.checkpoint.adapters import load_adapters, save_adapters
 from nvfp4_rl.checkpoint.files import atomic_folder, remove, verify
-from nvfp4_rl.checkpoint.input_means import save_input_means
+from nvfp4_rl.checkpoint.input_profiles import save_input_profiles
 from nvfp4_rl.checkpoint.megatron import save_megatron
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders
 from nvfp4_rl.data.chat import Chat
@@ -122,7 +122,7 @@ class Checkpoints:
         with atomic_folder(target, state | self._position, self._world) as folder:
             save_model(self._trainer.model, self._chat, folder / "weights")
             if self._world.rank == 0:
-                save_input_means(self._trainer.model.input_means, folder)
+                save_input_profiles(self._trainer.model.input_profiles, folder)
             (folder / "training").mkdir(exist_ok=True)
             self._trainer.save(folder / "training")
         self._saved_step = self.step

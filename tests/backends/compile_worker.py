@@ -20,6 +20,7 @@ from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.families.spec import MoE, SigmoidRouter
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
+from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # for one program, by NVIDIA's programming guide
@@ -136,7 +137,7 @@ def expert_kernels(backend):
     backend.activated_operand(Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)), SCHEMES[0], weights)
     search = NVFP4Scheme("mse", 256, search=True)
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, search, weights)
-    backend.quantize(bf16(2, HIDDEN), search, 1, bf16(1, HIDDEN))
+    backend.quantize(bf16(2, HIDDEN), search, 1, random_profile(1, HIDDEN))
     backend.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
     if backend.needs_start_check:  # on Hopper these are PyTorch's
         backend.grouped_matmul(bf16(1024, EXPERT_SIZE), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)

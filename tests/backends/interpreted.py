@@ -11,6 +11,7 @@ from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.backends.triton.block_scaled import block_scaled_matmul
 from nvfp4_rl.quant import formats
+from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests.backends.test_gemms import offsets_of
 from tests.helpers import assert_near, assert_same_bits
@@ -65,7 +66,8 @@ def test_the_samplers_packed_operand_is_the_trainers(reference, width, scheme):
 @pytest.mark.parametrize("scheme", [SCHEME, SEARCH, NVFP4Scheme("mae", 448, search=True)], ids=str)
 def test_the_quantizer_gives_the_references_bytes(reference, scheme):
     x = with_uneven_blocks(6, 192)
-    for options in [(), (2,), (2, torch.randn(2, 192).square())]:
+    with_profile = [(2, random_profile(2, 192))] if scheme.search else []
+    for options in [(), (2,), *with_profile]:
         ours, expected = (backend.quantize(x, scheme, *options) for backend in (Portable(CPU), reference))
         for part, expected_part in zip(formats.to_parts(ours), formats.to_parts(expected), strict=True):
             assert_same_bits(part, expected_part)

@@ -4,6 +4,7 @@ import torch
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
+from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, quantize
 from tests.helpers import assert_near, assert_same_bits
 from tests.quant.vectors import MANIFEST, VECTORS, quantize_options
@@ -47,15 +48,17 @@ def test_kernel_equals_the_reference(gpu, reference, scheme, width, runs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [2048, 768])
-def test_the_weighted_search_equals_the_reference(gpu, reference, width):
-    x, importance = hard_rows(2048, width), torch.randn(64, width).square().bfloat16()
-    on_gpu, on_cpu = (
-        gpu.quantize(x.cuda(), SEARCH, 64, importance.cuda()),
-        reference.quantize(x, SEARCH, 64, importance),
-    )
-    assert_same_bits(on_gpu.codes, on_cpu.codes)
-    assert_same_bits(on_gpu.scales, on_cpu.scales)
+@pytest.mark.parametrize(
+    ("rows", "width", "scheme"), [(192, 2048, SEARCH), (100, 768, SEARCH), (7, 16, NVFP4Scheme("mae", search=True))]
+)
+def test_the_weight_search_equals_the_reference(gpu, reference, rows, width, scheme):
+    """The experts range from all zero and subnormal to huge. Half of them have blocks of very different sizes."""
+    x = torch.randn(16, rows, width) * 2.0 ** torch.linspace(-145, 100, 16)[:, None, None]
+    x[::2] *= 2.0 ** torch.randint(-20, 1, (8, rows, width // 16)).repeat_interleave(16, 2)
+    x, profile = x.flatten(0, 1).bfloat16(), random_profile(16, width)
+    on_gpu, on_cpu = gpu.quantize(x.cuda(), scheme, 16, profile.cuda()), reference.quantize(x, scheme, 16, profile)
+    for part, expected in zip(formats.to_parts(on_gpu), formats.to_parts(on_cpu), strict=True):
+        assert_same_bits(part, expected)
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.model.batch import pack
+from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import (
     DEEPSEEK,
@@ -93,7 +94,7 @@ def test_no_gap_in_any_packing(world, config, precision, temperature):
 )
 def test_no_gap_with_a_scale_search_or_bf16_activations(world, config, keys):
     model = random_model(world, config, Precision(**keys))
-    model.use_input_means({each.name: torch.rand(each.shape[::2]).bfloat16() for each in model.blueprint.plan.searched})
+    model.use_input_profiles({each.name: random_profile(*each.shape[::2]) for each in model.blueprint.plan.searched})
     groups = sampler_for(world, model).generate(requests())
     assert largest_gap(model, groups) == 0
     assert largest_gap(model, [groups[1][:1]]) == 0

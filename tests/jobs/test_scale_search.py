@@ -1,4 +1,4 @@
-"""Whole jobs with a scale search: a run measures its means once, and all that follows has the same bytes."""
+"""Whole jobs with a scale search: a run measures its profiles once, and all that follows has the same bytes."""
 
 import json
 import shutil
@@ -21,8 +21,8 @@ MEASURED = "Measured the experts' inputs"
 GATE_UP = "decoder.layers.0.mlp.experts.linear_fc1.weight"
 
 
-def means_of(run):
-    return load_file(max((run / "checkpoints").iterdir()) / "input_means.safetensors")
+def profiles_of(run):
+    return load_file(max((run / "checkpoints").iterdir()) / "input_profiles.safetensors")
 
 
 def evaluated(*settings):
@@ -38,14 +38,14 @@ def halfway(tmp_path_factory):
     return folder
 
 
-def test_a_resumed_run_keeps_its_means_and_ends_as_an_unbroken_one(halfway, tmp_path):
+def test_a_resumed_run_keeps_its_profiles_and_ends_as_an_unbroken_one(halfway, tmp_path):
     copy, unbroken = shutil.copytree(halfway, tmp_path / "copy"), tmp_path / "unbroken"
     assert MEASURED not in forked.train(copy, *SEARCH, *SAVED).stdout
     forked.train(unbroken, *SEARCH, *SAVED)
     assert without_times(records(copy)) == without_times(records(unbroken))
     assert [row["logprob_gap_max"] for row in records(copy)] == [0] * 4
     assert [row.get("quantization_kl", 0) > 0 for row in records(copy)] == [True, False, True, False]
-    assert_same_bits(means_of(copy)[GATE_UP], means_of(halfway)[GATE_UP])
+    assert_same_bits(profiles_of(copy)[GATE_UP], profiles_of(halfway)[GATE_UP])
 
 
 def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_path):
@@ -55,7 +55,7 @@ def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_p
     tensors = tensors_in(tmp_path / "export")
     codes = torch.cat([tensors[f"model.layers.0.mlp.experts.2.{half}_proj.weight"] for half in ("gate", "up")])
     search = (weight, formats.amax_of_runs(weight, 1), NVFP4Scheme("mse", 256, search=True))
-    assert_same_bits(codes, formats.encode(*search, means_of(halfway)[GATE_UP][[2]]).codes)
+    assert_same_bits(codes, formats.encode(*search, profiles_of(halfway)[GATE_UP][[2]]).codes)
     assert not torch.equal(codes, formats.encode(*search).codes)
 
     at_the_end = max((halfway / "responses").iterdir()).read_text()
@@ -65,8 +65,8 @@ def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_p
 @pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2"])
 def test_another_layout_measures_the_same(halfway, tmp_path, layout):
     forked.finish_ranks(forked.start_ranks(2, tmp_path, *SEARCH, *SAVED, layout, "steps=1"))
-    for name, means in means_of(halfway).items():
-        assert_same_bits(means_of(tmp_path)[name], means)
+    for name, profiles in profiles_of(halfway).items():
+        assert_same_bits(profiles_of(tmp_path)[name], profiles)
     (row,) = records(tmp_path)
     assert row["logprob_gap_max"] == 0
     assert_near(torch.tensor(row["quantization_kl"]), torch.tensor(records(halfway)[0]["quantization_kl"]), 1e-4)
@@ -88,11 +88,11 @@ def test_frozen_weights_are_searched_in_every_copy(tmp_path, device, ranks, sett
     assert (row["logprob_gap_max"], row.get("kl", 0)) == (0, 0)
 
 
-def test_damaged_means_are_named(halfway, tmp_path):
+def test_damaged_profiles_are_named(halfway, tmp_path):
     copy = shutil.copytree(halfway, tmp_path / "copy")
-    file = copy / "checkpoints/step_00000002/input_means.safetensors"
+    file = copy / "checkpoints/step_00000002/input_profiles.safetensors"
     file.write_bytes(file.read_bytes()[:-1] + b"\x00")
     result = forked.nvfp4_rl("export", copy, tmp_path / "export", "--format", "modelopt", check=False)
     assert result.returncode
-    assert "input_means.safetensors" in result.stdout
+    assert "input_profiles.safetensors" in result.stdout
     assert "Traceback" not in result.stdout

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.minifloat import next_e4m3
-from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
-from tests.helpers import assert_same_bits
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, NVFP4Tensor, encode_rows
 from tests.quant.test_nvfp4 import matrices
 
 SEARCH = NVFP4Scheme("mse", 256, search=True)
@@ -15,8 +14,10 @@ CODES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 SCALES = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
 
 
-def quantized(x, importance=None, scheme=SEARCH, runs=1):
-    return formats.encode(x, formats.amax_of_runs(x, runs), scheme, importance)
+def quantized(x, importance=None):
+    amax = formats.amax_of_runs(x, 1)
+    each_value = None if importance is None else importance.expand_as(x)
+    return NVFP4Tensor(*encode_rows(x, amax.expand(len(x)), SEARCH, each_value), amax, SEARCH.bound)
 
 
 def least_error(block, importance, unit):
@@ -48,12 +49,6 @@ def test_the_scale_serves_the_column_that_counts():
         q = quantized(x, torch.eye(32)[[column]])
         assert q.scales.float()[0, 1] == scale
         assert q.dequantize()[0, column] == x[0, column]
-
-
-def test_each_run_of_rows_has_its_own_importance():
-    x, importance = torch.randn(3 * 700, 512), torch.rand(3, 512) ** 4  # a run is more than one piece
-    apart = [quantized(rows, own[None]).codes for rows, own in zip(x.chunk(3), importance, strict=True)]
-    assert_same_bits(quantized(x, importance, runs=3).codes, torch.cat(apart))
 
 
 def test_neighbours_stay_within_e4m3():

@@ -15,7 +15,18 @@ from nvfp4_rl.backends.gpu.packed import HummingWeights
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import Attended, ExpertRows, RowWeights, Scaled, Sequences
 from nvfp4_rl.backends.reference import Reference
-from nvfp4_rl.backends.triton import grouped, linear, logprobs, norm, operand, quantize, rotary, routing, sampling
+from nvfp4_rl.backends.triton import (
+    grouped,
+    linear,
+    logprobs,
+    norm,
+    operand,
+    quantize,
+    rotary,
+    routing,
+    sampling,
+    weight_search,
+)
 from nvfp4_rl.backends.triton.attention import AttentionTile, attend, attend_in_shares, most_chunks, most_rows
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
@@ -68,13 +79,13 @@ class GPUBackend(Backend):
         if len(grad):
             grouped.add_grouped_weight_gradient(total, grad, x, offsets)
 
-    def quantize(
-        self, x: Tensor, scheme: Scheme, runs: int | None = None, importance: Tensor | None = None
-    ) -> Quantized:
+    def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None, profile: Tensor | None = None) -> Quantized:
         # The options of the pretraining recipe have no kernel: the docs promise only reference speed for them.
-        if len(x) and quantize.has_kernel(scheme):
-            return quantize.quantize(x, scheme, runs, importance)
-        return Reference(self.device).quantize(x, scheme, runs, importance)
+        if not (len(x) and quantize.has_kernel(scheme)):
+            return Reference(self.device).quantize(x, scheme, runs, profile)
+        if isinstance(scheme, NVFP4Scheme) and profile is not None:
+            return weight_search.quantize(x, scheme, profile)
+        return quantize.quantize(x, scheme, runs)
 
     def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         return gemm_operand(q, source, weights, dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
-from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, round_e2m1, store_packed
+from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, store_packed, unscaled
 from nvfp4_rl.backends.triton.swiglu import activate
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
 
@@ -91,8 +91,8 @@ def _operand_kernel(
         words = out.to(tl.pointer_type(tl.int32))
         store_packed(words, out + WIDTH // 2, left * multiplier, right * multiplier, scale, WIDTH)
     else:
-        tl.store(out_ptr + row * WIDTH + column, _decoded(left * multiplier, scale), inside)
-        tl.store(out_ptr + row * WIDTH + column + 8, _decoded(right * multiplier, scale), inside)
+        tl.store(out_ptr + row * WIDTH + column, unscaled(left * multiplier, scale), inside)
+        tl.store(out_ptr + row * WIDTH + column + 8, unscaled(right * multiplier, scale), inside)
     tl.store(row_scale_ptr + row, (amax * (1 / PEAK)) * weight)
 
 
@@ -105,8 +105,3 @@ def _load(
         up = tl.load(starts + WIDTH, inside, 0.0)
         x = activate(x.to(tl.float32) * scale, up.to(tl.float32) * scale).to(x.dtype)
     return x.to(tl.float32)
-
-
-@triton.jit
-def _decoded(scaled: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return round_e2m1(tl.abs(scaled)) * tl.where(scaled < 0, -1.0, 1.0) * scale[:, None]

@@ -23,7 +23,7 @@ def has_kernel(scheme: Scheme) -> bool:
     return not (isinstance(scheme, NVFP4Scheme) and (scheme.fast_error or scheme.stochastic or scheme.block_rows > 1))
 
 
-def quantize(x: Tensor, scheme: Scheme, runs: int | None, importance: Tensor | None) -> Quantized:
+def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
     rows, columns = x.shape
     x = x.contiguous()
     q = formats.empty(rows, columns, runs or rows, scheme, x.device)
@@ -46,7 +46,6 @@ def quantize(x: Tensor, scheme: Scheme, runs: int | None, importance: Tensor | N
             codes_ptr=codes,
             scales_ptr=scales,
             amax_ptr=q.amax,
-            importance_ptr=None if importance is None else importance.contiguous(),
             BLOCKS=blocks,
             PEAK=scheme.peak,
             ERROR=error,
@@ -66,7 +65,6 @@ def _nvfp4_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     amax_ptr: tl.tensor,
-    importance_ptr: tl.tensor,
     rows_per_amax: tl.tensor,
     AMAX_GIVEN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -84,11 +82,7 @@ def _nvfp4_kernel(
     right = tl.load(starts + 8, mask=inside[:, None], other=0.0).to(tl.float32)
     block_max = block_maxima(left, right)
     amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
-    importance = (1.0, 1.0)
-    if importance_ptr is not None:
-        columns = importance_ptr + row // rows_per_amax * WIDTH + block[:, None] * 16 + tl.arange(0, 8)
-        importance = (tl.load(columns, inside[:, None], 0.0), tl.load(columns + 8, inside[:, None], 0.0))
-    scale, multiplier = block_scales(left, right, block_max, amax, importance, PEAK, ERROR, SEARCH)
+    scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
     codes_row, scales_row = codes_ptr + row * (WIDTH // 8), scales_ptr + row * (WIDTH // 16)
     store_packed(codes_row, scales_row, left * multiplier, right * multiplier, scale, WIDTH)
 
@@ -107,9 +101,9 @@ def _fp8_kernel(
     column = tl.arange(0, LANES)
     x = tl.load(x_ptr + row * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     amax = _row_amax(tl.abs(x), amax_ptr, row, rows_per_amax, AMAX_GIVEN)
-    scaled = x * _encode_scale(amax, 448.0)
+    scaled = x * encode_scale(amax, 448.0)
     sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
-    codes = _e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
+    codes = e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
     tl.store(codes_ptr + row * WIDTH + column, codes, column < WIDTH)
 
 
@@ -134,7 +128,7 @@ def block_scales(
 
     `importance` weighs the errors of the left and of the right values.
     """
-    gain = _encode_scale(amax, PEAK)
+    gain = encode_scale(amax, PEAK)
     step = tl.div_rn(1.0, gain)
     if ERROR == "none":
         scale = _round_e4m3(block_max * (gain * (1 / 6)))
@@ -163,9 +157,15 @@ def store_packed(
     """Store one row, whose values are in the range of the codes already."""
     block = tl.arange(0, scale.shape[0])
     inside = block < WIDTH // 16
-    words = tl.join(_pack_e2m1(left), _pack_e2m1(right))
+    words = tl.join(pack_e2m1(left), pack_e2m1(right))
     tl.store(words_ptr + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
-    tl.store(scales_ptr + block, _e4m3_bits(scale), inside)
+    tl.store(scales_ptr + block, e4m3_bits(scale), inside)
+
+
+@triton.jit
+def unscaled(scaled: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return code times block scale, for values that are in the range of the codes."""
+    return _round_e2m1(tl.abs(scaled)) * tl.where(scaled < 0, -1.0, 1.0) * scale[:, None]
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def _row_amax(
 
 
 @triton.jit
-def _encode_scale(amax: tl.tensor, PEAK: tl.constexpr) -> tl.tensor:
+def encode_scale(amax: tl.tensor, PEAK: tl.constexpr) -> tl.tensor:
     gain = tl.minimum(tl.div_rn(PEAK, amax), _FP32_MAX)
     return tl.where(gain == 0, 1.0, gain)
 
@@ -206,7 +206,7 @@ def _round(magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BI
 
 
 @triton.jit
-def round_e2m1(magnitude: tl.tensor) -> tl.tensor:
+def _round_e2m1(magnitude: tl.tensor) -> tl.tensor:
     return _round(magnitude, 6.0, 1.0, 1)
 
 
@@ -216,20 +216,20 @@ def _round_e4m3(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_bits(rounded: tl.tensor) -> tl.tensor:
+def e4m3_bits(rounded: tl.tensor) -> tl.tensor:
     """Align the format's smallest exponent with FP32's, which leaves its bits in FP32's top bits."""
     return ((rounded * 2.0**-120).to(tl.int32, bitcast=True) >> 20).to(tl.uint8)
 
 
 @triton.jit
 def _next_e4m3(rounded: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    return widen(tl.minimum(tl.maximum(_e4m3_bits(rounded).to(tl.int32) + STEPS, 0), _E4M3_MAX_BITS), 8, 3)
+    return widen(tl.minimum(tl.maximum(e4m3_bits(rounded).to(tl.int32) + STEPS, 0), _E4M3_MAX_BITS), 8, 3)
 
 
 @triton.jit
-def _pack_e2m1(scaled: tl.tensor) -> tl.tensor:
+def pack_e2m1(scaled: tl.tensor) -> tl.tensor:
     """Return one 32-bit word of codes for each row of 8 values."""
-    index = (round_e2m1(tl.abs(scaled)) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
+    index = (_round_e2m1(tl.abs(scaled)) * 2.0**-126).to(tl.int32, bitcast=True) >> 22
     return tl.sum(tl.where(scaled < 0, index | 8, index) << (tl.arange(0, 8) * 4), 1)
 
 
@@ -270,7 +270,7 @@ def _errors(
     ERROR: tl.constexpr,
     MODERATE: tl.constexpr,
 ) -> tl.tensor:
-    product = (round_e2m1(magnitudes * _multiplier(scale, step)) * scale[:, None]) * amax
+    product = (_round_e2m1(magnitudes * _multiplier(scale, step)) * scale[:, None]) * amax
     if MODERATE:
         # PEAK is 3 or 21 times a power of two, so no quotient lies near a rounding boundary, and one
         # correction makes this the exactly rounded division. It needs distance from under- and overflow.
@@ -285,11 +285,17 @@ def _errors(
 @triton.jit
 def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
     """Add each row's 8 terms to `total` from left to right."""
-    even, odd = tl.split(tl.reshape(terms, (terms.shape[0], 2, 2, 2)))
+    t0, t1, t2, t3, t4, t5, t6, t7 = columns_of(terms)
+    return total + t0 + t1 + t2 + t3 + t4 + t5 + t6 + t7
+
+
+@triton.jit
+def columns_of(half: tl.tensor) -> tl.tuple:
+    even, odd = tl.split(tl.reshape(half, (half.shape[0], 2, 2, 2)))
     t04, t26 = tl.split(even)
     t15, t37 = tl.split(odd)
     t0, t4 = tl.split(t04)
     t1, t5 = tl.split(t15)
     t2, t6 = tl.split(t26)
     t3, t7 = tl.split(t37)
-    return total + t0 + t1 + t2 + t3 + t4 + t5 + t6 + t7
+    return t0, t1, t2, t3, t4, t5, t6, t7

@@ -21,6 +21,7 @@ from nvfp4_rl.jobs.rehearse import stand_ins
 from nvfp4_rl.jobs.rehearse.card import Card
 from nvfp4_rl.jobs.rehearse.collectives import BACKEND, fill_at_random
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.rollout.episodes import Trajectory
 from nvfp4_rl.rollout.placement import Samplers
 from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights
@@ -71,7 +72,8 @@ def _train(
     trainer.optimizer.reload_model_params()
     plans = precision_plans(recipe, spec)
     searched = [*plans.trainer.searched, *plans.sampler.searched]
-    trainer.model.use_input_means({each.name: torch.ones(each.shape[::2], dtype=torch.bfloat16) for each in searched})
+    by_shape = {shape: random_profile(*shape[::2]) for shape in {each.shape for each in searched}}
+    trainer.model.use_input_profiles({each.name: by_shape[each.shape].clone() for each in searched})
     learner = build_learner(recipe, trainer, build_reference(recipe, trainer, weights=None))
     learner.pause()
     samplers.update(learner.policy, version=0)
