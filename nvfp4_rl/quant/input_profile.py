@@ -54,9 +54,9 @@ def profile_of(mean_sketches: Tensor) -> Tensor:
 
 
 def random_profile(experts: int, columns: int) -> Tensor:
-    """A stand-in, for checking and timing kernels."""
-    rows = torch.randn(experts, 2 * DIRECTIONS, columns, generator=torch.Generator().manual_seed(1))
-    return profile_of(torch.stack([sketch(each) for each in rows]))
+    """A stand-in, for checking and timing kernels. A few profiles repeat, since a CPU is slow to make many."""
+    rows = torch.randn(min(experts, 3), 2 * DIRECTIONS, columns, generator=torch.Generator().manual_seed(1))
+    return profile_of(torch.stack([sketch(each) for each in rows]))[torch.arange(experts) % len(rows)]
 
 
 @cache

@@ -8,6 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
+from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests import forked
@@ -96,3 +99,23 @@ def test_damaged_profiles_are_named(halfway, tmp_path):
     assert result.returncode
     assert "input_profiles.safetensors" in result.stdout
     assert "Traceback" not in result.stdout
+
+
+def test_the_plan_counts_the_profiles(halfway):
+    recipes = [load_recipe(TINY, settings) for settings in (SEARCH, [])]
+    spec = model_spec(recipes[0])
+    memory, memory_without = (estimate_memory(recipe, spec) for recipe in recipes)
+    disk, disk_without = (estimate_disk(recipe, spec) for recipe in recipes)
+    stored = sum(profile.nbytes for profile in profiles_of(halfway).values())
+    assert memory.trainer["weights"] - memory_without.trainer["weights"] == pytest.approx(stored)
+    assert memory.host - memory_without.host == stored
+    assert disk.checkpoint - disk_without.checkpoint == stored
+
+
+def test_an_export_without_the_profiles_is_refused(halfway, tmp_path):
+    copy = shutil.copytree(halfway, tmp_path / "copy")
+    state = copy / "checkpoints/step_00000002/state.json"
+    state.write_text(state.read_text().replace("input_profiles", "something_else"))
+    result = forked.nvfp4_rl("export", copy, tmp_path / "export", "--format", "modelopt", check=False)
+    assert result.returncode
+    assert f"lacks the scale search's profile of {GATE_UP}" in result.stdout

@@ -72,8 +72,7 @@ def _train(
     trainer.optimizer.reload_model_params()
     plans = precision_plans(recipe, spec)
     searched = [*plans.trainer.searched, *plans.sampler.searched]
-    by_shape = {shape: random_profile(*shape[::2]) for shape in {each.shape for each in searched}}
-    trainer.model.use_input_profiles({each.name: by_shape[each.shape].clone() for each in searched})
+    trainer.model.use_input_profiles({each.name: random_profile(*each.shape[::2]) for each in searched})
     learner = build_learner(recipe, trainer, build_reference(recipe, trainer, weights=None))
     learner.pause()
     samplers.update(learner.policy, version=0)
