@@ -12,7 +12,6 @@ from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
 from nvfp4_rl.families.weights import EMBEDDING, Weight, stage_of_each_layer
 from nvfp4_rl.jobs.planning import Plans, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
-from nvfp4_rl.quant.input_profile import BYTES_PER_COLUMN
 
 NCCL_BYTES = 5 * GIB  # an allowance for five communicators: reports give 0.5 to 1 GiB for each
 
@@ -20,6 +19,7 @@ _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
 _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
 _PACKED_BYTES = {"nvfp4": 0.5 + 1 / 16, "fp8": 1.0}
 _ADAM_BYTES = 12  # an FP32 weight and two moments
+_PROFILE_BYTES = 2 * 33  # for each input column of a searched expert, as `quant.input_profile` lays them out
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _host_bytes(training: _Training) -> float:
 
 
 def _profile_bytes(searched: Iterable[Weight]) -> float:
-    return BYTES_PER_COLUMN * sum(math.prod(weight.shape[::2]) for weight in searched)
+    return _PROFILE_BYTES * sum(math.prod(weight.shape[::2]) for weight in searched)
 
 
 def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:
@@ -210,7 +210,7 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
         if choice.format != "bf16":  # its original, its packed bytes, and those in the GEMM's layout
             each_value = (0 if has_adapter else 2) + _PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu)
         if weight in searched:
-            each_value += BYTES_PER_COLUMN / weight.shape[1]
+            each_value += _PROFILE_BYTES / weight.shape[1]
         parts["weights"] += _local_size(weight, weight.shape, sharing_experts) * each_value * training.models
         if not (shapes := training.trained_shapes(weight)):
             continue

@@ -19,7 +19,6 @@ from nvfp4_rl.quant.nvfp4 import BLOCK
 
 DIRECTIONS = BLOCK  # so that spread and correction are square
 PARTS = (1, BLOCK, DIRECTIONS)  # the rows of importance, spread and correction
-BYTES_PER_COLUMN = 2 * sum(PARTS)
 
 _DAMPING = 0.01  # of the mean square. Without it, a column that was quiet in the sample gets huge corrections
 _TRUST = 0.7  # the share of the sketched directions that counts as such: they come from a small sample
