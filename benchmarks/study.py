@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--more-seeds", type=int, default=10, help="for BF16 and the full recipe on stale rollouts")
     parser.add_argument("--processes", type=int, default=12, help="runs that share the device")
-    parser.add_argument("--folder", type=Path, default=Path("runs/study"))
+    parser.add_argument("--folder", type=Path, default=Path("runs/staleness"))
     options = parser.parse_args()
     if options.seeds < _FEWEST_SEEDS:
         parser.error(f"a standard error needs at least {_FEWEST_SEEDS} seeds")
