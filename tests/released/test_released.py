@@ -50,18 +50,23 @@ def test_a_run_takes_the_step_that_its_release_took(release, run, expected, reci
     assert {name: step[name] for name in expected["step 3"]} == pytest.approx(expected["step 3"], rel=1e-3)
     assert step["logprob_gap_max"] == 0
     # An optimizer that started afresh would move every weight by the whole learning rate, 0.01.
-    weights = final_weights(run)["decoder.layers.self_attention.linear_proj.weight"][0, :2].flatten()
-    assert weights.tolist() == pytest.approx(expected["first output projection after step 3"], abs=0.002)
+    then = expected.get("weights after step 3") or {
+        "decoder.layers.self_attention.linear_proj.weight": expected["first output projection after step 3"]
+    }
+    for name, values in then.items():
+        assert final_weights(run)[name].flatten()[: len(values)].tolist() == pytest.approx(values, abs=0.002)
 
 
-@pytest.mark.parametrize("layout", ["bf16", "modelopt"])
-def test_a_run_exports_the_bytes_that_its_release_did(run, expected, tmp_path, layout):
-    forked.nvfp4_rl("export", run, tmp_path / "out", "--format", layout)
-    tensors = {k: v for file in (tmp_path / "out").glob("*.safetensors") for k, v in load_file(file).items()}
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].flatten().view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest() == expected["sha256 of each export's tensors"][layout]
+def test_a_run_exports_the_bytes_that_its_release_did(run, expected, tmp_path):
+    for layout, then in expected["sha256 of each export's tensors"].items():
+        out = tmp_path / layout
+        forked.nvfp4_rl("export", run, out, "--format", layout)
+        files = [*out.glob("model*.safetensors"), *out.glob("adapter_model.safetensors")]
+        tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+        digest = hashlib.sha256()
+        for name in sorted(tensors):
+            digest.update(name.encode() + tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+        assert digest.hexdigest() == then, layout
 
 
 def test_a_run_is_reported(run, tmp_path):

@@ -1,0 +1,2 @@
+def reward(response, answer):
+    return {"score": sum(response.encode()) % 2, "label_length": len(answer)}
