@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nvfp4_rl.quant.fake import fake_quantize
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Episode",
     "Message",

@@ -1,16 +1,25 @@
 """The one place where a user's file becomes text."""
 
+from collections.abc import Iterable, Iterator
+
 import webencodings
 
 from nvfp4_rl.errors import UserError
 
 
 def decoded(content: bytes) -> str:
+    return "".join(decoded_chunks([content]))
+
+
+def decoded_chunks(chunks: Iterable[bytes]) -> Iterator[str]:
     """Read UTF-8, or the UTF-16 that a byte-order mark announces. Other encodings cannot be told apart."""
+    line = 1
     try:
-        return webencodings.decode(content, "utf-8", errors="strict")[0]
+        for text in webencodings.iter_decode(chunks, "utf-8", errors="strict")[0]:
+            line += text.count("\n")
+            yield text
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise UserError(f"line {line} has bytes that are not {error.encoding.upper()}. Save it as UTF-8.") from None
 
 

@@ -11,15 +11,16 @@ _NO_SPREAD = 1e-6  # below this a standard deviation is rounding, and dividing b
 
 
 def group_advantages(rewards: Tensor, baseline: Literal["mean", "leave_one_out"], normalize: bool) -> Tensor:
-    """Compare each of one prompt's rewards with the whole group, or with the others in it."""
+    """Compare each of one prompt's rewards with the whole group's mean, or with that of the others in it.
+
+    Either is normalized by the whole group's spread. That of the others may be nearly 0 beside a lone success.
+    """
     size = len(rewards)
     if size == 1:
         return torch.zeros(1)
     differences = rewards.double()[:, None] - rewards.double()  # equal rewards cancel exactly
-    if baseline == "leave_one_out":
-        differences = differences[~torch.eye(size, dtype=torch.bool)].view(size, size - 1)
-    advantages = differences.mean(1)
-    if normalize and differences.shape[1] > 1:
+    advantages = differences.sum(1) / (size - 1 if baseline == "leave_one_out" else size)
+    if normalize:
         spread = differences.std(1)
         advantages = advantages / torch.where(spread > _NO_SPREAD, spread, 1.0)
     return advantages.float()
@@ -28,7 +29,7 @@ def group_advantages(rewards: Tensor, baseline: Literal["mean", "leave_one_out"]
 def gae(rewards: Tensor, values: Sequence[Tensor], gamma: float, lam: float) -> list[Tensor]:
     """Generalized advantage estimates for responses that each get one reward, after their last token."""
     lengths = torch.tensor([len(row) for row in values])
-    padded = pad_sequence(list(values), batch_first=True)
+    padded = pad_sequence(list(values), batch_first=True).to(rewards.dtype)
     errors = gamma * torch.nn.functional.pad(padded[:, 1:], (0, 1)) - padded
     errors[torch.arange(len(values)), lengths - 1] += rewards
     for position in reversed(range(errors.shape[1] - 1)):

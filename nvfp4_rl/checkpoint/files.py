@@ -2,23 +2,28 @@
 
 import errno
 import json
+import logging
 import os
 import re
+import resource
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved, checksums, compare_checksums, damaged
+from nvfp4_rl.checkpoint.saved import REMOVED, TENSOR_CHECKSUMS, Saved, checksums, compare_checksums, damaged
 from nvfp4_rl.config.migrations import FORMAT_VERSION
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import PassingError, UserError
 
 _SHARD = re.compile(r"__(?P<writer>\d+)_\d+\.distcp")
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -36,18 +41,42 @@ def atomic_folder(target: Path, state: dict[str, Any], world: World) -> Iterator
         listing = _listing(partial, world)
         if world.rank == 0:
             _seal(partial, state | listing | {"format_version": FORMAT_VERSION})
+            if (target / REMOVED).exists():  # the run was set back to before this step
+                target.rename(target.with_name(f"{target.name}.{uuid4().hex[:8]}"))
             partial.rename(target)
             _sync(target.parent)
     except (OSError, CheckpointException) as error:
         free = shutil.disk_usage(next(folder for folder in target.parents if folder.exists())).free
+        largest = max((file.stat().st_size for file in partial.rglob("*") if file.is_file()), default=0)
         shutil.rmtree(partial, ignore_errors=True)
-        raise _write_error(target, error, free) from None
+        raise _write_error(target, error, free, largest) from None
     dist.barrier()
 
 
 def remove(folder: Path) -> None:
-    """Take the name away first, so that a half-deleted folder is never taken for a checkpoint."""
-    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
+    """Delete a checkpoint, but nothing that the user has put into it or moved out of it.
+
+    Its name or its state goes first, so that a half-deleted folder is never taken for a checkpoint.
+    """
+    if folder.is_symlink():
+        logger.info(f"Removed the link {folder}. What it pointed to stays.")
+        folder.unlink()
+        return
+    try:
+        listed = [*Saved.read(folder).files(), "state.json", f"weights/{TENSOR_CHECKSUMS}"]
+    except UserError as error:
+        logger.warning(f"Not removed, since its own files cannot be told from others: {error}")
+        return
+    ours = {folder / part for name in listed for part in (Path(name), *Path(name).parents)}
+    found = [parent / name for parent, folders, files in folder.walk(top_down=False) for name in (*files, *folders)]
+    if ours.issuperset(found):
+        shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
+        return
+    (folder / "state.json").rename(folder / REMOVED)
+    for path in filter(ours.__contains__, found):
+        with suppress(OSError):  # a folder that is not empty
+            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    logger.info(f"Removed the checkpoint in {folder}. The files that you added to it stay.")
 
 
 def verify(saved: Saved, names: Sequence[str], world: World) -> None:
@@ -89,7 +118,10 @@ def _seal(folder: Path, state: dict[str, Any]) -> None:
         _sync(path)
 
 
-def _write_error(target: Path, error: OSError | CheckpointException, free: int) -> UserError:
+def _write_error(target: Path, error: OSError | CheckpointException, free: int, largest_file: int) -> UserError:
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) <= largest_file:
+        problem = f"`ulimit -f` allows files of only {limit:,} bytes"
+        return UserError(f"could not write {target}: {problem}. Earlier checkpoints are intact.")
     causes = [cause for cause, _ in error.failures.values()] if isinstance(error, CheckpointException) else [error]
     if free < 1 << 20 or any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for cause in causes):
         return UserError(f"could not write {target}: the disk is full. Earlier checkpoints are intact.")

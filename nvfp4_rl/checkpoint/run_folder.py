@@ -4,8 +4,9 @@ import fcntl
 import os
 import socket
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from nvfp4_rl.errors import PassingError, SettingError
 
@@ -25,16 +26,55 @@ _BEFORE_A_RUN = (".lock", "precision.json.partial", "lost+found")
 _REPLACED = ("checkpoints", "pretrain_checkpoints", "metrics.jsonl", "eval.jsonl", "episodes.jsonl", "pretrain.jsonl")
 
 
+class _Hold:
+    """A lock on a folder. The system lets go of it however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = _locked(folder)
+        self._directory = os.open(folder, os.O_RDONLY)  # while it is open, no new folder can pass for this one
+
+    def check(self) -> None:
+        if not _is_at(self._directory, self._folder):
+            problem = f"{self._folder} was deleted or replaced while this job ran, so it writes nothing more there."
+            raise SettingError("output_dir", problem)
+        if not _is_at(self._lock.fileno(), self._folder / ".lock"):
+            self._lock, lost = _locked(self._folder), self._lock
+            lost.close()
+
+    def release(self) -> None:
+        os.close(self._directory)
+        with self._lock, suppress(OSError):
+            self._lock.truncate(0)
+
+
+_holds: list[_Hold] = []  # this process's
+
+
 @contextmanager
 def exclusive(folder: Path, inputs: Mapping[str, Path]) -> Iterator[None]:
-    """Hold the output folder. The system lets go of it however the process ends. `inputs` are by their keys."""
+    """Hold the output folder. `inputs` are by their keys."""
     try:
         _check_ownership(folder, inputs)
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a+")
+        _holds.append(_Hold(folder))
     except OSError as error:
         raise SettingError("output_dir", f"cannot write to {folder}: {error.strerror}.") from None
-    with lock:
+    try:
+        yield
+    finally:
+        _holds.pop().release()
+
+
+def check_still_held() -> None:
+    """Call before writing. A lock does not keep a second job out of a new folder of the same name."""
+    for hold in _holds:
+        hold.check()
+
+
+def _locked(folder: Path) -> TextIO:
+    with ExitStack() as on_failure:
+        lock = on_failure.enter_context((folder / ".lock").open("a+"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -48,10 +88,15 @@ def exclusive(folder: Path, inputs: Mapping[str, Path]) -> Iterator[None]:
         lock.write(_this_process())
         lock.flush()
         os.fsync(lock.fileno())  # for readers on other hosts
-        try:
-            yield
-        finally:
-            lock.truncate(0)
+        on_failure.pop_all()
+    return lock
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:  # NFS calls a deleted file stale
+        return False
 
 
 def _check_ownership(folder: Path, inputs: Mapping[str, Path]) -> None:

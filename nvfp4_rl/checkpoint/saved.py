@@ -12,6 +12,7 @@ from nvfp4_rl.config.migrations import FORMAT_VERSION, upgrade_model_config, upg
 from nvfp4_rl.errors import UserError
 
 TENSOR_CHECKSUMS = "tensor_checksums.json"  # beside the weights, so that it stays with a copy of them
+REMOVED = "state.removed.json"  # marks a folder that is no checkpoint any more, but holds files of the user's
 
 _READERS = 4  # threads of one process that hash files
 
@@ -99,7 +100,7 @@ def damaged(folder: Path, cause: str) -> UserError:
 
 def checkpoint_folders(parent: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(parent.glob("step_" + "[0-9]" * 8))
+    return sorted(folder for folder in parent.glob("step_" + "[0-9]" * 8) if not (folder / REMOVED).exists())
 
 
 def latest(parent: Path) -> Saved | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nvfp4_rl import __version__
 from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, PassingError, SettingError, UserError
 from nvfp4_rl.patches import cpu_without_fused
 
@@ -18,10 +19,13 @@ if TYPE_CHECKING:
     from nvfp4_rl.families.spec import ModelSpec
 
 _FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's would break the launcher's sbatch
+_NO_ROOM = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "the disk is full")
+_NO_ROOM[errno.EFBIG] = "a file has reached the limit of `ulimit -f` or of the file system"
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nvfp4-rl", description="Stable 4-bit RL for mixture-of-experts models.")
+    parser.add_argument("--version", action="version", version=f"nvfp4-rl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     train = _recipe_command(commands, "train", _train, "run a recipe in this process, or as one rank under torchrun")
     # For the batch script: the status that reaches it may be that of another rank, which was killed in response.
@@ -116,9 +120,12 @@ def _status_of(arguments: argparse.Namespace) -> int:
         may_be_requeued = isinstance(error, PassingError) and getattr(arguments, "mistake_file", None)
         return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in _NO_ROOM:
             raise
-        print(f"error: the disk is full: {error}. Earlier checkpoints are intact.", file=sys.stderr)
+        print(f"error: {_NO_ROOM[error.errno]}: {error}. Earlier checkpoints are intact.", file=sys.stderr)
+        return EXIT_MISTAKE
+    except MemoryError:
+        print("error: this process has run out of the host's memory.", file=sys.stderr)
         return EXIT_MISTAKE
     except KeyboardInterrupt:
         return EXIT_STOPPED
@@ -144,19 +151,23 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     os.environ.update({name: value for name, value in recipe.launch.env.items() if name not in _FOR_THE_JOB_ALONE})
     sys.path[:0] = filter(None, recipe.launch.env.get("PYTHONPATH", "").split(os.pathsep))
-    return recipe
+    if recipe.launch.slurm.ssh:  # its files are on the cluster
+        return recipe
+    from nvfp4_rl.jobs.planning import with_earlier_runs
+
+    return with_earlier_runs(recipe)
 
 
 def _recipe_on_this_rank(
     arguments: argparse.Namespace, training: bool = False, takes_exports: bool = False
 ) -> tuple["Recipe", "ModelSpec", str]:
     """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
+    recipe = _load(arguments)
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
-    from nvfp4_rl.jobs.checks import check_recipe
+    from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
     from nvfp4_rl.jobs.planning import with_settled_date, with_settled_layout
 
-    recipe = _load(arguments)
     size = int(os.environ.get("WORLD_SIZE", 1))
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if size == 1 and recipe.launch.world_size > 1:
@@ -165,6 +176,7 @@ def _recipe_on_this_rank(
         )
         raise recipe.error("launch.processes", problem)
     recipe = recipe.replaced({"launch.nodes": size // processes, "launch.processes": processes})
+    check_without_a_model(recipe, training)
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
     if hub_inputs(recipe):
@@ -210,7 +222,7 @@ def _eval(arguments: argparse.Namespace) -> int:
 
 
 def _sensitivity(arguments: argparse.Namespace) -> int:
-    _check_writable(arguments.output)
+    _check_writable(arguments.output, own_start=b"# From `nvfp4-rl sensitivity`")
     recipe, spec, device_type = _recipe_on_this_rank(arguments)
     from nvfp4_rl.commands.sensitivity import show_and_write
     from nvfp4_rl.jobs.sensitivity import Question, measure_sensitivity
@@ -225,6 +237,10 @@ def _sensitivity(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.checkpoint.saved import latest_of_any_stage
+
+    if not (arguments.run / "state.json").exists() and not latest_of_any_stage(arguments.run):
+        raise UserError(f"{arguments.run} has no checkpoint. Give the output_dir of a run.")
     cpu_without_fused.apply()
     _import_megatron_quietly()
     from nvfp4_rl.jobs.export import export
@@ -236,15 +252,20 @@ def _export(arguments: argparse.Namespace) -> int:
 def _report(arguments: argparse.Namespace) -> int:
     from nvfp4_rl.report.page import render
 
-    _check_writable(arguments.output)
+    _check_writable(arguments.output, own_start=b"<!doctype html")
     arguments.output.write_text(render(arguments.runs), encoding="utf-8", errors="replace")
     print(f"Wrote {arguments.output}")
     return 0
 
 
-def _check_writable(file: Path) -> None:
+def _check_writable(file: Path, own_start: bytes) -> None:
+    """A command replaces only a file of the kind that it writes, which begins with `own_start`."""
     if not file.parent.is_dir() or file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
         raise UserError(f"cannot write {file}: it must be a writable file in a folder that exists.")
+    if file.is_file():
+        with file.open("rb") as old:
+            if old.read(len(own_start)).lower() not in (b"", own_start.lower()):
+                raise UserError(f"{file} exists, and this command did not write it. Name another file.")
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -261,6 +282,10 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _launch(arguments: argparse.Namespace) -> int:
+    recipe = _load(arguments)
     from nvfp4_rl.commands.launch import launch
+    from nvfp4_rl.jobs.checks import check_without_a_model
 
-    return launch(_load(arguments), arguments.dry_run)
+    if recipe.launch.slurm.ssh is None:
+        check_without_a_model(recipe, training=True)
+    return launch(recipe, arguments.dry_run)

@@ -27,8 +27,8 @@ class Value(Section):
     """PPO: how far a value may move within one step's updates."""
     gamma: Unit = 1.0
     """PPO: the discount per token."""
-    gae_lambda: Unit = 0.95
-    """PPO: 1 uses the final reward alone, 0 the next value alone."""
+    gae_lambda: Unit = 1.0
+    """PPO: 1 uses the final reward alone, 0 the next value alone. At 0.95 a reward fades within 100 tokens."""
 
 
 class Algorithm(Section):
@@ -37,7 +37,7 @@ class Algorithm(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """GRPO: compare a reward with the whole group, or with the rest of it."""
     normalize: bool = True
-    """Divide advantages by the standard deviation of the rewards in their baseline, or in PPO by the step's."""
+    """Divide advantages by the standard deviation of their group's rewards, or in PPO by the step's."""
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` is GSPO's ratio, the geometric mean over a response. It wants far narrower clipping."""
     clip_low: Fraction = 0.2

@@ -10,7 +10,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr, TypeAd
 from nvfp4_rl.config.fields import Fraction, Positive, Section, Untyped
 from nvfp4_rl.errors import Key
 
-_GENERATORS = ("addition", "multiplication", "nim", "calculator", "comparison", "series")
+_GENERATORS = ("addition", "multiplication", "nim", "calculator", "comparison", "series", "word_problems")
 GENERATED = tuple(f"generated:{name}" for name in _GENERATORS)
 
 _NAME = re.compile(r"[\w-]+")  # it becomes a part of dotted keys and of metrics' names
@@ -120,8 +120,6 @@ class Data(Section):
     """In place of a prompt column, a Jinja template over the row: `{{ question }} {{ options }}`."""
     answer_column: str | None = None
     """Needed only if the columns are not recognized."""
-    raw_answers: bool = False
-    """Give `f(response, answer)` and generator environments the label as written, and not its reduced result."""
     system_prompt: str | None = None
     """A system message in front of an episode's first turn."""
     instruction: str = ""
@@ -141,11 +139,11 @@ class Data(Section):
     environment: str | None = None
     """Episodes of several turns in place of `reward`: `nim`, `calculator`, or [your own](rewards.md#environments)."""
     environment_kwargs: Untyped = {}
-    """Keyword arguments for the environment or the reward."""
+    """Keyword arguments for the environment or the reward. [Secrets](recipes.md#secrets) among them are masked."""
     concurrency: Positive = 64
     """Calls of rewards and environments that may be under way at once, for each sampler. Each has a process."""
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 600
-    """Seconds for one call of a reward, or for an environment between two turns."""
+    """Seconds for one call of a reward, or for an environment between two turns. Importing them gets 15 more."""
     on_error: Literal["fail", "skip"] = "fail"
     """After a call that raises, exits or times out: save and end the job, or leave that episode out."""
     max_failed_share: Fraction = 0.5

@@ -18,11 +18,15 @@ from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 MAX_EXTENDS_DEPTH = 8
 MAX_FILES = 64
 
+_DEFAULT_PRESET = "nvfp4_rl"
+
 
 def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
     path = find_recipe(Path(file), Path())
     document = Document({"pretrain": {"optimizer": Pretrain().optimizer.model_dump(exclude_defaults=True)}})
     _overlay(document, _read_with_bases(path, (), []))
+    if "precision" not in document.values:
+        document.values["precision"] = load_precision(_DEFAULT_PRESET, {}).model_dump()
     for setting in _parse_settings(settings):
         move_keys(setting)
         _expand_presets(setting, Path(), (), [])
@@ -91,14 +95,12 @@ def _find(name: str, folder: Path, key: Key, document: Document) -> Path:
 
 
 def _parse_settings(settings: Sequence[str]) -> list[Document]:
-    documents: dict[Key, Document] = {}
+    documents = []
     for setting in settings:
         name, equals, text = setting.partition("=")
         key = tuple(name.split("."))
         if not equals or not all(key):
             raise UserError(f"{Origin()}: '{setting}' is not of the form key=value, such as steps=10.")
-        if key in documents:
-            raise UserError(f"{Origin()}: {dotted(key)}: repeated key.")
         if text.lstrip().startswith(("[", "{", '"', "'")) or text in ("", "null", "~"):
             document = yaml_text.parse(text, prefix=key)
         else:  # the shell has delimited it already, so a '#', ':' or '*' is part of the value
@@ -106,8 +108,8 @@ def _parse_settings(settings: Sequence[str]) -> list[Document]:
         for size in range(len(key), 0, -1):
             document.values = {key[size - 1]: document.values}
         document.origins[key] = Origin()
-        documents[key] = document
-    return list(documents.values())
+        documents.append(document)
+    return documents
 
 
 def _overlay(document: Document, newer: Document) -> None:

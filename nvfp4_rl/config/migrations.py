@@ -9,10 +9,18 @@ from typing import Any
 from nvfp4_rl.config.yaml_text import Document
 from nvfp4_rl.errors import Key
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # A released key -> its name today, or None if it no longer has an effect.
-MOVED_KEYS: dict[Key, Key | None] = {}
+MOVED_KEYS: dict[Key, Key | None] = {("data", "raw_answers"): None}
+
+# A run that began with format version 1 or 2 keeps these, where its recipe leaves them out.
+DEFAULTS_OF_VERSION_2: dict[str, Any] = {
+    "precision.overrides": [],
+    "algorithm.value.gae_lambda": 0.95,
+    "eval.temperature": 0.0,
+    "rollout.stop_in_thoughts": True,
+}
 
 # Released recipes name these by a private path.
 _MOVED_FUNCTIONS = {"nvfp4_rl.tasks.environments:checksum_reward": "checksum"}
@@ -72,4 +80,13 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"inputs": inputs, "sha256": {}, "beginning": beginning}
 
 
-_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    recipe = state["recipe"]
+    recipe["rollout"]["stop_in_thoughts"] = True
+    beginning = dict(state["beginning"])
+    beginning["version"] = 1 if beginning.pop("as_version_1", False) else 2
+    beginning["raw_answers"] = recipe["data"].get("raw_answers", False)
+    return state | {"beginning": beginning, "pinned": []}
+
+
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1, 2: _from_version_2}

@@ -11,6 +11,7 @@ from nvfp4_rl.config.data import Data
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
+from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.config.yaml_text import Origin
 from nvfp4_rl.errors import Key, UserError, dotted
 
@@ -32,7 +33,7 @@ def _auto_or_positive(value: Any) -> Any:
 
 class Model(Section):
     path: str | None = None
-    """A hub name, a Hugging Face folder or a Megatron checkpoint. Without it, weights start at random."""
+    """A hub name, a Hugging Face folder, a Megatron checkpoint or a run. Without it, weights start at random."""
     revision: str | None = None
     """A branch, tag or commit of a hub model. The run records the commit, and resumes with that one."""
     config: Untyped = {}
@@ -111,6 +112,8 @@ class Rollout(Section):
     """Token ids that end a response, beside the model's own end-of-sequence tokens."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a response. They stay a part of it."""
+    stop_in_thoughts: bool = False
+    """Let `stop_strings` end a response within a thought too, as for tools that are called there."""
     exact: bool = True
     """Make sampler and trainer agree bit for bit. Without it the fastest kernels run."""
     precision: Precision | None = None
@@ -157,12 +160,14 @@ class Eval(Section):
     """Responses per problem, unless its set has `samples` of its own."""
     max_tokens: Positive | None = None
     """The longest response, in each turn. The default is `rollout.max_tokens`."""
-    temperature: Amount = 0.0
-    """0 takes the most likely token."""
+    temperature: Amount | None = None
+    """0 takes the most likely token. The default is 0 for one sample, and `rollout.temperature` for several."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Draw from the fewest tokens whose probabilities reach this sum, after `temperature` and `top_k`."""
     top_k: Positive | None = None
     """Draw from this many of the most likely tokens."""
+    correct: str | None = None
+    """The function or field that [decides what is right](evaluation.md#what-counts-as-right), by reaching 1."""
     save_responses: bool = False
     """Write every response, with its row, to `OUTPUT_DIR/responses`."""
     environment_kwargs: Untyped = {}
@@ -210,7 +215,7 @@ class Recipe(Section):
     pretrain: Pretrain = Pretrain()
     data: Data
     precision: Precision = Precision()
-    """A preset's name, a file, or the keys below."""
+    """A preset's name, a file, or the keys below. A recipe without this section gets the preset `nvfp4_rl`."""
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     rollout: Rollout = Rollout()
@@ -294,6 +299,14 @@ class Recipe(Section):
     def files(self) -> set[Path]:
         """The YAML files that it was read from."""
         return {origin.file for origin in self._origins.values() if origin.file}
+
+    def masked(self) -> dict[str, Any]:
+        """Return its plain values without secrets, for checkpoints, trackers and messages."""
+        return masked(self.model_dump(mode="json"))
+
+    def sets(self, key: str) -> bool:
+        """Whether a file or the command line gives this dotted key."""
+        return tuple(key.split(".")) in self._origins
 
     def value(self, key: str) -> Any:
         """Return what a dotted key holds, or None if there is no such key."""

@@ -17,6 +17,7 @@ from nvfp4_rl.text import decoded
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # counted with aliases expanded
+MAX_CHARACTERS = 2 * MAX_BYTES  # likewise
 MAX_NESTING = 32
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -116,13 +117,15 @@ class _Builder:
     def __init__(self, file: Path | None) -> None:
         self.file = file
         self.count = 0
+        self.characters = 0
         self.origins: dict[Key, Origin] = {}
 
     def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
         self.count += 1
         origin = self._origin(node)
-        if self.count > MAX_VALUES or depth > MAX_NESTING:
-            limits = f"{MAX_VALUES:,} values or {MAX_NESTING} levels"
+        self.characters += len(str(key[-1:])) + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        if self.count > MAX_VALUES or self.characters > MAX_CHARACTERS or depth > MAX_NESTING:
+            limits = f"{MAX_VALUES:,} values, {MAX_CHARACTERS:,} characters or {MAX_NESTING} levels"
             raise UserError(f"{origin}: more than {limits}, counting what aliases expand to.")
         self.origins.setdefault(key, origin)
         if isinstance(node, yaml.SequenceNode):

@@ -3,17 +3,21 @@
 import datetime
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.data.control_tokens import ControlTokens
 from nvfp4_rl.data.templates import MARK, Template
 from nvfp4_rl.envs.math.final_answer import THOUGHT_END, THOUGHT_START, ends_in_thought
 from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.text import well_formed
+
+type Variables = Mapping[str, Any] | None  # a problem's own, for the chat template
 
 # As short as it can be, since each byte is a token.
 _BYTES_TEMPLATE = (
@@ -22,6 +26,9 @@ _BYTES_TEMPLATE = (
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
+_EARLIER_TURNS = (Message("user", "-"), Message("assistant", MARK))
+_PIECE_CHARACTERS = 1 << 16  # a tokenizer needs some 200 bytes for each character that it is given at once
+_TOKENS_FOR_A_CUT = 64  # at most, beside those of the uncut text
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
     stop_strings: Sequence[str] = ()
+    stop_in_thoughts: bool = False
+    keeps_typed_tokens: bool = False  # to count a prompt's tokens as format versions 1 and 2 did
     today: datetime.date | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # that the tokenizer was read from, by their names
 
@@ -44,36 +53,67 @@ class Chat:
     def shows_tools(self) -> bool:
         return self.template and self._template.shows_tools
 
-    def opening(self, messages: Prompt, tools: Tools = ()) -> list[int]:
-        """Return the tokens that ask for a seat's first reply."""
-        return self.tokenizer.encode(self._render(messages, tools), add_special_tokens=not self.template)
+    @property
+    def end_of_turn(self) -> int | None:
+        """The control token that the template writes after a reply. A base model does not list it as an end token."""
+        if self.template:
+            with suppress(UserError):  # it takes no second turn
+                text = self._render([*_EARLIER_TURNS, Message("user", "-")])
+                return self._control.at_start(text.partition(MARK)[2].lstrip())
+        return None
 
-    def continuation(self, messages: Prompt, last_token: int) -> list[int]:
+    def opening(
+        self, messages: Prompt, tools: Tools = (), variables: Variables = None, limit: int | None = None
+    ) -> list[int]:
+        """Return the tokens that ask for a seat's first reply. Of more than `limit`, it may return only a part."""
+        return self._encode(self._render(messages, tools, variables), not self.template, limit)
+
+    def continuation(
+        self, messages: Prompt, last_token: int, variables: Variables = None, limit: int | None = None
+    ) -> list[int]:
         """Return the tokens between a reply that ends in `last_token` and the next one."""
-        earlier = [Message("user", "-"), Message("assistant", MARK)] if self.template else []
-        text = self._render([*earlier, *as_messages(messages)])
-        tokens = self.tokenizer.encode(text.partition(MARK)[2] if earlier else text, add_special_tokens=False)
+        earlier = _EARLIER_TURNS if self.template else ()
+        text = self._render([*earlier, *as_messages(messages)], variables=variables)
+        tokens = self._encode(text.partition(MARK)[2] if earlier else text, False, limit)
         return tokens[1:] if last_token in self.stop_tokens and tokens[:1] == [last_token] else tokens
 
-    def has_stop_string(self, tokens: list[int], start: int = 0) -> bool:
-        """For a response that begins at `start`, and had none before its last token."""
-        # A token has at least one byte. One more keeps a leading space, which some decoders strip.
-        window = max(len(stop.encode()) for stop in self.stop_strings) + 1
-        text = self._text(tokens[max(start, len(tokens) - window) :])
-        return any(stop in text for stop in self.stop_strings)
+    def opened_thought(
+        self, messages: Prompt, tools: Tools = (), variables: Variables = None, is_later: bool = False
+    ) -> str:
+        """Return the tag of the thought within which the reply begins, or nothing. Mentioning a tag opens none."""
+        if not self.template:
+            return THOUGHT_START if self._render(messages).rstrip().endswith(THOUGHT_START) else ""
+        earlier: Sequence[Message] = _EARLIER_TURNS if is_later else ()
+        chat = [*earlier, *as_messages(messages)]
+        text = self._render([*chat[:-1], *(replace(m, content=m.content + MARK) for m in chat[-1:])], tools, variables)
+        return THOUGHT_START if ends_in_thought(text.rpartition(MARK)[2]) else ""
 
-    def reply(self, tokens: list[int], special_tokens: bool = True) -> str:
-        """Without its end token, and without what its last token has beyond a stop string."""
+    def has_stop_string(self, tokens: list[int], start: int = 0, thought: str = "") -> bool:
+        """Whether the last token of a response completes one. It begins at `start`, within the `thought`."""
+        # A token has at least one byte. One more keeps a leading space, which some decoders strip.
+        window = tokens[max(start, len(tokens) - max(len(stop.encode()) for stop in self.stop_strings) - 1) :]
+        recent = self._text(window)
+        stops = [stop for stop in self.stop_strings if stop in recent]
+        if not stops or self.stop_in_thoughts:
+            return bool(stops)
+        earlier = self._text(window[:-1])
+        stops = [stop for stop in stops if recent.rfind(stop) > earlier.rfind(stop)]  # not one that was passed over
+        text = thought + self._text(tokens[start:]) if stops else ""
+        befores = [(text.rpartition(stop)[0], stop) for stop in stops]
+        return any(not (ends_in_thought(before) and ends_in_thought(before + stop)) for before, stop in befores)
+
+    def reply(self, tokens: list[int], thought: str = "", special_tokens: bool = True) -> str:
+        """Return a response's text, without its end token or what its last token has beyond a stop string.
+
+        It shows a `thought` that the prompt opened and nothing closed.
+        """
         said = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
         text = self._text(said, special_tokens)
         ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
-        return text[: max(ends)] if ends and self.has_stop_string(tokens) else text
-
-    def reply_to(self, messages: Prompt, tokens: list[int]) -> str:
-        """Return the text that an environment gets. It shows a thought that the prompt opened and nothing closed."""
-        text = self.reply(tokens)
-        if THOUGHT_END not in text and self._opens_thought(messages):
-            return THOUGHT_START + text
+        if ends and self.has_stop_string(tokens, thought=thought):
+            text = text[: max(ends)]
+        if thought and THOUGHT_END not in (text if special_tokens else self._text(said)):
+            return thought + text
         return text
 
     def tool_calls(self, reply: str, tools: Tools, earlier_calls: int) -> tuple[ToolCall, ...]:
@@ -104,27 +144,37 @@ class Chat:
     def _known_tokens(self) -> frozenset[int]:
         return frozenset(self.tokenizer.get_vocab().values())
 
-    def _opens_thought(self, messages: Prompt) -> bool:
-        """A prompt that merely mentions the tag opens nothing."""
-        if self.template:
-            return self._template_opens_thought
-        return self._render(messages).rstrip().endswith(THOUGHT_START)
-
     @cached_property
-    def _template_opens_thought(self) -> bool:
-        return ends_in_thought(self._render(MARK).rpartition(MARK)[2])
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
 
     @cached_property
     def _template(self) -> Template:
         return Template(self.tokenizer, self.template_kwargs, self.today)
 
-    def _render(self, prompt: Prompt, tools: Tools = ()) -> str:
-        messages = as_messages(prompt)
+    def _render(self, prompt: Prompt, tools: Tools = (), variables: Variables = None) -> str:
+        """Without a template, prompts come rendered, and only a tool's result is plain text."""
+        escaped = self._control.escaped
+        messages = [
+            Message(each.role, *escaped([each.content, each.extra], is_reply=each.role == "assistant"))
+            if (self.template or each.role == "tool") and not self.keeps_typed_tokens
+            else each
+            for each in as_messages(prompt)
+        ]
         if self.template:
-            return well_formed(self._template.render(messages, tools))
+            return well_formed(self._template.render(messages, escaped(tools), escaped(variables or {})))
         if tools or any("tool_calls" in message.extra for message in messages):
             raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
         return well_formed("\n".join(message.content for message in messages))
+
+    def _encode(self, text: str, add_special_tokens: bool, limit: int | None) -> list[int]:
+        if limit is not None and len(text) > _PIECE_CHARACTERS:
+            tokens: list[int] = []
+            for cuts, start in enumerate(range(0, len(text), _PIECE_CHARACTERS), 1):
+                tokens += self._control.encode(text[start : start + _PIECE_CHARACTERS], False)
+                if len(tokens) > limit + cuts * _TOKENS_FOR_A_CUT:
+                    return tokens
+        return self._control.encode(text, add_special_tokens)
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:

@@ -12,7 +12,8 @@ PROMPT_NAMES = [("prompt",), ("messages", "problem", "question")]
 ANSWER_NAMES = [("reward_model.ground_truth",), ("final_answer",), ("answer", "label", "ground_truth"), ("solution",)]
 # Without these, a question may make no sense.
 _PARTS_OF_A_QUESTION = {"options", "choices", "answer_choices", "body", "context", "passage", "table", "starter_code"}
-_PARTS_OF_A_QUESTION |= {"input", "story", "article", "paragraph", "image", "images"}
+_PARTS_OF_A_QUESTION |= {"input", "story", "article", "paragraph", "image", "images", "documents"}
+_PARTS_OF_A_QUESTION |= {"system", "system_prompt", "instruction", "functions", "enable_thinking", "reasoning_effort"}
 _LETTERED_OPTIONS = (
     {"a", "b", "c"},
     {"option_a", "option_b"},

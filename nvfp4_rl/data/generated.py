@@ -5,7 +5,7 @@ from random import Random
 from typing import Protocol
 
 from nvfp4_rl.config.data import GENERATED
-from nvfp4_rl.envs import arithmetic, calculator, comparison, nim, series
+from nvfp4_rl.envs import arithmetic, calculator, comparison, nim, series, word_problems
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Problem
 
@@ -17,6 +17,5 @@ class Generator(Protocol):
         """Return the prompts and replies of one pretraining sequence."""
 
 
-GENERATORS: dict[str, Generator] = dict(
-    zip(GENERATED, (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim, calculator, comparison, series), strict=True)
-)
+_IN_ORDER = (arithmetic.ADDITION, arithmetic.MULTIPLICATION, nim, calculator, comparison, series, word_problems)
+GENERATORS: dict[str, Generator] = dict(zip(GENERATED, _IN_ORDER, strict=True))

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from nvfp4_rl.data.labels import meaning_of
 from nvfp4_rl.data.problems import digest, prompt_key
-from nvfp4_rl.data.rows import meaning_of
 from nvfp4_rl.envs.problem import Message, Problem, as_messages
 
 

@@ -4,13 +4,15 @@ DAPO-Math-17k stores each row 100 times, and building its nested values is most 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from nvfp4_rl.data.text_tables import JSON
 from nvfp4_rl.errors import UserError
 
 BATCH_ROWS = 8192
@@ -21,8 +23,7 @@ def rows(file: Any, matters: Callable[[str], bool] | None) -> Iterator[tuple[str
     try:
         reader = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         tables = map(pa.table, reader.iter_batches(BATCH_ROWS))
-        names = _flatten(reader.schema_arrow.empty_table()).column_names
-        if matters and (columns := list(filter(matters, names))):
+        if matters and (columns := list(filter(matters, _leaf_names(reader.schema_arrow)))):
             yield from _distinct_rows(tables, columns)
         else:
             for number, cells in enumerate((cells for table in tables for cells in _as_python(table)), 1):
@@ -51,7 +52,37 @@ def _distinct_rows(tables: Iterator[pa.Table], columns: list[str]) -> Iterator[t
 
 
 def _as_python(table: pa.Table) -> list[dict[str, Any]]:
-    return table.to_pylist(maps_as_pydicts="strict")
+    rows = table.to_pylist(maps_as_pydicts="strict")
+    for field in table.schema:
+        if "arrow.json" in str(field.type):
+            for cells in rows:
+                cells[field.name] = _with_json_decoded(cells[field.name], field.type)
+    return rows
+
+
+def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
+    """Arrow's JSON type comes as text. `datasets` stores a text that reads as a number, such as 007, without quotes."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        with suppress(ValueError, RecursionError):
+            return JSON.decode(value)
+    elif pa.types.is_struct(kind):
+        return {field.name: _with_json_decoded(value[field.name], field.type) for field in kind}
+    elif pa.types.is_map(kind):
+        return {name: _with_json_decoded(item, kind.item_type) for name, item in value.items()}
+    elif isinstance(value, list):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def _leaf_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    """Those that `_flatten` gives."""
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _leaf_names(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
 
 
 def _flatten(table: pa.Table) -> pa.Table:

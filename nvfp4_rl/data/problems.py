@@ -4,18 +4,21 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nvfp4_rl.config.data import Source
-from nvfp4_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, fold
-from nvfp4_rl.data.rows import Reading, RowReader, meaning_of
+from nvfp4_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, fold, is_blank
+from nvfp4_rl.data.labels import meaning_of
+from nvfp4_rl.data.rows import Reading, RowReader
 from nvfp4_rl.data.sources import find_files
-from nvfp4_rl.data.tables import read_rows
+from nvfp4_rl.data.tables import is_spreadsheet, read_rows
 from nvfp4_rl.envs.math.labels import marked_result, spellings
 from nvfp4_rl.envs.problem import Problem, Prompt, as_messages
 from nvfp4_rl.errors import SettingError, UserError
 
+_FIRST_ROWS = 100
 _MAX_UNUSABLE_SHARE = 0.05  # beyond it, the columns are probably not what they seem
 
 logger = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ class _Found(NamedTuple):
 
 def load_problems(source: Source, reading: Reading, evaluating: bool = False) -> list[Problem]:
     """Return them in the order of first appearance. What is left out is counted in a warning."""
-    files = find_files(source, evaluating, read_card=not reading.as_version_1)
+    files = find_files(source, evaluating, read_card=reading.reads_cards)
     found = [each for path in files for each in _read_file(path, source, reading)]
     if not found:
         raise UserError(f"{source.path} has no rows.")
@@ -37,12 +40,23 @@ def load_problems(source: Source, reading: Reading, evaluating: bool = False) ->
     alike: dict[object, list[_Found]] = {}
     for each in found:
         problem = each.problem
-        key = digest(problem.row) if reading.whole_rows else (prompt_key(problem.prompt), digest(problem.tools))
+        shown = prompt_key(problem.prompt), digest([problem.tools, problem.template_kwargs])
+        key = digest(problem.row) if reading.whole_rows else shown
         alike.setdefault(key, []).append(each)
     if repeats := rows - len(alike):
         what = "row" if reading.whole_rows else "prompt"
         logger.warning(f"{source.path}: removed {repeats:,} of {rows:,} rows, which repeat an earlier {what}.")
     return _without_conflicts(list(alike.values()), source, reading)
+
+
+def check_columns(source: Source, reading: Reading, evaluating: bool) -> None:
+    """Raise what `load_problems` would about a local set's columns. If they are right, it reads only a few rows."""
+    path = find_files(source, evaluating, reading.reads_cards)[0]
+    try:
+        if first := [row.cells for row in islice(read_rows(path), _FIRST_ROWS)]:
+            reading.reader(Columns(first), source, reading)
+    except UserError:
+        _read_file(path, source, reading)  # later rows may have the column
 
 
 def prompt_key(prompt: Prompt) -> tuple[tuple[str, str, str], ...]:
@@ -63,11 +77,15 @@ def _read_file(path: Path, source: Source, reading: Reading) -> list[_Found]:
         if not rows:
             return []
         columns = Columns([row.cells for row in rows])
-        reader = RowReader(columns, source, reading)
+        reader = reading.reader(columns, source, reading, is_spreadsheet(path))
     except SettingError:
         raise
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
+    except MemoryError:
+        raise UserError(f"{path}: its rows do not fit into this process's memory.") from None
+    while rows and reader.is_total(rows[-1].cells):
+        logger.warning(f"{path}: left out {rows.pop().place}, which is a row of totals.")
     found = []
     faults = []
     for row in rows:
@@ -90,7 +108,7 @@ def _matters(column: str, source: Source, reading: Reading) -> bool:
     if reading.whole_rows or source.prompt_template:
         return True
     recognized = [name for group in PROMPT_NAMES + ANSWER_NAMES for name in group]
-    names = filter(None, [*recognized, "tools", source.prompt_column, source.answer_column])
+    names = filter(None, [*recognized, "tools", "chat_template_kwargs", source.prompt_column, source.answer_column])
     return any(f"{fold(column)}.".startswith(f"{fold(name)}.") for name in names)
 
 
@@ -111,13 +129,15 @@ def _warn_of_surprises(
         )
     elif reading.needs_answer and (blank := sum(problem.answer is None for problem in problems)):
         logger.warning(f"{path}: {blank:,} of {len(problems):,} rows have no answer, so the reward gets None.")
-    if reading.answers == "reduced":
-        changes = [(label, problem.answer) for problem in problems if (label := reader.respelled(problem)) is not None]
-        if changes:
-            logger.warning(
-                f"{path}: your function gets {len(changes):,} of {len(problems):,} labels respelled, such as "
-                f"{changes[0][1]!r:.60} for {changes[0][0]!r:.60}. Set data.raw_answers=true to get them as written."
-            )
+    if unread := [each.row["tools"] for each in problems if not (each.tools or _says_none(each.row.get("tools")))]:
+        logger.warning(
+            f"{path}: in {len(unread):,} of {len(problems):,} rows the model does not see 'tools', "
+            f"which is no list of JSON schemas: {unread[0]!r:.100}."
+        )
+
+
+def _says_none(cell: Any) -> bool:
+    return is_blank(cell) or cell in ("[]", "null")
 
 
 def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Reading) -> list[Problem]:
@@ -146,4 +166,4 @@ def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Read
 def _label_key(label: Any, reading: Reading) -> object:
     if reading.answers == "exact":
         return sorted(map(marked_result, spellings(label)))
-    return label if reading.answers == "written" else meaning_of(label)
+    return label if reading.answers == "written" and not reading.merges_spellings else meaning_of(label)

@@ -5,55 +5,40 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, Literal
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nvfp4_rl.config.data import Source
+from nvfp4_rl.data import labels
 from nvfp4_rl.data.columns import Columns, cells_of, is_blank
-from nvfp4_rl.data.text_tables import AmbiguousNumber
-from nvfp4_rl.envs.math.labels import marked_result, reduced, spellings
-from nvfp4_rl.envs.problem import Message, Problem, Tools, as_messages, message_from
+from nvfp4_rl.data.text_tables import Padded
+from nvfp4_rl.envs.problem import Message, Problem, Prompt, Tools, as_messages, message_from
 from nvfp4_rl.errors import SettingError, UserError
 
-_MAX_LABEL_WORDS = 8
 _CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
-_MISSING_VALUES = {"", "nan", "null", "n/a", "#n/a"}
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a set's reward wants of the data.
-
-    Attributes:
-        answers: `math` and `exact` need a label that they can use. `reduced` is a label's result, in one spelling.
-        whole_rows: rows that differ in any column are different problems. Otherwise the prompt decides.
-        columns: those that the reward asks for by name.
-        needs_answer: it is given the answer, so a lack of one is worth a warning.
-        as_version_1: the run began with format version 1, whose list of problems it must keep.
-    """
-
-    answers: Literal["math", "exact", "reduced", "written"] = "math"
-    whole_rows: bool = False
-    columns: Sequence[str] = ()
-    needs_answer: bool = True
-    as_version_1: bool = False
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean|count)( \(.*\))?\s*:?", re.IGNORECASE)
+_FIGURE = re.compile(r"[^a-zA-Z]*|=.*")
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's
+# What transformers would take for its own options, and a data file must not decide.
+_NO_VARIABLES = {"chat_template", "messages", "conversation", "tools", "tokenize", "continue_final_message"}
+_NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "return_dict"}
 
 
 class RowReader:
     """For the rows of one file. An error of `problem` is that row's alone."""
 
-    def __init__(self, columns: Columns, source: Source, reading: Reading) -> None:
+    def __init__(self, columns: Columns, source: Source, reading: "Reading", is_spreadsheet: bool = False) -> None:
         self._reading = reading
+        self._is_spreadsheet = is_spreadsheet
         self._template = _template_of(source)
         self.prompt_names = [] if self._template else columns.choose("prompt", source.prompt_column)
         self.answer_names = columns.choose("answer", source.answer_column)
         if not self.prompt_names and not self._template:
             ways = "Name it with data.prompt_column, or build it with data.prompt_template"
             raise UserError(f"no prompt column among {columns.listed()}. {ways}.")
-        if not self.answer_names and reading.answers in ("math", "exact"):
+        if not self.answer_names and reading.answers != "written":
             raise UserError(f"no answer column among {columns.listed()}. Name it with data.answer_column.")
         if shared := set(self.prompt_names) & set(self.answer_names):
             raise UserError(f"'{shared.pop()}' cannot be both data.prompt_column and data.answer_column.")
@@ -62,34 +47,119 @@ class RowReader:
 
     def problem(self, row: Mapping[str, Any]) -> Problem:
         cells = dict(cells_of(row))
-        prompt = _rendered(self._template, row) if self._template else self._prompt(cells)
-        return Problem(prompt, self._answer(cells), row, () if self._reading.as_version_1 else _tools(row.get("tools")))
+        prompt = self._rendered(self._template, row) if self._template else self._prompt(cells)
+        return Problem(prompt, self._answer(cells), row, self._tools(row), self._template_kwargs(row))
 
-    def respelled(self, problem: Problem) -> str | None:
-        """Return the label as written, if the problem's answer is another text."""
-        cells = dict(cells_of(problem.row))
-        label = next((_as_written(cells[name]) for name in self.answer_names if not is_blank(cells.get(name))), None)
-        return None if label == problem.answer else str(label)
+    def is_total(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row is a word such as "Total" and else only figures, as at the foot of a spreadsheet."""
+        words = [cell for cell in map(str, row.values()) if not _FIGURE.fullmatch(cell)]
+        return self._is_spreadsheet and len(words) == 1 and bool(_TOTAL.fullmatch(words[0]))
 
-    def _prompt(self, cells: Mapping[str, Any]) -> str | tuple[Message, ...]:
-        unsolved = [name for name in self.prompt_names if not _is_solved(cells.get(name))]
-        convert = _prompt if self._reading.as_version_1 else lambda value: _prompt(_messages_in(value))
-        return _agreed(
-            "prompt", unsolved or self.prompt_names, cells, convert, lambda prompt: tuple(as_messages(prompt))
-        )
+    def _prompt(self, cells: Mapping[str, Any]) -> Prompt:
+        names = [name for name in self.prompt_names if not _is_solved(cells.get(name))] or self.prompt_names
+        return _agreed("prompt", names, cells, self._as_prompt, _without_outer_space)
+
+    def _as_prompt(self, value: Any) -> Prompt:
+        if isinstance(value, str) and _CHAT_AS_TEXT.match(value):  # an export wrote a chat as JSON text
+            value = _from_json(value)
+        # Spaces around a CSV file's cell are usually padding. Around a text to complete, or code, they count.
+        if isinstance(value, Padded) and (self._reading.verbatim or "\n" in value.written):
+            return value.written
+        return as_prompt(value)
+
+    def _rendered(self, template: jinja2.Template, row: Mapping[str, Any]) -> str:
+        try:
+            prompt = template.render({"row": row, **row})
+        except Exception as error:  # a template can call any method of a cell
+            raise UserError(f"data.prompt_template fails: {error}. The columns are {', '.join(row)}.") from None
+        if not prompt.strip():
+            raise UserError("data.prompt_template gives an empty prompt.")
+        return prompt if self._reading.verbatim else prompt.strip()
 
     def _answer(self, cells: Mapping[str, Any]) -> Any:
-        reading = self._reading
-        may_be_absent = not self.answer_names or (reading.whole_rows and reading.answers in ("reduced", "written"))
+        may_be_absent = not self.answer_names or (self._reading.whole_rows and self._reading.answers == "written")
         if may_be_absent and all(is_blank(cells.get(name)) for name in self.answer_names):
             return None
-        convert = {"math": _math_label, "exact": _exact_label, "reduced": _reduced_label, "written": _as_written}
-        return _agreed("answer", self.answer_names, cells, convert[reading.answers], meaning_of)
+        return _agreed("answer", self.answer_names, cells, self._as_label, labels.meaning_of)
+
+    def _as_label(self, value: Any) -> Any:
+        is_math = self._reading.answers == "math"
+        if is_math or self._is_spreadsheet:
+            labels.check_no_spreadsheet_error(value)
+        if not is_math:
+            return self._plain_label(value)
+        labels.check_sign_is_clear(value)
+        return labels.math_label(value)
+
+    def _plain_label(self, value: Any) -> Any:
+        return labels.exact_label(value) if self._reading.answers == "exact" else labels.as_written(value)
+
+    def _tools(self, row: Mapping[str, Any]) -> Tools:
+        """A column of that name may hold anything, and only schemas count."""
+        cell = _from_json(row.get("tools"))
+        listed = cell.get("tools", [cell]) if isinstance(cell, dict) else cell
+        schemas = [_without_nulls(_from_json(tool)) for tool in tool_schemas(listed)]
+        if not all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in schemas):
+            return ()
+        return tuple(map(_as_function, schemas))
+
+    def _template_kwargs(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        if is_blank(cell := row.get("chat_template_kwargs")):
+            return {}
+        if not isinstance(variables := _without_nulls(_from_json(cell)), dict):
+            raise UserError(f"'chat_template_kwargs' must be an object, not {cell!r:.60}.")
+        if options := sorted(variables.keys() & _NO_VARIABLES):
+            raise UserError(f"'chat_template_kwargs' has '{options[0]}', which is no variable of a template.")
+        return variables
 
 
-def meaning_of(label: Any) -> tuple[str, ...]:
-    """Equal for labels that state the same result."""
-    return tuple(sorted("".join(reduced(text).split()) for text in spellings(label)))
+@dataclass(frozen=True)
+class Reading:
+    """What a set's reward and model want of the data.
+
+    Attributes:
+        answers: `math` and `exact` need a label that they can use. Other functions take it as `written`.
+        whole_rows: rows that differ in any column are different problems. Otherwise the prompt decides.
+        columns: those that the reward asks for by name.
+        needs_answer: it is given the answer, so a lack of one is worth a warning.
+        verbatim: the model goes on from a prompt's last character, with no chat template between.
+        reader, reads_cards, merges_spellings: what earlier releases did otherwise.
+    """
+
+    answers: Literal["math", "exact", "written"] = "math"
+    whole_rows: bool = False
+    columns: Sequence[str] = ()
+    needs_answer: bool = True
+    verbatim: bool = False
+    reader: type[RowReader] = RowReader
+    reads_cards: bool = True
+    merges_spellings: bool = False
+
+
+def as_prompt(value: Any) -> Prompt:
+    if labels.is_scalar(value):
+        return str(value)
+    if not isinstance(value, list):
+        raise UserError(f"must be text or a list of messages, not {value!r:.60}.")
+    messages = tuple(message_from(_without_nulls(item)) for item in value)
+    if messages[-1].role == "assistant":
+        raise UserError("ends with the assistant's reply, which would give the answer away.")
+    if not messages[-1].content.strip():
+        raise UserError("ends with an empty message.")
+    return messages
+
+
+def tool_schemas(cell: Any) -> list[Any]:
+    """Return the items of a list, which may be written as JSON."""
+    items = _from_json(cell)
+    return _without_nulls(items) if isinstance(items, list) else []
+
+
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    if "function" in tool:
+        return tool
+    function = {"parameters" if name in _SCHEMA_KEYS else name: value for name, value in tool.items()}
+    return {"type": "function", "function": function}
 
 
 def _agreed(
@@ -110,6 +180,10 @@ def _agreed(
     return values[0]
 
 
+def _without_outer_space(prompt: Prompt) -> list[Message]:
+    return [Message(message.role, message.content.strip()) for message in as_messages(prompt)]
+
+
 def _is_solved(value: Any) -> bool:
     return (
         isinstance(value, list)
@@ -119,25 +193,11 @@ def _is_solved(value: Any) -> bool:
     )
 
 
-def _messages_in(value: Any) -> Any:
-    """An export may have written a chat as JSON text."""
-    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+def _from_json(value: Any) -> Any:
+    if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
-
-
-def _prompt(value: Any) -> str | tuple[Message, ...]:
-    if _is_scalar(value):
-        return str(value).strip()
-    if not isinstance(value, list):
-        raise UserError(f"must be text or a list of messages, not {value!r:.60}.")
-    messages = tuple(message_from(_without_nulls(item)) for item in value)
-    if messages[-1].role == "assistant":
-        raise UserError("ends with the assistant's reply, which would give the answer away.")
-    if not messages[-1].content.strip():
-        raise UserError("ends with an empty message.")
-    return messages
 
 
 def _template_of(source: Source) -> jinja2.Template | None:
@@ -156,82 +216,6 @@ def _template_of(source: Source) -> jinja2.Template | None:
 def _shown(value: Any) -> Any:
     """An empty cell must not appear as the word None."""
     return "" if value is None else value
-
-
-def _rendered(template: jinja2.Template, row: Mapping[str, Any]) -> str:
-    try:
-        prompt = template.render({"row": row, **row}).strip()
-    except Exception as error:  # a template can call any method of a cell
-        raise UserError(f"data.prompt_template fails: {error}. The columns are {', '.join(row)}.") from None
-    if not prompt:
-        raise UserError("data.prompt_template gives an empty prompt.")
-    return prompt
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int | float | Decimal) and not isinstance(value, bool)
-
-
-def _as_written(value: Any) -> Any:
-    return str(value) if _is_scalar(value) else value
-
-
-def _exact_label(value: Any) -> str | list[str]:
-    items = value if isinstance(value, list) else [value]
-    if not all(map(_is_scalar, items)):
-        raise UserError(f"must be a number, a text or a list of those, not {value!r:.60}.")
-    texts = [str(item) for item in items]
-    return texts if len(texts) > 1 else texts[0]
-
-
-def _math_label(value: Any) -> str | list[str]:
-    label = _exact_label(value)
-    if isinstance(value, list) and not all(isinstance(item, str) for item in value) and len(value) > 1:
-        raise UserError(f"is {value!r:.60}, which may be one tuple or several answers. Write it or them as text.")
-    _check_stated(value, spellings(label))
-    if any(map(_is_worked_text, spellings(label))):
-        raise UserError(
-            f"is worked text with no '#### ' or \\boxed{{}} result: {label!r:.60}. "
-            "Name the column of final answers with data.answer_column."
-        )
-    return label
-
-
-def _reduced_label(value: Any) -> Any:
-    """What has no result to be reduced to stays as it is."""
-    single = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if not _is_scalar(single) or _is_worked_text(str(single)):
-        return _as_written(value)
-    _check_stated(single, [str(single)])
-    return reduced(str(single))
-
-
-def _check_stated(value: Any, texts: Sequence[str]) -> None:
-    if isinstance(value, AmbiguousNumber):
-        raise UserError(
-            f"is '{value}', and in a file with semicolons that comma may be a decimal point. "
-            "Write numbers as 1234.5 and lists as '1, 2'."
-        )
-    if all(marked_result(text).casefold() in _MISSING_VALUES for text in texts):
-        raise UserError("is missing or empty.")
-
-
-def _is_worked_text(label: str) -> bool:
-    return len(re.findall(r"(?<![\\{\w])[^\W\d_]{2,}", marked_result(label))) > _MAX_LABEL_WORDS
-
-
-def _tools(cell: Any) -> Tools:
-    """A column of that name may hold anything, and only schemas count."""
-    if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    if not isinstance(cell, list) or not all(
-        isinstance(t, dict) and t.keys() & {"function", "parameters"} for t in cell
-    ):
-        return ()
-    return tuple(
-        tool if "function" in tool else {"type": "function", "function": tool} for tool in _without_nulls(cell)
-    )
 
 
 def _without_nulls(value: Any) -> Any:

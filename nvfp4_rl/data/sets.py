@@ -1,8 +1,9 @@
 """One source of a recipe, loaded: its problems as the model will see them, and how they are scored."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from nvfp4_rl.config.data import Data, Source
@@ -12,7 +13,7 @@ from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.data.rows import Reading
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.scoring import Habits, Scoring
-from nvfp4_rl.envs.workers.nursery import survey
+from nvfp4_rl.envs.workers.nursery import Survey, survey
 from nvfp4_rl.errors import SettingError, UserError
 
 logger = logging.getLogger(__name__)
@@ -49,22 +50,32 @@ def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ..
     return tuple(dict.fromkeys(scorings))
 
 
-def habits_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, Habits]:
+def survey_of(data: Data, eval_kwargs: Mapping[str, Any]) -> Survey:
     """The first call imports the functions in another process, and checks their signatures."""
-    return survey(scorings_of(data, eval_kwargs)).habits
+    return survey(scorings_of(data, eval_kwargs), data.timeout)
 
 
-def reading_for(scoring: Scoring, habits: Habits, raw_answers: bool, as_version_1: bool) -> Reading:
-    if as_version_1:
-        return Reading("reduced", as_version_1=True)
-    answers: Literal["math", "exact", "reduced", "written"] = "written"
+def habits_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, Habits]:
+    return survey_of(data, eval_kwargs).habits
+
+
+def reading_for(scoring: Scoring, habits: Habits, chat_template: bool) -> Reading:
+    answers: Literal["math", "exact", "written"] = "written"
     if "math" in dict(scoring.rewards):
         answers = "math"
     elif "exact" in dict(scoring.rewards):
         answers = "exact"
-    elif habits.reduces_answer and not raw_answers and not scoring.is_shipped:
-        answers = "reduced"
-    return Reading(answers, habits.reads_row, habits.columns, habits.needs_answer)
+    return Reading(answers, habits.reads_row, habits.columns, habits.needs_answer, verbatim=not chat_template)
+
+
+def local_sets(data: Data, eval_kwargs: Mapping[str, Any]) -> Iterator[tuple[Source, Reading, bool]]:
+    """Yield each file or folder of problems, how a new run reads it, and whether it is for evaluation."""
+    habits = habits_of(data, eval_kwargs)
+    for evaluating, sources in ((False, data.training_sets()), (True, data.evaluation_sets())):
+        for source in sources.values():
+            if Path(source.path).is_absolute():
+                scoring = scoring_of(source, eval_kwargs if evaluating else {})
+                yield source, reading_for(scoring, habits[scoring], data.chat_template), evaluating
 
 
 def read_source(source: Source, reading: Reading, evaluating: bool) -> list[Problem]:
@@ -92,10 +103,13 @@ def that_fit(problems: Sequence[Problem], source: Source, chat: Chat, max_tokens
     if any(problem.tools for problem in problems) and not chat.shows_tools:
         logger.warning(f"{source.path} has tools, which the model will not see: no chat template shows them.")
         problems = [replace(problem, tools=()) for problem in problems]
+    if any(problem.template_kwargs for problem in problems) and not chat.template:
+        logger.warning(f"{source.path} has chat_template_kwargs, which have no effect with data.chat_template=false.")
     fitting = []
     for problem in problems:
         try:
-            tokens = chat.opening(with_system_prompt(problem.prompt, source.system_prompt), problem.tools)
+            prompt = with_system_prompt(problem.prompt, source.system_prompt)
+            tokens = chat.opening(prompt, problem.tools, problem.template_kwargs, limit=max_tokens)
         except UserError as error:
             raise SettingError(source.key("path"), f"{error} The prompt is {problem.prompt!r:.200}.") from None
         if len(tokens) <= max_tokens:

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from nvfp4_rl.data.text_tables import csv_records, json_records, lines_of
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.text import decoded
+from nvfp4_rl.text import decoded_chunks
 
 _TEXT_READERS = {".jsonl": json_records, ".ndjson": json_records, ".json": json_records}
 _TEXT_READERS |= {".csv": csv_records, ".tsv": csv_records}
 SUFFIXES = (".parquet", *_TEXT_READERS)
+
+_CHUNK_BYTES = 1 << 20
+_MAX_EXPANSION = 300  # of a gzipped file, beyond its first bytes
+_ALWAYS_READ_BYTES = 64 << 20
 
 
 class Row(NamedTuple):
@@ -30,6 +34,10 @@ def format_of(path: PurePath) -> str | None:
     return next((suffix for suffix in _TEXT_READERS if name.removesuffix(".gz").endswith(suffix)), None)
 
 
+def is_spreadsheet(path: PurePath) -> bool:
+    return format_of(path) in (".csv", ".tsv")
+
+
 def read_rows(path: Path, matters: Callable[[str], bool] | None = None) -> Iterator[Row]:
     """Errors do not name the file. Rows that agree in every column that `matters` may come as one, with a count."""
     suffix = format_of(path)
@@ -41,12 +49,20 @@ def read_rows(path: Path, matters: Callable[[str], bool] | None = None) -> Itera
         with _opened(path) as file:
             yield from (Row(*row) for row in parquet.rows(file, matters))
     else:
-        yield from (Row(*record) for record in _TEXT_READERS[suffix](lines_of(read_text(path))))
+        yield from (Row(*record) for record in _TEXT_READERS[suffix](lines_of(decoded_chunks(_chunks(path)))))
 
 
 def read_text(path: Path) -> str:
+    return "".join(decoded_chunks(_chunks(path)))
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
     with _opened(path) as file:
-        return decoded(file.read())
+        while chunk := file.read(_CHUNK_BYTES):
+            packed = getattr(file, "fileobj", file)
+            if file.tell() > max(_MAX_EXPANSION * packed.tell(), _ALWAYS_READ_BYTES):
+                raise UserError(f"it unpacks to over {_MAX_EXPANSION} times its size, which no data set does.")
+            yield chunk
 
 
 @contextmanager

@@ -41,8 +41,8 @@ class Template:
         self._today = today
         self._roles: dict[_Shape, list[str]] = {}
 
-    def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        """Return the text that asks for the next reply."""
+    def render(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        """Return the text that asks for the next reply. `variables` replace the run's own."""
         if tools and not self.shows_tools:
             raise UserError("the model's chat template has no place for tools. Describe them in the prompt.")
         shape = tuple((message.role, "tool_calls" in message.extra) for message in messages)
@@ -51,7 +51,7 @@ class Template:
         conversation = [
             _as_dict(message) | {"role": role} for message, role in zip(messages, self._roles[shape], strict=True)
         ]
-        return self._apply(conversation, tools)
+        return self._apply(conversation, tools, variables)
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -100,8 +100,10 @@ class Template:
                 roles = ", ".join(role for role, _ in shape)
                 raise UserError(f"the model's chat template would drop {what} of the {role} in a chat of {roles}.")
 
-    def _apply(self, conversation: Sequence[Mapping[str, Any]], tools: Tools = ()) -> str:
-        options = {"add_generation_prompt": True, "tokenize": False, **self._kwargs}
+    def _apply(
+        self, conversation: Sequence[Mapping[str, Any]], tools: Tools = (), variables: Mapping[str, Any] | None = None
+    ) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False, **self._kwargs, **(variables or {})}
         if tools:
             options["tools"] = [dict(tool) for tool in tools]
         try:

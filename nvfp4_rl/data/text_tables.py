@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import io
 import json
 import logging
 import re
@@ -20,15 +21,22 @@ logger = logging.getLogger(__name__)
 type Record = tuple[str, dict[str, Any]]  # A place such as "line 3", and the fields found there.
 
 _HEADER_SEARCH_LINES = 20
+_MAX_LINE_CHARACTERS = 400 << 20  # a row may hold a program's tests, and a JSON document may be one line
+_MAX_BLANK_LINES = 100_000  # in a row
 _MAX_NESTING = 100  # deeper values would overflow the stack on their way to a reward
 _VISIBLE = re.compile(r"\S")
-_LINE = re.compile(r"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)")
 _NESTED_CELL = re.compile(r"""\[?\s*\{\s*(["'])\w+\1\s*:""")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.\s]*,\d+")
 
 
 class AmbiguousNumber(str):
     """A cell such as 1,250 in a file with semicolons, where the comma may be a decimal point."""
+
+
+class Padded(str):
+    """A CSV file's cell without the white space around it, which `written` has."""
+
+    written: str
 
 
 class _WrittenFloat(float):
@@ -40,10 +48,32 @@ class _WrittenFloat(float):
         return self.text
 
 
-def lines_of(text: str) -> Iterator[str]:
+def lines_of(chunks: Iterable[str]) -> Iterator[str]:
     """Each ends in a newline, whatever the file has. Joined files have a byte-order mark at each seam."""
-    for line in _LINE.finditer(text):
-        yield line[1].removeprefix("\ufeff") + "\n"
+    blanks = 0
+    for number, line in enumerate(_split(chunks), 1):
+        blanks = 0 if line.strip() else blanks + 1
+        if blanks > _MAX_BLANK_LINES:
+            raise UserError(f"the {_MAX_BLANK_LINES:,} lines before line {number} are all blank.")
+        yield line.removeprefix("\ufeff") + "\n"
+
+
+def _split(chunks: Iterable[str]) -> Iterator[str]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    unfinished: list[str] = []
+    done = 0
+    for chunk in chunks:
+        *lines, rest = newlines.decode(chunk).split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished = []
+        yield from lines
+        done += len(lines)
+        unfinished.append(rest)
+        if sum(map(len, unfinished)) > _MAX_LINE_CHARACTERS:
+            problem = f"line {done + 1} has over {_MAX_LINE_CHARACTERS >> 20} MiB"
+            raise UserError(f"{problem}. Write one row a line, as JSON Lines does, or use Parquet.")
+    yield from filter(None, ["".join(unfinished)])
 
 
 def json_records(lines: Iterator[str]) -> Iterator[Record]:
@@ -73,7 +103,7 @@ def _json_values(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", previous_start, start.start())
         previous_start = start.start()
         try:
-            value, end = _JSON.raw_decode(text, start.start())
+            value, end = JSON.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             place = f"line {first_line + error.lineno - 1}, column {error.colno}"
             raise UserError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')}.") from error
@@ -99,7 +129,7 @@ def _float(text: str) -> float:
     return written
 
 
-_JSON = json.JSONDecoder(parse_float=_float, object_pairs_hook=_unique_keys)
+JSON = json.JSONDecoder(parse_float=_float, object_pairs_hook=_unique_keys)
 
 
 def _refuse_repeated_names(names: Iterable[str]) -> None:
@@ -187,11 +217,19 @@ def _csv_rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tu
     start = skipped + 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := list(map(_stripped, row))):
                 yield f"line {start}", cells
             start = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"line {start} is not valid CSV: {error}. Check its double quotes.") from error
+
+
+def _stripped(text: str) -> str:
+    if text == text.strip():
+        return text
+    cell = Padded(text.strip())
+    cell.written = text
+    return cell
 
 
 def _cell(text: str, delimiter: str, place: str) -> Any:
@@ -200,7 +238,7 @@ def _cell(text: str, delimiter: str, place: str) -> Any:
         return AmbiguousNumber(text)
     if not (_NESTED_CELL.match(text) and text.endswith(("]", "}"))):
         return text
-    for parse in (_JSON.decode, ast.literal_eval):
+    for parse in (JSON.decode, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     raise UserError(f"{place} has a cell that looks like JSON but is not: {text!r:.60}.")

@@ -1,8 +1,10 @@
 """How each framework calls a reward. A function's parameter names tell which one it was written for."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +22,9 @@ class Response:
     text: str
     without_special_tokens: str  # which is what verl and TRL pass
     tokens: list[int]
+    truncated: bool = False
+    prompt: str = ""  # as the model saw it. Only a reward that `reads_prompt` gets this and its tokens
+    prompt_tokens: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Reward:
     signature = "(response, answer)"
     batched = False
     reads_row = True
+    reads_prompt = False
     needs_answer = False
-    reduces_answer = False
 
     def __init__(self, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
         self._function = function
@@ -51,9 +56,10 @@ class Reward:
             raise UserError(f"it is called with {self.signature}: {error}.") from None
 
     @property
-    def _required(self) -> set[str]:
+    def required(self) -> tuple[str, ...]:
+        """The names of the parameters that have no default."""
         named = (p for p in self._parameters.values() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return {p.name for p in named if p.default is p.empty}
+        return tuple(p.name for p in named if p.default is p.empty)
 
     @property
     def columns(self) -> list[str]:
@@ -68,7 +74,7 @@ class Reward:
     def _check(self) -> None:
         further = list(self._parameters.values())[2:]
         self.reads_row = "row" not in self._kwargs and any(p.name == "row" and p.default is p.empty for p in further)
-        self.needs_answer = self.reduces_answer = not self.reads_row
+        self.needs_answer = not self.reads_row
         self._signature.bind(None, None, **self._own_keywords({}))
 
     def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
@@ -85,48 +91,77 @@ class Reward:
 class VerlReward(Reward):
     signature = "verl's (data_source, solution_str, ground_truth, extra_info)"
     needs_answer = True
+    _OFFERED = ("data_source", "solution_str", "ground_truth", "extra_info")
 
     def _check(self) -> None:
-        # Such a function has always been one of ours too, and has had the reduced answer.
-        self.reduces_answer = (
-            next(iter(self._parameters)) == "solution_str" and not {"data_source", "extra_info"} & self._required
-        )
-        self._signature.bind(
-            **self._accepted(dict.fromkeys(["data_source", "solution_str", "ground_truth", "extra_info"]))
-        )
+        self._signature.bind(**self._accepted(dict.fromkeys(self._OFFERED)))
 
     def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
-        row = problem.row
-        reward_model = row.get("reward_model")
-        extra_info = row.get("extra_info") or {}
-        if isinstance(extra_info, Mapping):
-            extra_info = {**extra_info, "num_turns": 2, "rollout_reward_scores": {}}  # verl counts the prompt as one
-        offered = {
-            "data_source": row.get("data_source", occasion.source),
-            "solution_str": response.without_special_tokens,
-            "ground_truth": (reward_model if isinstance(reward_model, Mapping) else {}).get(
-                "ground_truth", problem.answer
-            ),
-            "extra_info": extra_info,
-        }
-        return self._function(**self._accepted(offered))
+        arguments = _verl_arguments(problem, response, occasion)
+        return self._function(**self._accepted(dict(zip(self._OFFERED, arguments, strict=True))))
+
+
+class VerlBatchReward(VerlReward):
+    signature = "verl's (data_sources, solution_strs, ground_truths, extra_infos)"
+    batched = True
+    _OFFERED = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+
+    def scores(
+        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
+    ) -> list[Score]:
+        columns = map(list, zip(*(_verl_arguments(problem, each, occasion) for each in responses), strict=True))
+        returned = self._function(**self._accepted(dict(zip(self._OFFERED, columns, strict=True))))
+        return _batch_scores(finish(returned), len(responses))
+
+
+def _verl_arguments(problem: Problem, response: Response, occasion: Occasion) -> tuple[Any, str, Any, Any]:
+    row = problem.row
+    reward_model = row.get("reward_model")
+    label = (reward_model if isinstance(reward_model, Mapping) else {}).get("ground_truth", problem.answer)
+    extra_info = row.get("extra_info") or {}
+    if isinstance(extra_info, Mapping):
+        extra_info = {**extra_info, "num_turns": 2, "rollout_reward_scores": {}}  # verl counts the prompt as one
+    return row.get("data_source", occasion.source), response.without_special_tokens, label, extra_info
 
 
 class SlimeReward(Reward):
     signature = "slime's (args, sample)"
+    reads_prompt = True
 
     def _check(self) -> None:
         self._signature.bind(None, None)
 
     def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
-        sample = SimpleNamespace(
-            prompt=_plain_prompt(problem),
-            response=response.text,
-            response_length=len(response.tokens),
-            label=problem.row.get("label", problem.answer),
-            metadata=problem.row.get("metadata") or {},
-        )
-        return self._function(SimpleNamespace(**self._kwargs), sample)
+        return self._function(SimpleNamespace(**self._kwargs), _slime_sample(problem, response))
+
+
+class SlimeBatchReward(SlimeReward):
+    signature = "slime's (args, samples)"
+    batched = True
+
+    def scores(
+        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
+    ) -> list[Score]:
+        samples = [_slime_sample(problem, response) for response in responses]
+        return _batch_scores(finish(self._function(SimpleNamespace(**self._kwargs), samples)), len(responses))
+
+
+class _SlimeSample(SimpleNamespace):
+    Status = StrEnum("Status", "PENDING COMPLETED TRUNCATED ABORTED FAILED")
+
+
+def _slime_sample(problem: Problem, response: Response) -> Any:
+    """Return one of slime's own class if the reward has imported that, since its examples insist on it."""
+    kind: Any = getattr(sys.modules.get("slime.utils.types"), "Sample", _SlimeSample)
+    return kind(
+        prompt=response.prompt,
+        tokens=[*response.prompt_tokens, *response.tokens],
+        response=response.text,
+        response_length=len(response.tokens),
+        status=kind.Status.TRUNCATED if response.truncated else kind.Status.COMPLETED,
+        label=problem.row.get("label", problem.answer),
+        metadata=problem.row.get("metadata") or {},
+    )
 
 
 class TrlReward(Reward):
@@ -138,7 +173,7 @@ class TrlReward(Reward):
 
     @property
     def columns(self) -> list[str]:
-        return sorted(self._required - {*self._OFFERED, *self._kwargs})
+        return sorted(set(self.required) - {*self._OFFERED, *self._kwargs})
 
     def scores(
         self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
@@ -162,13 +197,8 @@ class TrlReward(Reward):
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(value),
         }
         returned = finish(self._function(**self._accepted(offered | given)))
-        if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
-            raise UserError(
-                f"a batched function must return a reward for each of {count} completions, not {returned!r:.200}."
-            )
         scores: list[Score] = []
-        for index, value in enumerate(returned):
-            score, fields = (None, {}) if value is None else score_and_fields(value)
+        for index, (score, fields) in enumerate(_batch_scores(returned, count)):
             logged = {name: values[index] for name, values in extras.items()}
             logged |= {name: fmean(values) for name, values in metrics.items()}
             scores.append((score, fields | plain_fields(logged)))
@@ -178,18 +208,27 @@ class TrlReward(Reward):
         self._signature.bind(**self._accepted(dict.fromkeys([*self._OFFERED, *self.columns])))
 
 
+def _batch_scores(returned: Any, count: int) -> list[Score]:
+    if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
+        problem = f"a batched function must return a reward for each of {count} completions"
+        raise UserError(f"{problem}, not {returned!r:.200}.")
+    return [(None, {}) if value is None else score_and_fields(value) for value in returned]
+
+
 def reward_for(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Reward:
     parameters = inspect.signature(function).parameters
     takes_all = _takes_any_keyword(parameters)
-    # `f(solution_str, ground_truth)` alone is no function that verl could call, and has always been ours.
+    # `f(solution_str, ground_truth)` alone is no function that verl could call, so it is one of ours.
     if "solution_str" in parameters and (takes_all or parameters.keys() & {"data_source", "extra_info"}):
         return VerlReward(function, kwargs)
+    if "solution_strs" in parameters:
+        return VerlBatchReward(function, kwargs)
     if parameters.keys() & {"completions", "completion_ids"}:
         return TrlReward(function, kwargs)
     if list(parameters)[:2] == ["args", "sample"]:
         return SlimeReward(function, kwargs)
     if list(parameters)[:2] == ["args", "samples"]:
-        raise UserError("slime's batched form is not supported. Name the function that scores one sample.")
+        return SlimeBatchReward(function, kwargs)
     return Reward(function, kwargs)
 
 
@@ -210,8 +249,4 @@ def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
 
 
 def _plain_prompt(problem: Problem) -> str | list[dict[str, Any]]:
-    """A text keeps the white space around it, which the model does not see: it may be the start of a program."""
-    if not isinstance(problem.prompt, str):
-        return [message.as_dict() for message in problem.prompt]
-    written = problem.row.get("prompt")
-    return written if isinstance(written, str) and written.strip() == problem.prompt else problem.prompt
+    return problem.prompt if isinstance(problem.prompt, str) else [message.as_dict() for message in problem.prompt]

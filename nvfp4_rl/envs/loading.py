@@ -1,8 +1,10 @@
 """From a name in a recipe to a user's function."""
 
+import hashlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -24,6 +26,27 @@ def load_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
     if not callable(function := getattr(module, attribute, None)):
         raise UserError(f"{source} has no function '{attribute}'.{did_you_mean(attribute, dir(module))}")
     return function
+
+
+def code_fingerprint(names: Iterable[str]) -> str:
+    """Hash the files of these loaded functions, and the neighbours that they imported. Libraries do not count."""
+    sources = [name.rpartition(":")[0] for name in names if ":" in name]
+    files = {_file_of(_import_file(Path(each)) if each.endswith(".py") else import_module(each)) for each in sources}
+    own = set(filter(None, files))
+    libraries = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parent.parent)
+    imported = set(filter(None, map(_file_of, list(sys.modules.values()))))
+    homes = [file.parent for file in own]
+    own |= {file for file in imported if _is_under(file, homes) and not _is_under(file, libraries)}
+    return hashlib.sha256(b"".join(sorted(hashlib.sha256(file.read_bytes()).digest() for file in own))).hexdigest()
+
+
+def _file_of(module: Any) -> Path | None:
+    name = inspect.getattr_static(module, "__file__", None)  # a lazy module would import all that it has
+    return Path(name) if isinstance(name, str) and Path(name).is_file() else None
+
+
+def _is_under(file: Path, folders: Iterable[Path]) -> bool:
+    return any(map(file.is_relative_to, folders))
 
 
 @cache

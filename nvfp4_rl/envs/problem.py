@@ -32,12 +32,14 @@ class Problem:
         answer: the label, or None. A number comes as the text that the file has, and a list or a mapping as it is.
         row: all columns of the data set, untouched.
         tools: the schemas in the row's `tools` column.
+        template_kwargs: the variables in its `chat_template_kwargs` column.
     """
 
     prompt: Prompt
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     tools: Tools = field(default=(), repr=False, compare=False)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from nvfp4_rl.envs.conventions import Finish, Occasion, Response, keywords_for, 
 from nvfp4_rl.envs.environments import AsyncPlay, Game, GeneratorPlay, Play
 from nvfp4_rl.envs.loading import load_function
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.envs.results import Fields, Result
+from nvfp4_rl.envs.results import Fields, Result, Unscored
 from nvfp4_rl.errors import Key, UserError, blaming
 
 _REWARDS = {
@@ -23,8 +22,6 @@ _REWARDS = {
     "checksum": "nvfp4_rl.envs.rewards:checksum_reward",
 }
 _ENVIRONMENTS = {"nim": "nvfp4_rl.envs.nim:play", "calculator": "nvfp4_rl.envs.calculator:play"}
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,10 +34,18 @@ class Scoring:
     key: Key = field(default=("data", "reward"), compare=False)
 
     @property
+    def functions(self) -> list[str]:
+        return [self.environment] if self.environment else [name for name, _ in self.rewards]
+
+    @property
+    def names(self) -> list[str]:
+        """The rewards' own, as they are logged."""
+        names = [name.rpartition(":")[2] for name, _ in self.rewards]
+        return names if len(set(names)) == len(names) else [f"{name}_{n}" for n, name in enumerate(names, 1)]
+
+    @property
     def is_shipped(self) -> bool:
-        if self.environment:
-            return self.environment in _ENVIRONMENTS
-        return all(name in _REWARDS for name, _ in self.rewards)
+        return all(name in (_ENVIRONMENTS if self.environment else _REWARDS) for name in self.functions)
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,11 @@ class Habits:
     """What the functions' signatures say about the data and the calls that they want."""
 
     reads_row: bool
-    reduces_answer: bool  # unless `data.raw_answers` is set
     needs_answer: bool
     batched: bool = False
+    reads_prompt: bool = False
     columns: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()  # the first function's parameters that have no default
 
 
 class Rewards:
@@ -61,22 +67,19 @@ class Rewards:
         if unknown := [name for name in scoring.kwargs if not any(name in own for own in keywords)]:
             raise UserError(f"environment_kwargs has '{unknown[0]}', which is no parameter of it.")
         rewards = [reward_for(function, own) for function, own in zip(functions, keywords, strict=True)]
-        names = [name.rpartition(":")[2] for name, _ in scoring.rewards]
-        if len(set(names)) < len(names):
-            names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
-        self._terms = list(zip(names, rewards, (weight for _, weight in scoring.rewards), strict=True))
-        self._has_warned = False
+        self._terms = list(zip(scoring.names, rewards, (weight for _, weight in scoring.rewards), strict=True))
         self.habits = Habits(
             reads_row=any(reward.reads_row for reward in rewards),
-            reduces_answer=len(rewards) == 1 and rewards[0].reduces_answer,
             needs_answer=any(reward.needs_answer for reward in rewards),
             batched=any(reward.batched for reward in rewards),
             columns=tuple(column for reward in rewards for column in reward.columns),
+            reads_prompt=any(reward.reads_prompt for reward in rewards),
+            required=rewards[0].required,
         )
 
     def score(
         self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
-    ) -> list[Result]:
+    ) -> list[Result | Unscored]:
         terms: list[list[float]] = [[] for _ in responses]
         logged: list[Fields] = [{} for _ in responses]
         for name, reward, weight in self._terms:
@@ -87,12 +90,8 @@ class Rewards:
                     terms[index].append(weight * score)
                     if len(self._terms) > 1:
                         logged[index][name] = score
-        if not all(terms) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                f"Every reward function returned None for {problem.prompt!r:.200}. As in TRL, that scores 0."
-            )
-        return [Result({"policy": float(sum(each))}, fields) for each, fields in zip(terms, logged, strict=True)]
+        scored = zip(terms, logged, strict=True)
+        return [Result({"policy": float(sum(each))}, fields) if each else Unscored() for each, fields in scored]
 
 
 class Environment:
@@ -105,7 +104,7 @@ class Environment:
             second = "episode" if self._is_async else "rng"
             raise UserError(f"it is called with (problem, {second}, **environment_kwargs): {error}.") from None
         self._function = partial(function, **kwargs)
-        self.habits = Habits(reads_row=True, reduces_answer=not self._is_async, needs_answer=not self._is_async)
+        self.habits = Habits(reads_row=True, needs_answer=not self._is_async)
 
     def begin(self, problem: Problem, rng: Random, loop: asyncio.AbstractEventLoop) -> Play:
         if self._is_async:

@@ -122,7 +122,7 @@ def build_dealer(recipe: Recipe, chat: Chat, samplers: int) -> Dealer:
         if habits[origin.scoring].batched:
             return assignment.samples
         prompt = with_system_prompt(assignment.problem.prompt, origin.system_prompt)
-        tokens = len(chat.opening(prompt, assignment.problem.tools))
+        tokens = len(chat.opening(prompt, assignment.problem.tools, assignment.problem.template_kwargs))
         return sharing_a_prompt(recipe, assignment.samples, tokens)
 
     return Dealer(samplers, together)

@@ -1,18 +1,52 @@
 """All that can be found wrong before anything large is downloaded or started."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.saved import latest_of_any_stage
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.data.sets import habits_of
+from nvfp4_rl.data.problems import check_columns
+from nvfp4_rl.data.sets import habits_of, local_sets
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
+from nvfp4_rl.jobs.resuming import resumable
 
 logger = logging.getLogger(__name__)
+
+
+def check_without_a_model(recipe: Recipe, training: bool) -> None:
+    """Find the common mistakes in a second, before torch and transformers are imported."""
+    check_settings(recipe)
+    saved = latest_of_any_stage(Path(recipe.output_dir))
+    if training and recipe.parallel.expert != "auto":  # which the model decides
+        resumable(recipe)
+    if not (training or saved or recipe.model.path):
+        raise no_weights(recipe)
+    if saved is None:  # a run has read its data before, perhaps as an earlier release did
+        with _quietly():
+            for source, reading, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs):
+                check_columns(source, reading, evaluating)
+
+
+def no_weights(recipe: Recipe) -> UserError:
+    return recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The job reads the data again, and warns then."""
+    readers = logging.getLogger("nvfp4_rl.data")
+    readers.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        readers.setLevel(logging.NOTSET)
 
 
 def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
@@ -136,6 +170,8 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
+    if algorithm.ratio == "sequence" and algorithm.mini_batches * algorithm.epochs == 1:
+        logger.warning("algorithm.ratio=sequence has no effect with one update a step. Raise algorithm.mini_batches.")
     if algorithm.overlong_tokens > rollout.max_tokens:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
@@ -194,9 +230,17 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
         lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
     for key, length in lengths.items():
         if length > spec.max_positions:
-            raise recipe.error(
-                key, f"sequences reach {length} tokens, and the model has {spec.max_positions} positions."
-            )
+            problem = f"sequences reach {length} tokens, and the model has {spec.max_positions} positions."
+            raise recipe.error(key, problem + _how_to_extend(spec, length))
     if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.ffn.expert_size)):
         raise recipe.error("lora.rank", f"is more than {narrowest}, the rank of an expert's whole matrix.")
     precision_plans(recipe, spec)
+
+
+def _how_to_extend(spec: ModelSpec, length: int) -> str:
+    if spec.rope.scaled_frequencies:
+        return ""
+    # Qwen3's configs add 8,192 positions for a prompt to the 32,768 that it was trained on.
+    trained = 32768 if spec.family.startswith("qwen3") and spec.max_positions == 40960 else spec.max_positions
+    yarn = f"rope_type: yarn, factor: {-(-length // trained)}, original_max_position_embeddings: {trained}"
+    return f" YaRN extends it: 'model.config.rope_scaling={{{yarn}, rope_theta: {spec.rope.theta:.0f}}}'"

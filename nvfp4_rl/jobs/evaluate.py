@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,15 @@ from nvfp4_rl.jobs.assembly import (
     freeze,
 )
 from nvfp4_rl.jobs.calibration import settle_input_profiles
+from nvfp4_rl.jobs.checks import no_weights
+from nvfp4_rl.jobs.comparability import check_held_out, count_trained
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
-from nvfp4_rl.jobs.planning import Plans, precision_plans
-from nvfp4_rl.jobs.resuming import changes, check_same_model
+from nvfp4_rl.jobs.planning import Plans, precision_plans, recipe_of
+from nvfp4_rl.jobs.resuming import changes, check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
 from nvfp4_rl.rollout.placement import ColocatedSamplers
-from nvfp4_rl.rollout.summaries import eval_metrics
+from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses
 from nvfp4_rl.rollout.weight_updates import load_weights
 
@@ -44,7 +47,13 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         weights = weights_to_measure(recipe, spec, saved)
         chat = load_chat(recipe, spec)
-        task = task_to_measure(recipe, chat, saved)
+        run = saved or _run_on_this_data(recipe, weights)
+        task = task_to_measure(recipe, chat, run)
+        if saved:
+            check_content(saved, recipe, {"model.tokenizer": chat.fingerprint})
+        if run:
+            check_held_out(run, recipe, task)
+        trained = count_trained(run, recipe, task) if run and recipe.data.eval_path else 0
         plans = precision_plans(recipe, spec)
         sampler = build_sampler(recipe, spec, plans.sampler, world)
         runner = build_runner(recipe, sampler, chat)
@@ -60,7 +69,10 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
                 del policy  # the sampler has all that it needs
             buffer = build_buffer(recipe, task, samplers)
             by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
-        result = {"weights": str(weights)} | eval_metrics(by_set)
+        check_names_a_figure(recipe.eval.correct, by_set)
+        result = {"weights": str(weights)} | eval_metrics(by_set, recipe.eval.correct)
+        if trained:
+            result["trained_problems"] = trained
         responses = saved_responses(by_set, chat, world) if recipe.eval.save_responses else []
         if recipe.eval.save_responses and world.rank == 0:
             file = Path(recipe.output_dir, RESPONSES, f"eval-{datetime.now():%Y%m%d-%H%M%S}.jsonl")
@@ -83,10 +95,20 @@ def _policy(
     return freeze(policy)
 
 
+def _run_on_this_data(recipe: Recipe, weights: Path) -> Saved | None:
+    """Return the checkpoint that `model.path` belongs to, if RL trained it on this recipe's `data.path`."""
+    saved = Saved.that_holds(weights)
+    if saved is None or "rollouts" not in saved.state:
+        return None
+    then, now = ([source.path for source in each.data.training_sets().values()] for each in (recipe_of(saved), recipe))
+    return saved if then == now else None
+
+
 def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     """With `data.eval_path`, only its sets are measured, even if the run holds out others."""
-    as_version_1 = bool(saved and saved.state.get("beginning", {}).get("as_version_1"))
-    return load_task(recipe.data, recipe.eval, chat, Beginning(recipe.data.eval_path is None, as_version_1))
+    beginning = Beginning(**saved.state["beginning"]) if saved else Beginning(holds_out=False)
+    beginning = replace(beginning, holds_out=beginning.holds_out or recipe.data.eval_path is None)
+    return load_task(recipe.data, recipe.eval, chat, beginning, trains=False)
 
 
 def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Path:
@@ -104,6 +126,6 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> 
         pretrained = Path(recipe.output_dir, "pretrained")
         weights = pretrained if pretrained.exists() and not spec.quantized_as else model_folder(recipe)
     if weights is None:
-        raise recipe.error("output_dir", f"{recipe.output_dir} has no checkpoint, and there is no model.path.")
+        raise no_weights(recipe)
     logger.info(f"Measuring {weights}")
     return weights

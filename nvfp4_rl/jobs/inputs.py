@@ -1,6 +1,7 @@
 """Fetching what a job reads. A launcher calls this too, so that a queued job finds everything in the hub's cache."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
 
 def fingerprints(task: Task, chat: Chat) -> dict[str, str]:
     """Of the inputs that must stay as they are for the whole run, by their keys."""
-    return {"model.tokenizer": chat.fingerprint, "data.path": task.fingerprint}
+    return {"model.tokenizer": chat.fingerprint, "data.path": task.fingerprints.training}
 
 
 def check_unchanged(saved: Saved, recipe: Recipe, spec: ModelSpec, task: Task, chat: Chat) -> None:
@@ -133,16 +134,18 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
     generations = [_generation_config(recipe, each) for each in ("model.tokenizer", "model.path")]
     for ids in (tokenizer.eos_token_id, *(each.get("eos_token_id") for each in (spec.config, *generations))):
         stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
-    return Chat(
+    chat = Chat(
         tokenizer,
         frozenset(stop_tokens),
         template=recipe.data.chat_template,
         template_kwargs=recipe.data.chat_template_kwargs,
         generation_config=generations[0] | generations[1],
         stop_strings=recipe.rollout.stop_strings,
+        stop_in_thoughts=recipe.rollout.stop_in_thoughts,
         today=recipe.data.date,
         files=files,
     )
+    return chat if chat.end_of_turn is None else replace(chat, stop_tokens=chat.stop_tokens | {chat.end_of_turn})
 
 
 def _generation_config(recipe: Recipe, key: str) -> dict[str, Any]:

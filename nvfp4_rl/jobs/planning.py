@@ -6,9 +6,9 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
+from nvfp4_rl.checkpoint.saved import Saved, latest, latest_of_any_stage, latest_pretraining
 from nvfp4_rl.config.load import stored_recipe
-from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS
+from nvfp4_rl.config.migrations import DEFAULTS_OF_VERSION_2, FORMAT_VERSION, IMPLIED_CONFIG_KEYS
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
@@ -55,6 +55,24 @@ def expert_ranks(recipe: Recipe, spec: ModelSpec) -> int:
     if recipe.parallel.expert != "auto":
         return recipe.parallel.expert
     return gcd(spec.ffn.experts, recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
+
+
+def with_earlier_runs(recipe: Recipe) -> Recipe:
+    """Find the weights of a run that `model` names, and keep the defaults that the run in `output_dir` began with."""
+    settings: dict[str, Any] = {}
+    for key in ("model.path", "model.tokenizer"):
+        if (path := Path(recipe.value(key) or "")).is_absolute() and (saved := _checkpoint_at(path)):
+            settings[key] = str(saved.weights)
+    stages = [latest_pretraining(Path(recipe.output_dir)), latest(Path(recipe.output_dir, "checkpoints"))]
+    if any(saved and saved.state["beginning"].get("version", FORMAT_VERSION) <= 2 for saved in stages):
+        settings |= {key: value for key, value in DEFAULTS_OF_VERSION_2.items() if not recipe.sets(key)}
+    return recipe.replaced(settings)
+
+
+def _checkpoint_at(path: Path) -> Saved | None:
+    if (path / "state.json").exists() and (path / "weights").is_dir():
+        return Saved.read(path)
+    return None if (path / "config.json").exists() else latest_of_any_stage(path) or latest(path)
 
 
 def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:

@@ -43,14 +43,14 @@ def pretrained(recipe: Recipe, spec: ModelSpec, chat: Chat, world: World, stop: 
     result = Path(recipe.output_dir, "pretrained")
     begun = latest_pretraining(Path(recipe.output_dir))
     beginning = begun.state.get("beginning", {}) if begun else {}
-    corpus = load_corpus(recipe.pretrain, recipe.seed, chat, beginning.get("as_version_1", False))
+    corpus = load_corpus(recipe.pretrain, recipe.seed, chat, beginning.get("version") == 1)
     saved = _resumable(begun, recipe, spec, corpus)
     if saved and saved.folder == result:
         return result
 
     trainer = _build_trainer(recipe, spec, world, saved.weights if saved else model_folder(recipe))
     header = {
-        "recipe": recipe.model_dump(mode="json"),
+        "recipe": recipe.masked(),
         "inputs": {"pretrain.data": corpus.fingerprint},
         "beginning": beginning,
     }
@@ -110,11 +110,12 @@ def _train(recipe: Recipe, trainer: Trainer, corpus: Corpus, checkpoints: Checkp
             trainer.seed_rounding(recipe.seed, step)
             batch = _batch(corpus, step, settings.batch_size, trainer.model.blueprint.spec.vocabulary)
             metrics = trainer.step(batch, _cross_entropy, lr_scale(settings.optimizer, step, settings.steps))
+            if step < settings.steps:  # the last one is the stage's result
+                checkpoints.completed(step)
             journal.add(step, metrics)
             track("pretrain", step, metrics)
             progress.show(step, {"loss": metrics["loss"], "grad norm": metrics["grad_norm"]})
-            if step < settings.steps:
-                checkpoints.completed(step)
+            checkpoints.save_if_due()
 
 
 def _batch(corpus: Corpus, step: int, size: int, vocabulary: int) -> list[Sample]:

@@ -30,11 +30,12 @@ def record_settings(recipe: Recipe, spec: ModelSpec) -> None:
     file = recipe_file(folder, recipe.files)
     if is_among(file, recipe.files):
         return
-    text = yaml_text.dump(recipe.model_dump(mode="json"))
+    values = recipe.model_dump(mode="json")
+    text = yaml_text.dump(values)
     if file.exists() and file.read_bytes() != text.encode():
-        keep_superseded(file)
-    write_whole(file, text)
+        keep_superseded(file).chmod(0o600)
+    write_whole(file, text, private=values != recipe.masked())  # it keeps its secrets, so that it can be run
 
 
 def track_metrics(recipe: Recipe, stage: str, done: int, writer: bool) -> AbstractContextManager[Track]:
-    return tracking(Path(recipe.output_dir), recipe.logging, recipe.model_dump(mode="json"), stage, done, writer)
+    return tracking(Path(recipe.output_dir), recipe.logging, recipe.masked(), stage, done, writer)

@@ -19,7 +19,7 @@ _PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretra
 _INCIDENTAL = (
     "output_dir",
     "steps",
-    "checkpoint.",
+    "checkpoint.reset_optimizer",
     "logging.",
     "pretrain.checkpoint_every",
     "launch.executor",
@@ -47,6 +47,8 @@ def resumable(recipe: Recipe) -> Saved | None:
         raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
     finished = saved.step >= recipe.steps
     for key, change in changes(saved, recipe).items():
+        if key.startswith("checkpoint."):
+            continue
         if finished or (key.startswith(_BINDING) and not key.startswith("data.eval_")):
             raise recipe.error(
                 key,
@@ -63,8 +65,8 @@ def changes(saved: Saved, recipe: Recipe) -> dict[str, str]:
     stored = recipe_of(saved)
     # Another revision is judged by its content.
     incidental = (*_INCIDENTAL, *revision_keys(stored).values(), *revision_keys(recipe).values())
-    then = flatten(stored.model_dump(mode="json"))
-    now = flatten(recipe.model_dump(mode="json"))
+    then = flatten(stored.masked())
+    now = flatten(recipe.masked())
     differing = (key for key in then | now if then.get(key) != now.get(key) and not key.startswith(incidental))
     return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
 

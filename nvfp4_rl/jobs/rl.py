@@ -30,6 +30,7 @@ from nvfp4_rl.jobs.assembly import (
     retention,
 )
 from nvfp4_rl.jobs.calibration import settle_input_profiles
+from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, load_chat, model_folder, task_of
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.jobs.pretrain import pretrained
@@ -124,8 +125,9 @@ def _reinforce(
     trainer = learner.trainer
     world = trainer.passes.world
     folder = Path(recipe.output_dir)
-    inputs = fingerprints(task, chat) | _announced_inputs(task, chat, saved)
-    header = {"recipe": recipe.model_dump(mode="json"), "inputs": inputs, "beginning": asdict(task.beginning)}
+    inputs = fingerprints(task, chat) | changeable_inputs(recipe, task, chat) | own_rows(task)
+    is_measured_as_before = saved and not announce_new_conditions(saved, recipe, task, chat)
+    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.beginning)}
     if recipe.lora.rank:
         header["base"] = checked_base(trainer.model, world, saved)
     elif learner.reference:
@@ -151,31 +153,21 @@ def _reinforce(
         track_metrics(recipe, "rl", checkpoints.step, world.rank == 0) as track,
         checkpoints.saving_on_stop(),
     ):
-        log = RunLog(folder, checkpoints.step, recipe.steps, world.rank == 0, track, recipe.rollout.exact)
+        exact = recipe.rollout.exact
+        log = RunLog(
+            folder, checkpoints.step, recipe.steps, world.rank == 0, track, exact, conditions(recipe, task, chat)
+        )
+        if is_measured_as_before:
+            log.adopt_evaluations()
         kl_every = recipe.logging.quantization_kl_every
         dist.barrier()
         Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval, kl_every).run()
-    accuracies = {step: figures["accuracy"] for step, figures in log.evaluations.items()}
-    first = min(accuracies)
-    last = max(accuracies)
-    before = f"{accuracies[first]:.3f} " + (f"at step {first}" if first else "before RL")
-    logger.info(f"Held-out accuracy: {before}, {accuracies[last]:.3f} after {last} steps. See {folder}")
+    log.conclude()
+    figure = recipe.checkpoint.keep_best
     if checkpoints.best.step:
-        logger.info(
-            f"The best checkpoint by {recipe.checkpoint.keep_best} is {checkpoints.folder(checkpoints.best.step)}"
-        )
-
-
-def _announced_inputs(task: Task, chat: Chat, saved: Saved | None) -> dict[str, str]:
-    """Return the fingerprints of inputs that may change during a run, and say which ones have."""
-    inputs = {f"{name} held-out problems".strip(): now for name, now in task.held_out_fingerprints.items()}
-    inputs["end tokens"] = str(sorted(chat.stop_tokens))
-    for name, now in inputs.items():
-        if saved and has_changed(saved, name, now):
-            logger.warning(
-                f"The {name} have changed: evaluations after step {saved.step} do not compare with earlier ones."
-            )
-    return inputs
+        logger.info(f"The best checkpoint by {figure} is {checkpoints.folder(checkpoints.best.step)}")
+    elif checkpoints.best.step == 0:
+        logger.info(f"No step has a higher {figure} than the model before RL.")
 
 
 def _checked_fingerprint(reference: LanguageModel, world: World, saved: Saved | None) -> str:
@@ -201,5 +193,6 @@ def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[st
     logger.info(f"Model: {total:,} parameters, {formats}; {trained} trained with {trainer.optimizer_name}")
     ranks = f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
     logger.info(f"{recipe.algorithm.name.upper()} on {task.summary}; {ranks}")
-    if (recipe.eval.top_k or recipe.eval.top_p) and not recipe.eval.temperature:
+    is_greedy = not recipe.eval.temperature and all(each.samples == 1 for each in task.held_out)
+    if (recipe.eval.top_k or recipe.eval.top_p) and is_greedy:
         logger.warning("eval.top_k and eval.top_p have no effect while eval.temperature is 0.")

@@ -38,8 +38,10 @@ def _rewards(runs: Sequence[Run], window: int) -> Charts:
 
 def _evaluation(runs: Sequence[Run]) -> Charts:
     figures = {"accuracy": "accuracy", "length": "response_length", "truncated share": "truncated_share"}
+    if not all("accuracy" in record for run in runs for record in run.evaluations):
+        figures = {"reward": "reward"} | figures
     keys = {f"Held-out {title}": key for title, key in figures.items()}
-    for name in _names((run.evaluations for run in runs), "accuracy"):
+    for name in _names((run.evaluations for run in runs), "problems"):
         keys |= {f"{name}: {title}": f"{key}/{name}" for title, key in figures.items()}
     return {title: [Line(series(run.evaluations, key)) for run in runs] for title, key in keys.items()}
 

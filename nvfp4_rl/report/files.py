@@ -5,9 +5,11 @@ from itertools import count
 from pathlib import Path
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a run after a crash, finds the old file or the new one."""
+def write_whole(path: Path, text: str, private: bool = False) -> None:
+    """A reader, or a run after a crash, finds the old file or the new one. Only its owner can read a `private` one."""
     partial = path.with_name(f"{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    partial.touch(0o600 if private else 0o666)
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +13,7 @@ import jinja2
 from nvfp4_rl.precision.table import COLUMNS, module_rows
 from nvfp4_rl.report.charts import color
 from nvfp4_rl.report.figures import chart_sections
-from nvfp4_rl.report.run_log import Record, named
+from nvfp4_rl.report.run_log import Record, conditions_of, named
 from nvfp4_rl.report.runs import Run, series
 
 _RECENT_STEPS = 10
@@ -38,12 +39,12 @@ def render(folders: Sequence[Path]) -> str:
 
 def _summary(run: Run) -> dict[str, str]:
     rewards = [reward for _, reward in series(run.steps[-_RECENT_STEPS:], "reward")]
-    accuracies = [f"{record['accuracy']:.3f}" for record in _first_and_last(run.evaluations)]
     gaps = [gap for _, gap in series(run.steps, "logprob_gap_max")]
     return {
         "Steps": f"{len(run.steps)} of {run.settings.get('steps')}",
         f"Reward, last {_RECENT_STEPS} steps": f"{fmean(rewards):.3f}" if rewards else "",
-        "Held-out accuracy": " → ".join(accuracies),
+        "Held-out accuracy": _change(run.evaluations, "accuracy"),
+        "Held-out reward": _change(run.evaluations, "reward"),
         "Largest gap": f"{max(gaps):.3g}" if gaps else "",
         "Spikes": str(len(run.spikes)),
     }
@@ -52,21 +53,27 @@ def _summary(run: Run) -> dict[str, str]:
 def _sets(run: Run) -> list[list[str]]:
     """Return a row for each named set: its first and latest accuracy, and its other figures in the latest."""
     rows = []
-    for name in named(run.evaluations[-1], "accuracy") if run.evaluations else ():
-        records = _first_and_last([record for record in run.evaluations if f"accuracy/{name}" in record])
-        latest = {key.removesuffix(f"/{name}"): value for key, value in records[-1].items() if key.endswith(f"/{name}")}
-        most = max(int(key.removeprefix("pass@")) for key in latest if key.startswith("pass@"))
+    for name in named(run.evaluations[-1], "problems") if run.evaluations else ():
+        ending = f"/{name}"
+        latest = {key.removesuffix(ending): each for key, each in run.evaluations[-1].items() if key.endswith(ending)}
+        sizes = [int(found[1]) for key in latest if (found := re.fullmatch(r"pass@(\d+)", key))]
         rows.append(
             [
                 name,
                 str(latest["problems"]),
-                " → ".join(f"{record[f'accuracy/{name}']:.3f}" for record in records),
-                f"{latest[f'pass@{most}']:.3f} at {most}",
+                _change(run.evaluations, f"accuracy/{name}"),
+                f"{latest[f'pass@{max(sizes)}']:.3f} at {max(sizes)}" if sizes else "",
                 f"{latest['response_length']:,.0f}",
                 f"{latest['truncated_share']:.0%}",
             ]
         )
     return rows
+
+
+def _change(evaluations: list[Record], figure: str) -> str:
+    """From the first evaluation that compares with the latest, to the latest."""
+    alike = [each for each in evaluations if conditions_of(each) == conditions_of(evaluations[-1]) and figure in each]
+    return " → ".join(f"{record[figure]:.3f}" for record in _first_and_last(alike))
 
 
 def _differences(runs: list[Run]) -> dict[str, list[str]]:

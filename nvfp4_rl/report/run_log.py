@@ -4,12 +4,12 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.checkpoint.run_folder import RESPONSES
+from nvfp4_rl.checkpoint.run_folder import RESPONSES, check_still_held
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.files import keep_superseded, write_whole
 from nvfp4_rl.report.trackers import Track
@@ -35,6 +35,7 @@ def read_records(path: Path) -> list[Record]:
 
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
+    check_still_held()
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         keep_superseded(path)
@@ -46,6 +47,17 @@ def named(record: Record, figure: str) -> dict[str, Any]:
     return {key.removeprefix(f"{figure}/"): value for key, value in record.items() if key.startswith(f"{figure}/")}
 
 
+def conditions_of(evaluation: Mapping[str, Any]) -> object:
+    """Equal for evaluations that compare. Those of format versions 1 and 2 have only their counts to go by."""
+    counts = frozenset((key, count) for key, count in evaluation.items() if key.startswith("problems"))
+    return evaluation.get("conditions", counts)
+
+
+def headline(evaluation: Record, name: str = "") -> str:
+    """Return the figure to show of an evaluation, or of one of its sets: the accuracy if there is one."""
+    return "accuracy" if f"accuracy/{name}".removesuffix("/") in evaluation else "reward"
+
+
 class Journal:
     """One JSON Lines file. Opening it sets aside the records of steps after `done`, which will be run again."""
 
@@ -54,14 +66,18 @@ class Journal:
         self._writer = writer
         records = read_records(path)
         self.earlier = [record for record in records if record["step"] <= done]
-        if not writer:
-            return
-        if len(self.earlier) < len(records):
+        if writer and len(self.earlier) < len(records):
             logger.warning(f"{path.name} has steps that no checkpoint holds. They stay in {keep_superseded(path)}")
-        write_whole(path, "".join(map(_line, self.earlier)))
+        self.rewrite()
+
+    def rewrite(self) -> None:
+        """Store `earlier`."""
+        if self._writer:
+            write_whole(self._path, "".join(map(_line, self.earlier)))
 
     def add(self, step: int, record: Record) -> None:
         if self._writer:
+            check_still_held()
             with self._path.open("a") as file:
                 file.write(_line({"step": step} | record))
 
@@ -91,7 +107,12 @@ class Progress:
 class RunLog:
     """The RL stage's. Every rank has one, and one of them is the `writer`."""
 
-    def __init__(self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool) -> None:
+    def __init__(
+        self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool, conditions: str = ""
+    ) -> None:
+        """`conditions` is a fingerprint of the evaluation's problems, rewards and settings."""
+        self._conditions = conditions
+        self._unchecked_steps = 0
         self._folder = folder
         self._writer = writer
         self._exact = exact
@@ -103,6 +124,14 @@ class RunLog:
         self._progress = Progress("rl", done, steps)
         self._track = track
         self._uniform_steps = 0
+
+    def adopt_evaluations(self) -> None:
+        """Give the present conditions to the latest evaluations of an earlier format version, which recorded none."""
+        latest = [conditions_of(record) for record in self._evaluations.earlier[-1:]]
+        for record in self._evaluations.earlier:
+            if conditions_of(record) in latest:
+                record.setdefault("conditions", self._conditions)
+        self._evaluations.rewrite()
 
     def step(self, step: int, metrics: Record, episodes: list[Record]) -> None:
         self._metrics.add(step, metrics)
@@ -116,6 +145,13 @@ class RunLog:
                 "in a log-probability, and rollout.exact promises 0. Suspect a faulty GPU, or other versions of torch "
                 "and Triton than those in constraints.txt. recipes/self_check.yaml shows it in a minute."
             )
+        if self._exact and not metrics["logprob_gap_tokens"]:
+            self._unchecked_steps += 1
+            if self._unchecked_steps.bit_count() == 1:  # ever more seldom
+                logger.warning(
+                    f"Exactness went unchecked in step {step}, and in {self._unchecked_steps} steps so far: "
+                    "all tokens of the first mini-batch were sampled with older weights."
+                )
         self._uniform_steps = self._uniform_steps + 1 if metrics["uniform_share"] == 1 else 0
         if self._uniform_steps and (step == 1 or self._uniform_steps == _UNIFORM_STEPS):
             logger.warning(
@@ -124,13 +160,29 @@ class RunLog:
             )
 
     def evaluation(self, step: int, metrics: Record, episodes: list[Record]) -> None:
+        metrics = metrics | {"conditions": self._conditions}
         self._evaluations.add(step, metrics)
         self._track("eval", step, metrics)
         self._add_episodes(step, episodes)
         self.evaluations[step] = metrics
-        logger.info(f"Held-out accuracy at step {step}: {metrics['accuracy']:.3f} on {metrics['problems']} problems")
-        for name, accuracy in named(metrics, "accuracy").items():
-            logger.info(f"  {name}: {accuracy:.3f} on {metrics[f'problems/{name}']} problems")
+        figure = headline(metrics)
+        logger.info(f"Held-out {figure} at step {step}: {metrics[figure]:.3f} on {metrics['problems']} problems")
+        for name, problems in named(metrics, "problems").items():
+            figure = headline(metrics, name)
+            label = "" if figure == "accuracy" else "reward "
+            logger.info(f"  {name}: {label}{metrics[f'{figure}/{name}']:.3f} on {problems} problems")
+        if len(self.evaluations) == 1 and headline(metrics) == "reward":
+            logger.info("There is no accuracy, since nothing says which responses are right. See eval.correct.")
+
+    def conclude(self) -> None:
+        """Compare the last evaluation with the first that had the same conditions."""
+        last = max(self.evaluations)
+        latest = self.evaluations[last]
+        first = min(step for step, each in self.evaluations.items() if conditions_of(each) == conditions_of(latest))
+        figure = "accuracy" if headline(self.evaluations[first]) == headline(latest) == "accuracy" else "reward"
+        before = f"{self.evaluations[first][figure]:.3f} " + (f"at step {first}, " if first else "before RL, ")
+        change = f"{before if first < last or not last else ''}{latest[figure]:.3f} after {last} steps"
+        logger.info(f"Held-out {figure}: {change}. See {self._folder}")
 
     def responses(self, step: int, records: Iterable[Record]) -> None:
         if self._writer:

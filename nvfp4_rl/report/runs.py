@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from nvfp4_rl.checkpoint.run_folder import recorded_recipe
+from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.run_log import Record, read_records
@@ -27,7 +28,7 @@ class Run:
         if not recorded_recipe(folder).is_file():
             raise UserError(f"{folder} has no recipe.yaml. Give the output_dir of a run.")
         try:
-            settings = flatten(yaml.safe_load(recorded_recipe(folder).read_text(encoding="utf-8")))
+            settings = flatten(masked(yaml.safe_load(recorded_recipe(folder).read_text(encoding="utf-8"))))
             precision = json.loads((folder / "precision.json").read_text())
         except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
             raise UserError(f"{folder}: recipe.yaml or precision.json cannot be read: {error}") from None

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from nvfp4_rl.config.recipe import Logging
+from nvfp4_rl.text import well_formed
 
 Track = Callable[[str, int, dict[str, Any]], None]  # section, step, metrics
 _Send = Callable[[int, dict[str, float]], None]
@@ -25,8 +26,9 @@ def tracking(
             senders.append(stack.enter_context(_wandb(folder, settings.wandb_project, config, stage)))
 
         def track(section: str, step: int, metrics: dict[str, Any]) -> None:
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             for send in senders:
-                send(step, {f"{section}/{k}": float(v) for k, v in metrics.items() if isinstance(v, int | float)})
+                send(step, {well_formed(f"{section}/{name}"): float(value) for name, value in numbers.items()})
 
         yield track
 

@@ -91,13 +91,19 @@ class GroupBuffer:
         self._prefilled = 0
         return [self._finished.pop(number) for number in chosen], counts
 
-    def evaluate(self, sets: Sequence[HeldOutSet], temperature: float, step: int) -> dict[str, list[Group]]:
-        """Play problems that are not trained on, with the same seeds every time. Return the groups of each set."""
-        assignments = [
-            Assignment(number, problem, each.samples, temperature, self._seed, True, each.origin, step)
-            for each in sets
-            for number, problem in enumerate(each.problems)
-        ]
+    def evaluate(self, sets: Sequence[HeldOutSet], temperature: float | None, step: int) -> dict[str, list[Group]]:
+        """Play problems that are not trained on, with the same seeds every time. Return the groups of each set.
+
+        Without a `temperature`, a lone sample is greedy and several are drawn as in training.
+        """
+        assignments = []
+        for each in sets:
+            usual = self._rollout.temperature if each.samples > 1 else 0.0
+            own = usual if temperature is None else temperature
+            assignments += [
+                Assignment(number, problem, each.samples, own, self._seed, True, each.origin, step)
+                for number, problem in enumerate(each.problems)
+            ]
         self.samplers.start(assignments)
         groups: list[Group] = []
         while len(groups) < len(assignments):

@@ -5,6 +5,7 @@ Rewards and environments run in workers. An episode's seeds are its own, so the 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -14,7 +15,7 @@ from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.conventions import Occasion, Response
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Reply, Tools
-from nvfp4_rl.envs.results import Result
+from nvfp4_rl.envs.results import Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
@@ -43,6 +44,7 @@ class _Episode:
     seats: dict[str, Trajectory] = field(default_factory=dict)
     tools: dict[str, Tools] = field(default_factory=dict)  # by seat
     turn: Turn = field(default_factory=lambda: Turn(""))  # the one that waits for its reply
+    thought: str = ""  # the tag that its prompt leaves open
     tool_calls: int = 0
     turns_without_room: int = 0
     response: Response | None = None  # for a reward
@@ -135,24 +137,30 @@ class EpisodeRunner:
                     self._fail(episode, answer.cause)
             case _:
                 for episode, result in zip(episodes, answer, strict=True):
-                    self._reward(episode, result)
+                    if isinstance(result, Unscored):
+                        self._fail(episode, result.cause, is_fatal=False)
+                    else:
+                        self._reward(episode, result)
 
     def _take_turn(self, episode: _Episode, turn: Turn) -> None:
         """A seat that has no room left gives empty replies."""
         limit = self._rules[episode.assignment.evaluating].max_length
+        variables = episode.assignment.problem.template_kwargs
         episode.turn = turn
         if seat := episode.seats.get(turn.seat):
             if turn.tools and list(turn.tools) != list(episode.tools[turn.seat]):
                 raise UserError(f"seat '{turn.seat}' has other tools than in its first turn, which fixes them.")
-            prompt = seat.tokens + self._chat.continuation(turn.prompt, seat.tokens[-1])
+            prompt = seat.tokens + self._chat.continuation(turn.prompt, seat.tokens[-1], variables, limit)
+            episode.thought = self._chat.opened_thought(turn.prompt, variables=variables, is_later=True)
         else:
             system_prompt = None if episode.seats else episode.assignment.origin.system_prompt
-            prompt = self._chat.opening(with_system_prompt(turn.prompt, system_prompt), turn.tools)
+            messages = with_system_prompt(turn.prompt, system_prompt)
+            prompt = self._chat.opening(messages, turn.tools, variables, limit)
             if not 0 < len(prompt) < limit:
+                found = f"{len(prompt)} tokens{' or more' if prompt else ''}"
                 allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"
-                raise UserError(
-                    f"the first turn of seat '{turn.seat}' has {len(prompt)} tokens; it may have {allowed}."
-                )
+                raise UserError(f"the first turn of seat '{turn.seat}' has {found}; it may have {allowed}.")
+            episode.thought = self._chat.opened_thought(messages, turn.tools, variables)
             seat = Trajectory(turn.seat, opened=not episode.seats, sample=episode.sample)
             episode.seats[turn.seat] = seat
             episode.tools[turn.seat] = turn.tools
@@ -174,7 +182,7 @@ class EpisodeRunner:
             max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
             temperature=episode.assignment.temperature,
             stop_tokens=chat.stop_tokens,
-            stop_rule=chat.has_stop_string if chat.stop_strings else None,
+            stop_rule=partial(chat.has_stop_string, thought=episode.thought) if chat.stop_strings else None,
             narrowing=rules.narrowing,
         )
         [completion] = self.sampler.submit(request)
@@ -183,17 +191,22 @@ class EpisodeRunner:
     def _take_completion(self, episode: _Episode, completion: Completion) -> None:
         seat = episode.seats[episode.turn.seat]
         seat.add(completion)
-        text = self._chat.reply_to(episode.turn.prompt, completion.response)
+        text = self._chat.reply(completion.response, episode.thought)
         if episode.assignment.evaluating:
             seat.replies.append(text)
         if episode.has_environment:
             self._resume(episode, text, truncated=not completion.stopped)
             return
-        plain = self._chat.reply(completion.response, special_tokens=False)
-        episode.response = Response(text, plain, completion.response)
         assignment = episode.assignment
         scoring = assignment.origin.scoring
-        together = episode.peers if self._workers.habits(scoring).batched else [episode]
+        habits = self._workers.habits(scoring)
+        plain = self._chat.reply(completion.response, episode.thought, special_tokens=False)
+        episode.response = Response(text, plain, completion.response, truncated=not completion.stopped)
+        if habits.reads_prompt:
+            prompt = list(completion.request.prompt)
+            rendered = self._chat.tokenizer.decode(prompt, skip_special_tokens=False)
+            episode.response = replace(episode.response, prompt=rendered, prompt_tokens=prompt)
+        together = episode.peers if habits.batched else [episode]
         responses = [each.response for each in together if each.response]
         if len(responses) == len(together):
             occasion = Occasion(assignment.origin.name, assignment.step, self._steps)
@@ -217,10 +230,10 @@ class EpisodeRunner:
             seat.fields = result.fields
         self._finish(episode)
 
-    def _fail(self, episode: _Episode, cause: str) -> None:
+    def _fail(self, episode: _Episode, cause: str, is_fatal: bool = True) -> None:
         problem = episode.assignment.problem
         episode.failure = f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{cause}"
-        if not self._skip_failures:
+        if is_fatal and not self._skip_failures:
             raise UserError(episode.failure)
         self._finish(episode)
 

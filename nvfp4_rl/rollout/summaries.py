@@ -6,9 +6,12 @@ from math import comb
 from statistics import fmean
 from typing import Any
 
+from nvfp4_rl.errors import SettingError, did_you_mean
+from nvfp4_rl.rollout.correctness import IsRight, by_outcome, correctness
 from nvfp4_rl.rollout.episodes import Group, Trajectory
 
 _COUNTS = ("problems", "failed_episodes")
+_MOST_SOURCES = 64  # a column with more tells rows apart, and not benchmarks
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
@@ -27,15 +30,30 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     }
 
 
-def eval_metrics(by_set: Mapping[str, Sequence[Group]]) -> dict[str, Any]:
-    """Each named set has its figures as `FIGURE/NAME`. The plain ones are the means over sets, or the counts' sums."""
-    figures = {name: _set_metrics(groups) for name, groups in by_set.items()}
+def eval_metrics(by_set: Mapping[str, Sequence[Group]], correct: str | None = None) -> dict[str, Any]:
+    """Each named set has its figures as `FIGURE/NAME`, and so has each `data_source` of a set with several.
+
+    The plain figures are the means over sets, or the counts' sums. `correct` is the key `eval.correct`.
+    """
+    figures = {name: _set_metrics(groups, correct) for name, groups in by_set.items()}
     metrics = {}
     for key in next(iter(figures.values())):
         values = [own[key] for own in figures.values() if key in own]
         if len(values) == len(figures):
             metrics[key] = sum(values) if key in _COUNTS else fmean(values)
+    for name, groups in by_set.items():
+        for source, part in _by_source(groups).items():
+            figures[f"{name}/{source}" if name else source] = _set_metrics(part, correct)
     return metrics | {f"{key}/{name}": value for name, own in figures.items() if name for key, value in own.items()}
+
+
+def check_names_a_figure(correct: str | None, by_set: Mapping[str, Sequence[Group]]) -> None:
+    groups = [group for groups in by_set.values() for group in groups]
+    names = {"reward", *(name for group in groups for name in group.assignment.origin.scoring.names)}
+    names |= {name for group in groups for trajectory in group.trajectories for name in trajectory.fields}
+    if correct and correct not in names:
+        known = f"The rewards' functions and fields are {', '.join(sorted(names))}."
+        raise SettingError("eval.correct", f"there is no '{correct}'. {known}{did_you_mean(correct, names)}")
 
 
 def pass_at(k: int, total: int, correct: int) -> float:
@@ -43,12 +61,24 @@ def pass_at(k: int, total: int, correct: int) -> float:
     return 1 - comb(total - correct, k) / comb(total, k)
 
 
-def _set_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+def _by_source(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """verl's files hold several benchmarks, which this column tells apart."""
+    parts = defaultdict(list)
+    for group in groups:
+        if source := group.assignment.problem.row.get("data_source"):
+            parts[str(source)].append(group)
+    scored = {source: part for source, part in parts.items() if any(group.trajectories for group in part)}
+    return scored if 1 < len(parts) <= _MOST_SOURCES else {}
+
+
+def _set_metrics(groups: Sequence[Group], correct: str | None) -> dict[str, Any]:
     """An episode's attempt is that of the seat which replied first. A checker that rejects it has solved nothing."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     samples = groups[0].assignment.samples
+    scoring = groups[0].assignment.origin.scoring
+    is_right = correctness([trajectory for trajectory in trajectories if trajectory.opened], scoring, correct)
     metrics = {
-        **_successes([[t for t in group.trajectories if t.opened] for group in groups], samples),
+        **_successes([[t for t in group.trajectories if t.opened] for group in groups], samples, is_right),
         **_rewards(trajectories),
         "response_length": fmean(trajectory.outline.sampled for trajectory in trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
@@ -56,14 +86,17 @@ def _set_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "failed_episodes": sum(len(group.failures) for group in groups),
     }
     for seat in _several_seats(trajectories):
-        own = _successes([[t for t in group.trajectories if t.seat == seat] for group in groups], samples)
+        wins = by_outcome([trajectory for trajectory in trajectories if trajectory.seat == seat], scoring)
+        own = _successes([[t for t in group.trajectories if t.seat == seat] for group in groups], samples, wins)
         metrics |= {f"seat_{key}/{seat}": value for key, value in own.items()}
     return metrics
 
 
-def _successes(attempts: Sequence[Sequence[Trajectory]], samples: int) -> dict[str, float]:
-    """`attempts` are by problem, and a reward of 1 or more is correct. pass@k is over the problems that have k."""
-    counts = [(len(each), sum(attempt.reward >= 1 for attempt in each)) for each in attempts if each]
+def _successes(attempts: Sequence[Sequence[Trajectory]], samples: int, is_right: IsRight | None) -> dict[str, float]:
+    """`attempts` are by problem. pass@k is over the problems that have k."""
+    if is_right is None:
+        return {}
+    counts = [(len(each), sum(map(is_right, each))) for each in attempts if each]
     sizes = sorted({*(1 << power for power in range(samples.bit_length())), samples})
     passes = _means((f"pass@{k}", pass_at(k, total, correct)) for k in sizes for total, correct in counts if total >= k)
     return {"accuracy": fmean(correct / total for total, correct in counts), **passes}

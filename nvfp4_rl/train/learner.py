@@ -126,7 +126,7 @@ class Learner:
         penalties = advantages.overlong_penalty(
             lengths, self._rollout.max_tokens, self._algorithm.overlong_tokens, self._algorithm.overlong_penalty
         )
-        return torch.tensor([peer.reward for peer in peers]) - penalties
+        return torch.tensor([peer.reward for peer in peers], dtype=torch.float64) - penalties
 
     def _mini_batches(self, samples: list[Sample], step: int) -> Iterator[list[Sample]]:
         """A prompt's samples stay together."""
@@ -211,4 +211,4 @@ def _add_gae(samples: list[Sample], values: list[Tensor], rewards: Tensor, algor
 def _set_column(samples: Sequence[Sample], name: str, values: Sequence[Tensor] | Tensor) -> None:
     """Each sample takes a value for every token, or one for all."""
     for sample, value in zip(samples, values, strict=True):
-        sample.columns[name] = value.clone().expand(sample.scored_count)  # a view would be sent with its base
+        sample.columns[name] = value.float().clone().expand(sample.scored_count)  # a view would be sent with its base

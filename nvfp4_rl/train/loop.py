@@ -1,16 +1,20 @@
 """The RL loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from nvfp4_rl.config.recipe import Eval
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import HeldOutSet
+from nvfp4_rl.distributed.stopping import Stopped
+from nvfp4_rl.distributed.world import World
+from nvfp4_rl.errors import Outage
 from nvfp4_rl.report.run_log import RunLog
 from nvfp4_rl.rollout.buffer import GroupBuffer
 from nvfp4_rl.rollout.episodes import Group
-from nvfp4_rl.rollout.summaries import eval_metrics, rollout_metrics
+from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics, rollout_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses, shown_episodes
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.divergence import Divergence
@@ -67,8 +71,11 @@ class Loop:
         for step in range(done + 1, self.steps + 1):
             with_kl = bool(self.kl_every) and (step - 1) % self.kl_every == 0
             groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge), with_kl)
-            self.log.step(step, metrics, shown_episodes(groups, self.chat, world))
             self.checkpoints.completed(step, rollouts=self.buffer.state())
+            episodes = shown_episodes(groups, self.chat, world)
+            with _stopping_together(world):
+                self.log.step(step, metrics, episodes)
+            self.checkpoints.save_if_due()
             self._evaluate_if_due(step)
 
     def _evaluate_if_due(self, step: int) -> None:
@@ -78,9 +85,24 @@ class Loop:
             return
         world = self.learner.trainer.passes.world
         by_set = self.buffer.evaluate(self.held_out, settings.temperature, step)
-        if settings.save_responses:
-            self.log.responses(step, saved_responses(by_set, self.chat, world))
+        responses = saved_responses(by_set, self.chat, world) if settings.save_responses else None
         episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, self.chat, world)]
-        metrics = eval_metrics(by_set)
-        self.log.evaluation(step, metrics, episodes)
-        self.checkpoints.evaluated(metrics)
+        with _stopping_together(world):
+            if not self.log.evaluations:
+                check_names_a_figure(settings.correct, by_set)
+            if responses is not None:
+                self.log.responses(step, responses)
+            self.log.evaluation(step, eval_metrics(by_set, settings.correct), episodes)
+        self.checkpoints.evaluated(self.log.evaluations[step])
+
+
+@contextmanager
+def _stopping_together(world: World) -> Iterator[None]:
+    """Turn one rank's failure in this block, such as a tracker's, into a stop of all, so that they can save."""
+    own = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    if causes := world.gather([f"{type(own).__name__}: {own}"] if own else []):
+        raise Stopped(own or Outage(f"another rank failed with {causes[0]}"))

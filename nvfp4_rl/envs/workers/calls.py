@@ -1,11 +1,12 @@
 """What a sampler asks of a worker, and what may come back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nvfp4_rl.envs.conventions import Occasion, Response
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Problem, Reply
-from nvfp4_rl.envs.results import Result
+from nvfp4_rl.envs.results import Result, Unscored
 from nvfp4_rl.envs.scoring import Scoring
 
 
@@ -63,4 +64,5 @@ class Claim:
 
 
 type Call = Score | Begin | Resume | Abandon
-type Answer = list[Result] | Turn | Failure | Lost  # a result for each response, or one for an episode that has ended
+# A list has a result for each response, or one for an episode that has ended.
+type Answer = Sequence[Result | Unscored] | Turn | Failure | Lost

@@ -4,7 +4,9 @@ The sampler's own process cannot serve: it has CUDA and threads, which do not su
 server cannot either: it runs the main script again in every child, and there is one for the whole process.
 """
 
+import ctypes
 import fcntl
+import logging
 import os
 import signal
 import stat
@@ -12,8 +14,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing import Pipe
@@ -21,12 +23,18 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
+from nvfp4_rl.envs.loading import code_fingerprint
 from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.workers.forks import ending_children, keep_from_children
 from nvfp4_rl.envs.workers.worker import Worker, loaded
 from nvfp4_rl.errors import UserError
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(int(sys.argv[1]))"
 _SECONDS_TO_LEAVE = 5  # for idle workers to flush the user's files
+_IMPORT_SECONDS = 15  # beside a call's time: a quick reward may import a large library
+_PR_SET_PDEATHSIG = 1
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,16 +44,34 @@ class Survey:
     habits: dict[Scoring, Habits]
     survives_fork: bool  # no thread, pipe, socket or readable file was opened, which a fork would lose or share
     uses_gpu: bool
+    code: str  # a fingerprint of the user's files
 
 
 @cache
-def survey(scorings: tuple[Scoring, ...]) -> Survey:
+def survey(scorings: tuple[Scoring, ...], timeout: float) -> Survey:
     """Check the functions and their signatures, without bringing them into this process."""
     nursery = Nursery()
     try:
-        return nursery.load(scorings)
+        return nursery.load(scorings, timeout)
     finally:
         nursery.close()
+
+
+def await_import(connection: Connection, scorings: Sequence[Scoring], timeout: float) -> Survey:
+    """Return what the process at the other end found when it imported them."""
+    names = ", ".join(dict.fromkeys(name for scoring in scorings for name in scoring.functions))
+    try:
+        if not connection.poll(_IMPORT_SECONDS):
+            logger.warning(f"Still importing {names}.")
+            if not connection.poll(timeout):
+                limit = f"data.timeout, {timeout:g} s, and {_IMPORT_SECONDS} s more"
+                raise UserError(f"importing {names} did not finish within {limit}.")
+        found = connection.recv()
+    except (EOFError, OSError):
+        raise UserError(f"the process that imported {names} has ended.") from None
+    if isinstance(found, UserError):
+        raise found
+    return found
 
 
 class Nursery:
@@ -63,11 +89,11 @@ class Nursery:
                 start_new_session=True,  # Ctrl-C is the job's to handle
             )
 
-    def load(self, scorings: Sequence[Scoring]) -> Survey:
-        found = self._ask("load", scorings)
+    def load(self, scorings: Sequence[Scoring], timeout: float) -> Survey:
+        with self._lock:
+            self._connection.send(("load", scorings))
+            found = await_import(self._connection, scorings, timeout)
         self._has_loaded = True
-        if isinstance(found, UserError):
-            raise found
         return found
 
     def start_worker(self, scorings: Sequence[Scoring]) -> tuple[int, Connection]:
@@ -82,7 +108,8 @@ class Nursery:
 
     def close(self) -> None:
         if not self._has_loaded:  # it would not notice while it imports, and has no workers yet
-            self.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         with self._lock:
             self._connection.close()
         try:
@@ -104,12 +131,14 @@ class Nursery:
 def main(descriptor: int) -> None:
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
+    keep_from_children(connection)
     workers: set[int] = set()
     with suppress(EOFError, ConnectionError):  # the sampler has ended, perhaps by force
         while True:
             what, argument = connection.recv()
             if what == "load":
-                connection.send(_load(argument))
+                with _dying_with_the_sampler(connection):
+                    connection.send(_load(argument))
             elif what == "start":
                 workers.add(pid := _fork(connection, argument))
                 connection.send(pid)
@@ -123,15 +152,29 @@ def main(descriptor: int) -> None:
         _end(pid)
 
 
-def _load(scorings: Sequence[Scoring]) -> Survey | UserError:
+@contextmanager
+def _dying_with_the_sampler(connection: Connection) -> Iterator[None]:
+    """An import that hangs would outlive the job, since nothing reads the connection meanwhile."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if connection.poll():  # it is gone already
+        raise EOFError
+    yield
+    prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def _load(scorings: Sequence[Scoring], surveying: bool = True) -> Survey | UserError:
     before = _channels()
     try:
-        habits = {scoring: loaded(scoring).habits for scoring in scorings}
+        with ending_children():
+            habits = {scoring: loaded(scoring).habits for scoring in scorings}
     except UserError as error:
         return error
     torch = sys.modules.get("torch")
     uses_gpu = torch is not None and torch.cuda.is_initialized()
-    return Survey(habits, threading.active_count() == 1 and _channels() <= before and not uses_gpu, uses_gpu)
+    survives_fork = threading.active_count() == 1 and _channels() <= before and not uses_gpu
+    code = code_fingerprint(name for scoring in scorings for name in scoring.functions) if surveying else ""
+    return Survey(habits, survives_fork, uses_gpu, code)
 
 
 def _channels() -> set[int]:
@@ -153,12 +196,12 @@ def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
         os.setpgid(pid, pid)
         os.close(descriptor)
         return pid
-    connection.close()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them for ever
     sampler = Connection(descriptor)
+    keep_from_children(sampler)
     with suppress(ConnectionError):
-        sampler.send(_load(scorings))
+        sampler.send(_load(scorings, surveying=False))
     Worker(sampler).serve()
     sys.exit()
 

@@ -21,7 +21,7 @@ from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
 from nvfp4_rl.envs.scoring import Habits, Scoring
 from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Claim, Comparison, Failure, Score
 from nvfp4_rl.envs.workers.claims import FileClaims
-from nvfp4_rl.envs.workers.nursery import Nursery, survey
+from nvfp4_rl.envs.workers.nursery import Nursery, await_import, survey
 from nvfp4_rl.errors import UserError
 
 _SLOW_SECONDS = 0.02  # quicker calls are not worth another process
@@ -45,7 +45,7 @@ class Workers:
 
     def __init__(self, scorings: Sequence[Scoring], concurrency: int, timeout: float) -> None:
         self._scorings = tuple(scorings)
-        self._survey = survey(self._scorings)
+        self._survey = survey(self._scorings, timeout)
         self._timeout = timeout
         self._limit = self._most_workers(concurrency)
         self._nursery: Nursery | None = None
@@ -201,14 +201,9 @@ class Workers:
             if self._nursery is None:
                 self._nursery = Nursery()
                 atexit.register(self.close)
-                self._nursery.load(self._scorings if self._survey.survives_fork else ())
+                self._nursery.load(self._scorings if self._survey.survives_fork else (), self._timeout)
         slot.pid, slot.connection = self._nursery.start_worker(self._scorings)
-        try:
-            ready = slot.connection.recv()
-        except (EOFError, ConnectionError):
-            raise UserError("a worker ended while it imported the rewards and environments.") from None
-        if isinstance(ready, UserError):
-            raise ready
+        await_import(slot.connection, self._scorings, self._timeout)
         return slot.connection
 
     def _end(self, slot: _Slot) -> int:

@@ -20,6 +20,7 @@ from nvfp4_rl.envs.math.equivalence import graders
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Claim, Comparison, Failure, Lost, Resume, Score
+from nvfp4_rl.envs.workers.forks import ending_children
 from nvfp4_rl.errors import UserError
 
 loaded = cache(load_scoring)
@@ -38,7 +39,7 @@ class Worker:
         """Until the sampler closes the connection."""
         graders.delegate = lambda label, value: self._ask(Comparison(label, value))
         sys.addaudithook(self._claim_rewritten_file)
-        with suppress(EOFError, ConnectionError):
+        with ending_children(), suppress(EOFError, ConnectionError):  # a background task may fork between calls
             while True:
                 call = self._next_call()
                 self._in_call = True
@@ -93,7 +94,8 @@ class Worker:
 
     def _pickled_answer(self, call: Call) -> bytes:
         try:
-            return pickle.dumps(self._answer(call))
+            with ending_children():
+                return pickle.dumps(self._answer(call))
         except UserError as error:
             return pickle.dumps(Failure(str(error)))
         except BaseException as error:  # even `sys.exit(0)` is a failure
@@ -128,7 +130,10 @@ class Worker:
         return [outcome]
 
     def _finish(self, returned: Any) -> Any:
-        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+        result = self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+        if os.getpid() != self._pid:  # or a forked child would go on to score the rest of the batch
+            raise SystemExit
+        return result
 
 
 def _seed_global_generators(seed: str) -> None:

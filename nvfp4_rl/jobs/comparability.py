@@ -1,0 +1,83 @@
+"""Whether an evaluation means what earlier ones did, and whether its problems are really held out."""
+
+import logging
+
+from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.secrets import masked
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.problems import digest
+from nvfp4_rl.data.sets import survey_of
+from nvfp4_rl.data.task import Task
+from nvfp4_rl.jobs.resuming import changes, has_changed
+
+_OWN_ROWS = "rows that are held out of data.path"
+_SETTINGS = ["eval.prompts", "eval.temperature", "eval.top_p", "eval.top_k", "eval.correct"]
+_SETTINGS += ["rollout.stop_strings", "rollout.stop_in_thoughts", "rollout.max_episode_tokens"]
+
+logger = logging.getLogger(__name__)
+
+
+def changeable_inputs(recipe: Recipe, task: Task, chat: Chat) -> dict[str, str]:
+    """Return the fingerprints of the inputs that may change during a run, by what a notice calls them."""
+    inputs = {f"{name} held-out problems".strip(): now for name, now in task.fingerprints.held_out.items()}
+    inputs["end tokens"] = str(sorted(chat.stop_tokens))
+    inputs["files of the rewards"] = survey_of(recipe.data, recipe.eval.environment_kwargs).code
+    return inputs
+
+
+def own_rows(task: Task) -> dict[str, str]:
+    return {_OWN_ROWS: task.fingerprints.own_rows} if task.fingerprints.own_rows else {}
+
+
+def conditions(recipe: Recipe, task: Task, chat: Chat) -> str:
+    """Return a fingerprint of all but the weights that an evaluation's figures depend on."""
+    sets = []
+    for each in task.held_out:
+        scoring = each.origin.scoring
+        kwargs = masked({"environment_kwargs": dict(scoring.kwargs)})  # a new password changes nothing
+        sets.append([each.samples, each.origin.system_prompt, scoring.rewards, scoring.environment, kwargs])
+    limit = recipe.eval.max_tokens or recipe.rollout.max_tokens
+    return digest([changeable_inputs(recipe, task, chat), sets, limit, list(map(recipe.value, _SETTINGS))])[:16]
+
+
+def announce_new_conditions(saved: Saved, recipe: Recipe, task: Task, chat: Chat) -> bool:
+    """Say what a resumed run measures otherwise than before, and return whether anything does."""
+    inputs = changeable_inputs(recipe, task, chat)
+    changed = [name for name, now in inputs.items() if has_changed(saved, name, now)]
+    for name in changed:
+        consequence = f"evaluations after step {saved.step} do not compare with earlier ones"
+        logger.warning(f"The {name} have changed: {consequence}.")
+    if relabelled := task.relabelled if saved.state["format_version"] <= 2 else 0:
+        logger.warning(
+            f"From step {saved.step} on, the reward gets {relabelled:,} labels as they are written, where it got their "
+            "results, such as 7 for 007. To go on as before, call nvfp4_rl.final_answer(answer) in it."
+        )
+    if recipe.data.eval_path:
+        count_trained(saved, recipe, task)
+    return bool(changed or relabelled) or any(key.startswith(("eval.", "data.eval_")) for key in changes(saved, recipe))
+
+
+def count_trained(saved: Saved, recipe: Recipe, task: Task) -> int:
+    """Count the problems that the run may have trained on, in evaluation sets that it did not have then."""
+    total = 0
+    for each in task.held_out:
+        is_new = task.fingerprints.held_out[each.origin.name] not in saved.state["inputs"].values()
+        draws = saved.state["rollouts"]["next"]
+        if is_new and (count := task.among_the_first(draws, saved.state["recipe"]["seed"], each)):
+            logger.warning(
+                f"{count:,} of the {len(each.problems):,} problems in {each.origin.name or recipe.data.eval_path} are "
+                f"not held out: the run drew them for training in its first {saved.step} steps."
+            )
+            total += count
+    return total
+
+
+def check_held_out(saved: Saved, recipe: Recipe, task: Task) -> None:
+    """Refuse to hold out another part of the training data than the run did: it has trained on that."""
+    now = task.fingerprints
+    then = saved.state["inputs"]
+    if recipe.data.eval_path or now.own_rows in (None, then.get(_OWN_ROWS)) or now.training == then["data.path"]:
+        return
+    problem = f"this would hold out other problems than {saved.folder} did: the data or its settings have changed."
+    raise recipe.error("data.path", f"{problem} Put them back, or name problems to measure in data.eval_path.")
