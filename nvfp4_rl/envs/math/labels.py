@@ -19,10 +19,16 @@ def marked_result(label: str) -> str:
     return label.rpartition("####")[2].strip()
 
 
-def reduced(label: str) -> str:
-    """Return the marked result, with one spelling for equal numbers."""
+def final_answer(label: str) -> str:
+    r"""Return a worked solution's last `\boxed{}` or what follows its `####`, with one spelling for equal numbers.
+
+    Both "So it is 7. #### 7" and "007" give "7". Other text only loses the white space around it.
+    """
     result = marked_result(label)
     return plain_numeral(result) or result
+
+
+reduced = final_answer
 
 
 def spellings(label: Any) -> list[str]:
@@ -46,7 +52,7 @@ def accepted_results(label: Any) -> list[str]:
     texts = spellings(label)
     if isinstance(label, str):
         texts.append(label)  # The right answer may be the JSON list itself.
-    results = [reduced(text) for text in texts]
+    results = [final_answer(text) for text in texts]
     # A solution may box each of several roots.
     results += [boxed_answer(text, boxes) for text in texts if len(boxes := find_boxes(text)) > 1]
     return list(dict.fromkeys(results))
