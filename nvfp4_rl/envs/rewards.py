@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from nvfp4_rl.envs.math.final_answer import after_thought
 from nvfp4_rl.envs.math.labels import marked_result, spellings
 
 # In code or Markdown, #### is inside a string or has more lines after it.
@@ -10,11 +11,12 @@ _MARK = re.compile(r"\\(boxed|fbox)|(^|\s)####.*\s*\Z")
 
 
 def exact_reward(response: str, answer: Any) -> float:
-    """The response is the label as written, one of its listed spellings, or a worked solution's marked result."""
+    """What follows any thought is the label as written, a listed spelling, or a worked solution's marked result."""
     labels = [answer] if isinstance(answer, str) else []
     labels += spellings(answer)
     accepted = {text for label in labels for text in (label.strip(), _solutions_result(label)) if text}
-    return float(response.strip() in accepted)
+    # The label may have a thought's tags in it too.
+    return float(after_thought(response).strip() in accepted or response.strip() in accepted)
 
 
 def checksum_reward(response: str, answer: Any) -> float:

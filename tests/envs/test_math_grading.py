@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_rl import math_reward
+from nvfp4_rl.envs.math.labels import final_answer
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -38,6 +39,16 @@ CONVENTIONS = [
     (r"So \boxed{17}. Let me check the answer: 9 + 9 = 18.", "18"),
     (r"So \boxed{east}. Wait, the answer is west.", "west"),
     (r"So \boxed{east}, and our answer is correct.", "east"),
+    ('{"answer": "C"}', "C"),
+    ('```json\n{\n  "steps": "It is not 17.",\n  "final_answer": 18,\n  "confidence": 0.9\n}\n```', "18"),
+    ('{"answer": "18", "why": "At first the answer is 17. But 9 + 9."}', "18"),
+    ('{"work": {"result": 9}, "answer": [18], "result": 3}', "18"),
+    ("{'Answer': '18 eggs'}", "18"),
+    (r'{"answer": "\\frac{1}{2}"}', "0.5"),
+    (r'{"answer": "\frac{1}{2}"}', "0.5"),
+    (r'{"answer": "\u221218"}', "-18"),
+    ('{"answer": 17}\nNo, I slipped.\n{"answer": 18}', "18"),
+    ("I cannot factor it, but the answer is 18.", "18"),
 ]
 AROUND_A_BOX = [
     (r"It is \boxed{31}. Indeed 3 * 31 = 93, so our answer is correct.", "31"),
@@ -82,6 +93,55 @@ FREE_FORM = [
     ("Answer: 45 dollars after 3 weeks", "45"),
     ("Answer: 18 (that is, after 2 days)", "18"),
     ("Answer: It is a 12-hour shift.", "12"),
+    ("So she has 5 apples.", "5"),
+    ("5 apples", "5"),
+    ("It is 5.", "5"),
+    ("I get 5.", "5"),
+    ("The solution to the problem is 5.", "5"),
+    ("Answer: Step 5", "5"),
+    ("She won 5.", "5"),
+    ("So I paid 5 dollars.", "5"),
+    ("So 5 students did not pass.", "5"),
+    ("The number who don't swim is 5.", "5"),
+    ("The result of problem 3 is 5.", "5"),
+    ("I cannot factor it. So x = 5.", "5"),
+    ("So she has 5 apples. Sorry for the confusion.", "5"),
+    ("The train leaves at 2:30 p.m.", "2:30 PM"),
+    ("So after 3 weeks it is 45 cm tall.", "45 centimeters"),
+]
+REFUSALS = [
+    "I cannot solve problem 5.",
+    "I can\u2019t help with these 5 equations.",
+    "Sorry, I don't know how to do number 5.",
+    "I'm unable to solve x + y = 5.",
+    "Unable to answer 5.",
+    "We could not determine the 5 values.",
+    "Problem 5 is too hard.",
+    "Problem 5.",
+    "Question #5 is interesting.",
+    "See step 5.",
+    "I give up after 5 tries.",
+    "I need 5 more minutes.",
+    "There is not enough information about the 5 boxes.",
+    "Please provide the 5 numbers.",
+    "Let me think about the 5 cases.",
+    "The problem mentions 5 apples.",
+    "I cannot solve this. There are 5 unknowns.",
+    "There are 5 unknowns. I cannot solve this.",
+    "She does not have 5 apples.",
+    "I cannot say whether the answer is 5.",
+    "Answer: I cannot solve problem 5.",
+    r"\boxed{\text{I refuse to do problem 5}}",
+    '{"answer": "I cannot solve problem 5."}',
+    '{"why": "It has 5 parts.", "answer": null}',
+    '{"error": "no solution", "problem": 5}',
+    "Let x = 5.",
+    "Figure 5 is missing.",
+    "The answer cannot be 5.",
+    "5 is not the answer.",
+    "Answer: unknown for problem 5",
+    "The problem is ill-posed for n = 5.",
+    "No puedo resolver el problema 5.",
 ]
 EQUIVALENT = [
     ("25", "025"),
@@ -144,7 +204,33 @@ EQUIVALENT = [
     (r"25\%, 30\%", "25, 30"),
     ("61_{8}", "61_8"),
     ("61\u2088", "61_8"),
-    ("61", "61_8"),
+    ("61 (base 8)", "61_8"),
+    ("49_{10}", "49"),
+    (r"9^{\text{th}}", "9"),
+    (r"21^\mathrm{st}", "21st"),
+    ("12", r"12^{\mathrm{th}}\text{ grade}"),
+    (r"3\textsuperscript{rd}", "3"),
+    ("ninth", "9"),
+    ("02:30", "2:30"),
+    (r"2\!:\!30 \text{ p.m.}", "2:30 PM"),
+    ("14:30", "2:30 pm"),
+    ("12:15 am", "0:15"),
+    ("2:30", r"\text{2:30 p.m.}"),
+    ("2 pm", "2:00 pm"),
+    ("2 pm", "2"),
+    ("3:10", r"\frac{3}{10}"),
+    ("4:6", "2:3"),
+    ("5 centimetres", r"5\,\mathrm{cm}"),
+    (r"5 \text{ cm}^2", "5 square centimeters"),
+    ("60 miles per hour", "60 mph"),
+    (r"\$18 \text{ per day}", "18 dollars"),
+    (r"20^\circ", r"20^\circ C"),
+    (r"\frac{1}{2} \text{ ft}", "0.5 feet"),
+    ("5 ml", "5 mL"),
+    ("5 people", "5 students"),
+    ("2 m g x", "2 g x m"),
+    (r"0.25\%", "0.0025"),
+    (r"0.25\%", r"0.25\%"),
     ("2x_1", r"x_1 \cdot 2"),
     ("22333444", r"22,\! 333,\! 444"),
     ("22333444", r"22,\,333,\,444"),
@@ -220,6 +306,38 @@ DIFFERENT = [
     ("61_9, 5_9", "61_8, 5_8"),
     ("61\u2089", "619"),
     (r"61_{\text{nine}}", "61_8"),
+    ("61", "61_8"),
+    ("61_8", "61"),
+    ("61, 5", "61_8, 5_8"),
+    ("0.25", r"0.25\%"),
+    (r"0.25\%", "0.25"),
+    (r"\frac{1}{4}", r"0.25\%"),
+    (r"\frac{1}{4}\%", "0.25"),
+    ("0.25, 0.5", r"0.25\%, 0.5\%"),
+    ("2:30", "1:15"),
+    ("2:30", r"\frac{1}{15}"),
+    ("2:30 am", "2:30 p.m."),
+    ("2 am", "2 pm"),
+    ("14:30", "2:30"),
+    ("2:30, 4:20", "1:15, 2:10"),
+    ("2:20:40", "1:10:20"),
+    (r"9^{\text{th}}", "8"),
+    ("5 cm", "5 m"),
+    (r"5\text{ kg}", "5 grams"),
+    ("5 hours", "5 minutes"),
+    (r"5 \text{ cm}^2", r"5 \text{ cm}^3"),
+    ("5 square feet", "5 feet"),
+    ("5 km/h", "5 m/s"),
+    ("5 miles per hour", "5 miles"),
+    (r"\$5", "5 cents"),
+    ("\u20ac5", r"\$5"),
+    ("5 dollars per day", "5 dollars per week"),
+    ("5\u00b0F", r"5^\circ\text{C}"),
+    (r"5^\circ", "5 radians"),
+    ("5 mW", "5 MW"),
+    (r"\frac{1}{2}\text{ in}", "0.5 ft"),
+    (r"2\pi \text{ cm}", r"2\pi \text{ m}"),
+    ("5 square units", "5 cubic units"),
     ("", "18"),
     ("", ""),
 ]
@@ -280,6 +398,12 @@ HEDGED_OR_ABSENT = [
     r"\boxed{18}. No, that answer is wrong.",
     r"\boxed{18}. Wait, the answer is undefined.",
     "15 16 17 18",
+    '{"answer": "17 or 18"}',
+    '{"answer": [17, 18]}',
+    '{"answer": 17, "answer": 18}',
+    '[{"answer": 17}, {"answer": 18}]',
+    '{"answer": 17} or {"answer": 18}',
+    '{"answer": 17} or 18',
 ]
 
 
@@ -309,6 +433,11 @@ def test_other_values_are_wrong(form, value, label):
 @pytest.mark.parametrize("response", HEDGED_OR_ABSENT, ids=short)
 def test_a_hedge_earns_nothing_for_either_guess(response):
     assert (math_reward(response, "17"), math_reward(response, "18")) == (0.0, 0.0)
+
+
+@pytest.mark.parametrize("response", REFUSALS, ids=short)
+def test_a_number_that_is_only_mentioned_earns_nothing(response):
+    assert math_reward(response, "5") == 0.0
 
 
 @pytest.mark.parametrize("form", ["Answer: {}", "The answer is {}.", r"So $\boxed{{{}}}$."])
@@ -398,16 +527,32 @@ def test_nothing_answers_a_missing_label(label):
         assert math_reward(response, label) == 0.0
 
 
+@pytest.mark.parametrize(
+    ("label", "result"),
+    [("So it is 7. #### 7", "7"), ("007", "7"), (r"So \boxed{1,800.50}.", "1800.5"), (" 5 cm\n", "5 cm"), ("", "")],
+)
+def test_final_answer_gives_a_labels_result_in_one_spelling(label, result):
+    assert final_answer(label) == result
+
+
 def test_several_boxes_answer_a_question_with_several_roots():
     assert math_reward(r"$x = \boxed{3}$ and $x = \boxed{-2}$", "-2, 3") == 1.0
 
 
 @pytest.mark.parametrize(
-    "unit", ["\\boxed{", "\\boxed{1}", "\\boxed{1} or ", "{", "\\[", "$$", " ", "\n", "1", "1 ", "*", "Answer:"]
+    "unit",
+    ["\\boxed{", "\\boxed{1}", "\\boxed{1} or ", "{", "\\[", "$$", " ", "\n", "1", "1 ", "*", "Answer:"],
 )
 def test_degenerate_repetition_is_graded_promptly(unit):
     started = time.process_time()
     assert math_reward(unit * 100_000, "18") == 0.0
+    assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize("unit", ["a <think>", "</think>", '"answer":"', '{"answer":[', "I do ", "1 m ", "step 1. "])
+def test_repeated_tags_fields_and_phrases_are_graded_promptly(unit):
+    started = time.process_time()
+    assert math_reward(unit * 100_000 + "5.", "18 cm") == 0.0
     assert time.process_time() - started < 2
 
 

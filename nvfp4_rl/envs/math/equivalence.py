@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 CPU_SECONDS = 3
 MAX_WORKERS = 4
+CONDITION_PREFIX = "condition\n"  # marks a set of real numbers for the worker. No respelled text has a line break.
 
 
 class Worker:

@@ -2,15 +2,23 @@
 
 Each line of input is a JSON pair of label and value, and each line of output is `true` or `false`. The
 program ends with its input, so it does not outlive its parent. It imports nothing from this package.
+
+After `CONDITION_PREFIX`, label and value are sets of real numbers, each a condition in JSON: a comparison and
+its bound, such as `["<", "3"]`, or a connective and its parts. The connectives are `not`, `union`, `intersection`,
+and the wordings `or`, `and` and `,`.
 """
 
 import json
 import logging
+import operator
 import os
 import re
 import resource
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import math_verify
@@ -21,6 +29,9 @@ from sympy.parsing import sympy_parser
 
 MEMORY_LIMIT_BYTES = 2 * 2**30
 RELATIVE_TOLERANCE = 5e-6  # The most that rounding to six significant digits changes a number.
+CONDITION_PREFIX = "condition\n"
+COMPARISONS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">=": operator.ge, ">": operator.gt}
+MAX_UNKNOWN_BOUNDS = 6
 
 # math-verify's unit stripping is off because it reads 2h and 2ab as 2.
 LATEX_ONLY = [
@@ -46,7 +57,87 @@ def with_exact_decimals(form: Any) -> Any:
 
 
 def are_equal(label: str, value: str) -> bool:
-    return math_verify.verify(parse(label), parse(value), allow_set_relation_comp=True, timeout_seconds=None)
+    if label.startswith(CONDITION_PREFIX):
+        return are_same_set(*(json.loads(text.removeprefix(CONDITION_PREFIX)) for text in (label, value)))
+    return verify(parse(label), parse(value))
+
+
+def verify(label: list[Any], value: list[Any]) -> bool:
+    return math_verify.verify(label, value, allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def are_same_set(label: list[Any], value: list[Any]) -> bool:
+    """Test both conditions at every bound and between the bounds. SymPy's own sets take 0.333333 for another number."""
+    places = places_among(list(dict.fromkeys([*bounds_of(label), *bounds_of(value)])))
+    expected = members(label, places)
+    # An empty set is a slip, such as "and" for "or", and two slips do not agree.
+    if not expected or members(value, places) != expected:
+        return False
+    # "x > 1 or x > 2" offers two answers, though it comes to the first.
+    parts = [members(part, places) for part in value[1:]] if value[0] in ("or", "and", ",") else []
+    is_hedged = expected in parts and any(part != expected and len(part) < len(places) for part in parts)
+    return not is_hedged or label[0] in ("or", "and", ",", "union")
+
+
+def bounds_of(condition: list[Any]) -> Iterator[str]:
+    kind, *parts = condition
+    for part in parts:
+        yield from [part] if kind in COMPARISONS else bounds_of(part)
+
+
+def places_among(bounds: list[str]) -> list[dict[str, int]]:
+    """Return every place where a number can lie, as whether it is below (-1), at (0) or above (1) each bound."""
+    numbers: list[tuple[Any, str, list[Any]]] = []
+    unknowns: list[list[str]] = []
+    infinite = {}
+    for bound in bounds:
+        forms = parse(bound)
+        size = size_of(forms)
+        if size is None:  # Such as 2a, which may lie anywhere.
+            if same := next((group for group in unknowns if verify(parse(group[0]), forms)), None):
+                same.append(bound)
+            else:
+                unknowns.append([bound])
+        elif size.is_finite:
+            numbers.append((size, bound, forms))
+        else:
+            infinite[bound] = -1 if size > 0 else 1
+    if len(unknowns) > MAX_UNKNOWN_BOUNDS:
+        return []
+    ranks, rank = {}, -1
+    previous: list[Any] = []
+    for _, bound, forms in sorted(numbers, key=operator.itemgetter(0)):
+        if not (previous and verify(previous, forms)):
+            rank, previous = rank + 2, forms
+        ranks[bound] = rank
+    return [
+        infinite
+        | {bound: (place > at) - (place < at) for bound, at in ranks.items()}
+        | {bound: side for group, side in zip(unknowns, sides, strict=True) for bound in group}
+        for place, *sides in product(range(rank + 2), *[(-1, 0, 1)] * len(unknowns))
+    ]
+
+
+def size_of(forms: list[Any]) -> Any:
+    """Return a parsed bound's value, or None if it is not a real number."""
+    with suppress(Exception):  # SymPy fails on malformed formulas in many ways.
+        size = forms[0].doit().evalf(50)
+        if size.is_Number and size is not sympy.nan:
+            return size
+    return None
+
+
+def members(condition: list[Any], places: list[dict[str, int]]) -> set[int]:
+    kind, *parts = condition
+    if kind in COMPARISONS:
+        return {index for index, place in enumerate(places) if COMPARISONS[kind](place[parts[0]], 0)}
+    sets = [members(part, places) for part in parts]
+    if kind == "not":
+        return set(range(len(places))) - sets[0]
+    union = set.union(*sets)
+    # A comma means "and" in "x > 0, x < 3", and "or" in "x < 0, x > 3".
+    are_apart = len(union) == sum(map(len, sets))
+    return union if kind in ("or", "union") or (kind == "," and are_apart) else set.intersection(*sets)
 
 
 def agree_at_their_own_scale(a: Any, b: Any) -> bool:

@@ -3,6 +3,9 @@
 import re
 from typing import NamedTuple
 
+from nvfp4_rl.envs.math.conclusions import REFUSAL, stated_result, without_named_parts
+from nvfp4_rl.envs.math.json_answers import with_marked_fields
+from nvfp4_rl.envs.math.real_sets import has_inequality
 from nvfp4_rl.envs.math.stated_value import NUMBER_WORDS, last_value, respell
 
 # Bounds the time that the patterns below can take.
@@ -11,6 +14,20 @@ MAX_MARKS = 10
 THOUGHT_START = "<think>"
 THOUGHT_END = "</think>"
 
+# The end tags that are not their opening tag with a slash.
+_THOUGHT_OPENINGS = {
+    "<|end_of_thought|>": "<|begin_of_thought|>",
+    "<|END_THINKING|>": "<|START_THINKING|>",
+    "<|inner_suffix|>": "<|inner_prefix|>",
+    "<end_working_out>": "<start_working_out>",
+    "<channel|>": "<|channel>thought",
+    "<|channel|>final<|message|>": "<|channel|>analysis<|message|>",
+}
+_THOUGHT_TAG = re.compile(
+    r"</?(?i:(?:\w{1,20}[:_])?(?:think(?:ing)?|thoughts?|reasoning|scratchpad))>"
+    r"|\[/?(?:THINK(?:ING)?|THOUGHT)\]|\u25c1/?think\u25b7|"
+    + "|".join(re.escape(tag) for tags in _THOUGHT_OPENINGS.items() for tag in tags)
+)
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _DISPLAY_MATH = re.compile(r"\\\[.{0,500}?\\\]|\$\$.{0,500}?\$\$", re.DOTALL)
@@ -58,6 +75,7 @@ _SECOND_THOUGHTS = re.compile(
     r"\b(?:or|but|maybe|perhaps|possibly|unless|otherwise|wrong|incorrect|(?:could|might) (?:also )?be)\b|\?",
     re.IGNORECASE,
 )
+_CLAUSE_START = re.compile(r"[,;:.!?\n]|\b(?:but|so)\b")
 _CHECK_BEFORE = re.compile(r"\b(?:check|verif|confirm|test)\w* (?:\w+ )?\Z", re.IGNORECASE)
 _REASON = re.compile(r"(?<=[\d$})*]),? (?:since|as|which)\b|,? because\b")
 _SAME_RESULT = re.compile(r"\bthe same (?:result|answer|value)\b")
@@ -93,18 +111,17 @@ def find_boxes(text: str) -> list[Box]:
     return boxes
 
 
-def final_answer(response: str) -> str:
+def committed_answer(response: str) -> str:
     """Return the last box or marked answer, or else the closing sentence, or else nothing.
 
     Alternatives that are offered beside the answer come with it, joined by "or". A thought commits to nothing.
     """
-    if ends_in_thought(response):
-        return ""
-    text = _tidy(response.rpartition(THOUGHT_END)[2][-TAIL_CHARACTERS:])
+    text = _tidy(with_marked_fields(after_thought(response)[-TAIL_CHARACTERS:]))
     boxes = find_boxes(text)
     answer = boxed = boxed_answer(text, boxes) if boxes else ""
     for mark in list(_ANSWER_MARK.finditer(text, boxes[-1].end if boxes else 0))[-MAX_MARKS:]:
-        marked = _marked_answer(text[mark.end() :])
+        clause = _CLAUSE_START.split(text[: mark.start()][-80:])[-1]
+        marked = "" if REFUSAL.search(clause) else _marked_answer(text[mark.end() :])
         is_check = _CHECK_BEFORE.search(text[: mark.start()][-40:]) and _is_operand(answer, marked)
         if not (answer and (is_check or _is_remark(marked, answer))):
             answer = marked or boxed
@@ -112,7 +129,36 @@ def final_answer(response: str) -> str:
 
 
 def ends_in_thought(text: str) -> bool:
-    return THOUGHT_START in text.rpartition(THOUGHT_END)[2]
+    return open_thought(text) is not None
+
+
+def open_thought(text: str) -> str | None:
+    """Return the opening tag of the thought that the text ends within."""
+    return _scan_thoughts(text)[0]
+
+
+def after_thought(text: str) -> str:
+    """Return what follows the last closed thought, or nothing if the text ends within one."""
+    opening, closed_at = _scan_thoughts(text)
+    return "" if opening else text[closed_at:]
+
+
+def _scan_thoughts(text: str) -> tuple[str | None, int]:
+    """Return the tag of the thought that stays open, and where the last closed one ends.
+
+    Only its own end tag closes a thought. But a text may begin within one that its prompt opened, and only quote a tag.
+    """
+    opening, closed_at, may_be_quoted = None, 0, False
+    opened = set()
+    for tag in _THOUGHT_TAG.finditer(text):
+        its_opening = _THOUGHT_OPENINGS.get(tag[0], tag[0].replace("/", ""))
+        if its_opening == tag[0]:
+            opened.add(its_opening)
+            if not opening:
+                opening, may_be_quoted = its_opening, not closed_at and bool(text[: tag.start()].strip())
+        elif opening in (None, its_opening) or (may_be_quoted and its_opening not in opened):
+            opening, closed_at = None, tag.end()
+    return opening, closed_at
 
 
 def _tidy(text: str) -> str:
@@ -128,6 +174,8 @@ def _marked_answer(after_mark: str) -> str:
     value = _REASON.split(answer)[0]
     if _has_digit(value) and len(_WORD.findall(value)) <= 1 and not _SECOND_THOUGHTS.search(answer):
         answer = value
+    if len(_WORD.findall(answer)) > 1:  # "Step 5" alone may be the answer.
+        answer = without_named_parts(answer)
     is_below_mark = after_mark.lstrip("* ").startswith("\n")
     is_preamble = len(_WORD.findall(answer)) > 1 and (is_below_mark or not _has_digit(answer))
     return "" if is_preamble and any(map(_has_digit, later)) else answer
@@ -159,7 +207,7 @@ def boxed_answer(text: str, boxes: list[Box]) -> str:
         if _OR_AFTER.match(between) and not _SENTENCE_END.search(between.strip()):
             joint = " or "
         elif _BETWEEN_LISTED_BOXES.fullmatch(between):
-            joint = ", "
+            joint = " and " if "and" in between and has_inequality(box.content) else ", "
         else:
             break
         if earlier[-1].content != box.content:
@@ -188,11 +236,12 @@ def _closing_sentence(text: str) -> str:
     """Return the conclusion of an unmarked response, unless it was cut off before reaching one."""
     sentences = _SENTENCE_END.split(text)
     if len(sentences) == 1 and len(_WORD.findall(text)) <= 1:
-        return text
+        return stated_result("", text, "") if _has_digit(text) and _WORD.search(text) else text
     if not _FINISHED.search(text):
         return ""
     # The very last sentence may be a sign-off.
-    return next(filter(_has_digit, reversed(sentences[-2:])), "")
+    *before, sentence, after = ["", *sentences, ""] if _has_digit(sentences[-1]) else ["", *sentences]
+    return stated_result(" ".join(before), sentence, after) if _has_digit(sentence) else ""
 
 
 def _has_digit(text: str) -> bool:

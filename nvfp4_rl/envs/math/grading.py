@@ -3,16 +3,18 @@
 import re
 
 from nvfp4_rl.envs.math.choices import split_choice
+from nvfp4_rl.envs.math.clock_times import same_time
 from nvfp4_rl.envs.math.equivalence import are_equal
-from nvfp4_rl.envs.math.final_answer import final_answer
+from nvfp4_rl.envs.math.final_answer import committed_answer
 from nvfp4_rl.envs.math.labels import accepted_results
 from nvfp4_rl.envs.math.numerals import decimal_value, differ_in_base_notation, plain_numeral
+from nvfp4_rl.envs.math.real_sets import same_real_set
 from nvfp4_rl.envs.math.stated_value import expected_value, offered_values, readings
+from nvfp4_rl.envs.math.units import differ_in_units
 
 MAX_ANSWER_CHARACTERS = 1000
 
 _NAME = re.compile(r"[^\W\d_]{3,}[^\d\\+*/^=]*")
-_OTHER_THOUGHT_TAG = re.compile(r"<(/?)thinking>|\[(/?)THINK\]")
 _PERCENT = r"\%"
 
 
@@ -23,10 +25,11 @@ def math_reward(response: str, answer: object) -> float:
     `answer` is a value, a worked solution with a box or `####`, or a list of accepted spellings.
     Equivalent forms count. Any thread may call this, it is bounded in time, and it executes nothing.
     """
-    labels = [label for result in accepted_results(answer) for label in readings(result) if label]
-    given = final_answer(_OTHER_THOUGHT_TAG.sub(r"<\1\2think>", response))
+    given = committed_answer(response)
     if not given or len(given) > MAX_ANSWER_CHARACTERS:
         return 0.0
+    results = [result for result in accepted_results(answer) if not differ_in_units(given, result)]
+    labels = [label for result in results for label in readings(result) if label]
     return float(any(_is_right(reading, label) for reading in readings(given) for label in labels))
 
 
@@ -43,6 +46,8 @@ def _is_right(given: str, label: str) -> bool:
 def _states(given: str, label: str) -> bool:
     if given.casefold().strip(".* ") == label.casefold().strip(".* "):
         return True
+    if (verdict := same_real_set(given, label)) is not None:
+        return verdict
     if _NAME.fullmatch(label):  # As a product of letters, "east" would equal "seat".
         return False
     expected = expected_value(label)
@@ -62,12 +67,16 @@ def _same_value(value: str, expected: str) -> bool:
     value = (sides[-1] if plain_numeral(expected) else sides[0] or sides[-1]).strip()
     if differ_in_base_notation(value, expected):
         return False
+    if (verdict := same_time(value, expected)) is not None:
+        return verdict
 
     number, expected_number = (decimal_value(text.removesuffix(_PERCENT)) for text in (value, expected))
     if number is None or expected_number is None:
         value = decimal_value(value) or value
         expected = decimal_value(expected) or expected
         return bool(value) and (value == expected or are_equal(expected, value))
-    # Labels give percentages both ways, so 25% matches 25 as well as 0.25.
+    # Labels give percentages both ways, so 25% matches 25 as well as 0.25. But a bare 0.25 is always a share.
     shift = 2 * (value.endswith(_PERCENT) - expected.endswith(_PERCENT))
-    return number in (expected_number, plain_numeral(f"{expected_number}e{shift}"))
+    if number == expected_number:
+        return not (shift and number.lstrip("-").startswith("0."))
+    return number == plain_numeral(f"{expected_number}e{shift}")

@@ -28,8 +28,9 @@ def decimal_value(text: str) -> str | None:
 
 
 def differ_in_base_notation(first: str, second: str) -> bool:
-    """Whether both have numerals such as 61_8, but not the same ones. math-verify drops the subscripts."""
+    """Whether the two lack the same numerals in other bases, such as 61_8. math-verify drops the subscripts."""
     ours, theirs = (
-        sorted((digits.upper(), base) for digits, base in _NUMERAL_IN_A_BASE.findall(text)) for text in (first, second)
+        sorted((digits.upper(), base) for digits, base in _NUMERAL_IN_A_BASE.findall(text) if base not in ("10", "ten"))
+        for text in (first, second)
     )
-    return bool(ours and theirs) and ours != theirs
+    return ours != theirs

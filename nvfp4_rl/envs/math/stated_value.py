@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nvfp4_rl.envs.math.conclusions import REFUSAL
+
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _SUBSCRIPTS = re.compile("[\u2080-\u2089]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -12,6 +14,11 @@ NUMBER_WORDS = re.findall(
     r"\w+",
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty",
+)
+_ORDINAL_WORDS = re.findall(
+    r"\w+",
+    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth "
+    "fifteenth sixteenth seventeenth eighteenth nineteenth twentieth",
 )
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
@@ -48,8 +55,14 @@ _RESPELLINGS = [
         (_SPACE, " "),
         (r"(?<=\d) +(?=\d{3}(?!\d))", ","),  # 1 000
         (r"(?<!\\)\\[][()]|\\q?quad", " "),
-        (r"\\?[$\u20ac\u00a3\u00a5\u20b9`]|\^ ?\{?\\circ\}?[CF]?|\u00b0[CF]?", ""),  # Currency and degrees.
+        (r"\\?[$\u20ac\u00a3\u00a5\u20b9`]", ""),  # Currency.
+        (r"(?:\^ ?\{?\\circ\}?|\u00b0)(?: *[CF]\b)?", ""),  # Degrees.
         (r"(?<=\d)\*\*(?=\d)", "^"),
+        (r"(?<=\d) *(?:\{\})?(?:\^|\\textsuperscript) *(\{)? *(st|nd|rd|th)\b(?(1) *\})", r" \2"),  # 9^{th}
+        (r"(?<=\d) *(?:\{:\}|:|\\colon) *(?=\d\d(?!\d))", ":"),
+        (r"(?<=\d) *(?i:a\.? ?m\b(?<!a m))\.?", "am"),  # Joined to the time, where it is not dropped as a word.
+        (r"(?<=\d)(?<!\d{3}) *(?i:p\.? ?m\b(?<!p m))\.?", "pm"),
+        (r"(?<=\d) +(\()?(?:in )?base[ -](\d+)(?(1)\))", r"_{\2}"),
         (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)\b", r"\\\1"),
         (r"(?<![\\a-zA-Z])sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
         (r" ?(?:\\?%|\bper ?cent\b)", r"\\%"),
@@ -74,7 +87,7 @@ _WORD = re.compile(
 _DOUBT = re.compile(
     r"""
     \b(?: maybe | perhaps | possibly | unsure | not\ sure | (?:could|might)\ (?:also\ )?be )\b | \?
-    | (?: \bnot | n['\u2019]t | \bbetween | \b(?:more|less|fewer|greater)\ than | ^at\ (?:least|most) )
+    | (?: \b(?:can)?not | n['\u2019]t | \bbetween | \b(?:more|less|fewer|greater)\ than | ^at\ (?:least|most) )
       (?:\ be | \ equal(?:\ to)?)? \ \**-?\d
     | \d\ (?: to\ \d | or\ (?:more|less|fewer|so)\b )
     | \d\ (?: squared | cubed | factorial | and\ a\ half | (?:and\ )?(?:plus|minus)\ \d )
@@ -134,7 +147,7 @@ def offered_values(answer: str, expected: str) -> list[str]:
 
     `expected` only tells whether runs of letters are mathematics, as in "x^2 + xy", or words.
     """
-    if _DOUBT.search(answer):
+    if _DOUBT.search(answer) or REFUSAL.search(answer):
         return []
     read = _trim if _WORD.search(expected) else _value_in_prose
     values = list(dict.fromkeys(map(read, _OR.split(answer))))
@@ -165,8 +178,9 @@ def _quantities(prose: str) -> list[_Quantity]:
 
 def _value_in_prose(answer: str) -> str | None:
     """Return the result: empty if it could be any of several numbers, and None if there are only words."""
-    if (word := _trim(answer).lower()) in NUMBER_WORDS:
-        return str(NUMBER_WORDS.index(word))
+    for words in (NUMBER_WORDS, _ORDINAL_WORDS):
+        if (word := _trim(answer).lower()) in words:
+            return str(words.index(word))
     quantities = _quantities(answer)
     if not quantities:
         return None if _WORD.search(answer) else _trim(answer)
