@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nvfp4_rl.envs.environments import Episode, Turn
     from nvfp4_rl.envs.math.grading import math_reward
+    from nvfp4_rl.envs.math.labels import final_answer
     from nvfp4_rl.envs.problem import Message, Problem, Reply, ToolCall
     from nvfp4_rl.quant.fake import fake_quantize
     from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
@@ -24,6 +25,7 @@ __all__ = [
     "ToolCall",
     "Turn",
     "fake_quantize",
+    "final_answer",
     "math_reward",
     "quantize",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "NVFP4Tensor": "quant.nvfp4",
     "quantize": "quant.nvfp4",
     "fake_quantize": "quant.fake",
+    "final_answer": "envs.math.labels",
     "math_reward": "envs.math.grading",
 }
 

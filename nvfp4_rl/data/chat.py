@@ -12,7 +12,7 @@ from typing import Any
 
 from nvfp4_rl.data.control_tokens import ControlTokens
 from nvfp4_rl.data.templates import MARK, Template
-from nvfp4_rl.envs.math.final_answer import THOUGHT_END, THOUGHT_START, ends_in_thought
+from nvfp4_rl.envs.math.final_answer import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.text import well_formed
@@ -82,11 +82,13 @@ class Chat:
     ) -> str:
         """Return the tag of the thought within which the reply begins, or nothing. Mentioning a tag opens none."""
         if not self.template:
-            return THOUGHT_START if self._render(messages).rstrip().endswith(THOUGHT_START) else ""
+            text = self._render(messages).rstrip()
+            tag = open_thought(text) or ""
+            return tag if text.endswith(tag) else ""
         earlier: Sequence[Message] = _EARLIER_TURNS if is_later else ()
         chat = [*earlier, *as_messages(messages)]
         text = self._render([*chat[:-1], *(replace(m, content=m.content + MARK) for m in chat[-1:])], tools, variables)
-        return THOUGHT_START if ends_in_thought(text.rpartition(MARK)[2]) else ""
+        return open_thought(text.rpartition(MARK)[2]) or ""
 
     def has_stop_string(self, tokens: list[int], start: int = 0, thought: str = "") -> bool:
         """Whether the last token of a response completes one. It begins at `start`, within the `thought`."""
@@ -112,7 +114,7 @@ class Chat:
         ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
         if ends and self.has_stop_string(tokens, thought=thought):
             text = text[: max(ends)]
-        if thought and THOUGHT_END not in (text if special_tokens else self._text(said)):
+        if thought and ends_in_thought(thought + (text if special_tokens else self._text(said))):
             return thought + text
         return text
 
@@ -120,7 +122,7 @@ class Chat:
         """A call within a thought is only being considered."""
         if not tools or ends_in_thought(reply):
             return ()
-        calls = self._template.call_format(reply.rpartition(THOUGHT_END)[2], tools)
+        calls = self._template.call_format(after_thought(reply), tools)
         # Mistral's template insists on nine characters.
         return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from nvfp4_rl.data.text_tables import AmbiguousNumber
-from nvfp4_rl.envs.math.labels import marked_result, reduced, spellings
+from nvfp4_rl.envs.math.labels import final_answer, marked_result, spellings
 from nvfp4_rl.errors import UserError
 
 _MAX_LABEL_WORDS = 8
@@ -18,7 +18,7 @@ _IN_PARENTHESES = re.compile(r"[$€£]?\s*\(\s*([$€£]\s*[\d,.]+|\d+(\.\d+)?|
 
 def meaning_of(label: Any) -> tuple[str, ...]:
     """Equal for labels that state the same result."""
-    return tuple(sorted("".join(reduced(text).split()) for text in spellings(label)))
+    return tuple(sorted("".join(final_answer(text).split()) for text in spellings(label)))
 
 
 def is_scalar(value: Any) -> bool:

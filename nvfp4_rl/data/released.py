@@ -13,7 +13,7 @@ from typing import Any
 from nvfp4_rl.data.columns import is_blank
 from nvfp4_rl.data.labels import as_written, check_stated, is_scalar, is_worked_text, math_label
 from nvfp4_rl.data.rows import Reading, RowReader, as_prompt, tool_schemas
-from nvfp4_rl.envs.math.labels import reduced
+from nvfp4_rl.envs.math.labels import final_answer
 from nvfp4_rl.envs.problem import Problem, Prompt, Tools
 from nvfp4_rl.envs.scoring import Habits, Scoring
 
@@ -49,7 +49,7 @@ class _ReducingReader(Version2Reader):
         if not is_scalar(single) or is_worked_text(str(single)) or is_blank(single):
             return as_written(value)
         check_stated(single, [str(single)])
-        label = _Reduced(reduced(str(single)))
+        label = _Reduced(final_answer(str(single)))
         label.written = as_written(value)
         return label
 

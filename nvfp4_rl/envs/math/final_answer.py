@@ -11,8 +11,6 @@ from nvfp4_rl.envs.math.stated_value import NUMBER_WORDS, last_value, respell
 # Bounds the time that the patterns below can take.
 TAIL_CHARACTERS = 8000
 MAX_MARKS = 10
-THOUGHT_START = "<think>"
-THOUGHT_END = "</think>"
 
 # The end tags that are not their opening tag with a slash.
 _THOUGHT_OPENINGS = {

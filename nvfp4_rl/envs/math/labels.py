@@ -28,9 +28,6 @@ def final_answer(label: str) -> str:
     return plain_numeral(result) or result
 
 
-reduced = final_answer
-
-
 def spellings(label: Any) -> list[str]:
     """Return the accepted answers: the items of a list, also as JSON or pandas writes one, or else the label.
 
