@@ -15,12 +15,13 @@ def fake_quantize(
     four_over_six: Literal["mse", "mae"] | None = None,
     bound: int = 448,
     fast_error: bool = False,
+    scale_search: bool = False,
 ) -> Tensor:
     """Return the values that `quantize` makes of `x`, in its shape and type. The gradient passes straight through.
 
     A product of two such tensors therefore has the method's backward, on the dequantized operands.
     """
-    quantized = quantize(x, scale, block, four_over_six, bound, fast_error)
+    quantized = quantize(x, scale, block, four_over_six, bound, fast_error, scale_search)
     return _StraightThrough.apply(x, quantized.dequantize(x.dtype).view(x.shape))
 
 

@@ -77,8 +77,9 @@ def quantize(
     four_over_six: Literal["mse", "mae"] | None = None,
     bound: int = 448,
     fast_error: bool = False,
+    scale_search: bool = False,
 ) -> NVFP4Tensor:
-    """Quantize `x` to NVFP4, bit for bit as Transformer Engine's reference does.
+    """Quantize `x` to NVFP4. Without `scale_search`, that is bit for bit as Transformer Engine's reference does.
 
     A NaN or infinity goes into `amax`, so every value under that scale decodes as non-finite.
 
@@ -89,13 +90,17 @@ def quantize(
         four_over_six: map each block's maximum to 4 or to 6, whichever has less of this error.
         bound: the largest block scale of the 6-candidate: 448, or 256 under four-over-six.
         fast_error: compare the two candidates before the FP32 scale is undone, not after.
+        scale_search: also try the next E4M3 value on each side of both candidates, by the same error.
     """
     _check_choice("scale", scale, ("token", "tensor"))
     _check_choice("block", block, ("1x16", "16x16"))
     _check_choice("four_over_six", four_over_six, (None, "mse", "mae"))
     _check_choice("bound", bound, (448, 256))
-    if four_over_six is None and (bound != 448 or fast_error):
-        raise ValueError("bound=256 and fast_error=True only apply with four_over_six='mse' or 'mae'")
+    _check_choice("scale_search", scale_search, (False, True))
+    if four_over_six is None and (bound != 448 or fast_error or scale_search):
+        raise ValueError(
+            "bound=256, fast_error=True and scale_search=True only apply with four_over_six='mse' or 'mae'"
+        )
     if not x.is_floating_point():
         raise TypeError(f"x must be a floating-point tensor, not {x.dtype}")
     if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % BLOCK:
@@ -109,7 +114,8 @@ def quantize(
     amax = rows.abs().amax(1).float()
     if scale == "tensor":
         amax = amax.amax(0, keepdim=True) if len(rows) else amax.new_zeros(1)
-    return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, BLOCK if block == "16x16" else 1))
+    block_rows = BLOCK if block == "16x16" else 1
+    return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, block_rows, search=scale_search))
 
 
 def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:

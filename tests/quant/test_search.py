@@ -1,9 +1,11 @@
 """The scale search, against one that tries every code of every candidate in FP64."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl import fake_quantize, quantize
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.minifloat import next_e4m3
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, NVFP4Tensor, encode_rows
@@ -55,3 +57,23 @@ def test_neighbours_stay_within_e4m3():
     scales = torch.tensor([0, 2.0**-9, 1, 448])
     assert next_e4m3(scales, 1).tolist() == [2.0**-9, 2.0**-8, 1.125, 448]
     assert next_e4m3(scales, -1).tolist() == [0, 0, 0.9375, 416]
+
+
+@pytest.mark.parametrize("error", ["mse", "mae"])
+@pytest.mark.parametrize(("scale", "block"), [("token", "1x16"), ("tensor", "1x16"), ("tensor", "16x16")])
+def test_the_public_functions_search(scale, block, error):
+    """The first block makes the unit 1. Four-over-six tries 16 and 24 for the second, and 26 fits it best."""
+    x = torch.zeros(16, 32)
+    x[:, 0] = 1536
+    x[:, 16:] = torch.tensor([98, 78, 78, 52] + [13] * 12)
+    method = {"scale": scale, "block": block, "four_over_six": error, "bound": 256}
+    assert quantize(x, **method).scales.float()[0, 1] in (16, 24)
+    assert quantize(x, **method, scale_search=True).scales.float()[0, 1] == 26
+    assert fake_quantize(x, **method, scale_search=True)[0, 16:21].tolist() == [104, 78, 78, 52, 13]
+
+
+def test_the_search_needs_four_over_six_and_takes_no_recipes_word():
+    with pytest.raises(ValueError, match="only apply with four_over_six"):
+        quantize(torch.ones(16), scale_search=True)
+    with pytest.raises(ValueError, match="scale_search must be one of False, True"):
+        quantize(torch.ones(16), four_over_six="mse", scale_search="none")
