@@ -7,6 +7,7 @@ from nvfp4_rl.jobs.sensitivity import Findings, Trial
 from nvfp4_rl.precision.budget import by_layer, most_harmed, size_of
 
 _BEYOND_NOISE = 2  # standard errors
+_FEWEST_TO_CORRELATE = 3  # layers: two always give 1 or -1
 
 
 def show_and_write(findings: Findings, whole_layers: bool, output: Path) -> None:
@@ -40,7 +41,7 @@ def _show_layers(findings: Findings) -> None:
     for layer, measured in findings.layers_alone.items():
         print(f"{layer:5}  {estimated[layer]:.2e}  {measured:.2e}")
     columns = [[each.value for each in column.values()] for column in (estimated, findings.layers_alone)]
-    if all(len(set(column)) > 1 for column in columns):
+    if len(estimated) >= _FEWEST_TO_CORRELATE and all(len(set(column)) > 1 for column in columns):
         print(f"Rank correlation: {correlation(*columns, method='ranked'):.2f}")
 
 

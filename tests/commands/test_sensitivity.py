@@ -83,3 +83,12 @@ def test_two_ranks_find_what_one_does(tmp_path):
     assert float(re.search(r"Rank correlation: (.*)", one)[1]) >= 0.8
     assert "The list leaves" in one
     assert (tmp_path / "1.yaml").read_text().count("model.layers.0.") == 2
+
+
+def test_two_layers_get_no_rank_correlation(weights, tmp_path, capsys):
+    harms = Harms({weight: torch.full((2,), 1.0 + weight.layer) for weight in weights}, torch.ones(2))
+    trials = [Trial(kept, Estimate(0.1, 0.01), Estimate(0, 0.01)) for kept in ([], weights[2:], [])]
+    alone = {0: Estimate(0.1, 0.01), 1: Estimate(0.2, 0.01)}
+    show_and_write(Findings(harms, 100, *trials, alone), False, tmp_path / "kept.yaml")
+    output = capsys.readouterr().out
+    assert "that layer alone" in output and "correlation" not in output
