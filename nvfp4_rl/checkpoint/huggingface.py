@@ -16,6 +16,9 @@ from nvfp4_rl.families.spec import ModelSpec, Spelling
 from nvfp4_rl.families.weights import Source, Weight, weights_of
 from nvfp4_rl.model.language_model import LanguageModel
 
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -106,7 +109,10 @@ def _unfuse(source: Source, fused: Tensor) -> list[Tensor]:
 
 
 def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[dict[str, Any], Naming]:
-    stored = without_drafting_layers(folder, open_tensors(folder, files), spec)
+    stored = open_tensors(folder, files)
+    if _EMBEDDING.removeprefix("model.") in stored:  # saved without its head, as transformers' `AutoModel`
+        stored = {name if name == _HEAD else f"model.{name}": tensor for name, tensor in stored.items()}
+    stored = without_drafting_layers(folder, stored, spec)
     # Older writers store the rotary frequencies. transformers, too, takes them from the config.
     stored = {name: tensor for name, tensor in stored.items() if not name.endswith(".rotary_emb.inv_freq")}
     if any(".mlp.experts.gate_up_proj" in name for name in stored):  # as transformers holds every family in memory
@@ -114,9 +120,12 @@ def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[d
     else:
         naming = Naming(replace(spec.spelling, stacked_experts=not any(".experts.0." in name for name in stored)))
     expected = {name: shape for weight in weights_of(spec).values() for name, shape in naming.shapes(weight).items()}
-    head = stored.pop("lm_head.weight", None) if spec.tied_embeddings else None  # some writers repeat the embedding
+    head: Any = None
+    if spec.tied_embeddings and _HEAD in stored:  # writers store a tied matrix under either name, or both
+        head = stored.pop(_HEAD)
+        stored.setdefault(_EMBEDDING, head)
     check_tensors(folder, {name: tuple(part.get_shape()) for name, part in stored.items()}, expected)
-    if head is not None and not torch.equal(head[:], stored["model.embed_tokens.weight"][:]):
+    if head not in (None, stored[_EMBEDDING]) and not torch.equal(head[:], stored[_EMBEDDING][:]):
         raise UserError(
             f"{folder} has an lm_head.weight that differs from its embedding, and its config ties the two. "
             "Set model.config.tie_word_embeddings=false."

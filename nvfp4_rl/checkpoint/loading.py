@@ -6,6 +6,7 @@ from nvfp4_rl.checkpoint.files import verify_weights
 from nvfp4_rl.checkpoint.huggingface import load_huggingface
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint, load_megatron
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.families.weight_files import check_no_adapter
 from nvfp4_rl.model.language_model import LanguageModel
 
 
@@ -13,8 +14,10 @@ def load_or_initialize(model: LanguageModel, folder: Path | None, seed: int, wor
     """Without a folder, the weights are random."""
     if folder is None:
         model.initialize(seed)
-    elif is_megatron_checkpoint(folder):
-        verify_weights(folder, world)
+        return
+    verify_weights(folder, world)
+    if is_megatron_checkpoint(folder):
+        check_no_adapter(folder)
         load_megatron(model, folder)
     else:
         load_huggingface(model, folder)

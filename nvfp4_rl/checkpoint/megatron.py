@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
 from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.model.language_model import LanguageModel
@@ -19,7 +20,8 @@ _FACTORS = (".lora_a", ".lora_b")  # an adapter's, which has a checkpoint of its
 
 
 def is_megatron_checkpoint(folder: Path) -> bool:
-    return dist_checkpointing.check_is_distributed_checkpoint(str(folder))
+    """Other writers have a `metadata.json` too."""
+    return "sharded_backend" in read_object(folder / "metadata.json")
 
 
 def sharded_parameters(model: LanguageModel) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The tensors of a folder of safetensors files, read on demand. Block-FP8 matrices are decoded to BF16."""
 
-import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,18 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.text import decoded
+from nvfp4_rl.families.json_files import read_object
+from nvfp4_rl.families.weight_files import weight_files
 
 _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
+_EXPONENT_TYPES = ("F8_E8M0", "U8")  # UE8M0 scales, under their own type or as bytes
 _SCALES = "_scale_inv"  # the ending of a block-FP8 matrix's factors, which decode it
 
 
 def open_undecoded(folder: Path, files: ExitStack) -> dict[str, Any]:
     """Each has `get_shape`, and is read by slicing it."""
     tensors: dict[str, Any] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in weight_files(folder):
         try:
             file = files.enter_context(safe_open(path, "pt"))
         except SafetensorError as error:
@@ -28,15 +29,17 @@ def open_undecoded(folder: Path, files: ExitStack) -> dict[str, Any]:
         if repeated := tensors.keys() & names:
             raise UserError(f"{path} and another file both have {min(repeated)}. Remove the stale one.")
         tensors |= {name: file.get_slice(name) for name in names}
-    if not tensors:
-        raise UserError(f"{folder} has neither model*.safetensors files nor a Megatron checkpoint.")
     return tensors
 
 
 def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
     """The same, with only floating-point values."""
     tensors = open_undecoded(folder, files)
-    encoded = [name for name, tensor in tensors.items() if tensor.get_dtype() not in _PLAIN_TYPES]
+    encoded = [
+        name
+        for name, tensor in tensors.items()
+        if tensor.get_dtype() not in _PLAIN_TYPES and not name.endswith(_SCALES)
+    ]
     block = _block_size(folder) if encoded else None
     for name in encoded:
         codes = tensors[name]
@@ -51,6 +54,10 @@ def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
 
 class _BlockFP8:
     def __init__(self, name: str, codes: Any, scales: Any, block: list[int]) -> None:
+        if scales.get_dtype() not in (*_PLAIN_TYPES, *_EXPONENT_TYPES):
+            raise UserError(f"{name}{_SCALES} is {scales.get_dtype()}. Block scales must be floats or UE8M0 bytes.")
+        if len(codes.get_shape()) < 2:
+            raise UserError(f"{name} is FP8, and only matrices can be.")
         *stack, rows, columns = codes.get_shape()
         needed = [*stack, -(-rows // block[0]), -(-columns // block[1])]
         if scales.get_shape() != needed:
@@ -66,12 +73,19 @@ class _BlockFP8:
         """`matrices` is all of a lone matrix, or some of a stack."""
         codes = self._codes[matrices]
         rows, columns = codes.shape[-2:]
-        scales = self._scales[matrices].float()
-        scales = scales.repeat_interleave(self._block[0], -2).repeat_interleave(self._block[1], -1)
+        scales = self._scales[matrices]
+        scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+        height, width = map(min, self._block, (rows, columns))
+        scales = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)
         return (codes.float() * scales[..., :rows, :columns]).to(torch.bfloat16)
 
 
 def _block_size(folder: Path) -> list[int] | None:
     file = folder / "config.json"
-    config = json.loads(decoded(file.read_bytes())) if file.exists() else {}
-    return (config.get("quantization_config") or {}).get("weight_block_size")
+    quantization = read_object(file).get("quantization_config")
+    match quantization.get("weight_block_size") if isinstance(quantization, dict) else None:
+        case None:
+            return None
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return [rows, columns]
+    raise UserError(f"weight_block_size in {file} must be two positive numbers, such as [128, 128].")

@@ -22,6 +22,8 @@ SPELLING = Spelling(shared_module="shared_experts", has_drafting_layers=True)
 def describe(config: Config) -> ModelSpec:
     require(config, attention_bias=False, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     require(config, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim)
+    if config.v_head_dim is None:
+        raise UserError("v_head_dim must be a number.")
     attention = LatentAttention(
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,

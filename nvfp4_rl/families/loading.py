@@ -1,6 +1,5 @@
 """Finding a model's config, in a folder, among the shipped ones or on the hub."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import SettingError, UserError, blaming, did_you_mean
+from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys, family_of
 from nvfp4_rl.families.registry import check_family, describe, describe_shipped
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.text import decoded
+from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, check_no_adapter
 
 # Each is one size, under any of its names. Left to transformers' defaults, a typing error would build a huge model.
 _REQUIRED = (
@@ -54,7 +54,9 @@ def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
         raise SettingError("model", "needs 'path', or 'config' for a model that starts at random.")
     with blaming("model.path"):
         file = None if model.path is None else _config_file(model.path, model.revision)
-        stored = _read(file) if file and file.exists() else {}
+        stored = read_object(file) if file else {}
+        if file and not stored:
+            check_no_adapter(file.parent)
     if not stored and not model.config:
         raise SettingError("model.path", f"{model.path} has no config.json. Give its keys in model.config.")
     if not stored:
@@ -109,11 +111,4 @@ def _config_file(path: str, revision: str | None) -> Path:
         return Path(path, "config.json")
     if revision is None and (shipped := SHIPPED / "models" / f"{path}.json").exists():
         return shipped
-    return hub_download(path, revision, ["config.json"]) / "config.json"
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(decoded(file.read_bytes()))
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
+    return hub_download(path, revision, ["config.json", ADAPTER_CONFIG]) / "config.json"

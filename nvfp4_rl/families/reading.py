@@ -1,36 +1,29 @@
 """Having transformers read a config, which may have been typed in YAML or changed by `model.config`."""
 
 import copy
+import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
 from types import NoneType
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.common import Config
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # the first that is given counts
 
-_SIZES = [
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    *EXPERT_COUNTS,
-    "num_experts_per_tok",
-    "intermediate_size",
-    "moe_intermediate_size",
-    "max_position_embeddings",
-    "q_lora_rank",
-    "kv_lora_rank",
-    "qk_nope_head_dim",
-    "qk_rope_head_dim",
-    "v_head_dim",
-]
+# Each with a limit far above any model's. Beyond it, merely listing the weights would exhaust the memory.
+_SIZES = {
+    "num_hidden_layers": 1 << 10,
+    "num_labels": 1 << 16,  # transformers names each one
+    "max_position_embeddings": 1 << 31,
+    **dict.fromkeys([*EXPERT_COUNTS, "num_experts_per_tok", "num_attention_heads", "num_key_value_heads"], 1 << 12),
+    **dict.fromkeys(["head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 1 << 16),
+    **dict.fromkeys(["hidden_size", "q_lora_rank", "kv_lora_rank"], 1 << 20),
+    **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 1 << 24),
+}
 _UNUSED = ("model_type", "dtype", "torch_dtype")  # the class and the precision plan decide
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # which transformers lacks, and reads this way inside later Kimi models
 
@@ -58,6 +51,8 @@ def read_config(config: dict[str, Any]) -> Config:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import CONFIG_MAPPING  # slow: it imports torch
 
+    if not isinstance(config.get("quantization_config") or {}, dict):
+        raise UserError("quantization_config must be a mapping.")
     config_class = CONFIG_MAPPING[family_of(config)]
     types = _declared_types(family_of(config))
     keys: dict[str, Any] = {}
@@ -66,11 +61,13 @@ def read_config(config: dict[str, Any]) -> Config:
             keys[key] = value if value is None else _converted(key, value, types.get(key, ()))
     if counts := [keys.pop(key) for key in EXPERT_COUNTS if keys.get(key)]:
         keys |= {key: counts[0] for key in EXPERT_COUNTS if key in types}
-    if keys.get("layer_types") and "num_hidden_layers" in keys:  # a stored model may have been shortened
+    if (
+        isinstance(keys.get("layer_types"), list) and "num_hidden_layers" in keys
+    ):  # a stored model may have been shortened
         keys["layer_types"] = keys["layer_types"][: keys["num_hidden_layers"]]
     try:
         return config_class.from_dict(keys)
-    except (StrictDataclassError, KeyError, TypeError, ValueError) as error:
+    except (StrictDataclassError, ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"transformers refuses this config: {' '.join(str(error).split())}") from None
 
 
@@ -85,14 +82,14 @@ def _converted(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     kinds = set(allowed) - {NoneType}
     wanted: Any
     if key in _SIZES:
-        wanted = PositiveInt
-    elif key == "rope_theta" or kinds == {int, float}:
-        wanted = float
-    elif kinds in ({int}, {float}, {bool}):
+        wanted = Annotated[int, Field(gt=0, le=_SIZES[key])]
+    elif key == "rope_theta" or kinds in ({float}, {int, float}):
+        wanted = FiniteFloat
+    elif kinds in ({int}, {bool}):
         (wanted,) = kinds
     else:
         return value
     try:
         return TypeAdapter(wanted).validate_python(value)
     except ValidationError as error:
-        raise UserError(f"{key}: {error.errors()[0]['msg'].lower()}, not {value!r}.") from None
+        raise UserError(f"{key}: {error.errors()[0]['msg'].lower()}, not {reprlib.repr(value)}.") from None

@@ -25,17 +25,27 @@ def families() -> dict[str, Callable[[Config], ModelSpec]]:
 
 def check_family(config: Mapping[str, Any]) -> None:
     model_type = family_of(config)
-    if model_type not in families():
-        raise UserError(
-            f"model_type is '{model_type}'. The families that train are {', '.join(families())}."
-            f"{did_you_mean(model_type, families())}"
-        )
+    if model_type in families():
+        return
+    from transformers import CONFIG_MAPPING
+
+    trained = f"The families that train are {', '.join(families())}."
+    if model_type in CONFIG_MAPPING:
+        raise UserError(f"model_type is '{model_type}', an architecture that is not supported. {trained}")
+    # A slip in the name of another architecture must not lead to one of ours.
+    suggestion = did_you_mean(model_type, CONFIG_MAPPING.keys())
+    is_ours = suggestion == did_you_mean(model_type, families())
+    raise UserError(f"model_type is {model_type[:80]!r}. {trained}{suggestion if is_ours else ''}")
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:
     """The config means what transformers takes it to mean, with its defaults and older spellings."""
     check_family(config)
-    return _described(read_config(config), config)
+    read = read_config(config)
+    try:
+        return _described(read, config)
+    except (ArithmeticError, AttributeError, KeyError, TypeError) as error:  # transformers leaves many keys unchecked
+        raise UserError(f"this config has a value that cannot be used: {error!r}.") from None
 
 
 def describe_shipped(config: dict[str, Any]) -> ModelSpec:
@@ -50,6 +60,6 @@ def _described(read: Config, given: dict[str, Any]) -> ModelSpec:
     """Block FP8 is decoded on loading, so the spec's config, which checkpoints and exports get, does not name it."""
     config = dict(given)
     quantization = config.get("quantization_config")
-    if not quantization or (isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"):
+    if not quantization or quantization.get("quant_method") == "fp8":
         config.pop("quantization_config", None)
     return replace(families()[read.model_type](read), config=config)

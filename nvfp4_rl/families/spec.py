@@ -149,7 +149,7 @@ class ModelSpec:
     def quantized_as(self) -> str | None:
         """The method that the checkpoint names, unless it is one that loading decodes."""
         quantization = self.config.get("quantization_config")
-        return str(quantization.get("quant_method")) if isinstance(quantization, dict) else quantization
+        return str(quantization.get("quant_method")) if quantization else None
 
     @property
     def attention(self) -> GroupedAttention | LatentAttention:

@@ -3,7 +3,8 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import transformers
+from safetensors.torch import load_file, save_file, save_model
 
 from nvfp4_rl.checkpoint.huggingface import load_huggingface
 from nvfp4_rl.config.precision import BF16
@@ -139,6 +140,45 @@ def test_a_tied_model_with_a_head_of_its_own_is_refused(world, tmp_path):
         load(world, tmp_path)
 
 
+def under_the_heads_name(model, folder):
+    save_model(model, folder / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(folder / "model.safetensors")
+
+
+def without_a_head(model, folder):
+    model.model.save_pretrained(folder)
+
+
+def in_a_file_that_an_index_names(model, folder):
+    save_model(model, folder / "part-1.safetensors")
+    index = {
+        "metadata": {},
+        "weight_map": dict.fromkeys(load_file(folder / "part-1.safetensors"), "part-1.safetensors"),
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def in_a_file_that_the_config_names(model, folder):
+    reference_model(QWEN2_DENSE).save_pretrained(folder)
+    save_model(model, folder / "tuned.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "tuned.safetensors"}))
+
+
+@pytest.mark.parametrize(
+    "save", [under_the_heads_name, without_a_head, in_a_file_that_an_index_names, in_a_file_that_the_config_names]
+)
+@torch.no_grad()
+def test_other_ways_to_store_a_model_load_as_in_transformers(world, tmp_path, save):
+    model = reference_model(QWEN2_DENSE)
+    model.config.save_pretrained(tmp_path)
+    save(model, tmp_path)
+    tokens = random_tokens(9)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits[0]
+    ours = load(world, tmp_path)
+    assert_near(ours.logits(ours(pack([tokens], world.device))[:, 0]), expected, 0.08)
+
+
 def test_a_drafting_layer_is_passed_over_openly_and_no_other(world, tmp_path, caplog):
     reference_model(GLM).save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -179,7 +219,21 @@ def test_block_fp8_is_decoded(world, tmp_path, block_fp8):
     assert "quantization_config" not in ours.blueprint.spec.config
 
 
-@pytest.mark.parametrize(("scales", "message"), [(None, "only block FP8"), (torch.ones(1, 1), r"need \[2, 1\]")])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_ue8m0_scales_are_powers_of_two(world, block_fp8, dtype):
+    folder, tensors = block_fp8
+    name = "model.layers.1.mlp.down_proj.weight"
+    exponents = torch.tensor([[124], [129]], dtype=torch.uint8).view(dtype)
+    save_file(tensors | {f"{name}_scale_inv": exponents}, folder / "model.safetensors")
+    modules = {weight.label: module for weight, module in load(world, folder).named_weights()}
+    expected = tensors[name].float() * torch.tensor([1 / 8] * 128 + [4] * 64)[:, None]
+    assert_same_bits(modules[name.removesuffix(".weight")].weight[0], expected.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [(None, "only block FP8"), (torch.ones(1, 1), r"need \[2, 1\]"), (torch.ones(2, 1).int(), "is I32")],
+)
 def test_fp8_is_never_read_without_its_scales(world, block_fp8, scales, message):
     folder, tensors = block_fp8
     name = "model.layers.1.mlp.down_proj.weight_scale_inv"

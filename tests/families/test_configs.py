@@ -154,3 +154,10 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
 def test_a_config_that_describes_no_model(config, message):
     with pytest.raises(UserError, match=message):
         describe(config)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "nemotron_h", "deepseek_v2", "qwen35_moe"])
+def test_another_architecture_is_not_taken_for_a_typo(model_type):
+    with pytest.raises(UserError, match="The families that train are") as error:
+        describe(QWEN3 | {"model_type": model_type})
+    assert "Did you mean" not in str(error.value)
