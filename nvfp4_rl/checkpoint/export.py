@@ -14,20 +14,24 @@ from torch import Tensor
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
-from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
+from nvfp4_rl.checkpoint.input_profiles import PROFILES, stored_input_profiles, write_input_profiles
 from nvfp4_rl.checkpoint.policy import Reader
-from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved
+from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved, checksums
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.reading import without_withdrawn
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, CHOSEN_FILE, INDEX
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 
 SHARD_BYTES = 4 << 30
 _SCRATCH = ".export.partial"
+# transformers would load packed experts without their global scales, thousands of times too large. Engines pass over
+# the key that names its weights' file, and transformers stops at one that names none, and shows it.
+_NOT_FOR_TRANSFORMERS = {CHOSEN_FILE: "none: transformers misreads NVFP4 experts. Export with --format bf16."}
 
 
 @contextmanager
@@ -39,16 +43,21 @@ def exporting(saved: Saved, target: Path) -> Iterator[Path]:
     try:
         with _filling(target.resolve()) as folder, start_world(Rendezvous.alone(), Parallel(), "cpu"):
             yield folder
+            tensors = sorted(file.name for file in folder.iterdir() if file.name.endswith((".safetensors", PROFILES)))
+            _write_json(folder / TENSOR_CHECKSUMS, checksums(folder, tensors))
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {target}: {error}") from None
 
 
 def write_model(saved: Saved, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
     """The tokenizer and the profiles of any scale search come from `saved`."""
-    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", TENSOR_CHECKSUMS)
+    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", "state.json", PROFILES)
     shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
     _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec))
-    _write_shards(folder, _tensors(read, stored_input_profiles(saved), spec, plan, layout))
+    profiles = stored_input_profiles(saved.weights)
+    _write_shards(folder, _tensors(read, profiles, spec, plan, layout))
+    if layout == "bf16":  # whatever quantizes these weights needs them
+        write_input_profiles(profiles, folder)
 
 
 @contextmanager
@@ -61,7 +70,7 @@ def _filling(target: Path) -> Iterator[Path]:
     try:
         yield scratch
         # Nothing loads a folder without its config, so that comes last.
-        for file in sorted(scratch.iterdir(), key=lambda file: file.name in ("config.json", "adapter_config.json")):
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name in ("config.json", ADAPTER_CONFIG)):
             file.rename(target / file.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -103,7 +112,7 @@ def _write_shards(folder: Path, parameters: Iterator[dict[str, Tensor]]) -> None
         index |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": index})
 
 
 def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -121,12 +130,13 @@ def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, 
 
     config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | without_withdrawn(spec.config)
     config.pop("auto_map", None)  # it names code, which is not copied
+    config.pop(CHOSEN_FILE, None)  # it names a file of the base
     config |= {"model_type": spec.family, "dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if spec.spelling.has_drafting_layers:
         config |= {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}  # engines read one, transformers both
-    _write_json(
-        folder / "config.json", config | ({"quantization_config": quantization_config} if quantization_config else {})
-    )
+    if quantization_config:
+        config |= {"quantization_config": quantization_config} | _NOT_FOR_TRANSFORMERS
+    _write_json(folder / "config.json", config)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,51 +1,74 @@
 """An adapter as PEFT's files, with a pair of factors for each expert's gate, up and down projection."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nvfp4_rl.checkpoint.adapters import read_factors
 from nvfp4_rl.checkpoint.huggingface import Naming
 from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.adapters import Factors
+from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weight_files import ADAPTER_CONFIG
 from nvfp4_rl.families.weights import Weight, weights_of
 
 
 def check_expressible(spec: ModelSpec, adapters: Mapping[str, Factors]) -> None:
     if not adapters:
-        raise UserError("this run trained whole weights, so it has no adapter. Use --format bf16.")
+        raise UserError("this checkpoint holds whole weights, and no adapter. Use --format bf16.")
     if spec.spelling.stacked_experts:
         raise UserError("this family stores its experts stacked, so PEFT has no names for them. Use --format bf16.")
 
 
 def write_peft(
-    source: Path, folder: Path, spec: ModelSpec, adapters: Mapping[str, Factors], lora: Lora, base: str | None
+    read: Callable[[str, Factors], list[Tensor]],
+    folder: Path,
+    spec: ModelSpec,
+    adapters: Mapping[str, Factors],
+    lora: Lora,
+    base: str | None,
+    revision: str | None,
 ) -> None:
+    """PEFT adapts every module whose name ends in a target, so those that were frozen get factors of 0."""
     weights = weights_of(spec)
     naming = Naming(spec.spelling)
+    targets = _targets(naming, weights, adapters)
     tensors = {}
-    targets = set()
-    for name, factors in adapters.items():
-        for module, (a, b) in _by_module(naming, weights[name], *read_factors(source, name, factors)).items():
+    for name, factors in adapters_of(spec, lora).items():
+        if targets.isdisjoint(_endings(naming, weights[name])):
+            continue
+        zeros = (torch.zeros(shape, dtype=torch.bfloat16) for shape in factors.shapes.values())
+        pair = read(name, factors) if name in adapters else zeros
+        for module, (a, b) in _by_module(naming, weights[name], *pair).items():
             tensors[f"base_model.model.{module}.lora_A.weight"] = a
             tensors[f"base_model.model.{module}.lora_B.weight"] = b
-            targets.add(module.rpartition(".")[2])
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha or lora.rank,
         "lora_dropout": 0.0,
         "target_modules": sorted(targets),
     }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _targets(naming: Naming, weights: Mapping[str, Weight], adapters: Mapping[str, Factors]) -> set[str]:
+    """PEFT's converter for fused experts loses their factors unless it has those of all three projections."""
+    trained = {ending for name in adapters for ending in _endings(naming, weights[name])}
+    of_experts = {ending for each in weights.values() if each.kind == "routed" for ending in _endings(naming, each)}
+    return trained | of_experts if trained & of_experts else trained
+
+
+def _endings(naming: Naming, weight: Weight) -> list[str]:
+    return [name.split(".")[-2] for name in naming.parts(weight)]
 
 
 def _by_module(naming: Naming, weight: Weight, a: Tensor, b: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

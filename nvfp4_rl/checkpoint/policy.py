@@ -14,7 +14,7 @@ from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weights import Weight, weights_of
 from nvfp4_rl.model.adapter import merge
 
 Reader = Callable[[Weight], Tensor]
@@ -31,15 +31,33 @@ def plain_reader(folder: Path, spec: ModelSpec) -> Iterator[Reader]:
 
 @contextmanager
 def merging_reader(saved: Saved, adapters: Mapping[str, Factors], base: Path, spec: ModelSpec) -> Iterator[Reader]:
-    with plain_reader(base, spec) as read_base:
+    with _base_reader(saved, base, spec) as read_base:
 
         def read(weight: Weight) -> Tensor:
             values = read_base(weight)
-            if fingerprint_of_whole(weight, values) != saved.state["base"][weight.name]:
-                raise UserError(f"{base} is not the base that {saved.folder} was trained on: {weight.label} differs.")
             if factors := adapters.get(weight.name):
                 a, b = read_factors(saved.weights, weight.name, factors)
                 merge(values, a, b, factors.scale, out=values)
+            return values
+
+        yield read
+
+
+def check_base(saved: Saved, base: Path, spec: ModelSpec) -> None:
+    """Refuse another base than the one that the adapter in `saved` was trained on."""
+    with _base_reader(saved, base, spec) as read:
+        for weight in weights_of(spec).values():
+            read(weight)
+
+
+@contextmanager
+def _base_reader(saved: Saved, base: Path, spec: ModelSpec) -> Iterator[Reader]:
+    with plain_reader(base, spec) as read_unchecked:
+
+        def read(weight: Weight) -> Tensor:
+            values = read_unchecked(weight)
+            if fingerprint_of_whole(weight, values) != saved.state["base"][weight.name]:
+                raise UserError(f"{base} is not the base that {saved.folder} was trained on: {weight.label} differs.")
             return values
 
         yield read

@@ -6,40 +6,61 @@ from pathlib import Path
 from nvfp4_rl.config.precision import Precision
 
 
-def serving_advice(layout: str, precision: Precision, target: Path) -> str:
+def serving_advice(layout: str, precision: Precision, family: str, target: Path) -> str:
     folder = shlex.quote(str(target))
     # RL sampled with no top-k or top-p, and vLLM would apply those of the model's generation_config.json.
     vllm = f"vllm serve {folder} --generation-config vllm"
-    chips = "On any GPU" if precision.activations == "bf16" else "On Hopper"
-    lines = [f"{chips}, vLLM uses these weights with BF16 activations:", f"  {vllm}"]
+    sglang = f"python -m sglang.launch_server --model-path {folder}"
     if precision.activations == "bf16":
-        lines.append("That is the policy that was trained.")
-    elif layout == "modelopt":
-        lines += [
-            "On SM100 (B200, GB200), one scale for each token is a launch option. The file's own is a placeholder:",
-            f"  {vllm} --quantization-config.moe.activation=nvfp4_per_token",
-            f"  {_sglang(precision, folder)}",
-        ]
-        if precision.four_over_six != "none":
-            lines.append(
-                "Warning: vLLM fixes the activation bound at 448 and has no four-over-six setting, and this policy "
-                f"uses {precision.four_over_six} with bound {precision.bound.activations}. Its activations will differ."
-            )
+        lines = ["On any GPU, vLLM uses these weights with BF16 activations, which is the run's policy:", f"  {vllm}"]
+        if layout == "modelopt":
+            lines += _sglang_weight_only(sglang, family)
     else:
-        lines.append(
-            "Warning: on Blackwell use --format modelopt. With this one, engines scale activations by a placeholder."
-        )
+        lines = ["On Hopper, vLLM uses these weights with BF16 activations:", f"  {vllm}"]
+        lines += _on_blackwell(layout, precision, vllm, sglang)
     if precision.scale_search == "all":
         lines.append("Warning: no engine searches the activations' scales. The weights are as they were trained.")
-    if layout == "compressed-tensors":
-        lines.append(
-            "Warning: transformers fails on these experts, or drops their global scales. Give it --format bf16."
-        )
-    lines.append(f"To check the files: nvfp4-rl eval RECIPE model.path={folder} output_dir=NEW_FOLDER")
+    lines += [
+        "On N GPUs, keep each expert whole: a part of one would get activation scales of its own. Add:",
+        "  to vLLM, --tensor-parallel-size N --enable-expert-parallel",
+        "  to SGLang, --tp-size N --ep-size N",
+        "transformers cannot load these files. Give it --format bf16.",
+    ]
     return "\n".join(lines)
 
 
-def _sglang(precision: Precision, folder: str) -> str:
+def _sglang_weight_only(sglang: str, family: str) -> list[str]:
+    # Its class for GLM would merge the BF16 shared expert into the packed ones.
+    unfused = " --disable-shared-experts-fusion" if family == "glm4_moe" else ""
+    return [
+        "SGLang needs Marlin for that. On Blackwell it would otherwise quantize the activations:",
+        f"  {sglang} --moe-runner-backend marlin{unfused}",
+    ]
+
+
+def _on_blackwell(layout: str, precision: Precision, vllm: str, sglang: str) -> list[str]:
+    on_sm120 = [
+        "Warning: on compute capability 12 (RTX 50, RTX PRO, GB10), vLLM has no per-token scales, and scales "
+        "activations by a placeholder. Keep them in BF16 there:",
+        f"  {vllm} --moe-backend marlin",
+    ]
+    if layout != "modelopt":
+        problem = "Warning: on SM100 use --format modelopt. With this one, engines scale activations by a placeholder."
+        return [problem, *on_sm120]
+    lines = [
+        "On SM100 (B200, GB200), one scale for each token is a launch option. The file's own is a placeholder:",
+        f"  {vllm} --quantization-config.moe.activation=nvfp4_per_token",
+        f"  {_sglang_variables(precision)} {sglang} --moe-runner-backend flashinfer_trtllm_routed",
+    ]
+    if precision.four_over_six != "none":
+        lines.append(
+            "Warning: vLLM fixes the activation bound at 448 and has no four-over-six setting, and this policy "
+            f"uses {precision.four_over_six} with bound {precision.bound.activations}. Its activations will differ."
+        )
+    return [*lines, *on_sm120, "Warning: do not use TensorRT-LLM. It would take the placeholder as the scale."]
+
+
+def _sglang_variables(precision: Precision) -> str:
     variables = ["SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION=1", "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH=1"]
     if precision.four_over_six != "none":
         variables += [
@@ -48,5 +69,4 @@ def _sglang(precision: Precision, folder: str) -> str:
         ]
         if precision.bound.activations == 256:
             variables.append("FLASHINFER_NVFP4_4OVER6_E4M3_USE_256=1")
-    server = f"python -m sglang.launch_server --model-path {folder} --moe-runner-backend flashinfer_trtllm_routed"
-    return " ".join([*variables, server])
+    return " ".join(variables)

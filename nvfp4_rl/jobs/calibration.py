@@ -1,18 +1,25 @@
 """Measuring a policy on its own responses to training prompts, as the scale search and `sensitivity` do."""
 
 import logging
+from collections.abc import Collection
+from pathlib import Path
 from random import Random
 
 import numpy as np
+from torch import Tensor
 
 from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.weights import Weight
 from nvfp4_rl.jobs.assembly import build_buffer
+from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.quant.input_profile import profile_shape
 from nvfp4_rl.rollout.placement import Samplers
 from nvfp4_rl.train.input_profiles import measure_input_profiles
 from nvfp4_rl.train.packing import Sample
@@ -26,18 +33,36 @@ logger = logging.getLogger(__name__)
 def settle_input_profiles(
     recipe: Recipe, policy: LanguageModel, world: World, samplers: Samplers, task: Task, saved: Saved | None
 ) -> None:
-    """Give `policy` what its own scale search and the samplers' need: the profiles in `saved`, or else new ones."""
+    """Give `policy` what its own scale search and the samplers' need: its weights' profiles, or else new ones."""
     plans = precision_plans(recipe, policy.blueprint.spec)
     searched = dict.fromkeys([*policy.blueprint.plan.searched, *plans.sampler.searched])
-    stored = stored_input_profiles(saved)
-    profiles = {weight.name: stored[weight.name] for weight in searched if weight.name in stored}
-    if missing := [weight for weight in searched if weight.name not in stored]:
+    folder = _source_of_weights(recipe, saved) if searched else None
+    profiles = _stored_profiles(folder, searched) if folder else {}
+    if missing := [weight for weight in searched if weight.name not in profiles]:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
         profiles |= measure_input_profiles(policy, Passes(world, recipe.trainer.micro_batch_tokens), samples, missing)
         tokens = sum(sample.length for sample in samples)
         logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
     policy.use_input_profiles(profiles)
+
+
+def _source_of_weights(recipe: Recipe, saved: Saved | None) -> Path | None:
+    if saved:
+        return saved.weights
+    pretrained = Path(recipe.output_dir, "pretrained")
+    return pretrained if recipe.pretrain.steps and pretrained.exists() else model_folder(recipe)
+
+
+def _stored_profiles(folder: Path, weights: Collection[Weight]) -> dict[str, Tensor]:
+    stored = stored_input_profiles(folder)
+    found = [weight for weight in weights if weight.name in stored]
+    for weight in found:
+        if stored[weight.name].shape != profile_shape(*weight.shape[::2]):
+            raise UserError(f"the scale search's profiles in {folder} are another model's, by that of {weight.label}.")
+    if found:
+        logger.info(f"The scale search uses the profiles that came with {folder}")
+    return {weight.name: stored[weight.name] for weight in found}
 
 
 def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> list[Sample]:

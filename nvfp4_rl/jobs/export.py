@@ -1,59 +1,108 @@
 """`export`: a run's newest weights, for serving."""
 
+import shlex
+from functools import partial
 from pathlib import Path
 
 from nvfp4_rl.checkpoint import export_formats, peft
+from nvfp4_rl.checkpoint.adapters import read_factors
 from nvfp4_rl.checkpoint.export import exporting, write_model
-from nvfp4_rl.checkpoint.policy import merging_reader, plain_reader
-from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
+from nvfp4_rl.checkpoint.policy import check_base, merging_reader, plain_reader
+from nvfp4_rl.checkpoint.run_folder import recorded_recipe
+from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
 from nvfp4_rl.checkpoint.serving import serving_advice
+from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.adapters import Factors
+from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.registry import describe
+from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.inputs import base_folder
 from nvfp4_rl.jobs.planning import precision_plans, recipe_of
+from nvfp4_rl.jobs.resuming import check_same_model
+
+_UNQUANTIZED = " These are the weights before quantization, not quite the policy that was trained."
 
 
 def export(run: Path, target: Path, layout: str, base: Path | None = None) -> str:
     """Return what to tell the user. `run` is an `output_dir`, or one checkpoint in it."""
-    saved = Saved.read(run) if (run / "training").is_dir() else latest(run / "checkpoints")
-    if saved is None:
-        raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
+    saved = _checkpoint_at(run)
     recipe = recipe_of(saved)
     spec = describe(saved.model_config())
     plans = precision_plans(recipe, spec)
-    plan = plans.sampler
-    if base and (layout == "peft" or not plans.adapters):
-        raise UserError("--base is for merging an adapter into its base, and this export merges none.")
-    done = f"Wrote step {saved.step} to {target}."
-    unquantized = " These are the weights before quantization, not quite the policy that was trained."
+    is_pretraining = "pretrain.data" in saved.state["inputs"]
+    adapters = {} if is_pretraining else plans.adapters
+    if base and not adapters:
+        raise UserError(f"--base names an adapter's base, and {saved.folder} holds whole weights.")
+    done = f"Wrote step {saved.step}{' of pretraining' if is_pretraining else ''} to {target}."
+    note = _UNQUANTIZED if (plans.pretraining if is_pretraining else plans.sampler).quantized else ""
+    if adapters:
+        base = _base_of(saved, recipe, base)
 
     if layout == "peft":
-        peft.check_expressible(spec, plans.adapters)
-        base_name = None if recipe.pretrain.steps else recipe.model.path
-        with exporting(saved, target) as folder:
-            peft.write_peft(saved.weights, folder, spec, plans.adapters, recipe.lora, base_name)
-        if base_name is None:
-            done += " Its base is the run's own, so the files name no model to load it onto."
-    else:
-        if layout != "bf16":
-            export_formats.check_expressible(plan, spec, layout)
-        if plans.adapters:
-            reader = merging_reader(saved, plans.adapters, base or _base_of(saved, recipe), spec)
-        else:
-            reader = plain_reader(saved.weights, spec)
-        with exporting(saved, target) as folder, reader as read:
-            write_model(saved, folder, read, spec, plan, layout)
-
-    if layout not in ("bf16", "peft"):
-        return f"{done}\n{serving_advice(layout, plan.precision, target)}"
-    return done + unquantized if plan.quantized else done
-
-
-def _base_of(saved: Saved, recipe: Recipe) -> Path:
-    folder = base_folder(recipe, saved)
-    if folder is None:
+        return done + _export_adapter(saved, recipe, spec, adapters, base, target) + note
+    if layout != "bf16":
+        export_formats.check_expressible(plans.sampler, spec, layout)
+        note = "\n" + serving_advice(layout, plans.sampler.precision, spec.family, target)
+    if adapters and base is None:
         raise UserError("this run's base is random, and no folder holds it, so there is nothing to merge into.")
-    if not folder.is_dir():
+    reader = merging_reader(saved, adapters, base, spec) if base else plain_reader(saved.weights, spec)
+    with exporting(saved, target) as folder, reader as read:
+        write_model(saved, folder, read, spec, plans.sampler, layout)
+    return f"{done}{note}\nTo check the files: {_check_command(saved, recipe, target)}"
+
+
+def _checkpoint_at(run: Path) -> Saved:
+    saved = Saved.read(run) if (run / "training").is_dir() else Saved.that_holds(run) or latest_of_any_stage(run)
+    if saved is None:
+        raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
+    return saved
+
+
+def _base_of(saved: Saved, recipe: Recipe, given: Path | None) -> Path | None:
+    """None is a random base."""
+    if given and not given.is_dir():
+        raise UserError(f"--base: {given} is no folder.")
+    folder = given or base_folder(recipe, saved)
+    if folder and not folder.is_dir():
         raise UserError(f"the adapter's base was in {folder}, which is gone. Name its folder with --base.")
     return folder
+
+
+def _export_adapter(
+    saved: Saved, recipe: Recipe, spec: ModelSpec, adapters: dict[str, Factors], base: Path | None, target: Path
+) -> str:
+    """Return what to add to the message."""
+    peft.check_expressible(spec, adapters)
+    name = _name_of_base(recipe, base)
+    if base and name:  # PEFT takes the base's config too, where the other formats have the run's
+        check_same_model(saved, recipe, load_spec(recipe.model.model_copy(update={"path": str(base.absolute())}), {}))
+    revision = recipe.model.revision if name == recipe.model.path else None
+    with exporting(saved, target) as folder:
+        if base:
+            check_base(saved, base, spec)
+        peft.write_peft(partial(read_factors, saved.weights), folder, spec, adapters, recipe.lora, name, revision)
+    if name is None:
+        return " PEFT cannot load its base, so the files name no model to load it onto."
+    return f" Give its base the run's model.config: {', '.join(recipe.model.config)}." if recipe.model.config else ""
+
+
+def _name_of_base(recipe: Recipe, base: Path | None) -> str | None:
+    """A hub model keeps its name wherever its files lie, since those are known to hold the same weights."""
+    if base is None or is_megatron_checkpoint(base):
+        return None
+    is_from_the_hub = "model.path" in hub_inputs(recipe) and not recipe.pretrain.steps
+    return recipe.model.path if is_from_the_hub else str(base.absolute())
+
+
+def _check_command(saved: Saved, recipe: Recipe, target: Path) -> str:
+    """An export is a whole model, so the recipe's keys that describe another one are taken back."""
+    parent = saved.folder.resolve().parent
+    file = recorded_recipe(parent if saved.folder == saved.weights else parent.parent)
+    target = target.resolve()
+    withdrawn = {"model.revision": "null", "model.config": "null", "lora.rank": "0", "lora.alpha": "null"}
+    settings = [f"{key}={value}" for key, value in withdrawn.items() if recipe.value(key)]
+    arguments = [str(file) if file.exists() else "RECIPE", f"model.path={target}", f"output_dir={target}-check"]
+    return shlex.join(["nvfp4-rl", "eval", *arguments, *settings])

@@ -52,6 +52,10 @@ def profile_of(mean_sketches: Tensor) -> Tensor:
     return torch.cat([importance.mT, spread, correction], 2).bfloat16()
 
 
+def profile_shape(experts: int, columns: int) -> tuple[int, int, int, int]:
+    return experts, columns // BLOCK, sum(PARTS), BLOCK
+
+
 def random_profile(experts: int, columns: int) -> Tensor:
     """A stand-in, for checking and timing kernels. A few profiles repeat, since a CPU is slow to make many."""
     rows = torch.randn(min(experts, 3), 2 * DIRECTIONS, columns, generator=torch.Generator().manual_seed(1))

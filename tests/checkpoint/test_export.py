@@ -1,4 +1,7 @@
+import hashlib
 import json
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,6 +66,15 @@ def exported(folder, config, *formats):
 
 def tensors_in(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def printed_check(output):
+    return shlex.split(output.partition("To check the files: nvfp4-rl ")[2].splitlines()[0])
+
+
+def responses_of(*arguments):
+    output = forked.nvfp4_rl(*arguments, "eval.temperature=1", "eval.save_responses=true").stdout
+    return Path(json.loads(output.splitlines()[-1])["responses"]).read_text()
 
 
 @pytest.fixture(scope="module")
@@ -136,13 +148,65 @@ def test_the_command_says_how_to_serve_each_format(qwen3):
     assert "vLLM fixes the activation bound at 448" in modelopt
     assert "nvfp4_per_token" not in compressed  # vLLM would ignore it
     assert f"vllm serve {qwen3[0]}/compressed-tensors --generation-config vllm\n" in compressed
-    assert "Warning: transformers" in compressed
+    for advice in (modelopt, compressed):
+        assert "--generation-config vllm --moe-backend marlin\n" in advice
+        assert "--enable-expert-parallel" in advice and "--ep-size N" in advice
+    assert "TensorRT-LLM" in modelopt
 
 
-def test_the_warning_about_transformers_is_still_needed(qwen3):
+@pytest.mark.parametrize(("family", "more"), [("qwen3_moe", ""), ("glm4_moe", " --disable-shared-experts-fusion")])
+def test_sglang_is_told_to_keep_bf16_activations(family, more):
+    advice = serving_advice("modelopt", Precision(activations="bf16"), family, Path("out"))
+    assert f"--model-path out --moe-runner-backend marlin{more}\n" in advice
+
+
+@pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
+def test_transformers_refuses_packed_experts_but_reads_their_config(qwen3, layout):
     pytest.importorskip("compressed_tensors")
-    with pytest.raises(RuntimeError, match="automatic conversion of the weights"):
-        transformers.AutoModelForCausalLM.from_pretrained(qwen3[0] / "compressed-tensors")
+    with pytest.raises(ValueError, match="Export with --format bf16"):
+        transformers.AutoModelForCausalLM.from_pretrained(qwen3[0] / layout)
+    assert transformers.AutoConfig.from_pretrained(qwen3[0] / layout).num_experts == 4  # as engines do
+
+
+def test_that_refusal_is_still_needed(qwen3, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    folder = shutil.copytree(qwen3[0] / "compressed-tensors", tmp_path / "export")
+    only_packed = {"num_hidden_layers": 1, "transformers_weights": None}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | only_packed))
+    models = map(transformers.AutoModelForCausalLM.from_pretrained, (folder, qwen3[0] / "bf16"))
+    loaded, right = (model.model.layers[0].mlp.experts.down_proj.float().norm() for model in models)
+    assert loaded > 1000 * right
+
+
+@pytest.mark.parametrize("layout", ["bf16", "modelopt", "compressed-tensors"])
+def test_an_export_has_the_checksum_of_each_file_of_tensors(qwen3, layout):
+    files = (qwen3[0] / layout).glob("*.safetensors")
+    expected = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+    assert json.loads((qwen3[0] / layout / "tensor_checksums.json").read_text()) == expected
+
+
+@pytest.mark.parametrize("layout", ["bf16"])
+def test_an_export_may_be_edited_but_not_damaged(qwen3, tmp_path, layout):
+    folder = shutil.copytree(qwen3[0] / layout, tmp_path / "export")
+    for name in ("config.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text() + "\n")
+    arguments = ["eval", qwen3[0] / "recipe.yaml", f"model.path={folder}", f"output_dir={tmp_path}/check"]
+    forked.nvfp4_rl(*arguments)
+    shard = folder / "model-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-4096] + bytes(4096))
+    result = forked.nvfp4_rl(*arguments, check=False)
+    assert (result.returncode, f"{shard} has changed" in result.stdout) == (2, True)
+
+
+def test_a_run_with_only_a_pretraining_stage_exports(tmp_path):
+    forked.train(tmp_path / "run", "steps=0", "pretrain.steps=2", "lora.rank=4")
+    for layout, source in [("bf16", "run"), ("modelopt", "run/pretrained")]:
+        output = forked.nvfp4_rl("export", tmp_path / source, tmp_path / layout, "--format", layout).stdout
+        assert "Wrote step 2 of pretraining" in output
+        assert not (tmp_path / layout / "state.json").exists()  # it holds the recipe
+    own = responses_of("eval", tmp_path / "run/recipe.yaml", "lora.rank=0")
+    assert responses_of(*printed_check(output)) == own
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16")
 
 
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
@@ -179,16 +243,9 @@ def test_a_weight_only_export_is_read_only_with_bf16_activations(world, qwen3, l
 def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precision(qwen3, tmp_path):
     folder = qwen3[0]
 
-    def measured(*settings, check=True):
-        saving = ["eval.temperature=1", "eval.save_responses=true"]
-        return forked.nvfp4_rl("eval", folder / "recipe.yaml", *saving, *settings, check=check).stdout
-
-    def responses(*settings):
-        return Path(json.loads(measured(*settings).splitlines()[-1])["responses"]).read_text()
-
-    export = [f"model.path={folder}/modelopt", f"output_dir={tmp_path}"]
-    assert responses(*export) == responses(f"model.path={folder}/original", f"output_dir={folder}/run")
-    refusal = measured(*export, "precision.overrides=[]", check=False)
+    export = ["eval", folder / "recipe.yaml", f"model.path={folder}/modelopt", f"output_dir={tmp_path}"]
+    assert responses_of(*export) == responses_of("eval", folder / "run/recipe.yaml")
+    refusal = forked.nvfp4_rl(*export, "precision.overrides=[]", check=False).stdout
     assert "gives model.layers.1.mlp.experts.0.gate_proj the format nvfp4" in refusal
 
 
@@ -224,7 +281,7 @@ def test_bf16_activations_are_exported_as_the_engines_weight_only_schemes(tmp_pa
     ours = presets.QuantizationConfig.model_validate(stored).config_groups["experts"]
     theirs = presets.preset_name_to_scheme("NVFP4A16", ["Linear"])
     assert (ours.input_activations, ours.weights.strategy) == (theirs.input_activations, theirs.weights.strategy)
-    assert "Warning" not in serving_advice("modelopt", plan.precision, tmp_path)
+    assert "Warning" not in serving_advice("modelopt", plan.precision, model.family, tmp_path)
 
 
 def test_no_ignored_name_is_part_of_a_quantized_one():

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from nvfp4_rl.jobs.resuming import resumable
 from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.quant import formats
 from tests import forked
-from tests.checkpoint.test_export import tensors_in
+from tests.checkpoint.test_export import printed_check, responses_of, tensors_in
 from tests.helpers import assert_same_bits
 from tests.jobs.test_resume import assert_same_run
 from tests.models import GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
@@ -41,11 +40,6 @@ def export(folder, layout, *options, check=True):
     return forked.nvfp4_rl("export", folder / "run", folder / layout, "--format", layout, *options, check=check).stdout
 
 
-def responses_of(*settings):
-    result = json.loads(forked.nvfp4_rl("eval", TINY, *settings, "eval.save_responses=true").stdout.splitlines()[-1])
-    return Path(result["responses"]).read_text()
-
-
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
     folder = trained_on(tmp_path_factory.mktemp("qwen3"), QWEN3)
@@ -64,9 +58,11 @@ def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     assert rows[0]["kl"] == 0 < rows[2]["kl"]
     assert all(name.endswith(("lora_a", "lora_b")) for name in final_weights(tmp_path / "run"))
     export(tmp_path, "bf16")
-    adapted = responses_of(f"output_dir={tmp_path}/run", *PPO_WITH_KL)
-    assert adapted == responses_of(f"output_dir={tmp_path}/merged", f"model.path={tmp_path}/bf16")
-    assert adapted != responses_of(f"output_dir={tmp_path}/base", f"model.path={tmp_path}/run/pretrained", *LORA)
+    adapted = responses_of("eval", TINY, f"output_dir={tmp_path}/run", *PPO_WITH_KL)
+    assert adapted == responses_of("eval", TINY, f"output_dir={tmp_path}/merged", f"model.path={tmp_path}/bf16")
+    assert adapted != responses_of(
+        "eval", TINY, f"output_dir={tmp_path}/base", f"model.path={tmp_path}/run/pretrained", *LORA
+    )
     shutil.rmtree(tmp_path / "run/pretrained")
     result = forked.nvfp4_rl("eval", TINY, f"output_dir={tmp_path}/run", *PPO_WITH_KL, check=False)
     assert "run/pretrained, which is gone" in result.stdout
@@ -171,6 +167,24 @@ def test_another_base_is_refused_and_a_moved_one_can_be_named(tmp_path):
     assert "Name its folder with --base" in export(folder, "bf16", check=False)
     assert not (folder / "bf16").exists()
     assert "Wrote step 2" in export(folder, "bf16", "--base", moved)
+
+
+def test_a_peft_export_checks_its_base_and_names_a_moved_one(tmp_path):
+    folder = trained_on(tmp_path, QWEN3, "model.freeze=['*down_proj']")
+    moved = shutil.copytree(folder / "base", folder / "moved")
+    reference_model(QWEN3 | {"vocab_size": 257}).save_pretrained(folder / "base")
+    assert "is not the base that" in export(folder, "peft", check=False)
+    reference_model(QWEN3 | {"vocab_size": 257, "rope_theta": 50}).config.save_pretrained(folder / "base")
+    assert "its config has changed" in export(folder, "peft", check=False)
+    assert not (folder / "peft").exists()
+    export(folder, "peft", "--base", moved)
+    assert json.loads((folder / "peft/adapter_config.json").read_text())["base_model_name_or_path"] == str(moved)
+    assert "holds a PEFT adapter" in forked.train(folder / "next", f"model.path={folder}/peft", check=False).stdout
+
+
+def test_the_printed_check_runs_as_it_is(qwen3, tmp_path):
+    output = forked.nvfp4_rl("export", qwen3 / "run", "my export", "--format", "modelopt", cwd=tmp_path).stdout
+    assert responses_of(*printed_check(output)) == responses_of("eval", qwen3 / "run/recipe.yaml")
 
 
 def test_an_adapter_is_no_model_path(qwen3, tmp_path):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from nvfp4_rl.checkpoint.input_profiles import PROFILES
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import model_spec
@@ -16,16 +17,17 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests import forked
 from tests.checkpoint.test_export import tensors_in
 from tests.helpers import assert_near, assert_same_bits
-from tests.processes import TINY, final_weights, records, train, without_times
+from tests.processes import ROOT, TINY, final_weights, records, train, without_times
 
 SEARCH = ["precision.scale_search=all", "logging.quantization_kl_every=2", "rollout.audit=true"]
 SAVED = ["eval.temperature=1", "eval.save_responses=true", "eval.max_tokens=40"]
 MEASURED = "Measured the experts' inputs"
+WEIGHTS = "checkpoints/step_00000002/weights"
 GATE_UP = "decoder.layers.0.mlp.experts.linear_fc1.weight"
 
 
 def profiles_of(run):
-    return load_file(max((run / "checkpoints").iterdir()) / "input_profiles.safetensors")
+    return load_file(max((run / "checkpoints").iterdir()) / "weights" / PROFILES)
 
 
 def evaluated(*settings):
@@ -65,6 +67,39 @@ def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_p
     assert evaluated(f"output_dir={shutil.copytree(halfway, tmp_path / 'copy')}") == at_the_end
 
 
+@pytest.mark.parametrize("way", ["export", "copy"])
+def test_the_policy_travels_with_its_weights(halfway, tmp_path, way):
+    model = tmp_path / "model"
+    if way == "export":
+        forked.nvfp4_rl("export", halfway, model, "--format", "bf16")
+    else:
+        shutil.copytree(halfway / WEIGHTS, model)
+    at_the_end = max((halfway / "responses").iterdir()).read_text()
+    # A recipe's pretraining stage does not apply to a model that is only evaluated.
+    assert evaluated(f"model.path={model}", f"output_dir={tmp_path}/check", "pretrain.steps=2") == at_the_end
+    assert MEASURED not in forked.train(tmp_path / "next", *SEARCH, *SAVED, f"model.path={model}", "steps=1").stdout
+    assert min((tmp_path / "next/responses").iterdir()).read_text() == at_the_end
+    assert_same_bits(profiles_of(tmp_path / "next")[GATE_UP], profiles_of(halfway)[GATE_UP])
+
+
+def test_pretraining_leaves_the_profiles_of_its_start_behind(halfway, tmp_path):
+    settings = [f"model.path={halfway / WEIGHTS}", "pretrain.steps=1", "steps=1"]
+    assert MEASURED in forked.train(tmp_path, *SEARCH, *settings).stdout
+
+
+def test_another_models_profiles_are_refused(halfway, tmp_path):
+    model = shutil.copytree(halfway / WEIGHTS, tmp_path / "model", ignore=shutil.ignore_patterns("*checksums*"))
+    save_file({GATE_UP: profiles_of(halfway)[GATE_UP][:1]}, model / PROFILES)
+    assert "are another model's" in forked.train(tmp_path / "run", *SEARCH, f"model.path={model}", check=False).stdout
+
+
+def test_the_export_of_a_run_of_version_2_gets_its_profiles(tmp_path):
+    run = shutil.copytree(ROOT / "tests/released/v2/run", tmp_path / "run")
+    forked.nvfp4_rl("export", run, tmp_path / "bf16", "--format", "bf16")
+    stored = load_file(run / "checkpoints/step_00000002/input_profiles.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "bf16" / PROFILES), stored, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2"])
 def test_another_layout_measures_the_same(halfway, tmp_path, layout):
     forked.finish_ranks(forked.start_ranks(2, tmp_path, *SEARCH, *SAVED, layout, "steps=1"))
@@ -93,11 +128,11 @@ def test_frozen_weights_are_searched_in_every_copy(tmp_path, device, ranks, sett
 
 def test_damaged_profiles_are_named(halfway, tmp_path):
     copy = shutil.copytree(halfway, tmp_path / "copy")
-    file = copy / "checkpoints/step_00000002/input_profiles.safetensors"
+    file = copy / WEIGHTS / PROFILES
     file.write_bytes(file.read_bytes()[:-1] + b"\x00")
     result = forked.nvfp4_rl("export", copy, tmp_path / "export", "--format", "modelopt", check=False)
     assert result.returncode
-    assert "input_profiles.safetensors" in result.stdout
+    assert PROFILES in result.stdout
     assert "Traceback" not in result.stdout
 
 
@@ -115,7 +150,8 @@ def test_the_plan_counts_the_profiles(halfway):
 def test_an_export_without_the_profiles_is_refused(halfway, tmp_path):
     copy = shutil.copytree(halfway, tmp_path / "copy")
     state = copy / "checkpoints/step_00000002/state.json"
-    state.write_text(state.read_text().replace("input_profiles", "something_else"))
+    state.write_text(state.read_text().replace(PROFILES, "other"))
+    (copy / WEIGHTS / PROFILES).rename(copy / WEIGHTS / "other")
     result = forked.nvfp4_rl("export", copy, tmp_path / "export", "--format", "modelopt", check=False)
     assert result.returncode
     assert f"lacks the scale search's profile of {GATE_UP}" in result.stdout
