@@ -16,12 +16,14 @@ from uuid import uuid4
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from nvfp4_rl.checkpoint.input_profiles import PROFILES
 from nvfp4_rl.checkpoint.saved import REMOVED, TENSOR_CHECKSUMS, Saved, checksums, compare_checksums, damaged
 from nvfp4_rl.config.migrations import FORMAT_VERSION
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import PassingError, UserError
+from nvfp4_rl.families.json_files import read_object
 
-_SHARD = re.compile(r"__(?P<writer>\d+)_\d+\.distcp")
+_SHARD = re.compile(r"(?:__|model-)(?P<writer>\d+)(?:_\d+\.distcp|\.safetensors)")
 
 logger = logging.getLogger(__name__)
 
@@ -86,13 +88,12 @@ def verify(saved: Saved, names: Sequence[str], world: World) -> None:
 
 
 def verify_weights(folder: Path, world: World) -> None:
-    """Verify the tensors of a Megatron checkpoint, if a run wrote it. Its config and tokenizer are free to edit."""
+    """Verify the tensors of a checkpoint or an export of ours. Its config and tokenizer are free to edit."""
     if not (file := folder / TENSOR_CHECKSUMS).exists():
         return
-    try:
-        expected = json.loads(file.read_text())
-    except ValueError as error:
-        raise damaged(folder, f"{file.name} cannot be read: {error}") from None
+    expected = read_object(file)
+    if absent := expected.keys() - {entry.name for entry in folder.iterdir() if entry.is_file()}:
+        raise damaged(folder, f"{min(absent)} is missing")
     with _raising_together(world):
         compare_checksums(folder, {name: expected[name] for name in _share(list(expected), world)})
 
@@ -110,7 +111,7 @@ def _raising_together(world: World) -> Iterator[None]:
 
 def _seal(folder: Path, state: dict[str, Any]) -> None:
     weights = folder / "weights" if (folder / "weights").is_dir() else folder
-    tensors = [file for file in weights.iterdir() if file.name.endswith((".distcp", ".metadata"))]
+    tensors = [file for file in weights.iterdir() if file.name.endswith((".distcp", ".metadata", PROFILES))]
     of_tensors = {file.name: state["sha256"][str(file.relative_to(folder))] for file in tensors}
     (weights / TENSOR_CHECKSUMS).write_text(json.dumps(of_tensors, indent=2))
     (folder / "state.json").write_text(json.dumps(state, indent=2))
@@ -137,7 +138,7 @@ def _listing(folder: Path, world: World) -> dict[str, dict[str, Any]]:
 
 
 def _share(names: Sequence[str], world: World) -> list[str]:
-    """A shard goes to the rank that writes it, whose node has it in its page cache."""
+    """A shard goes to the rank that writes it, whose node has it in its page cache. An export's go round."""
 
     def reader(name: str) -> int:
         shard = _SHARD.fullmatch(Path(name).name)

@@ -30,7 +30,7 @@ class Saved:
             state = json.loads((folder / "state.json").read_text())
             if (version := state["format_version"]) <= FORMAT_VERSION:
                 return cls(folder, upgrade_state(state))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise damaged(folder, f"state.json cannot be read: {error}") from None
         raise UserError(f"{folder} has format version {version}: it needs a newer nvfp4-rl.")
 
@@ -55,7 +55,7 @@ class Saved:
         file = self.weights / "config.json"
         try:
             return upgrade_model_config(json.loads(file.read_text()), self.state["format_version"])
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise damaged(self.folder, f"{file} cannot be read: {error}") from None
 
     def files(self, part: Path | None = None) -> list[str]:
@@ -95,7 +95,9 @@ def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 def damaged(folder: Path, cause: str) -> UserError:
-    return UserError(f"{folder} is damaged: {cause}. Move that checkpoint away to go on from the one before it.")
+    is_of_a_run = any(part.startswith("step_") or part == "pretrained" for part in folder.parts[-2:])
+    advice = " Move that checkpoint away to go on from the one before it." if is_of_a_run else ""
+    return UserError(f"{folder} is damaged: {cause}.{advice}")
 
 
 def checkpoint_folders(parent: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.checkpoint.adapters import load_adapters
+from nvfp4_rl.checkpoint.files import verify_weights
 from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest
@@ -60,6 +61,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
         with raising_failures(), closing(samplers):
             if spec.quantized_as:
+                verify_weights(weights, world)
                 with sampler.updating(version=0) as model:
                     load_weights(model, read_nvfp4_export(weights, model))
             else:

@@ -1,6 +1,5 @@
 """Fetching what a job reads. A launcher calls this too, so that a queued job finds everything in the hub's cache."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer
 
 from nvfp4_rl.checkpoint.fingerprints import fingerprint_of_each
 from nvfp4_rl.checkpoint.huggingface import check_huggingface
+from nvfp4_rl.checkpoint.input_profiles import PROFILES
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
 from nvfp4_rl.config.paths import hub_inputs, revision_keys
@@ -18,12 +18,12 @@ from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.task import Beginning, Task, load_task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import SettingError, blaming
+from nvfp4_rl.families.json_files import check_tokenizer_files, end_tokens, read_object
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.text import decoded
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _OWN_TOKENIZER_FILES = [
@@ -36,7 +36,7 @@ _OWN_TOKENIZER_FILES = [
     "chat_template.*",
     "additional_chat_templates/*",
 ]
-_WEIGHT_FILES = ["*.json", "model*.safetensors"]
+_WEIGHT_FILES = ["*.json", "model*.safetensors", PROFILES]
 
 
 def with_commits(recipe: Recipe) -> Recipe:
@@ -117,13 +117,16 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
         folder = _folder(recipe, key, _TOKENIZER_FILES)
         if not any(folder.glob("tokenizer*")):
             raise recipe.error(key, f"{recipe.value(key)} has no tokenizer. Name one in model.tokenizer.")
+        with blaming(key):
+            check_tokenizer_files(folder)
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, clean_up_tokenization_spaces=False, trust_remote_code=False
             )
-        except ValueError as error:
+        except Exception as error:  # for a malformed file, the tokenizers library raises the base class
+            cause = str(error).strip().partition("\n")[0]
             way_out = "Code in a model's folder is never run: name a folder with a tokenizer.json in model.tokenizer."
-            raise recipe.error(key, f"its tokenizer cannot be loaded: {str(error).splitlines()[0]} {way_out}") from None
+            raise recipe.error(key, f"its tokenizer cannot be loaded: {cause} {way_out}") from None
         own = [file for pattern in _OWN_TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()]
         files = {str(file.relative_to(folder)): file.read_bytes() for file in own}
     if len(tokenizer) > spec.vocabulary:
@@ -132,8 +135,9 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
         raise recipe.error(key, "the tokenizer has no chat template. For plain text set data.chat_template=false.")
     stop_tokens = set(recipe.rollout.stop_tokens)
     generations = [_generation_config(recipe, each) for each in ("model.tokenizer", "model.path")]
-    for ids in (tokenizer.eos_token_id, *(each.get("eos_token_id") for each in (spec.config, *generations))):
-        stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
+    with blaming("model"):
+        for config in ({"eos_token_id": tokenizer.eos_token_id}, spec.config, *generations):
+            stop_tokens.update(end_tokens(config))
     chat = Chat(
         tokenizer,
         frozenset(stop_tokens),
@@ -152,7 +156,8 @@ def _generation_config(recipe: Recipe, key: str) -> dict[str, Any]:
     if recipe.value(key) in (None, "bytes"):
         return {}
     file = _folder(recipe, key, ["*config.json"]) / "generation_config.json"
-    return json.loads(decoded(file.read_bytes())) if file.exists() else {}
+    with blaming(key):
+        return read_object(file)
 
 
 def _folder(recipe: Recipe, key: str, patterns: list[str]) -> Path:

@@ -2,9 +2,8 @@
 
 step_00000050/
   weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`,
-                unless it holds only an adapter
+                unless it holds only an adapter. A scale search's profiles lie there too
   training/     optimizer and value head
-  input_profiles.safetensors   with a scale search
   state.json    format version, recipe, position in the data, and the size and checksum of every file
 """
 

@@ -24,9 +24,15 @@ def test_equal_rewards_give_exactly_zero(baseline, size):
     assert group_advantages(torch.full((size,), 0.35), baseline, True).tolist() == [0] * size
 
 
-def test_an_outlier_among_equal_rewards_is_not_blown_up():
-    advantages = group_advantages(torch.tensor([0.35] * 7 + [0.0]), "leave_one_out", True)
-    assert advantages[-1].item() == pytest.approx(-0.35)
+def test_a_lone_success_beside_nearly_equal_failures_is_not_blown_up():
+    rewards = torch.tensor([1, -1 / 512] + [0] * 14)
+    assert group_advantages(rewards, "leave_one_out", True)[0].item() == pytest.approx(4, abs=0.01)  # 1 / 0.25
+
+
+@given(st.lists(st.sampled_from([0, 1, 1 - 1e-4, -1e-3, 5]), min_size=2, max_size=16))
+def test_leaving_one_out_only_scales_the_advantages(rewards):
+    mean, others = (group_advantages(torch.tensor(rewards).double(), each, True) for each in ("mean", "leave_one_out"))
+    assert others.tolist() == pytest.approx((mean * len(rewards) / (len(rewards) - 1)).tolist(), abs=1e-5)
 
 
 def test_gae():

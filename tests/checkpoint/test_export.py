@@ -185,7 +185,7 @@ def test_an_export_has_the_checksum_of_each_file_of_tensors(qwen3, layout):
     assert json.loads((qwen3[0] / layout / "tensor_checksums.json").read_text()) == expected
 
 
-@pytest.mark.parametrize("layout", ["bf16"])
+@pytest.mark.parametrize("layout", ["bf16", "modelopt"])
 def test_an_export_may_be_edited_but_not_damaged(qwen3, tmp_path, layout):
     folder = shutil.copytree(qwen3[0] / layout, tmp_path / "export")
     for name in ("config.json", "tokenizer_config.json"):
@@ -306,3 +306,24 @@ def test_a_policy_that_the_format_cannot_express_is_refused(config, precision, r
     model = describe(config)
     with pytest.raises(UserError, match=reason):
         export_formats.check_expressible(resolve(Precision(**precision), model), model, "modelopt")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("generation_config.json", "[" * 200_000),
+        ("generation_config.json", '{"eos_token_id": [[1]]}'),
+        ("tokenizer_config.json", "[" * 200_000),
+        ("tokenizer.json", '{"model": 1}'),
+        ("tensor_checksums.json", "[" * 200_000),
+        ("tensor_checksums.json", '{"../elsewhere": ""}'),
+        ("metadata.json", "[" * 200_000),
+    ],
+    ids=lambda text: text[:22],
+)
+def test_hostile_json_in_a_models_folder_is_a_mistake(qwen3, tmp_path, name, text):
+    folder = shutil.copytree(qwen3[0] / "bf16", tmp_path / "model")
+    (folder / name).write_text(text)
+    settings = [f"model.path={folder}", "model.tokenizer=null", f"output_dir={tmp_path}/check"]
+    result = forked.nvfp4_rl("eval", qwen3[0] / "recipe.yaml", *settings, check=False)
+    assert (result.returncode, "Traceback" in result.stdout) == (2, False)

@@ -89,7 +89,6 @@ def test_paths_are_found_in_the_working_folder_or_beside_the_recipe(load, tmp_pa
         ("data: {path: 'generated:sums'}", [], "no such task: generated:sums. There are generated:addition, "),
         ("data: {path: my.jsonl}", [], "my.yaml:2: data.path: no such file or folder: my.jsonl."),
         ("", ["optimiser.lr=1"], "command line: optimiser: unknown key. Did you mean 'optimizer'?"),
-        ("", ["steps=1", "steps=2"], "command line: steps: repeated key."),
         ("", ["steps"], "not of the form key=value"),
         ("", ["precision=nvfp4"], "no preset 'nvfp4'"),
     ],
@@ -135,3 +134,23 @@ def test_text_on_the_command_line_stays_text(text):
     recipe = load_recipe("quickstart.yaml", [f"data.instruction={text}"])
     assert recipe.data.instruction == text
     assert Recipe.model_validate(recipe.model_dump(mode="json")).model_dump() == recipe.model_dump()
+
+
+def test_the_later_of_two_settings_wins():
+    assert load_recipe("quickstart.yaml", ["steps=1", "seed=3", "steps=2"]).steps == 2
+
+
+def test_a_recipe_without_precision_gets_the_method(tmp_path):
+    bare = "output_dir: x\nsteps: 1\nmodel: {path: a/b}\ndata: {path: generated:nim}\n"
+    (tmp_path / "bare.yaml").write_text(bare)
+    (tmp_path / "own.yaml").write_text(bare + "precision: {experts: fp8}")
+    assert load_recipe(tmp_path / "bare.yaml").precision == load_recipe("quickstart.yaml").precision
+    assert load_recipe(tmp_path / "bare.yaml", ["precision.activations=bf16"]).precision.overrides
+    assert load_recipe(tmp_path / "own.yaml").precision.overrides == []
+
+
+@pytest.mark.parametrize("use", ["*text", "{*text : 1}"])
+def test_aliases_cannot_blow_up_a_long_text(tmp_path, use):
+    (tmp_path / "my.yaml").write_text(f"a: &text {'x' * 500_000}\nb: [{', '.join([use] * 5000)}]")
+    with pytest.raises(UserError, match="counting what aliases expand to"):
+        load_recipe(tmp_path / "my.yaml")

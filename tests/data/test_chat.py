@@ -163,6 +163,8 @@ def test_turns_join_into_what_the_template_writes(reply):
         ("<think>\nOkay,", "Q", r"so \boxed{42}. Let me check", 0),
         ("<think>\n", "Q", r"It is 6 * 7.</think>\boxed{42}", 1),
         ("<think>\n\n</think>\n\n", "Q", r"\boxed{42}", 1),
+        ("[THINK]", "Q", r"So \boxed{42}. Let me check", 0),
+        ("[THINK]", "Q", r"It is 6 * 7.[/THINK]\boxed{42}", 1),
         ("", "Reason after <think>", r"\boxed{42}", 1),
         ("", "Q", r"<think>So \boxed{42}. Let me check", 0),
     ],
@@ -171,6 +173,37 @@ def test_a_thought_that_never_closes_scores_0_wherever_it_was_opened(ending, que
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = TEMPLATE
     chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": ending})
-    reply = chat.reply_to(question, tokenizer.encode(response))
+    reply = chat.reply(tokenizer.encode(response), chat.opened_thought(question))
     assert math_reward(reply, "42") == reward
     assert reply == response or not reward
+
+
+def test_whether_a_reply_begins_within_a_thought_depends_on_its_own_prompt():
+    chat = chat_with(TEMPLATE + "{% if messages[-1].role == 'user' and not quick %}<think>{% endif %}")
+    assert chat.opened_thought("Q") == chat.opened_thought("More?", is_later=True) == "<think>"
+    assert chat.opened_thought([Message("tool", "42")], is_later=True) == ""
+    assert chat.opened_thought("Q", variables={"quick": True}) == ""
+
+
+@pytest.mark.parametrize(
+    ("thought", "stop", "in_thoughts", "expected"),
+    [
+        ("<think>", "</answer>", False, "End with </answer></think><answer>4</answer>"),
+        ("<think>", "</answer>", True, "End with </answer>"),
+        ("<think>", "</think>", False, "End with </answer></think>"),
+        ("", "</answer>", False, "End with </answer>"),
+    ],
+)
+def test_a_stop_string_within_a_thought_ends_nothing(thought, stop, in_thoughts, expected):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["</think>", "</answer>"])
+    chat = Chat(tokenizer, frozenset(), stop_strings=[stop], stop_in_thoughts=in_thoughts)
+    tokens = tokenizer.encode("End with </answer></think><answer>4</answer> and on")
+    end = next(end for end in range(1, len(tokens)) if chat.has_stop_string(tokens[:end], thought=thought))
+    assert tokenizer.decode(tokens[:end]) == expected
+
+
+def test_the_token_after_a_reply_in_the_template_ends_one():
+    assert chat_with(TEMPLATE).end_of_turn == 256
+    assert chat_with(TEMPLATE.replace("<|end|>", "")).end_of_turn is None
+    assert PLAIN.end_of_turn is None

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4_rl import math_reward
+from nvfp4_rl import final_answer, math_reward
 from nvfp4_rl.data import parquet
 from nvfp4_rl.envs.problem import Message, Problem
 from nvfp4_rl.errors import UserError
@@ -69,8 +69,9 @@ def test_published_shapes_load_without_settings(path, shape, caplog):
         (r"Thus \boxed{\frac{1}{2}}.", r"\frac{1}{2}"),
     ],
 )
-def test_a_released_reward_gets_labels_reduced_to_the_result(path, stored, label):
-    assert load(write(path, rows_of(("Q", stored))), "reduced") == [Problem("Q", label)]
+def test_a_reward_gets_the_label_as_written_and_can_ask_for_its_result(path, stored, label):
+    [problem] = load(write(path, rows_of(("Q", stored))), "written")
+    assert (problem.answer, final_answer(problem.answer)) == (str(stored), label)
 
 
 def test_columns_can_be_named_and_nested(path):

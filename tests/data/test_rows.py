@@ -8,6 +8,7 @@ import pytest
 from nvfp4_rl import Message, Problem, math_reward
 from nvfp4_rl.envs.rewards import exact_reward
 from nvfp4_rl.errors import UserError
+from tests.data import files
 from tests.data.files import load, rows_of, write
 
 TESTS = 'assert heading("a") == "#### a"'
@@ -161,3 +162,78 @@ def test_a_card_decides_configs_and_splits(tmp_path):
     assert [problem.prompt for problem in load(tmp_path)] == ["y/1"]
     assert [problem.prompt for problem in load(tmp_path, subset="easy")] == ["x/1", "y/1"]
     assert [problem.prompt for problem in load(tmp_path, subset="easy", evaluating=True)] == ["x/2"]
+
+
+@pytest.mark.parametrize("label", ["#DIV/0!", "#VALUE!", "#NAME?", "#WERT!", "Err:502", "(4)", "($1,200)", "(3.50)"])
+def test_a_spreadsheets_error_or_an_unclear_sign_is_no_label(tmp_path, label):
+    with pytest.raises(UserError, match=r"line 2: the answer in 'answer' is .*(spreadsheet's error|accountant's)"):
+        load(write(tmp_path / "a.csv", rows_of(("Q", label))))
+
+
+@pytest.mark.parametrize("label", ["(1,234)", "(2, 5)", "(A)", "#### 4", "(x+1)"])
+def test_tuples_and_choices_are_labels(tmp_path, label):
+    assert load(write(tmp_path / "a.csv", rows_of(("Q", label))))[0].answer == label
+
+
+def test_a_row_of_totals_is_no_problem(tmp_path, caplog):
+    rows = rows_of(("Sum", "3"), ("1+1", "2"), ("Total:", "5"), ("Average", "2.5"))
+    assert [problem.prompt for problem in load(write(tmp_path / "a.csv", rows))] == ["Sum", "1+1"]
+    assert "left out line 4, which is a row of totals" in caplog.text
+    assert len(load(write(tmp_path / "a.jsonl", rows))) == 4
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("prompt", ["def f(x):\n    ", "The larger is "])
+def test_a_text_to_complete_keeps_its_white_space(tmp_path, suffix, prompt):
+    data = write(tmp_path / f"a.{suffix}", rows_of((prompt, "1")))
+    task = files.task_of(f"data.eval_path={data}")
+    assert task.held_out[0].problems[0].prompt == prompt
+
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [{"name": "weather", "parameters": SCHEMA}, {"name": "now"}],
+        [{"name": "weather", "inputSchema": SCHEMA}, {"name": "now"}],
+        json.dumps({"tools": [{"name": "weather", "input_schema": SCHEMA}, {"name": "now"}]}),
+        [json.dumps({"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}), '{"name": "now"}'],
+    ],
+)
+def test_tools_are_read_in_each_usual_form(tmp_path, tools):
+    [problem] = load(write(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": 1, "tools": tools}]))
+    assert [tool["function"] for tool in problem.tools] == [{"name": "weather", "parameters": SCHEMA}, {"name": "now"}]
+
+
+def test_columns_that_the_model_will_not_see_are_named(tmp_path, caplog):
+    load(write(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": 1, "tools": ["hammer"], "system": "Be brief."}]))
+    assert "does not see 'tools'" in caplog.text
+    assert "but not 'system'" in caplog.text
+
+
+def test_a_row_has_variables_for_the_chat_template_but_not_its_options(tmp_path):
+    rows = [{"prompt": "Q", "answer": 1, "chat_template_kwargs": {"enable_thinking": each}} for each in (True, False)]
+    problems = load(write(tmp_path / "a.parquet", rows))
+    assert [problem.template_kwargs["enable_thinking"] for problem in problems] == [True, False]
+    with pytest.raises(UserError, match="has 'chat_template', which is no variable"):
+        load(write(tmp_path / "a.jsonl", [rows[0] | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}]))
+
+
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_parquets_json_type_is_read_as_datasets_reads_it(tmp_path, whole_rows):
+    tool = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+    chat = [{"role": "user", "content": "Q"}]
+    row = {"prompt": chat, "answer": "abc", "tools": [tool], "extra": {"deep": {"x": [1, None]}}}
+    json_ = datasets.Json()
+    features = {
+        "prompt": datasets.List(json_),
+        "answer": json_,
+        "tools": datasets.List(json_),
+        "extra": {"deep": json_},
+    }
+    written = datasets.Dataset.from_list([row], datasets.Features(features))
+    written.to_parquet(tmp_path / "a.parquet")
+    [problem] = load(tmp_path / "a.parquet", "exact", whole_rows)
+    assert (problem.row, problem.tools) == (written[0], (tool,))

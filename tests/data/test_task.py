@@ -114,7 +114,7 @@ def test_a_set_that_is_added_later_changes_neither_the_order_nor_what_is_held_ou
     asked = before.training[0].problems[0].prompt
     added = write(tmp_path / "new.jsonl", [asked])
     after = task_of(f"data.path={two_sets[0]}", f"data.eval_path={{new: {added}}}", beginning=before.beginning)
-    assert after.fingerprint == before.fingerprint
+    assert after.fingerprints.training == before.fingerprints.training
     assert drawn(after, 40) == [draw for draw in drawn(before, 40) if draw[1] != asked]
     assert {each.origin.name: each.problems for each in after.held_out}["holdout"] == before.held_out[0].problems
 
@@ -146,26 +146,24 @@ async def coroutine(problem, episode): pass
 
 
 @pytest.mark.parametrize(
-    ("settings", "answer", "warns"),
+    ("setting", "was_respelled"),
     [
-        (["data.reward=exact"], "007", False),
-        (["data.reward={}:two"], "7", True),
-        (["data.reward={}:either"], "7", True),
-        (["data.environment={}:generator"], "7", True),
-        (["data.reward={}:two", "data.raw_answers=true"], "007", False),
-        (["data.environment={}:generator", "data.raw_answers=true"], "007", False),
-        (["data.reward={}:with_row"], "007", False),
-        (["data.reward={}:verl"], "007", False),
-        (["data.environment={}:coroutine"], "007", False),
+        ("data.reward=exact", False),
+        ("data.reward={}:two", True),
+        ("data.reward={}:either", True),
+        ("data.environment={}:generator", True),
+        ("data.reward={}:with_row", False),
+        ("data.reward={}:verl", False),
+        ("data.environment={}:coroutine", False),
     ],
 )
-def test_only_the_released_forms_get_a_respelled_label(tmp_path, caplog, settings, answer, warns):
+def test_every_function_gets_the_label_as_written_in_a_new_run_and_an_old_one(tmp_path, setting, was_respelled):
     (tmp_path / "mine.py").write_text(REWARDS)
     data = files.write(tmp_path / "a.csv", files.rows_of(("A", "007"), ("B", "007")))
-    task = task_of(f"data.path={data}", *(setting.format(tmp_path / "mine.py") for setting in settings))
-    [problem] = task.training[0].problems
-    assert (problem.answer, problem.row["answer"]) == (answer, "007")
-    assert ("such as '7' for '007'. Set data.raw_answers=true" in caplog.text) == warns
+    beginnings = [None, Beginning(True, version=2), Beginning(True, version=2, raw_answers=True)]
+    tasks = [task_of(f"data.path={data}", setting.format(tmp_path / "mine.py"), beginning=each) for each in beginnings]
+    assert [task.training[0].problems[0].answer for task in tasks] == ["007"] * 3
+    assert [task.relabelled for task in tasks] == [0, 2 * was_respelled, 0]
 
 
 def test_a_missing_answer_is_named_where_a_reward_is_given_one(tmp_path, caplog):

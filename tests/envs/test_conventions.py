@@ -2,7 +2,11 @@
 
 import asyncio
 import inspect
+import sys
+from dataclasses import dataclass
+from enum import Enum
 from textwrap import dedent
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,9 +81,39 @@ def test_each_function_of_a_list_gets_its_own_keywords_and_its_own_name(score):
         score(source, {"two": 1, "three": 1}, uri="u")
 
 
-def test_trl_gets_the_start_of_a_program_as_it_is_written(score):
-    problem = Problem("def f():", row={"prompt": "def f():\n"})
-    assert score("def f(prompts, completions): return [len(p) for p in prompts]", problem=problem)[0] == (9, {})
+def test_verls_batched_form(score):
+    verl = """
+    def f(data_sources, solution_strs, ground_truths, extra_infos):
+        assert (data_sources, ground_truths, extra_infos[1]["index"]) == (["apps"] * 2, [7] * 2, 3)
+        return [{"score": len(text), "acc": True} for text in solution_strs]
+    """
+    assert score(verl) == [(1, {"acc": 1}), (2, {"acc": 1})]
+
+
+def test_slimes_batched_form(score):
+    assert score("async def f(args, samples): return [len(each.response) for each in samples]") == [(6, {}), (2, {})]
+
+
+def test_a_slime_reward_that_insists_on_slimes_class_gets_one(score, monkeypatch):
+    @dataclass
+    class Sample:
+        Status = Enum("Status", "COMPLETED TRUNCATED")
+        prompt: str
+        tokens: list
+        response: str
+        response_length: int
+        label: str
+        metadata: dict
+        status: Status
+
+    monkeypatch.setitem(sys.modules, "slime.utils.types", SimpleNamespace(Sample=Sample))
+    source = """
+    import sys
+    def f(args, sample):
+        Sample = sys.modules["slime.utils.types"].Sample
+        return isinstance(sample, Sample) and sample.status == Sample.Status.COMPLETED
+    """
+    assert score(source) == [(1, {}), (1, {})]
 
 
 def test_slime(score):
@@ -105,7 +139,7 @@ def test_our_own(score, source, rewards):
     [
         ("def f(response): pass", r"data\.reward: it is called with \(response, answer\): too many"),
         ("def f(data_source, solution_str, truth): pass", "verl's .* missing a required argument: 'truth'"),
-        ("def f(args, samples): pass", "slime's batched form"),
+        ("def f(response, answer): return -1.7e308", "needs a finite number"),
         ("def f(completions): return [1]", "a reward for each of 2 completions"),
         ("def f(completions): return 1", "a reward for each of 2 completions"),
         ("def f(response, answer): return {'reward': 1}", "a dict with one under 'score'"),

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from nvfp4_rl.envs import comparison, series
+from nvfp4_rl.envs import comparison, series, word_problems
 
 
 def terms_of(prompt, answer):
@@ -28,8 +28,26 @@ def test_naming_a_number_without_comparing_is_right_half_of_the_time():
     assert all(int(problem.answer) == max(map(int, re.findall(r"\d+", problem.prompt))) for problem in problems)
 
 
-@pytest.mark.parametrize("task", [comparison, series])
+@pytest.mark.parametrize("task", [comparison, series, word_problems])
 def test_no_held_out_problem_is_trained_on(task):
     seen = {problem.prompt for problem in task.problems("train")}
     seen |= {task.document(Random(seed))[0][0] for seed in range(2000)}
     assert seen.isdisjoint(problem.prompt for problem in task.problems("test"))
+
+
+def test_a_word_problems_label_is_what_its_sentences_come_to():
+    effects = {
+        r"(\d+) bags with (\d+)|of (\d+) friends gives the \w+ (\d+)": lambda count, a, b: count + a * b,
+        r"(\d+) more": lambda count, a: count + a,
+        r"(?:sells|gives|loses|takes) (\d+)": lambda count, a: count - a,
+        r"doubles": lambda count: 2 * count,
+        r"half": lambda count: count / 2,
+    }
+    for problem in word_problems.problems("test"):
+        opening, *sentences = problem.prompt.split(". ")
+        count = int(re.search(r"\d+", opening)[0])
+        for sentence in sentences:
+            for pattern, effect in effects.items():
+                if found := re.search(pattern, sentence):
+                    count = effect(count, *map(int, filter(None, found.groups())))
+        assert problem.answer.endswith(f"#### {count:g}")

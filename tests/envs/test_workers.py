@@ -10,10 +10,13 @@ import pytest
 from nvfp4_rl import Problem
 from nvfp4_rl.envs.conventions import Occasion, Response
 from nvfp4_rl.envs.scoring import Scoring
+from nvfp4_rl.envs.workers import nursery
 from nvfp4_rl.envs.workers.calls import Begin, Failure, Score
 from nvfp4_rl.envs.workers.claims import FileClaims
 from nvfp4_rl.envs.workers.pool import Workers
-from tests.processes import HANG_SECONDS, ROOT, wait_until
+from nvfp4_rl.errors import UserError
+from tests import forked
+from tests.processes import HANG_SECONDS, ROOT, TINY, wait_until
 
 IMPORTS = "import os, signal, subprocess, sys, threading, time\nfrom pathlib import Path\n"
 
@@ -235,3 +238,42 @@ def test_closing_ends_open_episodes_while_workers_still_start(tmp_path):
     workers.close()
     assert (tmp_path / "closed").exists()
     assert all(has_ended(int(file.name[4:])) for file in tmp_path.glob("pid *"))
+
+
+@pytest.mark.parametrize("fork", ["os.fork()", "os.fork() or sys.exit(0)", "os.fork() or 1 / 0"])
+def test_a_forked_child_answers_no_call(reward, fork):
+    forking = reward(f"""
+    os.fork()
+    def f(response, answer):
+        {fork}
+        return int(response)
+    """)
+    assert scores(forking, list(map(str, range(40))), concurrency=2) == list(range(40))
+
+
+def test_a_forked_child_exits_with_its_own_status(reward):
+    forking = reward(
+        "def f(response, answer): return os.waitstatus_to_exitcode(os.waitpid(os.fork() or sys.exit(7), 0)[1])"
+    )
+    assert scores(forking, ["a"]) == [7]
+
+
+def test_a_workers_death_is_noticed_while_its_child_lives(reward):
+    dying = reward(f"def f(response, answer): os._exit(3) if os.fork() else time.sleep({HANG_SECONDS})")
+    assert scores(dying, ["a"], timeout=HANG_SECONDS / 2) == ["its process exited with status 3."]
+
+
+def test_an_import_that_hangs_is_named_and_ended(reward, tmp_path, monkeypatch):
+    monkeypatch.setattr(nursery, "_IMPORT_SECONDS", 0)
+    with pytest.raises(UserError, match=r"importing .*mine\.py:f did not finish within data\.timeout, 0\.5 s"):
+        scores(reward(f"time.sleep({HANG_SECONDS})"), ["a"], timeout=0.5)
+
+
+def test_an_import_that_hangs_ends_with_the_job(reward, tmp_path):
+    [(name, _)] = reward(f"Path('{tmp_path}/pid').write_text(str(os.getpid())); time.sleep({HANG_SECONDS})").rewards
+    job = forked.Command("train", TINY, f"output_dir={tmp_path}/run", f"data.reward={name}")
+    wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    importing = psutil.Process(int((tmp_path / "pid").read_text()))
+    job.process.terminate()
+    wait_until(lambda: not importing.is_running() or importing.status() == psutil.STATUS_ZOMBIE)
+    assert job.finish(check=False).returncode != 0

@@ -151,7 +151,7 @@ def test_a_newer_format_is_refused(copy):
 
 
 def test_eval_reads_the_newest_weights(halfway):
-    output = forked.nvfp4_rl("eval", TINY, f"output_dir={halfway}", "eval.samples=3").stdout
+    output = forked.nvfp4_rl("eval", TINY, f"output_dir={halfway}").stdout
     result = json.loads(output.splitlines()[-1])
     assert result["weights"].endswith("step_00000002/weights")
-    assert result["accuracy"] == result["pass@3"] == records(halfway, "eval")[-1]["accuracy"]
+    assert result["accuracy"] == records(halfway, "eval")[-1]["accuracy"]

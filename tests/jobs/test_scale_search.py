@@ -136,6 +136,13 @@ def test_damaged_profiles_are_named(halfway, tmp_path):
     assert "Traceback" not in result.stdout
 
 
+def test_a_copy_of_the_weights_verifies_its_profiles(halfway, tmp_path):
+    model = shutil.copytree(halfway / WEIGHTS, tmp_path / "model")
+    (model / PROFILES).write_bytes((model / PROFILES).read_bytes()[:-64] + bytes(64))
+    result = forked.train(tmp_path / "run", *SEARCH, f"model.path={model}", check=False)
+    assert f"{PROFILES} has changed" in result.stdout
+
+
 def test_the_plan_counts_the_profiles(halfway):
     recipes = [load_recipe(TINY, settings) for settings in (SEARCH, [])]
     spec = model_spec(recipes[0])

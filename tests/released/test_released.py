@@ -15,7 +15,7 @@ from nvfp4_rl.config import migrations
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.yaml_text import flatten
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.jobs.planning import recipe_of
+from nvfp4_rl.jobs.planning import recipe_of, with_earlier_runs
 from nvfp4_rl.jobs.resuming import resumable
 from tests import forked
 from tests.processes import final_weights, records
@@ -97,13 +97,37 @@ def test_renamed_and_retired_keys_are_migrated(release, run, tmp_path, monkeypat
         state["recipe"]["old_section"] = {"flag": True}
 
     edit_state(run / "checkpoints/step_00000002", as_an_older_release)
-    recipe = load_recipe(release / "run.yaml", [f"output_dir={run}"])
+    recipe = with_earlier_runs(load_recipe(release / "run.yaml", [f"output_dir={run}"]))
     with pytest.raises(UserError, match=r"this release cannot read: rollout\.group_size: unknown key"):
         resumable(recipe)
 
     moved = {("rollout", "group_size"): ("rollout", "samples"), ("old_section",): None}
-    monkeypatch.setattr(migrations, "MOVED_KEYS", moved)
+    monkeypatch.setattr(migrations, "MOVED_KEYS", migrations.MOVED_KEYS | moved)
     assert recipe_of(resumable(recipe)).rollout.samples == 4
     (tmp_path / "old.yaml").write_text(f"extends: {release}/run.yaml\nrollout: {{group_size: 6}}\nold_section: 1")
     assert load_recipe(tmp_path / "old.yaml").rollout.samples == 6
     assert load_recipe(release / "run.yaml", ["rollout.group_size=5"]).rollout.samples == 5
+
+
+def test_a_run_on_the_users_own_data_keeps_its_problems_and_defaults_and_hears_of_its_labels(tmp_path):
+    home = shutil.copytree(Path(__file__).with_name("v2"), tmp_path / "release")
+    run = home / "own_data"
+    state = run / "checkpoints/step_00000002/state.json"
+    state.write_text(state.read_text().replace("/tmp/release", str(home)))
+    said = forked.train(run, "steps=3", recipe=home / "own_data.yaml").stdout
+    then = json.loads((home / "expected.json").read_text())["step 3 of own_data"]
+    assert {name: records(run)[2][name] for name in then} == pytest.approx(then, rel=1e-3)
+    assert "the reward gets 13 labels as they are written" in said
+    assert "changes from" not in said
+    before, *_, after = (each["reward/label_length"] for each in records(run, "eval"))
+    assert after > before
+    assert "as they are written" not in forked.train(run, "steps=4", recipe=home / "own_data.yaml").stdout
+
+
+def test_a_released_runs_best_checkpoint_stays_the_one_to_beat(tmp_path):
+    release = Path(__file__).with_name("v2")
+    run = shutil.copytree(release / "run", tmp_path / "run")
+    evaluations = [each | {"accuracy": float(each["step"] == 2)} for each in records(run, "eval")]
+    (run / "eval.jsonl").write_text("".join(json.dumps(each) + "\n" for each in evaluations))
+    said = forked.train(run, "steps=3", recipe=release / "run.yaml").stdout
+    assert f"The best checkpoint by accuracy is {run}/checkpoints/step_00000002" in said

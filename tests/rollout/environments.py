@@ -56,3 +56,21 @@ async def crashing(problem, episode, doomed):
         os._exit(3)
     await episode.reply("again")
     return lot
+
+
+def one_for_all(problem, rng):
+    yield Turn("A", seat="a")
+    yield Turn("B", seat="b")
+    return 1.0
+
+
+def abstaining(completions):
+    return [None, -1, -1]
+
+
+def slime(args, sample):
+    return {"score": 0, "prompt": sample.prompt, "status": sample.status.value}
+
+
+def verl(data_source, solution_str, ground_truth):
+    return {"score": 0, "text": solution_str}

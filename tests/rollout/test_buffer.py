@@ -109,7 +109,7 @@ def test_each_evaluation_set_has_its_own_samples_and_figures():
     problems = TASK.training[0].problems
     sets = [HeldOutSet(Origin("a"), problems[:2], samples=4), HeldOutSet(Origin("b"), problems[:3], samples=2)]
     buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: int(number == 0)))
-    metrics = eval_metrics(buffer.evaluate(sets, 1.0, step=0))
+    metrics = eval_metrics(buffer.evaluate(sets, 1.0, step=0), correct="reward")
     # Each problem's first response is wrong. The first problem of each set has lost its last.
     expected = {"accuracy/a": (2 / 3 + 3 / 4) / 2, "accuracy/b": 1 / 3, "pass@2/b": 1, "pass@4/a": 1, "problems/b": 3}
     expected |= {"accuracy": (17 / 24 + 1 / 3) / 2, "problems": 5, "failed_episodes": 2}

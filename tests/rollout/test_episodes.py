@@ -123,7 +123,7 @@ def test_a_seat_without_room_gives_empty_replies(world, start):
     ("turn", "rewards", "message"),
     [
         ("hi", {"policy": 1}, "must yield nvfp4_rl.Turn"),
-        (Turn("hi"), "1", "seat 'policy' needs a finite number"),
+        (Turn("hi"), "1", "an episode needs a finite number"),
         (Turn("hi"), {"policy": float("inf")}, "seat 'policy' needs a finite number"),
         (Turn("hi", "a"), {"b": 1}, "seat 'a' needs a finite number"),
         (Turn("x" * 300), {}, "rollout.max_episode_tokens"),
@@ -230,3 +230,28 @@ def test_an_episode_that_shared_a_process_with_a_crash_is_played_again(start):
     ]
     [failure] = group.failures
     assert failure.cause.endswith("its process exited with status 3.")
+
+
+def test_one_number_rewards_every_seat(start):
+    assert [(each.seat, each.reward) for each in finish(start(playing("one_for_all"))).trajectories] == [
+        ("a", 1),
+        ("b", 1),
+    ]
+
+
+def test_a_response_that_no_function_scores_is_left_out_and_ends_no_job(start):
+    group = finish(start(scoring_by("abstaining"), samples=3))
+    assert [each.reward for each in group.trajectories] == [-1, -1]
+    assert "every reward function returned None" in group.failures[0].cause
+
+
+def test_slime_gets_the_rendered_prompt_and_verl_the_thought_that_it_opened(start):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "U:{{ messages[0].content }}<|end|>{{ tag }}"
+    chat = Chat(tokenizer, frozenset({256}))
+    problem = Problem([Message("user", "hi")], template_kwargs={"tag": "<think>"})
+    slime, verl = (
+        finish(start(scoring_by(name), problem=problem, chat=chat)).trajectories[0] for name in ("slime", "verl")
+    )
+    assert slime.fields == {"prompt": "U:hi<|end|><think>", "status": "truncated"}
+    assert verl.fields["text"].startswith("<think>")

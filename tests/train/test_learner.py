@@ -3,12 +3,16 @@
 import pytest
 import torch
 
+from nvfp4_rl.algorithms.advantages import group_advantages
+from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.jobs.assembly import build_learner
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics, pass_at
+from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
 from tests.helpers import assert_near
@@ -102,3 +106,9 @@ def test_accuracy_and_pass_at_k():
     expected = {"accuracy": 1 / 8, "reward": 1 / 8, "problems": 2, "pass@1": 1 / 8, "pass@2": 1 / 4, "pass@4": 1 / 2}
     assert eval_metrics({"": groups}) == expected | {"response_length": 0, "truncated_share": 0, "failed_episodes": 0}
     assert pass_at(2, total=5, correct=2) == pytest.approx(1 - 3 / 5 * 2 / 4)
+
+
+def test_large_rewards_keep_their_differences():
+    learner = Learner(None, None, Algorithm(), Rollout(), seed=0, steps=1)
+    rewards = learner._shaped_rewards([Trajectory("policy", reward=reward) for reward in (1e8, 1e8 + 1)])
+    assert group_advantages(rewards, "mean", True).tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5])
