@@ -14,6 +14,7 @@ _MISSING_VALUES = {"", "nan", "null", "n/a", "#n/a"}
 # Those of Excel in several languages, of Google Sheets and of LibreOffice, and a column that is too narrow.
 _SPREADSHEET_ERROR = re.compile(r"#[^\W\d][\w/]*[!?]|#¡[\w/]+!|#(N/?[ADVB]|GETTING_DATA)|Err:\d{3}|#{5,}")
 _IN_PARENTHESES = re.compile(r"[$€£]?\s*\(\s*([$€£]\s*[\d,.]+|\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\s*%?\s*\)")
+_TRAILING_MINUS = re.compile(r"[$€£]?\s*\d[\d,.]*\s*[-\u2212]")
 
 
 def meaning_of(label: Any) -> tuple[str, ...]:
@@ -66,8 +67,8 @@ def check_no_spreadsheet_error(value: Any) -> None:
 
 
 def check_sign_is_clear(value: Any) -> None:
-    if isinstance(value, str) and _IN_PARENTHESES.fullmatch(value.strip()):
-        raise UserError(f"is {value.strip()}, which may be an accountant's negative number. Write it with its sign.")
+    if isinstance(value, str) and any(form.fullmatch(value.strip()) for form in (_IN_PARENTHESES, _TRAILING_MINUS)):
+        raise UserError(f"is {value.strip()}, which may be an accountant's negative number. Put its sign in front.")
 
 
 def is_worked_text(label: str) -> bool:

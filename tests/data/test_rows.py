@@ -164,7 +164,9 @@ def test_a_card_decides_configs_and_splits(tmp_path):
     assert [problem.prompt for problem in load(tmp_path, subset="easy", evaluating=True)] == ["x/2"]
 
 
-@pytest.mark.parametrize("label", ["#DIV/0!", "#VALUE!", "#NAME?", "#WERT!", "Err:502", "(4)", "($1,200)", "(3.50)"])
+@pytest.mark.parametrize(
+    "label", ["#DIV/0!", "#VALUE!", "#NAME?", "#WERT!", "Err:502", "(4)", "($1,200)", "(3.50)", "7-"]
+)
 def test_a_spreadsheets_error_or_an_unclear_sign_is_no_label(tmp_path, label):
     with pytest.raises(UserError, match=r"line 2: the answer in 'answer' is .*(spreadsheet's error|accountant's)"):
         load(write(tmp_path / "a.csv", rows_of(("Q", label))))
