@@ -7,9 +7,11 @@ import pytest
 import torch
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer, hybrid_optimizer
 
-from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.config.recipe import Optimizer, Parallel
+from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
+from tests import forked
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import random_model
 from tests.train.test_trainer import likelihood, samples
@@ -73,3 +75,32 @@ def test_the_moments_of_an_optimizer_that_is_reset_are_zero(new_trainer, tmp_pat
     trained.step(samples(), likelihood())
     tensors = list(resumed(trained, new_trainer(), tmp_path, with_optimizer=False).optimizer_tensors())
     assert not any(moment.any() for moment in tensors[1::3] + tensors[2::3])
+
+
+ON_TWO_STAGES = """
+import sys
+from tests.train.test_adam_state import resume_with_a_frozen_stage
+resume_with_a_frozen_stage(sys.argv[1], int(sys.argv[2]))
+"""
+
+
+def resume_with_a_frozen_stage(folder, frozen_stage):
+    pretend_to_have_a_gpu(pytest.MonkeyPatch())
+    with start_world(Rendezvous.of_job(), Parallel(pipeline=2), "cpu") as world:
+
+        def new_trainer():
+            model = random_model(world).requires_grad_(world.rank != frozen_stage)
+            return Trainer(model, Passes(world, 64), Optimizer(lr=1e-2, offload=True))
+
+        data, unbroken = samples(), new_trainer()
+        unbroken.step(data, likelihood())
+        loaded = resumed(unbroken, new_trainer(), folder)
+        for trainer in (unbroken, loaded):
+            trainer.step(data, likelihood())
+        for actual, expected in zip(loaded.optimizer_tensors(), unbroken.optimizer_tensors(), strict=True):
+            assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("frozen_stage", [0, 1])
+def test_offload_saves_and_resumes_beside_a_stage_with_nothing_to_train(tmp_path, frozen_stage):
+    forked.python("-c", ON_TWO_STAGES, tmp_path, frozen_stage, ranks=2)
