@@ -77,7 +77,7 @@ class Backend(ABC):
 
     logits_at_a_time: ClassVar[int]  # how many FP32 logits are worth holding at once
     packs_operands: ClassVar[bool] = False  # whether its NVFP4 GEMM reads the activations as packed bytes
-    needs_start_check: ClassVar[bool] = False  # true where it may run on chips that it has not been tested on
+    needs_start_check: ClassVar[bool] = False  # true with chips or libraries that it has not been tested on
 
     @property
     def fastest(self) -> Self:

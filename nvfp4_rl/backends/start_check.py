@@ -1,4 +1,4 @@
-"""Before a job trusts kernels on a chip where they have not been measured: are they right, and are they exact?"""
+"""Before a job trusts kernels on a chip or with libraries that are not the measured ones: are they right and exact?"""
 
 from collections.abc import Iterable, Sequence
 

@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nvfp4_rl.backends.differentiable import combine, swiglu
+from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
 from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.families.spec import MoE, SigmoidRouter
@@ -139,7 +140,7 @@ def expert_kernels(backend):
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, search, weights)
     backend.quantize(bf16(2, HIDDEN), search, 1, random_profile(1, HIDDEN))
     backend.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
-    if backend.needs_start_check:  # on Hopper these are PyTorch's
+    if not isinstance(backend, Hopper):  # on Hopper these are PyTorch's
         backend.grouped_matmul(bf16(1024, EXPERT_SIZE), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)
         backend.grouped_input_gradient(bf16(1024, HIDDEN), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)
     for scheme in SCHEMES:

@@ -3,6 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from nvfp4_rl.backends.gpu import attention_backward
 from nvfp4_rl.backends.operands import PAGE, Rotary, Sequences, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton.attention import CHUNK
@@ -36,9 +37,27 @@ def test_long_sequences_and_both_kinds_of_backward(gpu, lengths, heads, groups, 
     check_against_the_textbook(gpu, lengths, heads, groups, size)
 
 
-def check_against_the_textbook(backend, lengths, heads, groups, size):
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1100, 3], [2048], [2100], [2112], [1, 4000, 2560]], ids=str)
+def test_both_kinds_of_backward_with_scores_far_below_zero(gpu, lengths):
+    """Real models have rows whose log-sum is so low that the exponential of its negative overflows FP32."""
+    check_against_the_textbook(gpu, lengths, 8, 1, 128, shift=-120)
+
+
+def test_the_reference_with_scores_far_below_zero(reference):
+    check_against_the_textbook(reference, [150, 3], 8, 1, 128, shift=-120)
+
+
+def test_cudnn_gets_only_whole_tiles():
+    assert attention_backward._CUDNN_BUCKET % 128 == 0
+
+
+def check_against_the_textbook(backend, lengths, heads, groups, size, shift=0):
     device = backend.device
     qkv = [randn(sum(lengths), count, size, device=device) for count in (heads, groups, groups)]
+    if shift:  # a small column of the keys, or it would magnify the rounding in the queries' gradient
+        qkv[0].data[..., 0] = shift * size**0.5
+        qkv[1].data[..., 0] = 1
     wide = wide_copies(*qkv)
     parts = zip(*(x.split(lengths) for x in wide), strict=True)
     expected = torch.cat([textbook_attention(*part, size**-0.5) for part in parts])

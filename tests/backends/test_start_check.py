@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nvfp4_rl.backends import probes
-from nvfp4_rl.backends.gpu.chips import kernels_for
+from nvfp4_rl.backends.gpu.chips import are_measured, kernels_for
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.start_check import KernelFault, check_kernels
@@ -112,3 +112,9 @@ def test_each_chip_has_its_kernels_and_can_take_the_portable_ones(major, own):
 def test_kernels_that_a_chip_cannot_run_are_refused(major, choice, key):
     with pytest.raises(SettingError, match=rf"^launch\.{key}: .*compute capability"):
         kernels_for(major, choice)
+
+
+def test_hopper_is_checked_with_any_libraries_but_the_measured_ones():
+    assert are_measured("2.11.0+cu130", "3.6.0")
+    others = [("2.16.0", "3.6.0"), ("2.11.0", "3.9.0"), ("2.11.0a0+eb65b36.nv26.3", "3.6.0+git1")]
+    assert not any(are_measured(*versions) for versions in others)

@@ -12,7 +12,9 @@ from torch.nn.functional import pad
 
 from nvfp4_rl.backends.operands import Attended, Sequences
 
-_CUDNN_BUCKET = 512  # it builds a plan for each new length
+# cuDNN builds a plan for each new length. Keep this a multiple of 128: by public reports, at other lengths its backward
+# on Hopper can return NaN for a row whose log-sum is below -88.7, and real models have such rows.
+_CUDNN_BUCKET = 512
 
 
 def flash_gradients(

@@ -1,11 +1,20 @@
 """Which kernels a GPU runs. It imports no torch, so that a launcher can ask at once."""
 
+from packaging.version import Version
+
 from nvfp4_rl.config.launch import Kernels
 from nvfp4_rl.errors import SettingError
 
 _AMPERE = 8
 _HOPPER = 9
 _BLACKWELL = (10, 11, 12)
+_MEASURED = [(2, 11), (3, 6)]  # PyTorch and Triton
+
+
+def are_measured(torch_version: str, triton_version: str) -> bool:
+    """Say whether Hopper's kernels were measured with these. Another release may sum in another order."""
+    versions = [Version(torch_version), Version(triton_version)]
+    return [each.release[:2] for each in versions] == _MEASURED and not any(each.is_prerelease for each in versions)
 
 
 def kernels_for(major_capability: int, choice: Kernels = "auto") -> Kernels:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import triton
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 from triton import cdiv, next_power_of_2
 
 from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
+from nvfp4_rl.backends.gpu.chips import are_measured
 from nvfp4_rl.backends.gpu.common import GPUBackend
 from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.backends.triton import grouped
@@ -43,6 +46,8 @@ _CUDNN_MEAN_LENGTH = 2048  # a shorter sequence leaves the card idle
 
 
 class Hopper(GPUBackend):
+    needs_start_check = not are_measured(torch.__version__, triton.__version__)
+
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
         rows = usual_rows or len(x)
