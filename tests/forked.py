@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import runpy
-import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
-from tests.processes import HANG_SECONDS, TINY
+from tests.processes import HANG_SECONDS, TINY, reserved_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
@@ -82,9 +82,11 @@ def finish_ranks(commands, check=True):
 
 def _start(ranks, arguments, **options):
     """Start them as on nodes of their own: nothing ends one because another has ended."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
-    return [Command(*arguments, env=meeting | {"RANK": str(rank)}, **options) for rank in range(ranks)]
+    port = reserved_port()
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    commands = [Command(*arguments, env=meeting | {"RANK": str(rank)}, **options) for rank in range(ranks)]
+    weakref.finalize(commands[0], port.close)
+    return commands
 
 
 def _main(program, arguments, output, env, cwd, before):

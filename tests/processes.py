@@ -2,11 +2,13 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from torch.distributed.checkpoint import FileSystemReader, load
 
@@ -28,8 +30,23 @@ def python_command(*arguments, ranks=1, device="cpu"):
         return command
     if device == "cuda" and torch.cuda.device_count() < ranks:
         command = ["bash", "-c", _SHARING_ONE_GPU, "bash", *command]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    torchrun = [sys.executable, "-m", "nvfp4_rl.launch.torchrun", "--standalone", f"--nproc-per-node={ranks}"]
     return [*torchrun, "--no-python", *command]
+
+
+def reserved_port():
+    """Return a socket whose port no other program is given while it is open. A server that names it can still bind."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def listening_addresses(pid):
+    """Of a process and all that it has started."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    sockets = [each for process in family for each in process.net_connections()]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def wait_until(condition):

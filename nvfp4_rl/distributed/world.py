@@ -2,11 +2,10 @@
 
 import logging
 import os
-import pickle
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -17,8 +16,11 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.distributed import shared_groups
+from nvfp4_rl.distributed.codec import decode, encode
+from nvfp4_rl.distributed.resharding import all_gather
 from nvfp4_rl.errors import SettingError
-from nvfp4_rl.patches import cpu_device, cpu_tensor_methods
+from nvfp4_rl.patches import cpu_device, cpu_tensor_methods, loopback, object_collectives
 
 _TIMEOUT = Launch().timeout
 
@@ -29,6 +31,7 @@ class World:
     pg_collection: Any  # Megatron's process groups, for the trainer
     alone: Any  # the same with this rank as the only member
     timeout: timedelta
+    context_bytes: int = 0  # of the card, outside PyTorch's allocator, before there was any group
 
     @property
     def rank(self) -> int:
@@ -45,7 +48,9 @@ class World:
         if self.size % size:
             raise SettingError("rollout.expert_parallel", f"must divide this command's {self.size} ranks.")
         experts = self.pg_collection.ep  # each further group costs NCCL's buffers
-        if experts.size() != size:
+        if size == self.size:
+            experts = dist.group.WORLD
+        elif experts.size() != size:
             experts, _ = dist.new_subgroups(size, timeout=self.timeout)
         return _sampler_groups(self.alone.tp, experts)
 
@@ -53,9 +58,7 @@ class World:
         """Return every rank's items on every rank, in the order of the ranks."""
         if self.size == 1:
             return items
-        gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, items)
-        return [item for part in gathered for item in part]
+        return [item for part in self._all_gather(encode(items)) for item in decode(part)]
 
     def exchange[T](self, addressed: Iterable[tuple[int, T]]) -> list[T]:
         """Send each item to its rank alone, and return those for this one, its own first. Every rank must call this."""
@@ -66,20 +69,26 @@ class World:
         if self.size == 1:
             return own
         by_rank[self.rank] = []
-        return own + [
-            item for part in self._all_to_all(list(map(pickle.dumps, by_rank))) for item in pickle.loads(part)
-        ]
+        return own + [item for part in self._all_to_all(list(map(encode, by_rank))) for item in decode(part)]
+
+    def _all_gather(self, own: bytes) -> list[bytes]:
+        sizes = all_gather(torch.tensor([len(own)], device=self.device), dist.group.WORLD).tolist()
+        rows = all_gather(self._on_device(own.ljust(max(sizes)))[None], dist.group.WORLD).cpu().numpy()
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def _all_to_all(self, parts: list[bytes]) -> list[bytes]:
-        """Through the device, as torch's own collectives of objects go: NCCL takes nothing else."""
         sizes = [len(part) for part in parts]
         announced = torch.empty(self.size, dtype=torch.int64, device=self.device)
         dist.all_to_all_single(announced, torch.tensor(sizes, device=self.device))
         arriving = announced.tolist()
-        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(self.device)
+        sent = self._on_device(b"".join(parts))
         received = sent.new_empty(sum(arriving))
         dist.all_to_all_single(received, sent, arriving, sizes)
         return [part.numpy().tobytes() for part in received.cpu().split(arriving)]
+
+    def _on_device(self, content: bytes) -> torch.Tensor:
+        """NCCL takes nothing else."""
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class Rendezvous:
     rank: int
     size: int
     timeout: timedelta = _TIMEOUT  # of any wait for another rank
+    is_local: bool = True  # whether the whole job is on this machine
 
     @classmethod
     def alone(cls) -> "Rendezvous":
@@ -100,11 +110,20 @@ class Rendezvous:
         """All ranks that torchrun started, or this process alone without it."""
         if "RANK" not in os.environ:
             return cls.alone()
+        variables = os.environ
+        meets_on_loopback = variables.get("MASTER_ADDR") in (loopback.ADDRESS, "localhost")
+        on_this_node = variables.get("LOCAL_WORLD_SIZE")
+        is_local = on_this_node == variables.get("WORLD_SIZE") if on_this_node else meets_on_loopback
+        hosts = variables["RANK"] == "0" and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        server = (
+            loopback.serve_store(int(variables["MASTER_PORT"])) if hosts and is_local and meets_on_loopback else None
+        )
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        return cls(store, rank, size, timeout)
+        del server  # the store shares it from here on
+        return cls(store, rank, size, timeout, is_local)
 
     def part(self, name: str, rank: int, size: int) -> "Rendezvous":
-        return Rendezvous(dist.PrefixStore(name, self.store), rank, size, self.timeout)
+        return replace(self, store=dist.PrefixStore(name, self.store), rank=rank, size=size)
 
 
 @contextmanager
@@ -117,22 +136,35 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
         device = torch.device("cpu")
         cpu_device.apply()
         cpu_tensor_methods.apply()
+    object_collectives.apply()
+    if ranks.is_local:
+        loopback.apply()
+    context_bytes = bytes_outside_tensors(device)
     backend = backend or ("nccl" if device_type == "cuda" else "gloo")
     dist.init_process_group(backend, store=ranks.store, rank=ranks.rank, world_size=ranks.size, timeout=ranks.timeout)
-    parallel_state.initialize_model_parallel(
-        expert_model_parallel_size=layout.expert,
-        pipeline_model_parallel_size=layout.pipeline,
-        distributed_timeout_minutes=ranks.timeout // timedelta(minutes=1),
-        create_gloo_process_groups=False,  # nothing uses them, and they fail where a host's name means 127.0.1.1
-    )
+    with shared_groups.applied():
+        parallel_state.initialize_model_parallel(
+            expert_model_parallel_size=layout.expert,
+            pipeline_model_parallel_size=layout.pipeline,
+            distributed_timeout_minutes=ranks.timeout // timedelta(minutes=1),
+            create_gloo_process_groups=False,  # nothing uses them, and they fail where a host's name means 127.0.1.1
+        )
     pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     own = pg_collection.tp  # tensor parallelism is always 1
-    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout)
+    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout, context_bytes)
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     if ranks.size > 1:
         dist.barrier()  # the first rank or its node hosts the store, through which others may still be making a group
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+
+
+def bytes_outside_tensors(device: torch.device) -> int:
+    """Return what the card has handed out, to any process, beside what PyTorch's allocator holds in this one."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device)
 
 
 def _quieten_libraries() -> None:

@@ -45,6 +45,14 @@ def test_the_bridge_carries_large_messages_and_weights():
     assert arrived[0].tolist() == [0, 1, 2]
 
 
+def test_a_message_without_the_bridges_key_is_not_read():
+    _, trainer, sampler = bridge_ends()
+    trainer._key = bridge_ends()[1]._key
+    trainer.send(1, "from another job")
+    with pytest.raises(Outage, match="none of its ranks has sent"):
+        list(sampler.received())
+
+
 def test_a_sampler_that_falls_silent_is_noticed(monkeypatch):
     store, trainer, _ = bridge_ends()
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)

@@ -60,6 +60,11 @@ class _Twins(dist.ProcessGroup):
             output.copy_(own)
         return _Done()
 
+    # The names that PyTorch calls from 2.13 on.
+    reduce_scatter_single = reduce_scatter_single_coalesced = all_gather_single_coalesced = _nothing
+    all_gather_single = _allgather_base
+    all_to_all_single = alltoall_base
+
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:  # type: ignore[override]
         if options.rootRank != self.rank():
             for tensor in tensors:
