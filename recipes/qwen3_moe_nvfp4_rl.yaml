@@ -14,7 +14,12 @@ data:
 algorithm: {name: grpo, clip_low: 0.2, clip_high: 0.28}
 optimizer: {lr: 1e-6, betas: [0.9, 0.98], weight_decay: 0.1}
 
-rollout: {prompts: 32, samples: 8, max_tokens: 8192, release_memory: true}
+rollout:
+  prompts: 32
+  samples: 8
+  max_tokens: 8192
+  release_memory: true
+  cache_tokens: 110592   # 13 of a rank's 16 responses at full length. With more room, null holds them all
 trainer:
   micro_batch_tokens: 17408   # two full responses, with prompts of up to 512 tokens
   recompute: true
@@ -27,4 +32,5 @@ launch:
   nodes: 2
   processes: 8
   device: cuda
+  env: {NCCL_MAX_P2P_NCHANNELS: 16}   # halves the buffers of the experts' all-to-all
   slurm: {save_seconds: 900}   # a checkpoint is 427 GB

@@ -10,7 +10,6 @@ from nvfp4_rl.commands.gpus import planned_card
 from nvfp4_rl.commands.machine import check_gpu_shapes
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import check_model
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
@@ -24,6 +23,7 @@ _MOST_NODES = 64
 def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
     plans = precision_plans(recipe, spec)
     weights = [choice.weight for choice in plans.trainer.choices.values()]
+    check_model(recipe, spec)
     total = sum(weight.size for weight in weights)
     own_sampler = {"sampler_modules": modules(plans.sampler)}
     return {
@@ -33,19 +33,8 @@ def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
         "adapter_parameters": sum(factors.size for factors in plans.adapters.values()),
         "modules": modules(plans.trainer),
         **(own_sampler if recipe.rollout.precision else {}),
-        **_checked_resources(recipe, spec),
+        **_resources(with_settled_layout(recipe, spec), spec),
     }
-
-
-def _checked_resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
-    try:
-        check_model(recipe, spec)
-        return _resources(with_settled_layout(recipe, spec), spec)
-    except UserError as error:
-        # Released scripts plan this family's precision with any recipe, and none of theirs can have a team.
-        if spec.family != "deepseek_v3" or recipe.rollout.expert_parallel > 1:
-            raise
-        return {"memory_gib": None, "refusal": str(error)}
 
 
 def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
@@ -95,10 +84,7 @@ def show(summary: dict[str, Any]) -> None:
     shares = f"{summary['expert_share']:.1%} in experts, {summary['quantized_share']:.1%} quantized"
     adapter = f", and an adapter of {summary['adapter_parameters']:,}" if summary["adapter_parameters"] else ""
     print(f"{summary['parameters']:,} parameters: {shares}{adapter}\n")
-    if summary["memory_gib"] is None:
-        print(f"There is no estimate of memory, since the job would be refused: {summary['refusal']}")
-    else:
-        _show_resources(summary)
+    _show_resources(summary)
 
 
 def _show_resources(summary: dict[str, Any]) -> None:

@@ -10,10 +10,9 @@ from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
 from nvfp4_rl.families.weights import EMBEDDING, Weight, stage_of_each_layer
+from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
-
-NCCL_BYTES = 5 * GIB  # an allowance for five communicators: reports give 0.5 to 1 GiB for each
 
 _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
 _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
@@ -76,7 +75,7 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     trainer = _largest_stage(recipe, spec, rl, on_gpu)
     base = max(_base_bytes(recipe, spec, rl, stage) for stage in range(recipe.parallel.pipeline)) if on_gpu else 0
     sampler = _sampler(recipe, spec, plans.sampler, on_gpu)
-    runtime = {"cuda": _CUDA_BYTES, "nccl": NCCL_BYTES if recipe.launch.world_size > 1 else 0} if on_gpu else {}
+    runtime = {"cuda": _CUDA_BYTES, "nccl": nccl_bytes(recipe, expert_ranks(recipe, spec))} if on_gpu else {}
     sampling = sum(sampler.values())
     if not training:
         originals = 0 if spec.quantized_as else trainer["weights"]  # an export goes straight into the sampler

@@ -17,8 +17,9 @@ from nvfp4_rl.checkpoint.megatron import load_megatron
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.distributed.world import World
+from nvfp4_rl.distributed.world import World, bytes_outside_tensors
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.jobs.memory import estimate_memory
 from nvfp4_rl.model.batch import pack, to_device
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import QuantizedProjection
@@ -57,6 +58,8 @@ def self_check(recipe: Recipe, trainer: Trainer, samplers: Samplers, checkpoints
         check_release(trainer, samplers)
     samplers.pause()
     check_checkpoint(trainer, checkpoints)
+    if world.device.type == "cuda":
+        report_nccl_memory(world, estimate_memory(recipe, trainer.model.blueprint.spec).runtime)
 
 
 def time_all_to_all(world: World) -> None:
@@ -75,6 +78,22 @@ def time_all_to_all(world: World) -> None:
             seconds.append(time.perf_counter() - start)
         speed = sent[1:].nbytes / max(world.gather([min(seconds)]))
         logger.info(f"Self-check: in an all-to-all among {ranks} {name}, each sends {speed / 1e9:.3g} GB/s.")
+
+
+def report_nccl_memory(world: World, allowance: dict[str, float]) -> None:
+    """Its buffers do not depend on the model's size. Call when all groups have been used, with the sampler released."""
+    taken, context = max(
+        world.gather([(bytes_outside_tensors(world.device) - world.context_bytes, world.context_bytes)])
+    )
+    finding = (
+        f"Self-check: NCCL took {taken / GIB:.1f} GiB of a card, with the kernels that were loaded, and CUDA's context "
+        f"{context / GIB:.1f}. For this layout `plan` allows {allowance['nccl'] / GIB:.1f} for NCCL and "
+        f"{allowance['cuda'] / GIB:.1f} for the rest."
+    )
+    if (excess := taken + context - sum(allowance.values())) > 0:
+        logger.warning(f"{finding} Leave {excess / GIB:.1f} GiB more to spare.")
+    else:
+        logger.info(finding)
 
 
 def check_gradients(trainer: Trainer) -> None:

@@ -30,11 +30,12 @@ def test_the_flagships_formats(plan, capsys):
     assert "It fits a card of 79 GiB" in text
 
 
-def test_the_flagship_keeps_its_experts_in_a_node_and_a_whole_batch_in_its_cache(plan):
+def test_the_flagship_keeps_its_experts_in_a_node_and_has_room_to_spare(plan):
     result = plan()
     assert (result["layout"]["expert"], result["fits"], result["fits_with"]) == (8, True, {})
+    assert result["memory_gib"]["peak"] <= 79 - 3
     per_token = 48 * 2 * 4 * 128 * 2
-    assert result["memory_gib"]["sampler"]["cache"] * 2**30 >= (2 * 2048 + 16 * 8192) * per_token
+    assert result["memory_gib"]["sampler"]["cache"] * 2**30 >= (4 * 512 + 13 * 8192) * per_token
     assert result["disk_gib"]["peak"] * 2**30 == pytest.approx(3 * 14 * 30_532_122_624)
     assert result["memory_gib"]["host_per_node"] * 2**30 > 12 * 30_532_122_624 / 2
 
@@ -108,8 +109,26 @@ def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_l
     assert deepseek["memory_gib"]["sampler"]["cache"] * 2**30 == 65536 * 61 * (512 + 64) * 2
 
 
-def test_a_deepseek_job_that_would_be_refused_fails_its_plan():
-    assert nvfp4_rl(["plan", "deepseek_v3_nvfp4_rl.yaml", "megatron.num_layers_in_first_pipeline_stage=4"]) == 2
+@pytest.mark.parametrize("team", [1, 8])
+def test_a_deepseek_job_that_would_be_refused_fails_its_plan(team):
+    settings = ["megatron.num_layers_in_first_pipeline_stage=4", f"rollout.expert_parallel={team}"]
+    assert nvfp4_rl(["plan", "deepseek_v3_nvfp4_rl.yaml", *settings]) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups", "channels"),
+    [
+        ("", 4, 7 * 16 + 7 * 2),
+        ("launch.env.NCCL_MAX_P2P_NCHANNELS=64", 4, 7 * 32 + 7 * 2),
+        ("launch.env.NCCL_MAX_P2P_NCHANNELS=12 launch.nodes=1", 2, 7 * 16),
+        ("rollout.expert_parallel=4", 5, 7 * 16 + 7 * 2 + 3 * 16),
+        ("parallel.expert=16", 2, 7 * 2),
+        ("rollout.max_staleness=1 rollout.sampler_ranks=8", 3, 7 * 16),
+        ("launch.nodes=1 launch.processes=1", 0, 0),
+    ],
+)
+def test_nccl_is_allowed_buffers_for_each_group_and_each_peer_of_an_all_to_all(plan, settings, groups, channels):
+    assert plan(*settings.split())["memory_gib"]["runtime"]["nccl"] == 0.75 * groups + channels * 12 / 1024
 
 
 def test_uneven_pipeline_stages():

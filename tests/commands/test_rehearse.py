@@ -86,5 +86,5 @@ def test_on_a_gpu_the_peak_includes_what_is_held_back(team):
     arguments = ["rehearse", TINY, "--json", *MANY, "parallel.expert=2", "launch.device=cuda"]
     arguments.append(f"rollout.expert_parallel={team}")
     result = summary(run(python_command("-m", "nvfp4_rl", *arguments)).stdout)
-    assert result["memory_gib"]["card"] > result["memory_gib"]["peak"] > result["memory_gib"]["nccl"] == 5
+    assert result["memory_gib"]["card"] > result["memory_gib"]["peak"] > result["memory_gib"]["nccl"] > 3
     assert [step["logprob_gap_max"] for step in result["steps"]] == [0, 0]

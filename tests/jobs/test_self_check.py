@@ -21,6 +21,7 @@ def test_the_self_check_passes_on_two_ranks(tmp_path, device):
     print(output)
     assert output.count("Self-check passed") == CHECKS[device.type]
     assert "in an all-to-all among 2 training ranks" in output
+    assert ("NCCL took" in output) == (device.type == "cuda")
     assert not list(tmp_path.glob("*checkpoints"))
 
 
