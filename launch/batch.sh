@@ -14,11 +14,11 @@ begin_attempt() {
     RENDEZVOUS_HOST=$(rendezvous_host "$head_node_ip")
     export RENDEZVOUS_HOST
     export SLURM_EXPORT_ENV=ALL  # srun would take over sbatch's --export=NONE, and drop what is set here
-    export PET_RDZV_CONF=${PET_RDZV_CONF:-read_timeout=900}  # containers may start minutes apart
+    export PET_RDZV_CONF=${PET_RDZV_CONF:-timeout=900}  # containers may start minutes apart
 }
 
 setup_failed() {
-    echo "Not requeued: launch.slurm.setup failed at: $1"
+    echo "Not requeued: line $1 of launch.slurm.setup failed."  # its text may hold a secret
     exit 2
 }
 
@@ -31,7 +31,7 @@ rendezvous_host() {
             return
         fi
     done
-    hostname
+    srun --nodes=1 --ntasks=1 -w "$head_node" hostname
 }
 
 saved() {
@@ -61,14 +61,13 @@ on_term() {
         echo "The time limit came before the job had ended."
         requeue_unless_futile
     fi
-    exit 143
 }
 
 # NeMo-Run's script ends with an srun, and that one is this function.
 take_over_srun() {
     # shellcheck disable=SC2317
     srun() {
-        trap on_term TERM
+        trap 'on_term; wait; exit 143' TERM  # if this script ended first, so would the ranks' time to save
         command srun "$@" &  # bash would put off the trap until a command in the foreground has ended
         wait $! && return
         local status=$?
@@ -78,5 +77,6 @@ take_over_srun() {
             return "$status"
         fi
         on_term
+        exit 143
     }
 }

@@ -40,7 +40,7 @@ def executor(recipe: Recipe) -> Any:
         time=slurm.time,
         nodes=launch.nodes,
         ntasks_per_node=1,
-        signal=f"URG@{slurm.save_seconds}",  # torchrun ignores it. On TERM it would leave the ranks only 30 seconds
+        signal=f"URG@{slurm.save_seconds}",  # torchrun ignores it. TERM would also end srun and the rewards
         additional_parameters={
             name.replace("-", "_"): value for name, value in _given(defaults | slurm.sbatch).items()
         },

@@ -12,15 +12,23 @@ from typing import Any
 
 import nemo_run
 
+from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.launch import local, scripts, slurm
 from nvfp4_rl.launch.executors import executor
 
 
 def describe(recipe: Recipe) -> str:
-    """Return the scripts that would run."""
+    """Return the scripts that would run, fit to be shown to others."""
+    launch = Launch.model_validate(masked(recipe.model_dump(mode="json"))["launch"])
+    return script_files(recipe.replaced({"launch": launch}), scripts.text_to_show(recipe))
+
+
+def script_files(recipe: Recipe, text: str | None = None) -> str:
+    """`text` stands in for the recipe's own."""
     on_slurm = recipe.launch.executor == "slurm"
-    script = scripts.slurm_node(recipe) if on_slurm else scripts.local_job(recipe, local.new_log(recipe))
+    script = scripts.slurm_node(recipe, text) if on_slurm else scripts.local_job(recipe, local.new_log(recipe), text)
     with tempfile.TemporaryDirectory() as folder, _experiment(recipe, script, folder) as experiment:
         experiment.dryrun(log=False, delete_exp_dir=False)
         files = sorted(Path(folder).rglob("*.sh"), key=lambda path: len(path.parts))

@@ -13,6 +13,7 @@ from torchx.specs import is_terminal
 
 from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.launch.privacy import kept_private
 from nvfp4_rl.launch.watching import Log, collect_signals, exit_status, job_state, show
 
 _POLL_SECONDS = 0.2
@@ -26,7 +27,8 @@ def run(experiment: Any, log_file: Path) -> int:
     interrupts = collect_signals(signal.SIGINT, signal.SIGTERM)
     log = Log(log_file)
     collect_signals(signal.SIGHUP)  # a lost terminal is no reason to end a job
-    experiment.run(detach=False)
+    with kept_private(experiment):
+        experiment.run(detach=False)
     show(f"Launched {experiment.jobs[0].handle}, with its log in {log_file}\n")
     while not is_terminal(state := job_state(experiment)) and not interrupts:
         log.forward()
@@ -53,11 +55,11 @@ def _stop_processes(log: Log, interrupts: list[int]) -> None:
                     asked.add(process)
         log.forward()
         time.sleep(_POLL_SECONDS)
-    log.forward()
+    log.finish()
 
 
 def _is_rank(process: psutil.Process) -> bool:
-    """Not torchrun itself, which on a signal would give its ranks only 30 seconds."""
+    """Not torchrun, which may not have started them yet."""
     words = process.cmdline()
     return words[-4:-1] == ["-m", "nvfp4_rl", "train"] and "--standalone" not in words
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.launch.mounts import host_output_dir
 
 # A home folder may be read-only in a container, and Humming's file locks do not hold between nodes.
@@ -35,18 +36,31 @@ def quote_path(path: Path | str) -> str:
     return quote(str(path))
 
 
-def local_job(recipe: Recipe, log: Path) -> str:
+def _whole_text(recipe: Recipe) -> str:
+    # The job is at the other end of any tunnel, and checks its paths there.
+    return yaml_text.dump(recipe.replaced({"launch.slurm.ssh": None}).model_dump(mode="json"))
+
+
+def text_to_show(recipe: Recipe) -> str:
+    values = masked(recipe.model_dump(mode="json", exclude_defaults=True))
+    return f"# Shown without defaults, and with secrets masked. The job gets every key.\n{yaml_text.dump(values)}"
+
+
+def local_job(recipe: Recipe, log: Path, text: str | None = None) -> str:
     ranks = recipe.launch.processes
     torchrun = f"-m nvfp4_rl.launch.torchrun --standalone --nproc-per-node {ranks} " if ranks > 1 else ""
     command = f'exec {quote(sys.executable)} {torchrun}-m nvfp4_rl train "$recipe"'
-    return _lines("set -eu", f"exec >>{quote(str(log))} 2>&1", *_variables(recipe), *_recipe_file(recipe), command)
+    return _lines(
+        "set -eu", f"exec >>{quote(str(log))} 2>&1", *_variables(recipe), *_recipe_file(recipe, text), command
+    )
 
 
-def slurm_node(recipe: Recipe) -> str:
+def slurm_node(recipe: Recipe, text: str | None = None) -> str:
     """What `srun` starts on each node, inside any container."""
     launch = recipe.launch
     python = "python3" if launch.slurm.container or launch.slurm.ssh else quote(sys.executable)
-    meeting = '--rdzv-backend c10d --rdzv-endpoint "$RENDEZVOUS_HOST:29500" --rdzv-id "$SLURM_JOB_ID"'
+    # The static rendezvous, since c10d's unpickles what anyone may have written to its store.
+    meeting = '--rdzv-endpoint "$RENDEZVOUS_HOST:29500" --rdzv-id "$SLURM_JOB_ID" --node-rank "$SLURM_NODEID"'
     torchrun = [
         f"{python} -m nvfp4_rl.launch.torchrun",
         meeting if launch.nodes > 1 else "--standalone",
@@ -58,7 +72,7 @@ def slurm_node(recipe: Recipe) -> str:
         _NODE_LOCAL_CACHES,
         "export HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_DISABLE_TELEMETRY=1  # an offline node would wait for the hub",
         *_variables(recipe),
-        *_recipe_file(recipe),
+        *_recipe_file(recipe, text),
         f'exec {" ".join(torchrun)} -m nvfp4_rl train --mistake-file {final} "$recipe"',
     )
 
@@ -75,7 +89,7 @@ def slurm_setup(recipe: Recipe) -> str:
         f"nvfp4_retries={slurm.retries}",
         Path(__file__).with_name("batch.sh").read_text(),
         "begin_attempt",
-        *(f"{{\n{line}\n}} || setup_failed {quote(line)}" for line in slurm.setup),
+        *(f"{{\n{line}\n}} || setup_failed {number}" for number, line in enumerate(slurm.setup, 1)),
         *own_tools,
         "take_over_srun",
     )
@@ -85,10 +99,12 @@ def _variables(recipe: Recipe) -> list[str]:
     return [f"export {name}={quote(value)}" for name, value in recipe.launch.env.items()]
 
 
-def _recipe_file(recipe: Recipe) -> list[str]:
-    # The job is at the other end of any tunnel, and checks its paths there.
-    text = yaml_text.dump(recipe.replaced({"launch.slurm.ssh": None}).model_dump(mode="json"))
-    return ['recipe="$(mktemp -d)/recipe.yaml"', f'printf %s {quote(text)} >"$recipe"']
+def _recipe_file(recipe: Recipe, text: str | None) -> list[str]:
+    """The file loses its name before it is written, so it goes with the job however that ends."""
+    return [
+        'recipe=$(mktemp); exec 9<>"$recipe"; rm "$recipe"; recipe=/proc/$$/fd/9',
+        f"printf %s {quote(text or _whole_text(recipe))} >&9",  # a builtin, so no command line shows it
+    ]
 
 
 def _lines(*lines: str) -> str:

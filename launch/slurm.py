@@ -12,6 +12,7 @@ from nvfp4_rl.checkpoint.run_folder import LOGS
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.launch.mounts import host_output_dir
+from nvfp4_rl.launch.privacy import kept_private
 from nvfp4_rl.launch.scripts import quote, quote_path
 from nvfp4_rl.launch.watching import Log, collect_signals, exit_status, job_state, show
 
@@ -30,7 +31,8 @@ def run(experiment: Any, recipe: Recipe) -> int:
     interrupts = collect_signals(signal.SIGINT)
     departures = collect_signals(signal.SIGTERM, signal.SIGHUP)
     try:
-        experiment.run(detach=True)
+        with kept_private(experiment):
+            experiment.run(detach=True)
     except UnexpectedExit as error:
         raise UserError(f"Slurm refused the job: {error.result.stderr.strip()}") from None
     number = job.handle.rpartition("/")[2].partition(";")[0]  # sbatch may add the cluster's name
@@ -87,7 +89,7 @@ class _Cluster:
 
 
 def _stop(cluster: _Cluster, number: str, log: Log, interrupts: list[int], departures: list[int]) -> None:
-    """Ask the ranks to save and exit. `scancel` alone would leave them 30 seconds."""
+    """Ask the ranks to save and exit. `scancel` alone would leave them only Slurm's KillWait."""
     show("Stopping after the update that is under way. Press Ctrl-C again to cancel the job without a save.\n")
     seen = len(interrupts)
     next_question = 0.0
@@ -103,4 +105,4 @@ def _stop(cluster: _Cluster, number: str, log: Log, interrupts: list[int], depar
         time.sleep(_LOG_SECONDS)
     if not departures:
         cluster.call(f"scancel {number}")
-    log.forward()
+    log.finish()

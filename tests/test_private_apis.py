@@ -6,6 +6,7 @@ Where a test elsewhere runs the use on a CPU already, `HOMES` names that test.
 import ast
 import inspect
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,11 +16,14 @@ from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gradients import accumulator, for_autograd
 from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.distributed import transport
+from nvfp4_rl.distributed.world import Rendezvous
 from nvfp4_rl.jobs.rehearse.collectives import _Twins
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from nvfp4_rl.train.megatron_internals import gradient_buffers, reduced_span
 from nvfp4_rl.train.passes import Passes
 from nvfp4_rl.train.trainer import Trainer
+from tests import forked
 from tests.helpers import assert_near
 from tests.models import random_model
 from tests.processes import ROOT
@@ -37,6 +41,11 @@ HOMES = {
     "zero_out_wgrad": "backends/gradients.py",
     "allreduce": "backends/gradients.py",  # tests/train/test_layouts.py
     "ProcessGroupNCCL": "distributed/transport.py",
+    "ProcessGroupNCCL2": "distributed/transport.py",
+    "_timeout": "distributed/transport.py",
+    "_prepare": "launch/privacy.py",  # tests/launch/test_local.py
+    "_unpickler": "patches/object_collectives.py",  # tests/distributed/test_world.py
+    "create_group": "distributed/shared_groups.py",  # tests/distributed/test_world.py
     "ProcessGroupGloo": "distributed/transport.py",  # tests/jobs/test_overlap.py
     "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
     "_sync_sub_optimizers_state_to_hdo": "patches/adam_state.py",  # tests/train/test_adam_state.py
@@ -49,11 +58,13 @@ HOMES = {
 }
 OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict"}  # our classes', and a named tuple's
 
+ALSO_OUR_OWN = {"_timeout", "_prepare"}  # on `self`, these are not the libraries'
+
 FLASH_BACKWARD = (
     "aten::_flash_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, "
     "Tensor logsumexp, Tensor cum_seq_q, Tensor cum_seq_k, SymInt max_q, SymInt max_k, float dropout_p, "
     "bool is_causal, Tensor rng_state, Tensor unused, *, float? scale=None, SymInt? window_size_left=None, "
-    "SymInt? window_size_right=None) -> (Tensor, Tensor, Tensor)"
+    "SymInt? window_size_right=None"
 )
 
 
@@ -62,7 +73,8 @@ def private_uses(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
             is_own = ast.unparse(node.value) in ("self", "cls", "super()")
-            if node.attr in HOMES or (re.match("_[^_]", node.attr) and not is_own):
+            is_private = re.match("_[^_]", node.attr)
+            if (node.attr in HOMES and node.attr not in ALSO_OUR_OWN) or (is_private and not is_own):
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
             name = ast.unparse(node.args[1]).strip("'")
@@ -82,7 +94,8 @@ def test_each_stands_in_one_module():
 
 
 def test_flash_attentions_backward_takes_what_we_give_it():
-    assert str(torch.ops.aten._flash_attention_backward.default._schema) == FLASH_BACKWARD
+    schema = str(torch.ops.aten._flash_attention_backward.default._schema)
+    assert re.fullmatch(re.escape(FLASH_BACKWARD) + r"(, [^,=]+=[^,]+)*\) -> \(Tensor, Tensor, Tensor\)", schema)
     q = torch.empty(16, 4, 32, dtype=torch.bfloat16, device="meta")
     k = q.new_empty(16, 2, 32)
     starts = q.new_empty(3, dtype=torch.int32)
@@ -109,10 +122,18 @@ def test_cudnns_backward_takes_what_we_give_it():
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
-def test_an_nccl_back_end_is_built_and_used_as_gloos_is():
-    """Only a GPU can run it, so this reads the signatures that its bindings give."""
+def test_an_nccl_back_end_is_built_and_used_as_gloos_is(monkeypatch):
+    """Only a GPU can run it, so this holds our call to the signatures that its bindings give."""
     nccl = dist.ProcessGroupNCCL
-    assert re.search(r"store: [^,]+, rank: [^,]+, size: [^,]+, timeout: datetime.timedelta", nccl.__init__.__doc__)
+    recorder = Mock(Options=nccl.Options)
+    for name in [name for name, value in vars(dist).items() if value is nccl]:
+        monkeypatch.setattr(dist, name, recorder)
+    ranks = Rendezvous.alone()
+    transport._backend(ranks, torch.device("cuda", 3))
+    _, _, _, options, *device = recorder.call_args.args
+    assert (type(options), options._timeout) == (nccl.Options, ranks.timeout)
+    signature = re.search(r"store: [^,]+, rank: [^,]+, size: [^,]+, options: [^,)]+(, device)?", nccl.__init__.__doc__)
+    assert device == ([torch.device("cuda", 3)] if signature[1] else [])
     assert re.search(r"tensors: [^,]+, opts: \S+BroadcastOptions", nccl.broadcast.__doc__)
     assert re.match(r"abort\(self: [^,]+\) -> None", nccl.abort.__doc__)
 
@@ -121,6 +142,42 @@ def test_the_rehearsals_ranks_replace_private_methods_that_a_process_group_has()
     replaced = {name for name in vars(_Twins) if re.match("_[^_]", name)} - {"_nothing"}
     assert replaced
     assert replaced <= set(dir(dist.ProcessGroup))
+
+
+AMONG_TWINS = """
+import torch
+import torch.distributed as dist
+from nvfp4_rl.jobs.rehearse.collectives import BACKEND
+
+dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=2)
+own, whole, swapped = torch.ones(2), torch.zeros(4), torch.zeros(4)
+dist.all_gather_into_tensor(whole, own)
+dist.all_to_all_single(swapped, whole)
+dist.reduce_scatter_tensor(own, whole)
+with dist._coalescing_manager():
+    dist.all_gather_into_tensor(whole, own)
+with dist._coalescing_manager():
+    dist.reduce_scatter_tensor(own, whole)
+assert swapped.tolist() == [1] * 4
+"""
+TENSORS_BETWEEN_RANKS = """
+import torch
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+
+with start_world(Rendezvous.of_job(), Parallel(), "cpu") as world:
+    own = {"values": torch.full([2], world.rank, dtype=torch.bfloat16)}
+    assert [each["values"].tolist() for each in world.gather([own])] == [[0, 0], [1, 1]]
+    assert [each["values"].tolist() for each in world.exchange([(1 - world.rank, own)])] == [[1 - world.rank] * 2]
+"""
+
+
+def test_the_rehearsals_ranks_answer_under_the_names_that_pytorch_calls():
+    forked.python("-c", AMONG_TWINS)
+
+
+def test_tensors_pass_between_ranks_although_megatron_replaces_their_unpickling():
+    forked.python("-c", TENSORS_BETWEEN_RANKS, ranks=2)
 
 
 def test_the_spans_of_one_rank_are_its_whole_gradient_buffers(world):

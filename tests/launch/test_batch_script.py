@@ -4,7 +4,6 @@ import io
 import json
 import logging
 import shlex
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.launch import scripts
-from tests.processes import ENVIRONMENT, ROOT, TINY, records, run, wait_until
+from tests.processes import ENVIRONMENT, ROOT, TINY, records, reserved_port, run, wait_until
 
 experiment = pytest.importorskip("nvfp4_rl.launch.experiment")
 
@@ -27,6 +26,7 @@ SLURM = {
     "squeue": 'case "$*" in *%r*) echo "${REASON:-None}" ;; *) echo "${JOB_STATE:-RUNNING}" ;; esac',
     "srun": """
         case "$*" in *--ip-address) echo "${ADDRESSES:-10.0.0.1}"; exit ;; esac
+        case "$*" in *" hostname") echo node1.cluster; exit ;; esac
         printf '%s\\0' "$@" >"$STATE/arguments"
         eval "${JOB:-true}"
     """,
@@ -38,7 +38,7 @@ class Job:
         self.folder, self.run_dir, self.attempts = folder, folder / "run", 0
         given = {"output_dir": self.run_dir, "launch.executor": "slurm", "launch.nodes": 2}
         given |= dict(setting.split("=", 1) for setting in settings)
-        text = experiment.describe(load_recipe(recipe, [f"{key}={value}" for key, value in given.items()]))
+        text = experiment.script_files(load_recipe(recipe, [f"{key}={value}" for key, value in given.items()]))
         self.script = text.split("# ---- ")[1].partition("\n")[2]
         for name, source in SLURM.items():
             (folder / name).write_text(f"#!/bin/bash\n{source}")
@@ -122,9 +122,11 @@ def test_a_job_that_hangs_until_slurm_ends_it(tmp_path, reason, requeued):
     try:
         wait_until((tmp_path / "arguments").exists)
         batch.terminate()
-        batch.wait()
+        with pytest.raises(subprocess.TimeoutExpired):  # it leaves the ranks all the time that Slurm does
+            batch.wait(0.5)
     finally:
         (tmp_path / "end").touch()
+    assert batch.wait() == 143
     assert job.was_requeued == requeued
 
 
@@ -138,27 +140,28 @@ def test_setup_lines_reach_the_job_and_one_that_fails_ends_it(tmp_path):
     assert not job.is_requeued(JOB='echo "$GREETING"')
     assert "from 7\n" in job.log
     assert (job.is_requeued(JOB="echo started", BROKEN="1"), job.status) == (False, 2)
-    assert job.log.endswith('launch.slurm.setup failed at: test -z "$BROKEN"\n')
+    assert job.log.endswith("line 2 of launch.slurm.setup failed.\n")
 
 
 @pytest.mark.parametrize(
     ("addresses", "host"),
-    [("10.0.0.1 10.1.0.1", "10.0.0.1"), ("fe80::1 127.0.1.1 10.1.0.1", "10.1.0.1"), ("127.0.1.1", None)],
+    [("10.0.0.1 10.1.0.1", "10.0.0.1"), ("fe80::1 127.0.1.1 10.1.0.1", "10.1.0.1"), ("127.0.1.1", "node1.cluster")],
 )
 def test_the_nodes_meet_at_one_address_that_all_can_reach(tmp_path, addresses, host):
     job = Job(tmp_path)
     job.is_requeued(ADDRESSES=addresses, JOB='echo "at $RENDEZVOUS_HOST with $PET_RDZV_CONF"')
-    host = host or subprocess.check_output(["hostname"], text=True).strip()
-    assert f"at {host} with read_timeout=900" in job.log
+    assert f"at {host} with timeout=900" in job.log
 
 
 def test_the_scripts_of_two_nodes_make_one_job(tmp_path):
     settings = [f"output_dir={tmp_path}/run", "steps=1", "launch.nodes=2", "parallel.expert=2"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        script = scripts.slurm_node(load_recipe(TINY, settings)).replace(":29500", f":{probe.getsockname()[1]}")
     environment = ENVIRONMENT | {"TMPDIR": str(tmp_path), "SLURM_JOB_ID": "7", "RENDEZVOUS_HOST": "127.0.0.1"}
-    with ThreadPoolExecutor(2) as nodes:
-        outputs = list(nodes.map(lambda _: run(["bash", "-c", script], env=environment).stdout, range(2)))
+    environment["GLOO_SOCKET_IFNAME"] = "lo"
+    with reserved_port() as port, ThreadPoolExecutor(2) as nodes:
+        script = scripts.slurm_node(load_recipe(TINY, settings)).replace(":29500", f":{port.getsockname()[1]}")
+        environments = [environment | {"SLURM_NODEID": str(node)} for node in range(2)]
+        outputs = list(nodes.map(lambda env: run(["bash", "-c", script], env=env).stdout, environments))
+    assert "c10d" not in script
     assert "2 x cpu" in "".join(outputs)
     assert records(tmp_path / "run")[0]["logprob_gap_max"] == 0
 
@@ -200,6 +203,18 @@ def test_a_site_can_add_and_drop_options(tmp_path):
     assert not [option for option in options if option.startswith(("--mem", "--gpus", "--exclusive"))]
 
 
+@pytest.mark.parametrize("executor", ["local", "slurm"])
+def test_a_dry_run_shows_no_secret_and_no_default(executor):
+    secrets = [
+        "launch.env.MINE=hush1",
+        "launch.slurm.setup=[export X=hush2]",
+        "data.environment_kwargs.api_key=hush3",
+    ]
+    text = experiment.describe(load_recipe(TINY, [f"launch.executor={executor}", *secrets]))
+    assert ("hush" in text, "export MINE='***'" in text, "api_key" in text) == (False, True, True)
+    assert ("steps: 4" in text, "save_seconds" in text) == (True, False)
+
+
 def rank_sees(tmp_path, monkeypatch, *settings):
     """Return the recipe and the environment with which a rank's script starts Python."""
     (python := tmp_path / "python").write_text('#!/bin/bash\ncp "${@: -1}" seen.yaml; env -0 >env')
@@ -209,6 +224,7 @@ def rank_sees(tmp_path, monkeypatch, *settings):
     script = scripts.slurm_node(recipe).replace("/nemo_run", "/as/nemo/run/does")
     subprocess.run(["bash", "-c", script], cwd=tmp_path, env={"TMPDIR": str(tmp_path), "SLURM_JOB_ID": "7"}, check=True)
     variables = dict(line.split("=", 1) for line in (tmp_path / "env").read_text().split("\0") if line)
+    assert not list(tmp_path.glob("tmp.*"))
     return load_recipe(tmp_path / "seen.yaml"), variables
 
 

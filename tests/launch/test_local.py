@@ -10,7 +10,7 @@ import pytest
 
 from nvfp4_rl.config.load import load_recipe
 from tests.launch.launcher import LAUNCH, Launcher
-from tests.processes import ROOT, TINY, records, run, wait_until
+from tests.processes import ROOT, TINY, listening_addresses, records, run, wait_until
 
 pytest.importorskip("nemo_run")
 HOSTILE = 'it\'s "$(touch pwned)" `touch pwned` ${HOME} /nemo_run \\ é 🙂\x7f\x85\u2028\n%s; #'
@@ -69,6 +69,31 @@ def test_a_lost_terminal_ends_nothing_and_ctrl_c_saves_and_leaves_no_process(tmp
     assert not list(filter(is_alive, job))
     assert last_step_is_saved(tmp_path / "run")
     assert load_recipe(tmp_path / "run/recipe.yaml").parallel.expert == 2
+
+
+def test_a_job_keeps_its_ports_and_secrets_to_itself_and_saves_on_sigterm(tmp_path, place):
+    secret = "hidden-" + tmp_path.name
+    (tmp_path / "mine.yaml").write_text(f"extends: {TINY}\nlaunch: {{env: {{HF_TOKEN: {secret}}}}}")
+    (temporary := tmp_path / "tmp").mkdir()
+    place["env"] |= {"TMPDIR": str(temporary)}
+    overlap = ["launch.processes=2", "rollout.max_staleness=1"]
+    launcher = Launcher(["mine.yaml", "output_dir=run", "steps=100000", *overlap], place)
+    try:
+        launcher.wait_for("rl [")
+        (torchrun,) = psutil.Process(launcher.process.pid).children()
+        assert listening_addresses(launcher.process.pid) == {"127.0.0.1"}
+        assert secret not in str([each.cmdline() for each in (torchrun, *torchrun.children(recursive=True))])
+        torchrun.terminate()
+        launcher.process.wait()
+    finally:
+        launcher.end_with(signal.SIGINT)
+    assert last_step_is_saved(tmp_path / "run")
+    files = [path for folder in (tmp_path / "nemo", temporary) for path in folder.rglob("*") if path.is_file()]
+    copies = [path for path in files if secret.encode() in path.read_bytes()]
+    (folder,) = tmp_path.glob("nemo/experiments/*/*")
+    assert copies
+    assert all(path.is_relative_to(folder) for path in copies)
+    assert not [path for path in (folder, *copies) if path.stat().st_mode & 0o077]
 
 
 def test_after_the_launcher_is_killed_the_next_one_names_the_job(tmp_path, place):

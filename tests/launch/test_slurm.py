@@ -9,11 +9,15 @@ import pytest
 
 from tests import faults
 from tests.launch.launcher import LAUNCH, Launcher
-from tests.processes import TINY, records, run, wait_until
+from tests.processes import ROOT, TINY, records, run, wait_until
 
 pytestmark = pytest.mark.slurm
 SITE = [TINY, "output_dir=run", "launch.executor=slurm", "launch.slurm.account=test"]
 TWO_RANKS = ["launch.processes=2", "parallel.expert=auto"]
+SLOW_SAVES = """
+import sys, time
+sys.addaudithook(lambda event, given: event == "os.rename" and str(given[0]).endswith(".partial") and time.sleep(15))
+"""
 
 
 def queue():
@@ -68,6 +72,17 @@ def test_ctrl_c_waits_for_the_save(tmp_path, place):
     launcher.wait_for("rl [")
     assert launcher.end_with(signal.SIGINT) == 130
     assert saved_step(tmp_path / "run") == records(tmp_path / "run")[-1]["step"]
+    assert (queue(), "Requeuing" in launcher.output) == ([], False)
+
+
+def test_after_a_plain_scancel_the_job_saves_and_is_not_requeued(tmp_path, place):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_SAVES)
+    settings = ["steps=100000", "checkpoint.every=0", f"launch.env.PYTHONPATH={tmp_path}:{ROOT}"]
+    launcher = Launcher([*SITE, *TWO_RANKS, *settings], place)
+    launcher.wait_for("rl [")
+    subprocess.run(["scancel", *queue()], check=True)
+    assert launcher.process.wait() == 1
+    assert saved_step(tmp_path / "run") == records(tmp_path / "run")[-1]["step"], launcher.output
     assert (queue(), "Requeuing" in launcher.output) == ([], False)
 
 
