@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
 
-.PHONY: quickstart test test-slurm lint constraints
+.PHONY: quickstart test test-install test-slurm lint constraints
 
 quickstart: .venv/installed
 	$(BIN)/nemo-run launch recipes/quickstart.yaml
@@ -10,6 +10,16 @@ quickstart: .venv/installed
 # Two workers with one thread each: threads that share a core spend their time waiting for each other.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Without constraints.txt, so on the newest PyTorch that pyproject.toml allows. It builds from a copy, since setuptools
+# would leave a build folder here, and take stale files from it the next time.
+test-install: | $(UV)
+	set -e; place=$$(mktemp -d); trap 'rm -rf "$$place"' EXIT; \
+	mkdir "$$place/source"; cp -a pyproject.toml README.md LICENSE nvfp4_rl launch patches recipes "$$place/source"; \
+	$(UV) venv --quiet --python 3.12 "$$place/venv"; \
+	$(UV) pip install --quiet --python "$$place/venv" "$$place/source" pytest hypothesis; \
+	tests/installed.sh "$$place/venv"; \
+	"$$place/venv/bin/pytest" --quiet tests/test_private_apis.py tests/distributed/test_codec.py
 
 # As root on Debian 12: real time limits and requeues take a quarter of an hour.
 test-slurm: .venv/installed
