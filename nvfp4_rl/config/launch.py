@@ -131,7 +131,7 @@ class Launch(Section):
     gpu_memory: Annotated[float, Field(gt=0)] | None = None
     """Each GPU's GiB, for `plan` and `rehearse`. The default is this machine's for a local job, and else 79."""
     env: Annotated[dict[str, str], AfterValidator(_variable_names)] = {}
-    """Environment variables for every rank. They are stored with the run, so keep secrets out."""
+    """Environment variables for every rank. Their values count as [secrets](recipes.md#secrets)."""
     timeout_minutes: Positive | None = None
     """How long a rank waits for the others. The default is 120, or 30 where the launcher has done the downloads."""
     slurm: Slurm = Slurm()

@@ -37,9 +37,7 @@ class _Search(pickle.Pickler):
 
 def record_traffic(folder):
     """Note the sequences that arrive from other trainer ranks, and those that this one runs, with the pass's number."""
-    from torch.distributed import distributed_c10d
-
-    from nvfp4_rl.distributed.world import World
+    from nvfp4_rl.distributed import world
     from nvfp4_rl.train import passes
 
     done = []
@@ -53,11 +51,6 @@ def record_traffic(folder):
         note("arrived", search.found)
         return message
 
-    def all_to_all(*arguments):
-        parts = originals["all_to_all"](*arguments)
-        arrived(list(map(pickle.loads, parts)))
-        return parts
-
     def micro_batch(samples, members, device):
         note("ran", [samples[number].tokens.tolist() for number in members])
         return originals["micro_batch"](samples, members, device)
@@ -67,10 +60,9 @@ def record_traffic(folder):
         done.append(1)
         return result
 
-    originals = {"all_to_all": World._all_to_all, "micro_batch": passes.micro_batch, "run": passes.Passes._run}
-    World._all_to_all, passes.micro_batch, passes.Passes._run = all_to_all, micro_batch, run
-    unpickle = distributed_c10d._tensor_to_object  # for all of torch's collectives of objects
-    distributed_c10d._tensor_to_object = lambda *arguments: arrived(unpickle(*arguments))
+    originals = {"decode": world.decode, "micro_batch": passes.micro_batch, "run": passes.Passes._run}
+    passes.micro_batch, passes.Passes._run = micro_batch, run
+    world.decode = lambda content: arrived(originals["decode"](content))
 
 
 @pytest.mark.parametrize(

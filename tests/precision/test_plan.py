@@ -137,9 +137,8 @@ def test_the_weights_add_up_to_what_transformers_builds(config):
         assert sum(weight.size for weight in weights_of(describe(keys)).values()) == expected
 
 
-def test_plan_of_deepseek_v3(tmp_path, capsys):
-    transformers.DeepseekV3Config().save_pretrained(tmp_path)
-    assert nvfp4_rl(["plan", "qwen3_moe_nvfp4_rl.yaml", f"model.path={tmp_path}", "--json"]) == 0
+def test_plan_of_deepseek_v3(capsys):
+    assert nvfp4_rl(["plan", "deepseek_v3_nvfp4_rl.yaml", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["expert_share"] * plan["parameters"] == pytest.approx(58 * 257 * 3 * 7168 * 2048)
     assert plan["expert_share"] == pytest.approx(0.978, abs=0.001)

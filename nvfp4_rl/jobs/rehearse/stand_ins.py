@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.sets import Origin
 from nvfp4_rl.data.task import Task, TrainingSet
 from nvfp4_rl.engine.sampler import Sampler
-from nvfp4_rl.envs.problem import Problem, Prompt, Tools
+from nvfp4_rl.envs.problem import Problem, Prompt
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.jobs.assembly import sharing_a_prompt
 from nvfp4_rl.model.language_model import LanguageModel
@@ -77,10 +78,13 @@ class _RandomPrompts(Chat):
     length: int
     vocabulary: int
 
-    def opening(self, messages: Prompt, tools: Tools = ()) -> list[int]:
+    def opening(self, messages: Prompt, *_: Any, **__: Any) -> list[int]:
         return Random(str(messages)).choices(range(self.vocabulary), k=self.length)
 
-    def reply(self, tokens: list[int], special_tokens: bool = True) -> str:
+    def opened_thought(self, *_: Any, **__: Any) -> str:
+        return ""
+
+    def reply(self, tokens: list[int], *_: Any, **__: Any) -> str:
         return ""
 
 
