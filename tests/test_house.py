@@ -10,6 +10,7 @@ from tests.processes import ROOT, run
 
 # A package may import only from those before it.
 ORDER = [
+    "__version__",
     "errors",
     "text",
     "patches",

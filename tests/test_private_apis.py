@@ -56,7 +56,7 @@ HOMES = {
     "get_pct_val": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
     "parse_expr": "envs/math/equivalence_worker.py",  # tests/envs/test_equivalence.py
 }
-OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict"}  # our classes', and a named tuple's
+OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict", "_exit"}  # ours, or public in Python
 
 ALSO_OUR_OWN = {"_timeout", "_prepare"}  # on `self`, these are not the libraries'
 

@@ -55,7 +55,7 @@ _holds: list[_Hold] = []  # this process's
 def exclusive(folder: Path, inputs: Mapping[str, Path]) -> Iterator[None]:
     """Hold the output folder. `inputs` are by their keys."""
     try:
-        _check_ownership(folder, inputs)
+        check_ownership(folder, inputs)
         folder.mkdir(parents=True, exist_ok=True)
         _holds.append(_Hold(folder))
     except OSError as error:
@@ -99,7 +99,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
-def _check_ownership(folder: Path, inputs: Mapping[str, Path]) -> None:
+def check_ownership(folder: Path, inputs: Mapping[str, Path]) -> None:
     """Refuse a folder in which the run would replace or delete what is not its own."""
     if folder.is_dir() and not _is_run(folder) and (foreign := _foreign_entries(folder)):
         listed = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nvfp4_rl.checkpoint.run_folder import check_ownership
 from nvfp4_rl.checkpoint.saved import latest_of_any_stage
 from nvfp4_rl.config.data import GENERATED
-from nvfp4_rl.config.paths import hub_inputs, revision_keys
+from nvfp4_rl.config.paths import hub_inputs, local_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.problems import check_columns
 from nvfp4_rl.data.sets import habits_of, local_sets
@@ -24,7 +25,8 @@ def check_without_a_model(recipe: Recipe, training: bool) -> None:
     """Find the common mistakes in a second, before torch and transformers are imported."""
     check_settings(recipe)
     saved = latest_of_any_stage(Path(recipe.output_dir))
-    if training and recipe.parallel.expert != "auto":  # which the model decides
+    if training and saved and recipe.parallel.expert != "auto":  # which the model decides
+        check_ownership(Path(recipe.output_dir), local_inputs(recipe))
         resumable(recipe)
     if not (training or saved or recipe.model.path):
         raise no_weights(recipe)

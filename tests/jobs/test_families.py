@@ -55,7 +55,7 @@ def test_a_dense_model_refuses_what_is_for_experts(tmp_path, setting):
 @pytest.mark.parametrize("command", ["plan", "train", "eval"])
 def test_no_command_takes_a_checkpoint_of_another_quantization_method(tmp_path, command):
     awq = "model.config.quantization_config.quant_method=awq"
-    result = forked.nvfp4_rl(command, TINY, f"output_dir={tmp_path}", awq, check=False)
+    result = forked.nvfp4_rl(command, TINY, f"output_dir={tmp_path}/run", f"model.path={tmp_path}", awq, check=False)
     assert (result.returncode, "already quantized" in result.stdout) == (2, True)
 
 

@@ -96,7 +96,7 @@ def test_the_best_checkpoint_stays_and_a_set_can_be_added_on_resume(tmp_path):
     output = forked.train(run, *settings, "steps=5", added, "data.concurrency=2").stdout
     assert saved_steps(run) == [2, 4, 5]  # the best before the sets changed, and the best since
     assert f"The best checkpoint by reward is {run}/checkpoints/step_00000004" in output
-    assert {"accuracy/extra", "accuracy/holdout"} <= records(run, "eval")[-1].keys()
+    assert {"reward/extra", "reward/holdout"} <= records(run, "eval")[-1].keys()
     assert "date: '2001-02-03'" in (run / "recipe.yaml").read_text()
 
     forked.train(tmp_path / "unbroken", *settings, "steps=5", "data.concurrency=1")
@@ -145,7 +145,7 @@ def test_eval_saves_responses_and_leaves_the_folder_fit_for_a_run(mixed, tmp_pat
     ],
 )
 def test_a_dry_run_loads_the_data_and_checks_the_signature(tmp_path, capsys, function, settings, status, message):
-    (tmp_path / "mine.py").write_text(f"def {function}: pass")
+    (tmp_path / "mine.py").write_text(f"def {function}: return 0")
     write(tmp_path / "sums.jsonl", SUMS)
     (recipe := tmp_path / "recipe.yaml").write_text(f"extends: {TINY}\ndata: {{path: sums.jsonl, reward: 'mine.py:f'}}")
     assert nemo_run(["launch", str(recipe), f"output_dir={tmp_path}/run", "--dry-run", *settings]) == status

@@ -108,9 +108,9 @@ class _Reader:
         lead_in = _LEAD_IN.match(text)
         if not lead_in or max(_depths(text), default=0) > MAX_DEPTH:
             raise _NotASet
-        return self._condition(text[lead_in.end() :])
+        return self.condition(text[lead_in.end() :])
 
-    def _condition(self, text: str) -> Condition:
+    def condition(self, text: str) -> Condition:
         text = text.strip()
         for connective in ("or", "and"):
             if len(parts := _split(text, f" {connective} ")) > 1:
@@ -119,7 +119,7 @@ class _Reader:
             return self._joined(",", parts)
         if len(_split(text, _RELATION)) > 1:
             if len(parts := _split(text, "\u222a")) > 1 and all(map(_RELATION.search, parts)):
-                return ["union", *map(self._condition, parts)]
+                return ["union", *map(self.condition, parts)]
             return self._relation(text)
         return self._set(text)
 
@@ -128,7 +128,7 @@ class _Reader:
             connective = "or"  # "(1, 2) and (3, 4)" lists the pieces of one set.
         elif connective != "or" and (first := re.match(r"[^=\u2260]+[=\u2260]", parts[0])):
             parts = [part if _RELATION.search(part) else first[0] + part for part in parts]  # x != 1, 2
-        return [connective, *map(self._condition, parts)]
+        return [connective, *map(self.condition, parts)]
 
     def _relation(self, text: str) -> Condition:
         terms = _split(text, _RELATION)
@@ -178,9 +178,9 @@ class _Reader:
             raise _NotASet
         if builder := _BUILDER.fullmatch(text):
             variable, universe, condition = builder.groups()
-            return ["intersection", self._set(universe or "R"), _Reader(variable)._condition(condition)]
+            return ["intersection", self._set(universe or "R"), _Reader(variable).condition(condition)]
         if _is_group(text):
-            return self._condition(text[1:-1])
+            return self.condition(text[1:-1])
         items = _split(text[1:-1], "[,;]")
         if len(items) > 2:
             items = _split(text[1:-1], _COMMA)
