@@ -35,7 +35,7 @@ def environment(problem, rng, run, fault, rank=None):
     if fault == "hang":
         time.sleep(HANG_SECONDS)
     if fault in ("nan", "huge"):
-        return {"policy": math.nan if fault == "nan" else 1e300 * rng.random()}
+        return {"policy": math.nan if fault == "nan" else 1e30 * rng.random()}
     raise {"cancel": asyncio.CancelledError, "interrupt": KeyboardInterrupt}.get(
         fault, RuntimeError("the judge is down")
     )
