@@ -188,6 +188,7 @@ def test_a_reward_that_fails_in_step_3_saves_step_2_and_fails_the_job(tmp_path, 
 
 def test_gradients_that_stay_infinite_save_the_weights_and_remove_no_checkpoint(tmp_path):
     settings = [*faults.failing_in_step_3(tmp_path / "run", "huge"), "checkpoint.every=3", "checkpoint.keep=1"]
+    settings.append("algorithm.normalize=false")
     result = forked.train(tmp_path / "run", "steps=6", *settings, check=False)
     assert (result.returncode, "3 times in a row" in result.stdout) == (2, True)
     assert saved_steps(tmp_path / "run") == [3, 4]
