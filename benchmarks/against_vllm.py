@@ -9,8 +9,8 @@ from benchmarks.models import FLAGSHIP, full_sampler
 from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS, POINTS, TAIL, step_milliseconds
 from benchmarks.tables import Row
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.requests import Request
-from nvfp4_rl.engine.sampler import Limits
 
 
 def against_vllm(world: World) -> Iterator[Row]:

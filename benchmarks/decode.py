@@ -1,6 +1,5 @@
 """Whole sampler steps."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,9 +25,10 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.requests import Request
-from nvfp4_rl.engine.sampler import Limits, Sampler
-from nvfp4_rl.families.weights import EMBEDDING
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.weight import EMBEDDING
 from nvfp4_rl.quant.input_profile import random_profile
 
 CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
@@ -150,7 +150,7 @@ def _seconds_and_floor(sampler: Sampler, batch: int, context: int) -> tuple[floa
 
 def _step_seconds(sampler: Sampler, batch: int, context: int) -> float:
     prompts = [random_tokens(context - 2 * _STEPS, sampler.model.blueprint.spec.config) for _ in range(batch)]
-    sampler.scheduler.forget()
+    sampler.scheduler.cache.forget()
     sampler.generate(Request(prompt, [0], 1) for prompt in prompts)  # into the cache, so that all begin together
     for seed, prompt in enumerate(prompts):
         sampler.submit(Request(prompt, [seed], 4 * _STEPS + 1))
@@ -179,10 +179,10 @@ def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
 def _floor_seconds(sampler: Sampler, offsets: dict[int, torch.Tensor], batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that the last step chose."""
     spec = sampler.model.blueprint.spec
-    total = batch * context * len(spec.layers) * math.prod(spec.attention.cached) * 2
+    total = batch * context * sum(state.token_bytes for state in spec.states)
     for weight, module in sampler.model.named_weights():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-        if weight.kind == "routed" and weight.layer is not None:
+        if weight.is_routed and weight.layer is not None:
             size *= int(offsets[weight.layer].diff().count_nonzero()) / spec.ffn.experts
         total += 0 if weight.name == EMBEDDING else size
     return total / bandwidth()

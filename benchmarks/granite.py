@@ -23,7 +23,7 @@ def divergence(subject: Subject) -> Iterator[Row]:
         "per-token": Precision(four_over_six="none"),
         "per-tensor activation scale": Precision(four_over_six="none", activation_scale="tensor"),
     }
-    kl = Divergence(subject.model, subject.passes, subject.plain_text(rows=8))
+    kl = Divergence(subject.model, subject.runner, subject.plain_text(rows=8))
     for name, precision in cases.items():
         yield {"experts": name, "KL": f"{kl.per_token(kl.sums(subject.use(precision))):.3f}"}
 

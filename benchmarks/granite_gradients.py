@@ -11,7 +11,8 @@ from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.distributed.dispatch import Feed
 from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection
-from nvfp4_rl.train.packing import Sample, micro_batch
+from nvfp4_rl.train.packing import micro_batch
+from nvfp4_rl.train.samples import Sample
 
 
 def gradients(subject: Subject) -> Iterator[Row]:
@@ -34,7 +35,7 @@ def gradients(subject: Subject) -> Iterator[Row]:
 
 def _gradient(subject: Subject, text: list[Sample]) -> list[Tensor]:
     model = subject.model
-    micro = micro_batch(text, list(range(len(text))), model.blueprint.device)
+    micro = micro_batch(dict(enumerate(text)), list(range(len(text))), model.blueprint.device)
     loss = model.logprobs(model(micro.batch)[micro.rows, 0], micro.targets, temperature=1.0)[0].mean()
     return list(torch.autograd.grad(loss, list(model.parameters())))
 

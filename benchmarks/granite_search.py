@@ -12,7 +12,7 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.jobs.calibration import CALIBRATION_PROMPTS
 from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.input_profiles import measure_input_profiles
-from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.samples import Sample, Samples
 
 _BASELINE = load_precision("nvfp4_rl", {})
 _SEARCH = load_precision("nvfp4_search", {})
@@ -24,9 +24,10 @@ _NUDGED_SHARE = 0.01  # a step of 1e-6 is about this share of the gap between BF
 def search(subject: Subject) -> Iterator[Row]:
     """Paired, sample by sample."""
     responses = subject.own_responses(CALIBRATION_PROMPTS + 80, _RESPONSE_TOKENS)
-    _calibrate(subject, responses[:CALIBRATION_PROMPTS])
-    texts = {"plain text": subject.plain_text(rows=128), "responses": responses[CALIBRATION_PROMPTS:]}
-    divergences = {text: Divergence(subject.model, subject.passes, samples) for text, samples in texts.items()}
+    _calibrate(subject, responses.select(range(CALIBRATION_PROMPTS)))
+    others = responses.select(range(CALIBRATION_PROMPTS, len(responses)))
+    texts = {"plain text": Samples.of(subject.plain_text(rows=128)), "responses": others}
+    divergences = {text: Divergence(subject.model, subject.runner, samples) for text, samples in texts.items()}
     precisions = {
         "nvfp4_rl": _BASELINE,
         "nvfp4_search": _SEARCH,
@@ -66,18 +67,18 @@ def jumps(subject: Subject) -> Iterator[Row]:
         yield {"precision": name, "mean change": f"{Estimate.ratio(by_row, torch.ones_like(by_row)):.3f}"}
 
 
-def _calibrate(subject: Subject, samples: list[Sample]) -> None:
+def _calibrate(subject: Subject, samples: Samples) -> None:
     """Measure the search's profiles as a run measures them."""
     model = subject.model
     in_bf16 = subject.use(_BASELINE)
     quantized = [weight for weight in subject.projections if weight not in in_bf16]
     with model.unquantized(in_bf16):
-        model.use_input_profiles(measure_input_profiles(model, subject.passes, samples, quantized))
+        model.use_input_profiles(measure_input_profiles(model, subject.runner, samples, quantized))
 
 
 def _logprobs(subject: Subject, precision: Precision, text: list[Sample]) -> Tensor:
     with subject.model.unquantized(subject.use(precision)):
-        return torch.stack([scores["logprobs"] for scores in subject.passes.score(subject.model, text)])
+        return torch.stack([scores["logprobs"] for scores in subject.runner.score(subject.model, text).values()])
 
 
 def _nudge(subject: Subject) -> None:

@@ -12,20 +12,18 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import Task
-from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
-from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_blueprint, build_dealer, build_model, build_runner, build_sampler, freeze
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.jobs.assembly import Assembly, freeze
 from nvfp4_rl.jobs.calibration import own_responses
-from nvfp4_rl.jobs.inputs import load_chat, model_folder, task_of, with_commits
+from nvfp4_rl.jobs.inputs import model_folder, task_of, with_commits
 from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.precision.plan import resolve
 from nvfp4_rl.precision.schemes import quantization
-from nvfp4_rl.rollout.placement import ColocatedSamplers
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample, Samples
 
 ROW_TOKENS = 256
 
@@ -33,7 +31,7 @@ ROW_TOKENS = 256
 @dataclass
 class Subject:
     recipe: Recipe
-    passes: Passes
+    runner: MicroBatchRunner
     chat: Chat
     task: Task
     test: Path
@@ -45,12 +43,12 @@ class Subject:
         settings = [f"data.path={train}", f"data.eval_path={test}", "precision.overrides=[]", "rollout.exact=false"]
         settings.append("data.date=2025-01-01")  # Granite's chat template says the date
         recipe = with_commits(load_recipe("granite_moe_gsm8k.yaml", settings))
-        spec = model_spec(recipe)
-        blueprint = build_blueprint(recipe, spec, resolve(recipe.precision, spec), world, exact=False, recompute=True)
-        model = freeze(build_model(recipe, blueprint, world, model_folder(recipe)))
-        projections = {weight: module for weight, module in model.named_weights() if weight.kind == "routed"}
-        chat = load_chat(recipe, spec)
-        return cls(recipe, Passes(world, 2048), chat, task_of(recipe, chat, None), test, model, projections)
+        job = Assembly(recipe, model_spec(recipe), world)
+        blueprint = job.blueprint(resolve(recipe.precision, job.spec), exact=False, recompute=True)
+        model = freeze(job.model(blueprint, model_folder(recipe)))
+        projections = {weight: module for weight, module in model.named_weights() if weight.is_routed}
+        chat = job.chat
+        return cls(recipe, MicroBatchRunner(world, 2048), chat, task_of(recipe, chat, None), test, model, projections)
 
     def plain_text(self, rows: int, predictions: int = ROW_TOKENS) -> list[Sample]:
         """The problems with their published solutions, end to end, cut into rows."""
@@ -60,13 +58,11 @@ class Subject:
         starts = range(0, rows * ROW_TOKENS, ROW_TOKENS)
         return [Sample(tokens[start : start + predictions + 1], np.arange(1, predictions + 1)) for start in starts]
 
-    def own_responses(self, prompts: int, max_tokens: int) -> list[Sample]:
+    def own_responses(self, prompts: int, max_tokens: int) -> Samples:
         """What the policy says to training problems, with all its experts in NVFP4."""
         recipe = self.recipe.replaced({"rollout.max_tokens": max_tokens, "rollout.prompts": prompts})
-        world = self.passes.world
-        sampler = build_sampler(recipe, self.model.blueprint.spec, self.model.blueprint.plan, world)
-        runner = build_runner(recipe, sampler, self.chat)
-        samplers = ColocatedSamplers(world, runner, build_dealer(recipe, self.chat, 1), frozenset(), StopSignal())
+        job = Assembly(recipe, self.model.blueprint.spec, self.runner.world)
+        samplers = job.colocated_samplers(job.sampler(self.model.blueprint.plan))
         with closing(samplers):
             samplers.update(self.model, version=0)
             return own_responses(recipe, self.task, samplers, prompts)
@@ -80,6 +76,6 @@ class Subject:
             assert how
             projection.quantization = how
             if how.weights != projection.packed.scheme:
-                projection.packed = projection.backend.packed_weights(projection.shape, how.weights)
+                projection.packed = projection.backend.packed_weights(projection.packed.shape, how.weights)
                 projection.refresh()
         return [weight for weight in self.projections if plan.choices[weight.name].format == "bf16"]

@@ -12,11 +12,14 @@ from pathlib import Path
 from benchmarks.tables import Row, print_table
 from nvfp4_rl.config.data import Source
 from nvfp4_rl.data.problems import load_problems
-from nvfp4_rl.data.rows import Reading
+from nvfp4_rl.data.rows import LabelPolicy
 
 _PROBLEMS = 17_917
 _COPIES = 100
-_READINGS = {"`math`": Reading("math"), "One that reads the row, such as verl's": Reading("written", whole_rows=True)}
+_READINGS = {
+    "`math`": LabelPolicy("math"),
+    "One that reads the row, such as verl's": LabelPolicy("written", whole_rows=True),
+}
 
 
 def _write(path: Path) -> None:
@@ -37,7 +40,7 @@ def _write(path: Path) -> None:
     pq.write_table(pa.concat_tables([pa.Table.from_pylist(rows)] * _COPIES), path)
 
 
-def _load(path: Path, reading: Reading) -> Row:
+def _load(path: Path, reading: LabelPolicy) -> Row:
     problems = load_problems(Source(path=str(path)), reading)
     # Unlike getrusage's, this peak is not inherited from the parent.
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))

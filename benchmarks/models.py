@@ -11,7 +11,8 @@ from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.distributed.world import World
-from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel

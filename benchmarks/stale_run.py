@@ -14,12 +14,12 @@ from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
-from nvfp4_rl.jobs.assembly import build_buffer, build_dealer, build_learner, build_runner, build_sampler, build_trainer
+from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer
 from nvfp4_rl.jobs.calibration import settle_input_profiles
-from nvfp4_rl.jobs.inputs import load_chat, model_folder, task_of
-from nvfp4_rl.jobs.planning import model_spec, precision_plans
+from nvfp4_rl.jobs.inputs import model_folder, task_of
+from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.rollout.episodes import Assignment, Group
-from nvfp4_rl.rollout.placement import ColocatedSamplers
+from nvfp4_rl.rollout.samplers import ColocatedSamplers
 from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.train.loop import take_step
 from nvfp4_rl.train.phases import Phases
@@ -33,32 +33,30 @@ class _Eager(ColocatedSamplers):
     def start(self, assignments: Sequence[Assignment]) -> None:
         if assignments:
             super().start(assignments)
-            self._played += tuple(super().wait())
+            self._played += tuple(super()._receive())
 
-    def wait(self) -> list[Group]:
+    def _receive(self) -> list[Group]:
         played, self._played = self._played, ()
         return list(played)
 
 
 def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
-    spec = model_spec(recipe)
-    plans = precision_plans(recipe, spec)
-    chat = load_chat(recipe, spec)
-    task = task_of(recipe, chat, None)
-    learner = build_learner(recipe, build_trainer(recipe, spec, world, model_folder(recipe)), reference=None)
-    runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
+    job = Assembly(recipe, model_spec(recipe), world)
+    task = task_of(recipe, job.chat, None)
+    balancer = build_load_balancer(recipe, job.chat, 1)
     steps = []
     evaluations = []
-    with closing(_Eager(world, runner, build_dealer(recipe, chat, 1), plans.frozen, StopSignal())) as samplers:
-        settle_input_profiles(recipe, learner.policy, world, samplers, task, None)
-        samplers.update(learner.policy, version=0)
-        buffer = build_buffer(recipe, task, samplers)
+    with closing(_Eager(world, job.runner(job.sampler()), balancer, job.plans.frozen, StopSignal())) as samplers:
+        policy = job.policy(model_folder(recipe), samplers)
+        learner = job.learner(policy, model_folder(recipe))
+        settle_input_profiles(recipe, policy.model, world, samplers, task, None)
+        buffer = build_buffer(recipe, task, policy)
+        evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
         for step in range(recipe.steps + 1):
             if step:
-                steps.append({"step": step} | take_step(step, buffer, learner, Phases(world, None))[1])
+                steps.append({"step": step} | take_step(step, policy, buffer, learner, Phases(world, None))[1])
             if step % (recipe.eval.every or recipe.steps) == 0 or step == recipe.steps:
-                by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, step)
-                evaluations.append({"step": step} | eval_metrics(by_set))
+                evaluations.append({"step": step} | eval_metrics(evaluation.play(policy.sample, step)))
     return {"steps": steps, "evaluations": evaluations}
 
 

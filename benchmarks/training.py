@@ -16,17 +16,20 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.requests import Request
-from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.jobs.assembly import build_learner
+from nvfp4_rl.jobs.assembly import Assembly
 from nvfp4_rl.jobs.memory import estimate_memory
-from nvfp4_rl.jobs.planning import model_spec
-from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.jobs.planning import cache_tokens, model_spec
+from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.policy import Policy
+from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer
 
 MICRO_BATCHES = 4
@@ -41,7 +44,7 @@ def training(world: World) -> Iterator[Row]:
 
 
 def training_step(world: World, precision: Precision) -> Callable[[], object]:
-    trainer = Trainer(random_model(world, FOUR_LAYERS, precision), Passes(world, TOKENS), Optimizer())
+    trainer = Trainer(random_model(world, FOUR_LAYERS, precision), MicroBatchRunner(world, TOKENS), Optimizer())
     tokens = (np.array(random_tokens(TOKENS + 1, FOUR_LAYERS)) for _ in range(MICRO_BATCHES))
     samples = [Sample(sequence, np.arange(1, TOKENS + 1)) for sequence in tokens]
     return partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
@@ -60,10 +63,12 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
     spec = model_spec(recipe)
     steps = count(1)
     gaps = []
-    trainer = Trainer(random_model(world, spec.config, recipe.precision), Passes(world, TOKENS), recipe.optimizer)
+    trainer = Trainer(
+        random_model(world, spec.config, recipe.precision), MicroBatchRunner(world, TOKENS), recipe.optimizer
+    )
     rollout = recipe.rollout
-    learner = build_learner(recipe, trainer, None)
-    limits = Limits(64, recipe.longest_sequence, recipe.cache_tokens)
+    learner = Assembly(recipe, spec, world).learner(Policy(trainer, Chat(byte_tokenizer(), frozenset())), None)
+    limits = Limits(64, recipe.longest_sequence, cache_tokens(recipe))
     sampler = Sampler(trainer.model.blueprint, world.alone, limits)
     update_sampler(sampler, trainer.model, 0)
 
@@ -74,10 +79,11 @@ def _rl_step(world: World, precision: Precision) -> dict[str, Any]:
         requests = [Request(random_tokens(length, spec.config), row, rollout.max_tokens) for row in seeds]
         groups = []
         for prompt, completions in enumerate(sampler.generate(requests)):
-            trajectories = [Trajectory("policy", reward=completion.index % 2) for completion in completions]
-            for trajectory, completion in zip(trajectories, completions, strict=True):
-                trajectory.add(completion)
-            groups.append(Group(Assignment(prompt, Problem("", ""), rollout.samples, 1.0, 0), trajectories))
+            played = [Recording(Trajectory("policy", each.index, reward=each.index % 2)) for each in completions]
+            for recording, completion in zip(played, completions, strict=True):
+                recording.add(completion)
+            groups.append(Group(Assignment(prompt, Problem("", ""), rollout.samples, 1.0, 0), []))
+            groups[-1].add(played)
         gaps.append(learner.update(learner.prepare(groups, number - 1), number)["logprob_gap_max"])
         update_sampler(sampler, trainer.model, number)
 

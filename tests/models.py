@@ -5,7 +5,8 @@ import transformers
 
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Lora
-from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.adapters import adapters_of
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
@@ -150,10 +151,18 @@ def reference_model(config):
 
 
 def sampler_for(
-    world, model, max_batch=16, max_length=256, cache_tokens=4096, step_tokens=8192, blueprint=None, team=1, **options
+    world,
+    model,
+    max_batch=16,
+    max_length=256,
+    cache_tokens=4096,
+    step_tokens=8192,
+    blueprint=None,
+    ep_size=1,
+    **options,
 ):
     limits = Limits(max_batch, max_length, cache_tokens, step_tokens)
-    sampler = Sampler(blueprint or model.blueprint, world.team(team), limits, **options)
+    sampler = Sampler(blueprint or model.blueprint, world.sampler_groups(ep_size), limits, **options)
     update_sampler(sampler, model, version=0)
     return sampler
 

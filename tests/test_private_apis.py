@@ -21,7 +21,7 @@ from nvfp4_rl.distributed.world import Rendezvous
 from nvfp4_rl.jobs.rehearse.collectives import _Twins
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from nvfp4_rl.train.megatron_internals import gradient_buffers, reduced_span
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests import forked
 from tests.helpers import assert_near
@@ -183,7 +183,7 @@ def test_tensors_pass_between_ranks_although_megatron_replaces_their_unpickling(
 def test_the_spans_of_one_rank_are_its_whole_gradient_buffers(world):
     model = random_model(world)
     frozen = model.output_layer.weight.requires_grad_(False)
-    trainer = Trainer(model, Passes(world, 64), Optimizer())
+    trainer = Trainer(model, MicroBatchRunner(world, 64), Optimizer())
     for buffer in gradient_buffers(trainer.ddp):
         buffer.fill_(3.0)
     assert reduced_span(trainer.optimizer, frozen) is None
@@ -195,7 +195,7 @@ def test_the_spans_of_one_rank_are_its_whole_gradient_buffers(world):
 @pytest.mark.parametrize("has_second_use", [False, True])
 def test_megatron_adds_autograds_gradient_only_for_a_weight_with_a_second_use(world, has_second_use):
     model = random_model(world)
-    Trainer(model, Passes(world, 64), Optimizer())
+    Trainer(model, MicroBatchRunner(world, 64), Optimizer())
     weight = model.output_layer.weight
     weight.zero_out_wgrad = has_second_use
     for_autograd(weight, accumulator(weight).add_(2.0))

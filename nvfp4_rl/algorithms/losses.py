@@ -11,9 +11,11 @@ from torch import Tensor
 _MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 
-def token_weights(lengths: Tensor, prompts: Tensor, average: Literal["token", "prompt", "sequence"]) -> Tensor:
-    """Return the weight of one token of each response. Over all tokens they sum to 1."""
-    unit = {"token": torch.zeros_like(prompts), "prompt": prompts, "sequence": torch.arange(len(lengths))}
+def token_weights(
+    lengths: Tensor, prompts: Tensor, responses: Tensor, average: Literal["token", "prompt", "sequence"]
+) -> Tensor:
+    """Return the weight of one token of each sequence, given whose prompt and response it is. They sum to 1."""
+    unit = {"token": torch.zeros_like(prompts), "prompt": prompts, "sequence": responses}
     units, unit_of = unit[average].unique(return_inverse=True)
     return 1 / (len(units) * _spread_sums(lengths.float(), unit_of))
 

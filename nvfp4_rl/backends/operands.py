@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4_rl.config.recipe import PAGE_TOKENS
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import Rope
 from nvfp4_rl.quant.formats import Quantized, peak
 from nvfp4_rl.quant.minifloat import per_row
 
-PAGE = PAGE_TOKENS  # tokens in one of attention's key tiles, and in a page of the KV cache
 SIGMOID_EPSILON = 1e-20  # added to the sum of a sigmoid router's chosen scores, as in transformers
 
 
@@ -33,10 +32,13 @@ class Scaled(NamedTuple):
 class Sequences:
     """Where each of `B` sequences lies. Its queries are its last tokens. Tensors are int32."""
 
-    starts: Tensor  # [B + 1]: sequence b has the queries starts[b]:starts[b + 1]
-    lengths: Tensor  # [B]: keys, those of the queries included
+    query_starts: Tensor  # [B + 1]: sequence b has the queries query_starts[b]:query_starts[b + 1]
+    key_lengths: Tensor  # [B]: its keys, those of the queries included
     queries: Sequence[int]  # how many each has, for the host
-    pages: Tensor | None = None  # [B, P] pages of the cache. Without them, keys lie where their queries do
+    # A sampler's keys are in pages of the cache. A trainer's lie end to end, and the host knows how many each has.
+    pages: Tensor | None = None  # [B, P]
+    key_starts: Tensor | None = None  # [B + 1]
+    keys: Sequence[int] = ()
 
     @cached_property
     def most_queries(self) -> int:
@@ -45,15 +47,15 @@ class Sequences:
     @property
     def most_keys(self) -> int:
         """A bound that the host knows."""
-        return self.most_queries if self.pages is None else self.pages.shape[1] * PAGE
+        return max(self.keys) if self.pages is None else self.pages.shape[1] * PAGE
 
     @cached_property
     def by_query(self) -> tuple[Tensor, Tensor]:
         """Each query's sequence, and how many keys it sees."""
-        query = torch.arange(sum(self.queries), dtype=torch.int32, device=self.starts.device)
-        ends = self.starts[1:]
+        query = torch.arange(sum(self.queries), dtype=torch.int32, device=self.query_starts.device)
+        ends = self.query_starts[1:]
         sequence = torch.searchsorted(ends, query, right=True, out_int32=True)
-        return sequence, (self.lengths - ends)[sequence] + query + 1
+        return sequence, (self.key_lengths - ends)[sequence] + query + 1
 
 
 class Attended(NamedTuple):

@@ -1,17 +1,20 @@
 """Each operation as a small call on fixed random inputs of a model's widths, which any back end can run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import assert_never
 
 import torch
 from torch import Tensor
 
 from nvfp4_rl.backends import differentiable
 from nvfp4_rl.backends.interface import Backend
-from nvfp4_rl.backends.operands import PAGE, ExpertRows, Rotary, RowWeights, Scaled, Sequences, rotary_table
+from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, Sequences, rotary_table
+from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.backends.reference import Reference
-from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec, MoE
+from nvfp4_rl.families.mixers import PAGE, GroupedAttention, LatentAttention
+from nvfp4_rl.families.spec import ModelSpec, MoE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
 from nvfp4_rl.quant import formats
@@ -46,15 +49,21 @@ class Probes:
     def of_everything(self) -> Iterator[Probe]:
         """A probe comes after those of the operations that it builds on."""
         yield from self._dense()
-        heads = self._spec.attention
-        yield from self._grouped_attention(heads) if isinstance(heads, GroupedAttention) else self._latent(heads)
+        for mixer in self._spec.mixers:
+            match mixer:
+                case GroupedAttention():
+                    yield from self._grouped_attention(mixer)
+                case LatentAttention():
+                    yield from self._latent(mixer)
+                case _:
+                    assert_never(mixer)
         if self._spec.moe:
             yield from self._routing(self._spec.moe)
         yield from self.of_experts()
 
     def of_experts(self) -> Iterator[Probe]:
         yield from self._around_experts()
-        experts = [choice for choice in self._plan.choices.values() if choice.weight.kind != "other"]
+        experts = [choice for choice in self._plan.choices.values() if choice.weight.is_stacked]
         for format, shape in dict.fromkeys((choice.format, choice.weight.shape) for choice in experts):
             weights = self._random(min(shape[0], _EXPERTS), min(shape[1], _COLUMNS), shape[2])
             yield from self._bf16_experts(weights)  # a quantized projection's backward is made of these too
@@ -138,7 +147,7 @@ class Probes:
 
         yield Probe("matmul_by_head", lambda backend, n: [backend.matmul_by_head(q[:n], to_values)])
         yield Probe("latent_attention", attend)
-        key = self._random(TOKENS, 1, heads.plain_size + heads.rotary_size)
+        key = self._random(TOKENS, 1, heads.nope_dim + heads.rotary_size)
         yield _backward("latent_attention", expanded, self._random(TOKENS, 2, key.shape[2]), key, key[..., :32])
 
     def _routing(self, moe: MoE) -> Iterator[Probe]:
@@ -210,14 +219,10 @@ class Probes:
             packed = backend.packed_weights((experts, outputs, inputs), scheme, bf16_inputs=how.activations is None)
             packed.load(q)
             layout = self._layout(backend, n, experts)
-            met = packed.for_rows(layout)
-            if how.activations is None:
-                operand = met.unquantized(x[layout.source])
-            elif n == TOKENS:
-                operand = backend.gemm_operand(backend.quantize(x, how.activations), layout.source, met, x.dtype)
-            else:
-                operand = backend.quantized_operand(x[:n], layout.source, how.activations, met)
-            values, row_scale = packed.multiply(operand, layout)
+            rows = backend.quantize(x, how.activations) if how.activations and n == TOKENS else x[:n]
+            values, row_scale = quantized_product(
+                backend, rows, layout.source, layout, packed, replace(how, per_token=True)
+            )
             assert row_scale is not None
             return [values[layout.rows[:, 0]], row_scale[layout.rows[:, 0]]]
 
@@ -250,7 +255,8 @@ class Probes:
 
     def _sequence(self, queries: int, keys: int, pages: Tensor | None = None) -> Sequences:
         as_int32 = partial(torch.tensor, dtype=torch.int32, device=self._device)
-        return Sequences(as_int32([0, queries]), as_int32([keys]), [queries], pages)
+        key_starts = as_int32([0, keys]) if pages is None else None
+        return Sequences(as_int32([0, queries]), as_int32([keys]), [queries], pages, key_starts, [keys])
 
     def _passes(self, tokens: int) -> list[tuple[slice, Sequences]]:
         """The whole batch is the trainer's. A smaller one is a sampler's prefill, and then one step of decoding."""

@@ -12,7 +12,6 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
-    PAGE,
     SIGMOID_EPSILON,
     Attended,
     ExpertRows,
@@ -24,6 +23,7 @@ from nvfp4_rl.backends.operands import (
     Sequences,
     occupied,
 )
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
@@ -109,12 +109,12 @@ class Reference(Backend):
         return queries
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        decoding = sequences.starts.diff() == 1
+        decoding = sequences.query_starts.diff() == 1
         if sequences.pages is None or decoding.all() or not decoding.any():
             return self._padded_attention(q, k, v, sequences, scale, slice(None))
         out = q.new_empty(*q.shape[:2], v.shape[2])
         for chosen in (decoding, ~decoding):  # apart, or each lone query would be padded to a whole chunk
-            out[chosen.repeat_interleave(sequences.starts.diff())] = self._padded_attention(
+            out[chosen.repeat_interleave(sequences.query_starts.diff())] = self._padded_attention(
                 q, k, v, sequences, scale, chosen
             )
         return out
@@ -205,18 +205,18 @@ class Reference(Backend):
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, chosen: Tensor | slice
     ) -> Tensor:
         """Pad each chosen sequence with repeats of its own last token, so that none sees another's values."""
-        starts = sequences.starts[:-1, None][chosen].long()
-        lengths = sequences.lengths[chosen, None].long()
-        counts = sequences.starts.diff()[chosen, None]
+        starts = sequences.query_starts[:-1, None][chosen].long()
+        lengths = sequences.key_lengths[chosen, None].long()
+        counts = sequences.query_starts.diff()[chosen, None]
         place = torch.arange(int(counts.max()), device=q.device)
         key_position = torch.arange(int(lengths.max()), device=q.device)
         query = place.minimum(counts - 1)
         key = key_position.minimum(lengths - 1)
-        slots = (
-            starts + key
-            if sequences.pages is None
-            else sequences.pages[chosen].gather(1, key // PAGE) * PAGE + key % PAGE
-        )
+        if sequences.pages is None:
+            assert sequences.key_starts is not None
+            slots = sequences.key_starts[:-1, None][chosen] + key
+        else:
+            slots = sequences.pages[chosen].gather(1, key // PAGE) * PAGE + key % PAGE
 
         def gather(x: Tensor, index: Tensor) -> Tensor:
             return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(self._wide)

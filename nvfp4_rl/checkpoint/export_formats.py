@@ -35,14 +35,14 @@ LAYOUTS = {
 def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None:
     formats: dict[int | None, set[str]] = {}
     for choice in plan.choices.values():
-        if choice.weight.kind == "routed":
+        if choice.weight.is_routed:
             formats.setdefault(choice.weight.layer, set()).add(choice.format)
     mixed = [layer for layer, found in formats.items() if len(found) > 1]
     reasons = {
         "no weight is quantized": not plan.quantized,
         "some experts are FP8": any(choice.format == "fp8" for choice in plan.quantized),
         f"engines run a layer's experts in one format, and layers {mixed} have two": mixed,
-        "engines have per-token scales only for routed experts": any(c.weight.kind != "routed" for c in plan.quantized),
+        "engines have per-token scales only for routed experts": any(not c.weight.is_routed for c in plan.quantized),
         "per-tensor activation scales would need calibration": plan.precision.activation_scale == "tensor",
         "this family stores its experts stacked, which has no NVFP4 form": spec.spelling.stacked_experts,
         "engines' names for this family's unquantized modules are not known": spec.spelling.renames,
@@ -72,7 +72,7 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> di
         weight = choice.weight
         if choice.format != "bf16" or weight.layer is None or len(weight.shape) == 1:
             continue
-        if weight.kind == "routed":
+        if weight.is_routed:
             experts = weight.label.rpartition(".")[0]
             ignore += [experts, f"{experts}.*" if layout == "modelopt" else rf"re:{re.escape(experts)}\..*"]
         else:

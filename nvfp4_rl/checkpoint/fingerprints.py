@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 
 _THREADS = 8  # one hashes less than 2 GB a second
@@ -17,7 +17,7 @@ def fingerprint_of_each(model: LanguageModel, world: World) -> dict[str, str]:
     """By the weight's name. An adapter does not count: these are then the base's."""
     matrices = {}
     for weight, module in model.named_weights():
-        first = model.local_experts().start if weight.kind == "routed" else 0
+        first = model.local_experts().start if weight.is_routed else 0
         for expert, matrix in enumerate(_matrices(weight, module.weight), first):
             matrices[weight.name, expert] = matrix
     with ThreadPoolExecutor(_THREADS) as threads:
@@ -40,7 +40,7 @@ def fingerprint(model: LanguageModel, world: World) -> str:
 def dense_probe(model: LanguageModel, world: World) -> str:
     """What a checkpoint of format version 1 has in place of `fingerprint`."""
     probes = [
-        (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.named_weights() if w.kind == "other"
+        (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.named_weights() if not w.is_stacked
     ]
     return _of_text(sorted(dict(world.gather(probes)).items()))
 
@@ -50,7 +50,7 @@ def digest(tensor: Tensor) -> str:
 
 
 def _matrices(weight: Weight, values: Tensor) -> list[Tensor]:
-    return list(values) if weight.kind == "routed" else [values]
+    return list(values) if weight.is_routed else [values]
 
 
 def _of_text(value: object) -> str:

@@ -13,7 +13,8 @@ from nvfp4_rl.checkpoint.stored_tensors import open_tensors
 from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec, Spelling
-from nvfp4_rl.families.weights import Source, Weight, weights_of
+from nvfp4_rl.families.weight import Published, Weight
+from nvfp4_rl.families.weights import weights_of
 from nvfp4_rl.model.language_model import LanguageModel
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -27,18 +28,18 @@ class Naming:
     spelling: Spelling
 
     def is_stacked(self, weight: Weight) -> bool:
-        return weight.kind == "routed" and self.spelling.stacked_experts
+        return weight.is_routed and self.spelling.stacked_experts
 
     def shapes(self, weight: Weight) -> dict[str, tuple[int, ...]]:
         """Return the tensors that make up `weight`, in the order in which they are fused."""
         if self.is_stacked(weight):
             return {self.spelling.of(weight.label): weight.shape}
-        count = weight.shape[0] if weight.kind == "routed" else 1
+        count = weight.shape[0] if weight.is_routed else 1
         return {name: shape for expert in range(count) for name, shape in self.parts(weight, expert).items()}
 
     def parts(self, weight: Weight, expert: int = 0) -> dict[str, tuple[int, ...]]:
         """The same for one matrix of `weight`."""
-        columns = weight.shape[1:] if weight.kind == "other" else weight.shape[2:]
+        columns = weight.shape[1:] if not weight.is_stacked else weight.shape[2:]
         shapes = {}
         for module, rows in weight.source.parts:
             numbered = module.replace(".experts.", f".experts.{expert}.")
@@ -49,7 +50,7 @@ class Naming:
         """The inverse of loading. `fused` may have another last dimension, as packed codes and scales do."""
         if self.is_stacked(weight):
             pieces = [fused]
-        elif weight.kind == "other":
+        elif not weight.is_stacked:
             pieces = _unfuse(weight.source, fused)
         else:
             matrices = fused.reshape(*weight.shape[:2], -1)
@@ -92,18 +93,18 @@ def read_into(target: Tensor, weight: Weight, experts: range, stored: dict[str, 
     if naming.is_stacked(weight):
         (name,) = naming.shapes(weight)
         target.copy_(stored[name][experts.start : experts.stop])
-    elif weight.kind == "routed":
+    elif weight.is_routed:
         for expert, own in zip(experts, target, strict=True):
             own.copy_(matrix(expert))
     else:
         target.copy_(matrix().view(weight.shape))
 
 
-def _fuse(source: Source, parts: Sequence[Tensor]) -> Tensor:
+def _fuse(source: Published, parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.unflatten(0, (source.runs, -1)) for part in parts], 1).flatten(0, 1)
 
 
-def _unfuse(source: Source, fused: Tensor) -> list[Tensor]:
+def _unfuse(source: Published, fused: Tensor) -> list[Tensor]:
     sizes = [rows // source.runs for _, rows in source.parts]
     return [piece.flatten(0, 1) for piece in fused.unflatten(0, (source.runs, -1)).split(sizes, 1)]
 

@@ -12,7 +12,7 @@ from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_lay
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.stock_names import stock_names, stored_key
 

@@ -13,7 +13,7 @@ from nvfp4_rl.checkpoint.huggingface import Naming, read_into
 from nvfp4_rl.checkpoint.stored_tensors import open_undecoded
 from nvfp4_rl.checkpoint.tensor_check import check_tensors
 from nvfp4_rl.errors import SettingError, UserError
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import PackedProjection
@@ -29,7 +29,7 @@ def read_nvfp4_export(folder: Path, sampler: LanguageModel) -> Iterator[tuple[st
         stored = open_undecoded(folder, files)
         _check(folder, stored, blueprint, naming, layout)
         for weight, module in sampler.named_weights():
-            experts = sampler.local_experts() if weight.kind == "routed" else range(1)
+            experts = sampler.local_experts() if weight.is_routed else range(1)
             if isinstance(module, PackedProjection):
                 peak = module.quantization.weights.peak
                 matrices = [_packed(stored, _modules(naming, weight, expert), layout, peak) for expert in experts]

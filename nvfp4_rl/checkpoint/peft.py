@@ -13,8 +13,9 @@ from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.families.weight_files import ADAPTER_CONFIG
-from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.families.weights import weights_of
 
 
 def check_expressible(spec: ModelSpec, adapters: Mapping[str, Factors]) -> None:
@@ -63,7 +64,7 @@ def write_peft(
 def _targets(naming: Naming, weights: Mapping[str, Weight], adapters: Mapping[str, Factors]) -> set[str]:
     """PEFT's converter for fused experts loses their factors unless it has those of all three projections."""
     trained = {ending for name in adapters for ending in _endings(naming, weights[name])}
-    of_experts = {ending for each in weights.values() if each.kind == "routed" for ending in _endings(naming, each)}
+    of_experts = {ending for each in weights.values() if each.is_routed for ending in _endings(naming, each)}
     return trained | of_experts if trained & of_experts else trained
 
 
@@ -74,7 +75,7 @@ def _endings(naming: Naming, weight: Weight) -> list[str]:
 def _by_module(naming: Naming, weight: Weight, a: Tensor, b: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     """The modules that we fuse into one weight each get a copy of A, as do the experts that share a factor."""
     experts = max(len(a), len(b))
-    pieces_of_b = naming.split(weight, b[0] if weight.kind == "other" else b.expand(experts, -1, -1))
+    pieces_of_b = naming.split(weight, b[0] if not weight.is_stacked else b.expand(experts, -1, -1))
     copies_of_a = a.expand(experts, -1, -1).repeat_interleave(len(weight.modules), 0)
     return {
         name.removesuffix(".weight"): (own_a.clone(), own_b)

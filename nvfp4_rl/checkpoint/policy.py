@@ -14,7 +14,8 @@ from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.families.weights import weights_of
 from nvfp4_rl.model.adapter import merge
 
 Reader = Callable[[Weight], Tensor]

@@ -28,7 +28,7 @@ def plan(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
     own_sampler = {"sampler_modules": modules(plans.sampler)}
     return {
         "parameters": total,
-        "expert_share": sum(weight.size for weight in weights if weight.kind not in ("leading", "other")) / total,
+        "expert_share": sum(weight.size for weight in weights if weight.part in ("routed", "dense", "shared")) / total,
         "quantized_share": sum(choice.weight.size for choice in plans.trainer.quantized) / total,
         "adapter_parameters": sum(factors.size for factors in plans.adapters.values()),
         "modules": modules(plans.trainer),

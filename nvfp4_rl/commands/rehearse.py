@@ -31,14 +31,14 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     else:
         check_machine(recipe, spec)
 
-    from nvfp4_rl.jobs.rehearse import rank, stand_ins
+    from nvfp4_rl.jobs.rehearse import fakes, rank
 
-    prompt, response = stand_ins.sequence_shape(recipe)
-    hand = stand_ins.first_hand(recipe)
+    prompt, response = fakes.sequence_shape(recipe)
+    shards = fakes.first_shards(recipe)
     logger.info(
         f"Rehearsing rank 0 of {recipe.launch.world_size} with random weights: {len(spec.layers)} layers, "
         f"{spec.ffn.experts // int(recipe.parallel.expert)} of {spec.ffn.experts} experts in the trainer, "
-        f"{len(hand)} x {len(hand[0].to_play)} responses of {response:,} tokens "
+        f"{len(shards)} x {len(shards[0].to_play)} responses of {response:,} tokens "
         f"to prompts of {prompt:,}"
     )
     result = rank.rehearse(recipe, spec, device, steps, planned_card(recipe), planned.runtime["nccl"])

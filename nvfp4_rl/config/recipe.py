@@ -15,9 +15,6 @@ from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.config.yaml_text import Origin
 from nvfp4_rl.errors import Key, UserError, dotted
 
-PAGE_TOKENS = 64  # the KV cache is dealt out in pages
-PREFILL_TOKENS = 8192  # in one pass of the sampler; a longer prompt takes several
-
 
 def _pattern_is_selector(value: Any) -> Any:
     return {"match": value} if isinstance(value, str) else value
@@ -278,22 +275,6 @@ class Recipe(Section):
     @property
     def prompts_per_sampler(self) -> int:
         return -(-self.rollout.prompts_in_flight // self.samplers)
-
-    @property
-    def cache_tokens(self) -> int:
-        rollout = self.rollout
-        if rollout.cache_tokens:
-            return rollout.cache_tokens
-        sequences = min(self.prompts_per_sampler * rollout.samples, rollout.max_batch)
-        # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
-        has_turns = any(source.environment for source in self.data.training_sets().values())
-        shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)
-        if shares_prompts and self.prompts_per_sampler * rollout.samples <= rollout.max_batch:
-            batch = self.prompts_per_sampler * self.data.max_prompt_tokens
-            batch += sequences * (rollout.max_tokens + 2 * PAGE_TOKENS)
-        else:
-            batch = sequences * (self.longest_sequence + PAGE_TOKENS)
-        return max(batch, self.longest_sampled_sequence)
 
     @property
     def files(self) -> set[Path]:

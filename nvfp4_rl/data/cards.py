@@ -14,10 +14,10 @@ from nvfp4_rl.text import decoded
 
 CARD = "README.md"
 
-type Layout = dict[str, dict[str, list[str]]]  # subset -> split -> relative file names
+type SplitFiles = dict[str, dict[str, list[str]]]  # subset -> split -> relative file names
 
 
-def declared_layout(card: Path, names: Sequence[str]) -> tuple[Layout, str | None]:
+def declared_layout(card: Path, names: Sequence[str]) -> tuple[SplitFiles, str | None]:
     """Return what the card makes of these files, and its default config. Most folders declare nothing."""
     if not card.is_file() or b"\nconfigs:" not in (content := card.read_bytes()):
         return {}, None
@@ -35,7 +35,7 @@ def declared_layout(card: Path, names: Sequence[str]) -> tuple[Layout, str | Non
             configs = MetadataConfigs.from_dataset_card_data(DatasetCard(decoded(content)).data)
         except Exception as error:  # those of YAML, of the hub's client and of `datasets`
             raise UserError(f"the configs in {card} cannot be read: {error}") from None
-        layout: Layout = {}
+        layout: SplitFiles = {}
         for config, keys in configs.items():
             base = str(folder / keys.get("data_dir", ""))
             for split, patterns in sanitize_patterns(keys.get("data_files") or get_data_patterns(base)).items():

@@ -20,7 +20,7 @@ from nvfp4_rl.errors import SettingError, UserError, blaming
 @dataclass(frozen=True)
 class Text:
     tokens: np.ndarray
-    scored: np.ndarray  # the places in `tokens` that get a loss
+    loss_positions: np.ndarray  # the places in `tokens` that get a loss
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from nvfp4_rl.config.data import Source
 from nvfp4_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, fold, is_blank
 from nvfp4_rl.data.labels import meaning_of
-from nvfp4_rl.data.rows import Reading, RowReader
+from nvfp4_rl.data.rows import LabelPolicy, RowReader
 from nvfp4_rl.data.sources import find_files
 from nvfp4_rl.data.tables import is_spreadsheet, read_rows
 from nvfp4_rl.envs.math.labels import marked_result, spellings
@@ -30,7 +30,7 @@ class _Found(NamedTuple):
     copies: int
 
 
-def load_problems(source: Source, reading: Reading, evaluating: bool = False) -> list[Problem]:
+def load_problems(source: Source, reading: LabelPolicy, evaluating: bool = False) -> list[Problem]:
     """Return them in the order of first appearance. What is left out is counted in a warning."""
     files = find_files(source, evaluating, read_card=reading.reads_cards)
     found = [each for path in files for each in _read_file(path, source, reading)]
@@ -49,7 +49,7 @@ def load_problems(source: Source, reading: Reading, evaluating: bool = False) ->
     return _without_conflicts(list(alike.values()), source, reading)
 
 
-def check_columns(source: Source, reading: Reading, evaluating: bool) -> None:
+def check_columns(source: Source, reading: LabelPolicy, evaluating: bool) -> None:
     """Raise what `load_problems` would about a local set's columns. If they are right, it reads only a few rows."""
     path = find_files(source, evaluating, reading.reads_cards)[0]
     try:
@@ -71,7 +71,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
 
 
-def _read_file(path: Path, source: Source, reading: Reading) -> list[_Found]:
+def _read_file(path: Path, source: Source, reading: LabelPolicy) -> list[_Found]:
     try:
         rows = list(read_rows(path, lambda name: _matters(name, source, reading)))
         if not rows:
@@ -103,7 +103,7 @@ def _read_file(path: Path, source: Source, reading: Reading) -> list[_Found]:
     return found
 
 
-def _matters(column: str, source: Source, reading: Reading) -> bool:
+def _matters(column: str, source: Source, reading: LabelPolicy) -> bool:
     """Whether rows that differ in this column may be different problems."""
     if reading.whole_rows or source.prompt_template:
         return True
@@ -113,7 +113,7 @@ def _matters(column: str, source: Source, reading: Reading) -> bool:
 
 
 def _warn_of_surprises(
-    path: Path, columns: Columns, reader: RowReader, problems: Sequence[Problem], reading: Reading
+    path: Path, columns: Columns, reader: RowReader, problems: Sequence[Problem], reading: LabelPolicy
 ) -> None:
     if parts := [
         name for name in columns.parts_of_a_question() if reader.prompt_names and name not in reader.prompt_names
@@ -140,7 +140,7 @@ def _says_none(cell: Any) -> bool:
     return is_blank(cell) or cell in ("[]", "null")
 
 
-def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Reading) -> list[Problem]:
+def _without_conflicts(groups: list[list[_Found]], source: Source, reading: LabelPolicy) -> list[Problem]:
     """Each group has one prompt. If its labels disagree, none of them can be trusted."""
     kept = []
     conflicts = []
@@ -163,7 +163,7 @@ def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Read
     return kept
 
 
-def _label_key(label: Any, reading: Reading) -> object:
+def _label_key(label: Any, reading: LabelPolicy) -> object:
     if reading.answers == "exact":
         return sorted(map(marked_result, spellings(label)))
     return label if reading.answers == "written" and not reading.merges_spellings else meaning_of(label)

@@ -12,10 +12,10 @@ from typing import Any
 
 from nvfp4_rl.data.columns import is_blank
 from nvfp4_rl.data.labels import as_written, check_stated, is_scalar, is_worked_text, math_label
-from nvfp4_rl.data.rows import Reading, RowReader, as_prompt, tool_schemas
+from nvfp4_rl.data.rows import LabelPolicy, RowReader, as_prompt, tool_schemas
 from nvfp4_rl.envs.math.labels import final_answer
 from nvfp4_rl.envs.problem import Problem, Prompt, Tools
-from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.scoring import RewardSignature, Scoring
 
 
 class _Reduced(str):
@@ -62,13 +62,17 @@ class _Version1Reader(_ReducingReader):
         return ()
 
 
-VERSION_1_READING = Reading("written", reader=_Version1Reader, reads_cards=False, merges_spellings=True)
+VERSION_1_READING = LabelPolicy("written", reader=_Version1Reader, reads_cards=False, merges_spellings=True)
 
 
-def version_2_reading(today: Reading, scoring: Scoring, habits: Habits, raw_answers: bool) -> Reading:
-    required = habits.required
+def version_2_reading(
+    today: LabelPolicy, scoring: Scoring, signature: RewardSignature, raw_answers: bool
+) -> LabelPolicy:
+    required = signature.required
     is_short_verl = required[:1] == ("solution_str",) and not {"data_source", "extra_info"} & set(required)
-    takes_only_a_label = habits.needs_answer and bool(scoring.environment or not habits.reads_row or is_short_verl)
+    takes_only_a_label = signature.needs_answer and bool(
+        scoring.environment or not signature.reads_row or is_short_verl
+    )
     if takes_only_a_label and len(scoring.functions) == 1 and not (raw_answers or scoring.is_shipped):
         return replace(today, reader=_ReducingReader, merges_spellings=True, verbatim=False)
     return replace(today, reader=Version2Reader, verbatim=False)

@@ -29,7 +29,7 @@ _NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "retu
 class RowReader:
     """For the rows of one file. An error of `problem` is that row's alone."""
 
-    def __init__(self, columns: Columns, source: Source, reading: "Reading", is_spreadsheet: bool = False) -> None:
+    def __init__(self, columns: Columns, source: Source, reading: "LabelPolicy", is_spreadsheet: bool = False) -> None:
         self._reading = reading
         self._is_spreadsheet = is_spreadsheet
         self._template = _template_of(source)
@@ -114,7 +114,7 @@ class RowReader:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LabelPolicy:
     """What a set's reward and model want of the data.
 
     Attributes:

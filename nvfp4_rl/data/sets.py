@@ -10,17 +10,17 @@ from nvfp4_rl.config.data import Data, Source
 from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.problems import load_problems
-from nvfp4_rl.data.rows import Reading
+from nvfp4_rl.data.rows import LabelPolicy
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.envs.scoring import Habits, Scoring
-from nvfp4_rl.envs.workers.nursery import Survey, survey
+from nvfp4_rl.envs.scoring import RewardSignature, Scoring
+from nvfp4_rl.envs.workers.fork_server import Inspection, inspect_functions
 from nvfp4_rl.errors import SettingError, UserError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin:
+class SetSpec:
     """What a sampler needs to know of a problem's set."""
 
     name: str = ""
@@ -50,35 +50,37 @@ def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ..
     return tuple(dict.fromkeys(scorings))
 
 
-def survey_of(data: Data, eval_kwargs: Mapping[str, Any]) -> Survey:
+def inspection_of(data: Data, eval_kwargs: Mapping[str, Any]) -> Inspection:
     """The first call imports the functions in another process, and checks their signatures."""
-    return survey(scorings_of(data, eval_kwargs), data.timeout)
+    return inspect_functions(scorings_of(data, eval_kwargs), data.timeout)
 
 
-def habits_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, Habits]:
-    return survey_of(data, eval_kwargs).habits
+def signatures_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, RewardSignature]:
+    return inspection_of(data, eval_kwargs).signatures
 
 
-def reading_for(scoring: Scoring, habits: Habits, chat_template: bool) -> Reading:
+def reading_for(scoring: Scoring, signature: RewardSignature, chat_template: bool) -> LabelPolicy:
     answers: Literal["math", "exact", "written"] = "written"
     if "math" in dict(scoring.rewards):
         answers = "math"
     elif "exact" in dict(scoring.rewards):
         answers = "exact"
-    return Reading(answers, habits.reads_row, habits.columns, habits.needs_answer, verbatim=not chat_template)
+    return LabelPolicy(
+        answers, signature.reads_row, signature.columns, signature.needs_answer, verbatim=not chat_template
+    )
 
 
-def local_sets(data: Data, eval_kwargs: Mapping[str, Any]) -> Iterator[tuple[Source, Reading, bool]]:
+def local_sets(data: Data, eval_kwargs: Mapping[str, Any]) -> Iterator[tuple[Source, LabelPolicy, bool]]:
     """Yield each file or folder of problems, how a new run reads it, and whether it is for evaluation."""
-    habits = habits_of(data, eval_kwargs)
+    signatures = signatures_of(data, eval_kwargs)
     for evaluating, sources in ((False, data.training_sets()), (True, data.evaluation_sets())):
         for source in sources.values():
             if Path(source.path).is_absolute():
                 scoring = scoring_of(source, eval_kwargs if evaluating else {})
-                yield source, reading_for(scoring, habits[scoring], data.chat_template), evaluating
+                yield source, reading_for(scoring, signatures[scoring], data.chat_template), evaluating
 
 
-def read_source(source: Source, reading: Reading, evaluating: bool) -> list[Problem]:
+def read_source(source: Source, reading: LabelPolicy, evaluating: bool) -> list[Problem]:
     if source.path in GENERATORS:
         return GENERATORS[source.path].problems("test" if evaluating else "train")
     return load_problems(source, reading, evaluating)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from nvfp4_rl.config.data import Source
-from nvfp4_rl.data.cards import CARD, Layout, declared_layout
+from nvfp4_rl.data.cards import CARD, SplitFiles, declared_layout
 from nvfp4_rl.data.tables import SUFFIXES, format_of
 from nvfp4_rl.errors import SettingError, UserError, did_you_mean, dotted
 
@@ -66,9 +66,9 @@ def is_data(relative: PurePosixPath) -> bool:
     return relative.name not in _METADATA and not any(part.startswith((".", "__")) for part in relative.parts)
 
 
-def _layout_by_path(names: Sequence[str]) -> Layout:
+def _layout_by_path(names: Sequence[str]) -> SplitFiles:
     """Folders name subsets. A split is named by a word such as `train` in the path, or else by the file's name."""
-    layout: Layout = {}
+    layout: SplitFiles = {}
     for name in names:
         path = PurePosixPath(name)
         split = _usual_split(name) or _own_name(name) or "unnamed"

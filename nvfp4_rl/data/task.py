@@ -16,11 +16,11 @@ from nvfp4_rl.data.leaks import leaked
 from nvfp4_rl.data.order import Interleaving, shuffled_place
 from nvfp4_rl.data.problems import digest
 from nvfp4_rl.data.sets import (
-    Origin,
-    habits_of,
+    SetSpec,
     read_source,
     reading_for,
     scoring_of,
+    signatures_of,
     that_fit,
     with_instruction,
 )
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Beginning:
+class DataState:
     """What a run decided at its first step, and keeps to.
 
     Attributes:
@@ -47,7 +47,7 @@ class Beginning:
 
 @dataclass(frozen=True)
 class TrainingSet:
-    origin: Origin
+    origin: SetSpec
     problems: list[Problem]
     weight: float = 1.0
     whole_rows: bool = False  # whether its reward reads them
@@ -61,7 +61,7 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class HeldOutSet:
-    origin: Origin
+    origin: SetSpec
     problems: list[Problem]
     samples: int
     whole_rows: bool = False
@@ -78,12 +78,12 @@ class Fingerprints:
 class Task:
     training: list[TrainingSet]
     held_out: list[HeldOutSet] = field(default_factory=list)
-    beginning: Beginning = Beginning(holds_out=False)
+    beginning: DataState = DataState(holds_out=False)
     fingerprints: Fingerprints = Fingerprints()
     instructions: tuple[str, ...] = ()
     relabelled: int = 0  # labels that the release which began the run gave to its reward in another spelling
 
-    def draw(self, number: int, seed: int) -> tuple[Origin, Problem] | None:
+    def draw(self, number: int, seed: int) -> tuple[SetSpec, Problem] | None:
         """Return the `number`-th problem of the run, or None if that one is withheld."""
         chosen, place = self._place(number, seed)
         return None if place in chosen.withheld else (chosen.origin, chosen.problems[place])
@@ -114,10 +114,10 @@ class Task:
 
 
 def load_task(
-    data: Data, evaluation: Eval, chat: Chat, beginning: Beginning | None = None, trains: bool = True
+    data: Data, evaluation: Eval, chat: Chat, beginning: DataState | None = None, trains: bool = True
 ) -> Task:
     """A new run has no `beginning` yet. A job that `trains` nothing measures only `data.eval_path`, if that is set."""
-    beginning = beginning or Beginning(holds_out=data.eval_path is None)
+    beginning = beginning or DataState(holds_out=data.eval_path is None)
     loader = _Loader(data, evaluation, chat, beginning)
     held_out = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
     if beginning.holds_out and isinstance(data.eval_path, str) and trains:  # it has company, and needs a name
@@ -153,7 +153,7 @@ class _Loader:
     data: Data
     evaluation: Eval
     chat: Chat
-    beginning: Beginning
+    beginning: DataState
 
     @property
     def instructions(self) -> tuple[str, ...]:
@@ -161,7 +161,7 @@ class _Loader:
         return tuple(source.instruction or "" for source in sources)
 
     def training_set(self, name: str, source: Source) -> TrainingSet:
-        origin = Origin(name, scoring_of(source, {}), source.system_prompt)
+        origin = SetSpec(name, scoring_of(source, {}), source.system_prompt)
         problems, whole_rows = self._problems(source, origin, evaluating=False)
         return TrainingSet(origin, problems, whole_rows=whole_rows)
 
@@ -213,20 +213,20 @@ class _Loader:
             return 1
         return samples
 
-    def _origin_in_evaluation(self, name: str, source: Source) -> Origin:
-        return Origin(name, scoring_of(source, self.evaluation.environment_kwargs), source.system_prompt)
+    def _origin_in_evaluation(self, name: str, source: Source) -> SetSpec:
+        return SetSpec(name, scoring_of(source, self.evaluation.environment_kwargs), source.system_prompt)
 
-    def _problems(self, source: Source, origin: Origin, evaluating: bool) -> tuple[list[Problem], bool]:
+    def _problems(self, source: Source, origin: SetSpec, evaluating: bool) -> tuple[list[Problem], bool]:
         """Return them, and whether their reward reads whole rows."""
         data = self.data
         beginning = self.beginning
-        habits = habits_of(data, self.evaluation.environment_kwargs)[origin.scoring]
-        reading = reading_for(origin.scoring, habits, data.chat_template)
+        signature = signatures_of(data, self.evaluation.environment_kwargs)[origin.scoring]
+        reading = reading_for(origin.scoring, signature, data.chat_template)
         as_version_1 = beginning.version == 1 and not (origin.name and source.key("reward")[1] == "eval_path")
         if as_version_1:
             reading = released.VERSION_1_READING
         elif beginning.version <= 2:
-            reading = released.version_2_reading(reading, origin.scoring, habits, beginning.raw_answers)
+            reading = released.version_2_reading(reading, origin.scoring, signature, beginning.raw_answers)
         chat = replace(self.chat, keeps_typed_tokens=True) if beginning.version <= 2 else self.chat
         problems = read_source(source, reading, evaluating)
         problems = [with_instruction(problem, source.instruction, on_messages=not as_version_1) for problem in problems]

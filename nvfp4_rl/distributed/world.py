@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -41,7 +41,7 @@ class World:
     def size(self) -> int:
         return dist.get_world_size()
 
-    def team(self, size: int) -> Any:
+    def sampler_groups(self, size: int) -> Any:
         """Return a sampler's groups, in which `size` neighbours share the experts. Every rank must call this."""
         if size == 1:
             return self.alone
@@ -70,6 +70,16 @@ class World:
             return own
         by_rank[self.rank] = []
         return own + [item for part in self._all_to_all(list(map(encode, by_rank))) for item in decode(part)]
+
+    def on_first_rank[T](self, owners: Sequence[int | None], make: Callable[[int], T]) -> list[T]:
+        """Call `make` with each place in `owners`, on that rank. Only rank 0 gets the results, in order.
+
+        What has no owner is on every rank, and rank 0 makes it.
+        """
+        made = [(place, make(place)) for place, owner in enumerate(owners) if (owner or 0) == self.rank]
+        if any(owners):
+            made = self.exchange((0, pair) for pair in made)
+        return [result for _, result in sorted(made, key=lambda pair: pair[0])]
 
     def _all_gather(self, own: bytes) -> list[bytes]:
         sizes = all_gather(torch.tensor([len(own)], device=self.device), dist.group.WORLD).tolist()

@@ -2,23 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.engine.pages import SCRATCH_PAGE
 from nvfp4_rl.engine.scheduler import Work
+from nvfp4_rl.families.mixers import PAGE
 
 
 @dataclass(frozen=True)
-class Fields[Array: (np.ndarray, Tensor)]:
-    """`T` tokens of `B` sequences go in, and a token is drawn after each sequence's last."""
+class InputFields[Array: (np.ndarray, Tensor)]:
+    """`T` tokens of `B` sequences go in, and `D` are drawn: one after each sequence's known tokens, and each draft."""
 
-    seeds: Array  # [B] int64; first, for its alignment
-    temperatures: Array  # [B] float32
-    rows: Array  # [B]: that last token
+    seeds: Array  # [D] int64; first, for its alignment
+    temperatures: Array  # [D] float32
+    rows: Array  # [D]: the token that the draw follows
     tokens: Array  # [T]
     positions: Array  # [T]
     slots: Array  # [T]
@@ -27,25 +28,40 @@ class Fields[Array: (np.ndarray, Tensor)]:
     pages: Array  # [B, P]
 
 
-class Inputs:
-    """Fields on the host, and their twins on the device. Unfilled rows are harmless one-token sequences."""
+class Shape(NamedTuple):
+    """The sizes of a pass. Beyond its work, it has harmless sequences of `width` tokens."""
 
-    def __init__(self, tokens: int, sequences: int, pages: int, device: torch.device) -> None:
+    tokens: int
+    sequences: int
+    draws: int
+    pages: int  # of one sequence
+    width: int = 1
+
+    @classmethod
+    def of_decoding(cls, sequences: int, width: int, pages: int) -> "Shape":
+        return cls(sequences * width, sequences, sequences * width, pages, width)
+
+
+class Inputs:
+    """A step's inputs on the host, and their twins on the device."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
         sizes = {
-            "seeds": 2 * sequences,
-            "temperatures": sequences,
-            "rows": sequences,
-            "tokens": tokens,
-            "positions": tokens,
-            "slots": tokens,
-            "starts": sequences + 1,
-            "lengths": sequences,
-            "pages": sequences * pages,
+            "seeds": 2 * shape.draws,
+            "temperatures": shape.draws,
+            "rows": shape.draws,
+            "tokens": shape.tokens,
+            "positions": shape.tokens,
+            "slots": shape.tokens,
+            "starts": shape.sequences + 1,
+            "lengths": shape.sequences,
+            "pages": shape.sequences * shape.pages,
         }
+        self._width = shape.width
         self._host_buffer = torch.zeros(sum(sizes.values()), dtype=torch.int32)
         self._device_buffer = torch.empty_like(self._host_buffer, device=device)
-        self._on_host = Fields(**{name: part.numpy() for name, part in _split(self._host_buffer, sizes).items()})
-        self.on_device = Fields(**_split(self._device_buffer, sizes))
+        self._on_host = InputFields(**{name: part.numpy() for name, part in _split(self._host_buffer, sizes).items()})
+        self.on_device = InputFields(**_split(self._device_buffer, sizes))
         self.queries: list[int] = []
 
     @property
@@ -53,16 +69,18 @@ class Inputs:
         return self._on_host.slots
 
     def fill(self, work: Sequence[Work], drawn: Tensor | None) -> None:
-        """For a step that is scheduled ahead, the completions lack their tokens yet, and `drawn` has them."""
+        """Lay out the work. If it is scheduled ahead, the completions lack their tokens, and `drawn` has them."""
         host = self._on_host
         used = len(work)
-        counts = np.ones_like(host.lengths)
-        counts[:used] = [each.end - each.start for each in work]
+        counts = np.full_like(host.lengths, self._width)
+        draws = counts.copy()
+        host.lengths[:] = counts
+        counts[:used] = [each.queries for each in work]
+        draws[:used] = [1 + len(each.drafts) for each in work]
         host.starts[1:] = counts.cumsum()
-        host.rows[:] = host.starts[1:] - 1
-        host.lengths[:used] = [each.end for each in work]
-        host.lengths[used:] = 1
-        tokens = [token for each in work for token in each.completion.tokens[each.start : each.end]]
+        host.rows[:] = np.arange(len(host.rows)) + (host.starts[1:] - draws.cumsum()).repeat(draws)
+        host.lengths[:used] = [each.end + len(each.drafts) for each in work]
+        tokens = [token for each in work for token in (*each.completion.tokens[each.start : each.end], *each.drafts)]
         host.tokens[: len(tokens)] = tokens
         host.tokens[len(tokens) :] = 0
         for row, each in enumerate(work):
@@ -71,8 +89,9 @@ class Inputs:
         sequence = np.arange(len(counts)).repeat(counts)
         host.positions[:] = np.arange(len(sequence)) + (host.lengths - host.starts[1:])[sequence]
         host.slots[:] = host.pages[sequence, host.positions // PAGE] * PAGE + host.positions % PAGE
-        host.seeds[:used] = [each.completion.seed for each in work]
-        host.temperatures[:used] = [each.completion.request.temperature for each in work]
+        own = draws[:used]
+        host.seeds[: own.sum()] = np.repeat([each.completion.seed for each in work], own)
+        host.temperatures[: own.sum()] = np.repeat([each.completion.request.sampling.temperature for each in work], own)
         self.queries = counts.tolist()
         # A pinned copy of its own, since the next `fill` may come before the device has read this one.
         source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer

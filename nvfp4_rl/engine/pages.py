@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
-from nvfp4_rl.backends.operands import PAGE
+from nvfp4_rl.families.mixers import PAGE
 
 SCRATCH_PAGE = 0  # takes the writes of the rows that pad a CUDA graph's batch
 
 type _Prefix = tuple[bytes, tuple[int, ...]]  # a digest of all earlier pages' tokens, and this page's
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
     length: int  # of the beginning that need not be computed
     whole: list[int]  # pages to share
     partial: int | None  # one to copy, since its user may go on writing to it
@@ -68,16 +68,16 @@ class Pages:
                 self._by_prefix[prefix] = page
                 self._prefixes.setdefault(page, []).append(prefix)
 
-    def find(self, tokens: Sequence[int]) -> Found:
+    def find(self, tokens: Sequence[int]) -> Match:
         """Return the longest beginning of `tokens` that ends with a whole page, or where remembered tokens did."""
         whole: list[int] = []
         for earlier, own in _prefixes_of(tokens):
             size = next((size for size in range(len(own), 0, -1) if (earlier, own[:size]) in self._by_prefix), 0)
             page = self._by_prefix.get((earlier, own[:size]))
             if page is None or size < PAGE:
-                return Found(len(whole) * PAGE + size, whole, page)
+                return Match(len(whole) * PAGE + size, whole, page)
             whole.append(page)
-        return Found(len(whole) * PAGE, whole, None)
+        return Match(len(whole) * PAGE, whole, None)
 
     def forget(self) -> None:
         self._by_prefix.clear()

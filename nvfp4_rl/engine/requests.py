@@ -1,17 +1,23 @@
 """What goes into the sampler and what comes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 
 @dataclass(frozen=True)
-class Narrowing:
-    """Top-k, then top-p. Tokens drawn this way follow another policy than the trainer's, so none is trained on."""
+class SamplingParams:
+    """How a token is drawn. Top-k, then top-p, give another policy than the trainer's, so they serve evaluations."""
 
+    temperature: float = 1.0  # 0 takes the most likely token
     top_k: int | None = None
     top_p: float | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.temperature and (self.top_k or self.top_p))
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,9 @@ class Request:
     prompt: list[int]
     seeds: list[int]
     max_tokens: int
-    temperature: float = 1.0
+    sampling: SamplingParams = SamplingParams()
     stop_tokens: frozenset[int] = frozenset()
     stop_rule: Callable[[list[int], int], bool] | None = None  # is given the tokens, and where the response starts
-    narrowing: Narrowing | None = None
 
 
 @dataclass(eq=False)
@@ -60,3 +65,8 @@ class Completion:
     @property
     def finished(self) -> bool:
         return self.stopped or len(self.logprobs) >= self.request.max_tokens
+
+
+class Drafter(Protocol):
+    def propose(self, completion: Completion, most: int) -> Sequence[int]:
+        """Guess up to `most` of its next tokens. A wrong guess costs time, and changes no token."""

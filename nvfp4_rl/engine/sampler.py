@@ -3,37 +3,30 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 
-from nvfp4_rl.config.recipe import PREFILL_TOKENS
-from nvfp4_rl.engine.executor import Executor, Pass
-from nvfp4_rl.engine.narrowing import draw_narrowed
-from nvfp4_rl.engine.pages import pages_for
+from nvfp4_rl.engine.cache import CacheManager
+from nvfp4_rl.engine.executor import Executor, PendingStep
+from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.lockstep import StepSync, sync_step
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Scheduler, Step
-from nvfp4_rl.engine.team import Round, agree
+from nvfp4_rl.engine.scheduler import Scheduler, Step, Work
+from nvfp4_rl.engine.top_k_top_p import draw_truncated
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int
-    max_length: int  # of a prompt with its response
-    cache_tokens: int
-    step_tokens: int = PREFILL_TOKENS
-
-
 class Sampler:
-    """A whole replica of the model, or in a team all but the other members' experts.
+    """A whole replica of the model, or in an expert-parallel group all but the other members' experts.
 
-    It has no weights until `weight_updates` gives it the trainer's. A member of a team must keep calling `step` or
-    `help_team`, with work or without, until it calls `wait_for_team`.
+    It has no weights until `weight_updates` gives it the trainer's. A member of such a group must keep calling `step`
+    or `run_idle_step`, until it calls `wait_for_group`.
     """
 
     def __init__(
@@ -45,7 +38,7 @@ class Sampler:
         releasable: bool = False,
         borrows_weights: bool = False,
     ) -> None:
-        """One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors."""
+        """Allocate it. One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors."""
         blueprint = replace(blueprint, packed_only=True, value_head=False, adapters={})
         self.model = LanguageModel(blueprint, pg_collection).requires_grad_(False).eval()
         self.borrows_weights = borrows_weights
@@ -56,14 +49,13 @@ class Sampler:
         self.version: int | None = None
         self.limits = limits
         self.device = blueprint.device
-        pages = pages_for(limits.cache_tokens)
-        self.scheduler = Scheduler(pages, limits.max_batch)
+        self.scheduler = Scheduler(CacheManager(limits.cache_tokens), limits.max_batch)
         self.runs_ahead = self.device.type == "cuda"  # a CPU would gain nothing
-        self.has_team = pg_collection.ep.size() > 1
-        self._team = pg_collection.ep
-        self._executor = Executor(self.model, pages, limits.max_length, record_routes)
-        self._ahead: Pass | None = None
-        tensors = [self._executor.cache] if borrows_weights else [self._executor.cache, *weights]
+        self.shares_experts = pg_collection.ep.size() > 1
+        self._group = pg_collection.ep
+        self._executor = Executor(self.model, limits, record_routes)
+        self._ahead: PendingStep | None = None
+        tensors = [*self._executor.states.layers, *([] if borrows_weights else weights)]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._memory = ReleasableMemory(tensors) if releasable and self.device.type == "cuda" else None
 
@@ -75,7 +67,7 @@ class Sampler:
         groups = [self.submit(request) for request in requests]
         while self.busy:
             self.step()
-        self.wait_for_team()
+        self.wait_for_group()
         return groups
 
     def submit(self, request: Request) -> list[Completion]:
@@ -85,16 +77,15 @@ class Sampler:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Run one pass: a token for all that decode, and a chunk for newcomers. Return those that finished.
+        """Run one pass: the next tokens of all that decode, and a chunk for newcomers. Return those that finished.
 
         Where it can be foreseen, the next pass is launched before this one's tokens are read.
         """
         if self.version is None:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
-        if self.has_team:  # agreeing waits for the device, so nothing can run ahead
+        if self.shares_experts:  # a sync waits for the device, so nothing can run ahead
             step = self.scheduler.schedule(self.limits.step_tokens)
-            agreed = agree(self._team, self.device, step, waits=False)
-            current = self._executor.launch(step, agreed=agreed)
+            current = self._executor.launch(step, sync=sync_step(self._group, self.device, step, waits=False))
         else:
             current = self._ahead or self._executor.launch(self.scheduler.schedule(self.limits.step_tokens))
             following = self.scheduler.schedule_ahead(current.work) if self.runs_ahead else None
@@ -106,17 +97,17 @@ class Sampler:
             self._ahead = None
         return finished
 
-    def help_team(self) -> bool:
-        """Take part in one round with no work of this rank's own. Return whether another had some."""
-        return self.has_team and self._lend_experts(waits=False).most_tokens > 0
+    def run_idle_step(self) -> bool:
+        """Lend this rank's experts to the other members' step. Return whether any had work."""
+        return self.shares_experts and self._lend_experts(waits=False).most_tokens > 0
 
-    def wait_for_team(self) -> None:
-        """Help until all members have called this. Sequences that are under way stay as they are."""
-        while self.has_team and not self._lend_experts(waits=True).all_wait:
+    def wait_for_group(self) -> None:
+        """Run idle steps until all members have called this. Sequences that are under way stay as they are."""
+        while self.shares_experts and not self._lend_experts(waits=True).all_wait:
             pass
 
     def close(self) -> None:
-        """NCCL cannot shut down while a graph holds its collectives."""
+        """Drop the graphs: NCCL cannot shut down while one holds its collectives."""
         self._executor.drop_graphs()
 
     def release(self) -> None:
@@ -136,25 +127,49 @@ class Sampler:
             self._memory.restore()
         yield self.model
         self.version = version
-        self.scheduler.forget()
+        self.scheduler.cache.forget()
         if self.model.blueprint.exact:  # keys and values from older weights are not what the trainer computes
             self.scheduler.preempt_all()
 
     @torch.no_grad()
-    def _lend_experts(self, waits: bool) -> Round:
-        agreed = agree(self._team, self.device, Step(), waits)
-        if agreed.most_tokens:
-            self._executor.launch(Step(), agreed=agreed)
-        return agreed
+    def _lend_experts(self, waits: bool) -> StepSync:
+        sync = sync_step(self._group, self.device, Step(), waits)
+        if sync.most_tokens:
+            self._executor.launch(Step(), sync=sync)
+        return sync
 
-    def _add_tokens(self, launched: Pass, version: int) -> list[Completion]:
+    def _add_tokens(self, launched: PendingStep, version: int) -> list[Completion]:
+        """Give the completions what a pass drew for them, and return those that it finished."""
         tokens, logprobs = self._executor.collect(launched)
         if not math.isfinite(sum(logprobs)):
             raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
-        sampled = {row: each.completion for row, each in enumerate(launched.work) if each.draws}
-        for row, token, logprob in draw_narrowed(self.model, launched.outputs.hidden, sampled):
+        firsts = accumulate((1 + len(work.drafts) for work in launched.work), initial=0)
+        extending = [(work, first) for work, first in zip(launched.work, firsts, strict=False) if work.extends]
+        again = {
+            first + offset: (work.completion, work.end - 1 + offset)
+            for work, first in extending
+            if work.completion.request.sampling.truncates
+            for offset in range(1 + len(work.drafts))
+        }
+        for row, token, logprob in draw_truncated(self.model, launched.outputs.hidden, again):
             tokens[row] = token
             logprobs[row] = logprob
-        for row, completion in sampled.items():
-            completion.add(int(tokens[row]), logprobs[row], version)
-        return [completion for completion in sampled.values() if completion.finished]
+        for work, first in extending:
+            draws = slice(first, first + 1 + len(work.drafts))
+            self._extend(work, tokens[draws], logprobs[draws], version)
+        return [work.completion for work, _ in extending if work.completion.finished]
+
+    def _extend(self, work: Work, tokens: list[float], logprobs: list[float], version: int) -> None:
+        """Add its draws up to the first that is not the next draft. The later ones followed a wrong guess."""
+        completion = work.completion
+        accepted = 0
+        for token, logprob, draft in zip(tokens, logprobs, (*work.drafts, None), strict=True):
+            completion.add(int(token), logprob, version)
+            if completion.finished or token != draft:
+                break
+            accepted += 1
+        if accepted:
+            self.scheduler.accept(work, accepted)
+        states = self._executor.states
+        if states.routes is not None:  # one that was preempted keeps the routes that it was sampled with
+            completion.routes.extend(states.routes_at(work.pages, range(len(completion.routes), work.end + accepted)))

@@ -1,68 +1,81 @@
 """Continuous batching: which tokens of which sequences the next pass computes. No tensors here.
 
-There is one kind of step. A sequence that is up to date has one token to compute, and a newcomer has all that the cache
-lacks, in as many chunks as the budget makes of them.
+There is one kind of step. A sequence that is up to date computes its newest token and any drafts. A newcomer computes
+all that the cache lacks, in as many chunks as the budget makes of them.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nvfp4_rl.backends.operands import PAGE
-from nvfp4_rl.engine.pages import Found, Pages, pages_for
-from nvfp4_rl.engine.requests import Completion, Request
+from nvfp4_rl.engine.cache import CacheManager, Copies
+from nvfp4_rl.engine.requests import Completion, Drafter, Request
 from nvfp4_rl.errors import UserError
+
+MAX_DRAFTS = 15
 
 
 class Work(NamedTuple):
+    """A sequence's tokens from `start` to `end`, then its `drafts`. A token is drawn after `end` and each draft."""
+
     completion: Completion
     pages: list[int]
     start: int
     end: int
+    drafts: tuple[int, ...] = ()
 
     @property
-    def draws(self) -> bool:
-        """A sequence may have met its stop token after this was scheduled ahead."""
+    def queries(self) -> int:
+        return self.end - self.start + len(self.drafts)
+
+    @property
+    def extends(self) -> bool:
+        """Whether its draws continue the sequence, which may have met a stop token after this was scheduled ahead."""
         return self.end == len(self.completion.tokens) and not self.completion.finished
 
 
 @dataclass
 class Step:
     work: list[Work] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to): pages to copy first, all at once
+    copies: Copies = field(default_factory=list)
     tokens: int = 0
 
+    def add(self, work: Work) -> None:
+        self.work.append(work)
+        self.tokens += work.queries
+
     @property
-    def only_decodes(self) -> bool:
-        return self.tokens == len(self.work)
+    def width(self) -> int | None:
+        """The tokens of each sequence, if all decode and have as many drafts. Only such a step has a CUDA graph."""
+        widths = {1 + len(each.drafts) for each in self.work}
+        return min(widths) if len(widths) == 1 and self.tokens == min(widths) * len(self.work) else None
 
 
 @dataclass
 class _Running:
-    pages: list[int]
-    computed: int  # its tokens that the cache has, once the last step has run
+    computed: int  # its tokens that the cache has, once the last step has run. Drafts count when they are accepted
     decoding: bool = False
-    reusable: bool = True  # false once a part of its cache is from older weights
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_batch: int) -> None:
+    def __init__(self, cache: CacheManager, max_batch: int) -> None:
         self.running: dict[Completion, _Running] = {}  # oldest first
         self.waiting: deque[Completion] = deque()
-        self.pages = Pages(pages)
+        self.cache = cache
+        self.drafter: Drafter | None = None
         self.preemptions = 0
         self._max_batch = max_batch
-        self._short_of_pages = False  # the first in line cannot start before a running sequence ends
+        self._short_of_room = False  # the first in line cannot start before a running sequence ends
 
     def add(self, request: Request) -> list[Completion]:
         if not request.prompt:
             raise UserError("a prompt has no tokens, so there is nothing to continue.")
         if request.max_tokens < 1:
             raise UserError(f"a response needs room for a token, and its limit is {request.max_tokens}.")
-        if pages_for(needed := len(request.prompt) + request.max_tokens - 1) > self.pages.count:
+        if (needed := len(request.prompt) + request.max_tokens - 1) > self.cache.capacity:
             raise UserError(
                 f"a prompt and its response need up to {needed} tokens of cache, "
-                f"and rollout.cache_tokens gives {self.pages.count * PAGE}."
+                f"and rollout.cache_tokens gives {self.cache.capacity}."
             )
         group = [Completion(request, index, list(request.prompt)) for index in range(len(request.seeds))]
         self.waiting.extend(group)
@@ -74,111 +87,94 @@ class Scheduler:
         step = Step()
         for completion, state in self.running.items():
             if state.decoding:
-                step.work.append(Work(completion, state.pages, state.computed, state.computed + 1))
-                state.computed += 1
-        step.tokens = len(step.work)
-        unwritten: set[int] = set()
+                step.add(self._advance(completion, len(completion.tokens), self._drafts(completion)))
         for completion, state in self.running.items():
             if not state.decoding and step.tokens < token_budget:
-                self._prefill(completion, step, token_budget, unwritten)
-        self._admit(step, token_budget, unwritten)
+                self._prefill(completion, step, token_budget)
+        self._admit(step, token_budget)
+        step.copies = self.cache.finish_step()
         return step
 
     def schedule_ahead(self, pending: list[Work]) -> Step | None:
-        """Return the step after one whose tokens are not known yet, if it is one more token for the same rows."""
-        may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_pages
-        if may_admit or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
+        """Return the step after one whose tokens are not known yet, if the host can foresee it.
+
+        It can if the same sequences go on with the token that each draws. A drafter would need to see that token.
+        """
+        may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_room
+        if self.drafter or may_admit or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
             return None
-        full = [each for each in pending if each.end == len(each.pages) * PAGE]
-        if len(full) > self.pages.unused:
+        if not all(self.cache.reserve(each.completion, each.end + 1) for each in pending):
             return None
-        for each in full:
-            each.pages.append(self.pages.take())
-        for each in pending:
-            self.running[each.completion].computed += 1
-        return Step([each._replace(start=each.end, end=each.end + 1) for each in pending], tokens=len(pending))
+        return Step([self._advance(each.completion, each.end + 1) for each in pending], tokens=len(pending))
+
+    def accept(self, work: Work, drafts: int) -> None:
+        """Keep the state of its first `drafts`. Later passes overwrite that of the others."""
+        self.running[work.completion].computed += drafts
 
     def take_back(self, ahead: list[Work]) -> None:
+        """Undo `schedule_ahead`."""
         for each in ahead:
             if each.completion in self.running:
                 self.running[each.completion].computed = each.start
 
     def remove(self, completion: Completion) -> None:
-        state = self.running.pop(completion)
-        if state.reusable:
-            # Not its last token, which may be in a step ahead that is dropped.
-            self.pages.remember(completion.tokens[:-1][: state.computed], state.pages)
-        self.pages.release(state.pages)
-        self._short_of_pages = False
-
-    def forget(self) -> None:
-        """Let no later sequence use what the cache holds now."""
-        self.pages.forget()
-        for state in self.running.values():
-            state.reusable = False
+        # Not its last token, which may be in a step ahead that is dropped.
+        self.cache.close(completion, min(self.running.pop(completion).computed, len(completion.tokens) - 1))
+        self._short_of_room = False
 
     def preempt_all(self) -> None:
         while self.running:
             self._preempt_youngest()
 
+    def _advance(self, completion: Completion, end: int, drafts: tuple[int, ...] = ()) -> Work:
+        state = self.running[completion]
+        start, state.computed = state.computed, end
+        return Work(completion, self.cache.pages_of(completion), start, end, drafts)
+
+    def _drafts(self, completion: Completion) -> tuple[int, ...]:
+        """Return the drafter's guesses, if there is room for them. They preempt nobody."""
+        if self.drafter is None:
+            return ()
+        most = min(completion.request.max_tokens - len(completion.logprobs) - 1, MAX_DRAFTS)
+        drafts = tuple(self.drafter.propose(completion, most)[:most])
+        return drafts if self.cache.reserve(completion, len(completion.tokens) + len(drafts)) else ()
+
     def _make_room(self) -> None:
-        """Give each running sequence a slot for its newest token. If pages run out, the youngest waits again."""
-        full = [each for each, state in self.running.items() if len(each.tokens) > len(state.pages) * PAGE]
-        for completion in full:
-            while completion in self.running and not self.pages.unused:
+        """Give each running sequence slots for all its tokens. If those run out, the youngest waits again."""
+        for completion in list(self.running):
+            while completion in self.running and not self.cache.reserve(completion, len(completion.tokens)):
                 self._preempt_youngest()
                 self.preemptions += 1
-            if completion in self.running:
-                self.running[completion].pages.append(self.pages.take())
 
-    def _admit(self, step: Step, token_budget: int, unwritten: set[int]) -> None:
-        """In order. Those that will copy a page which this step writes keep their places until the next.
-
-        Whole pages can be shared at once, since a layer writes all its keys before it reads any.
-        """
+    def _admit(self, step: Step, token_budget: int) -> None:
+        """Start waiting sequences, in order. Those that need what this step computes keep their places for the next."""
         next_step: list[Completion] = []
         while self.waiting and step.tokens < token_budget:
             completion = self.waiting[0]
             places = len(self.running) + len(next_step)
             if places >= self._max_batch:
                 break
-            found = self.pages.find(completion.tokens[:-1])  # the last token gives the logits
-            needed = pages_for(len(completion.tokens)) - len(found.whole) + self.pages.unused_among(found.whole)
-            # One spare page for each sequence keeps a newcomer from being preempted at once.
-            if self.pages.unused < needed + places:
-                self._short_of_pages = not next_step
+            match = self.cache.match(completion.tokens[:-1])  # the last token gives the logits
+            if not self.cache.has_room(match, len(completion.tokens), others=places):
+                self._short_of_room = not next_step
                 break
             self.waiting.popleft()
-            if found.partial in unwritten:
-                next_step.append(completion)
+            if self.cache.is_ready(match):
+                self.cache.open(completion, match, len(completion.tokens))
+                self.running[completion] = _Running(computed=match.length)
+                self._prefill(completion, step, token_budget)
             else:
-                self._start(completion, found, step)
-                self._prefill(completion, step, token_budget, unwritten)
+                next_step.append(completion)
         self.waiting.extendleft(reversed(next_step))
 
-    def _start(self, completion: Completion, found: Found, step: Step) -> None:
-        self.pages.share(found.whole)
-        own = [self.pages.take() for _ in range(pages_for(len(completion.tokens)) - len(found.whole))]
-        if found.partial is not None:
-            step.copies.append((found.partial, own[0]))
-        self.running[completion] = _Running(found.whole + own, computed=found.length)
-
-    def _prefill(self, completion: Completion, step: Step, token_budget: int, unwritten: set[int]) -> None:
+    def _prefill(self, completion: Completion, step: Step, token_budget: int) -> None:
         state = self.running[completion]
-        start = state.computed
-        end = min(len(completion.tokens), start + token_budget - step.tokens)
-        step.work.append(Work(completion, state.pages, start, end))
-        step.tokens += end - start
-        completion.prefilled += end - start
-        state.computed = end
-        state.decoding = end == len(completion.tokens)
-        if not state.reusable:
-            return
-        self.pages.remember(completion.tokens[: end - end % PAGE], state.pages)
+        work = self._advance(completion, min(len(completion.tokens), state.computed + token_budget - step.tokens))
+        step.add(work)
+        completion.prefilled += work.queries
+        state.decoding = work.end == len(completion.tokens)
         shared = len(completion.request.prompt) - 1  # with the other samples of its prompt
-        if start < shared <= end:
-            self.pages.remember(completion.tokens[:shared], state.pages)
-            unwritten.add(state.pages[(shared - 1) // PAGE])
+        self.cache.commit(completion, work.end, fork=shared if work.start < shared <= work.end else None)
 
     def _preempt_youngest(self) -> None:
         youngest = next(reversed(self.running))
@@ -192,4 +188,4 @@ def _goes_on(work: Work) -> bool:
     With top-k or top-p it is not: the sampler draws again afterwards.
     """
     request = work.completion.request
-    return work.draws and len(work.completion.logprobs) + 1 < request.max_tokens and not request.narrowing
+    return work.extends and len(work.completion.logprobs) + 1 < request.max_tokens and not request.sampling.truncates

@@ -13,7 +13,7 @@ from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.results import Fields, plain_fields, score_and_fields
 from nvfp4_rl.errors import UserError
 
-type Score = tuple[float | None, Fields]  # None where the function does not apply
+type RewardValue = tuple[float | None, Fields]  # None where the function does not apply
 type Finish = Callable[[Any], Any]  # gives a plain value back, and awaits any other
 
 
@@ -28,7 +28,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class RewardContext:
     """Where and when a problem is played."""
 
     source: str
@@ -67,9 +67,9 @@ class Reward:
         return []
 
     def scores(
-        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
-    ) -> list[Score]:
-        return [score_and_fields(finish(self._call(problem, response, occasion))) for response in responses]
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
+    ) -> list[RewardValue]:
+        return [score_and_fields(finish(self._call(problem, response, context))) for response in responses]
 
     def _check(self) -> None:
         further = list(self._parameters.values())[2:]
@@ -77,7 +77,7 @@ class Reward:
         self.needs_answer = not self.reads_row
         self._signature.bind(None, None, **self._own_keywords({}))
 
-    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
+    def _call(self, problem: Problem, response: Response, context: RewardContext) -> Any:
         return self._function(response.text, problem.answer, **self._own_keywords(problem.row))
 
     def _own_keywords(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,8 +96,8 @@ class VerlReward(Reward):
     def _check(self) -> None:
         self._signature.bind(**self._accepted(dict.fromkeys(self._OFFERED)))
 
-    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
-        arguments = _verl_arguments(problem, response, occasion)
+    def _call(self, problem: Problem, response: Response, context: RewardContext) -> Any:
+        arguments = _verl_arguments(problem, response, context)
         return self._function(**self._accepted(dict(zip(self._OFFERED, arguments, strict=True))))
 
 
@@ -107,21 +107,21 @@ class VerlBatchReward(VerlReward):
     _OFFERED = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
     def scores(
-        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
-    ) -> list[Score]:
-        columns = map(list, zip(*(_verl_arguments(problem, each, occasion) for each in responses), strict=True))
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
+    ) -> list[RewardValue]:
+        columns = map(list, zip(*(_verl_arguments(problem, each, context) for each in responses), strict=True))
         returned = self._function(**self._accepted(dict(zip(self._OFFERED, columns, strict=True))))
         return _batch_scores(finish(returned), len(responses))
 
 
-def _verl_arguments(problem: Problem, response: Response, occasion: Occasion) -> tuple[Any, str, Any, Any]:
+def _verl_arguments(problem: Problem, response: Response, context: RewardContext) -> tuple[Any, str, Any, Any]:
     row = problem.row
     reward_model = row.get("reward_model")
     label = (reward_model if isinstance(reward_model, Mapping) else {}).get("ground_truth", problem.answer)
     extra_info = row.get("extra_info") or {}
     if isinstance(extra_info, Mapping):
         extra_info = {**extra_info, "num_turns": 2, "rollout_reward_scores": {}}  # verl counts the prompt as one
-    return row.get("data_source", occasion.source), response.without_special_tokens, label, extra_info
+    return row.get("data_source", context.source), response.without_special_tokens, label, extra_info
 
 
 class SlimeReward(Reward):
@@ -131,7 +131,7 @@ class SlimeReward(Reward):
     def _check(self) -> None:
         self._signature.bind(None, None)
 
-    def _call(self, problem: Problem, response: Response, occasion: Occasion) -> Any:
+    def _call(self, problem: Problem, response: Response, context: RewardContext) -> Any:
         return self._function(SimpleNamespace(**self._kwargs), _slime_sample(problem, response))
 
 
@@ -140,8 +140,8 @@ class SlimeBatchReward(SlimeReward):
     batched = True
 
     def scores(
-        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
-    ) -> list[Score]:
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
+    ) -> list[RewardValue]:
         samples = [_slime_sample(problem, response) for response in responses]
         return _batch_scores(finish(self._function(SimpleNamespace(**self._kwargs), samples)), len(responses))
 
@@ -176,8 +176,8 @@ class TrlReward(Reward):
         return sorted(set(self.required) - {*self._OFFERED, *self._kwargs})
 
     def scores(
-        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
-    ) -> list[Score]:
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
+    ) -> list[RewardValue]:
         count = len(responses)
         extras: dict[str, Sequence[Any]] = {}
         metrics: dict[str, list[float]] = {}
@@ -192,12 +192,12 @@ class TrlReward(Reward):
             "prompts": [_plain_prompt(problem) for _ in responses],
             "completions": completions,
             "completion_ids": [response.tokens for response in responses],
-            "trainer_state": SimpleNamespace(global_step=occasion.step, max_steps=occasion.steps),
+            "trainer_state": SimpleNamespace(global_step=context.step, max_steps=context.steps),
             "log_extra": lambda column, values: extras.update({column: values}),
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(value),
         }
         returned = finish(self._function(**self._accepted(offered | given)))
-        scores: list[Score] = []
+        scores: list[RewardValue] = []
         for index, (score, fields) in enumerate(_batch_scores(returned, count)):
             logged = {name: values[index] for name, values in extras.items()}
             logged |= {name: fmean(values) for name, values in metrics.items()}
@@ -208,7 +208,7 @@ class TrlReward(Reward):
         self._signature.bind(**self._accepted(dict.fromkeys([*self._OFFERED, *self.columns])))
 
 
-def _batch_scores(returned: Any, count: int) -> list[Score]:
+def _batch_scores(returned: Any, count: int) -> list[RewardValue]:
     if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
         problem = f"a batched function must return a reward for each of {count} completions"
         raise UserError(f"{problem}, not {returned!r:.200}.")

@@ -9,7 +9,7 @@ from functools import partial
 from random import Random
 from typing import Any, cast
 
-from nvfp4_rl.envs.conventions import Finish, Occasion, Response, keywords_for, reward_for
+from nvfp4_rl.envs.conventions import Finish, Response, RewardContext, keywords_for, reward_for
 from nvfp4_rl.envs.environments import AsyncPlay, Game, GeneratorPlay, Play
 from nvfp4_rl.envs.loading import load_function
 from nvfp4_rl.envs.problem import Problem
@@ -49,7 +49,7 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Habits:
+class RewardSignature:
     """What the functions' signatures say about the data and the calls that they want."""
 
     reads_row: bool
@@ -68,7 +68,7 @@ class Rewards:
             raise UserError(f"environment_kwargs has '{unknown[0]}', which is no parameter of it.")
         rewards = [reward_for(function, own) for function, own in zip(functions, keywords, strict=True)]
         self._terms = list(zip(scoring.names, rewards, (weight for _, weight in scoring.rewards), strict=True))
-        self.habits = Habits(
+        self.signature = RewardSignature(
             reads_row=any(reward.reads_row for reward in rewards),
             needs_answer=any(reward.needs_answer for reward in rewards),
             batched=any(reward.batched for reward in rewards),
@@ -78,13 +78,13 @@ class Rewards:
         )
 
     def score(
-        self, problem: Problem, responses: Sequence[Response], occasion: Occasion, finish: Finish
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
     ) -> list[Result | Unscored]:
         terms: list[list[float]] = [[] for _ in responses]
         logged: list[Fields] = [{} for _ in responses]
         for name, reward, weight in self._terms:
             # Graders of code often take the row's tests apart.
-            for index, (score, fields) in enumerate(reward.scores(deepcopy(problem), responses, occasion, finish)):
+            for index, (score, fields) in enumerate(reward.scores(deepcopy(problem), responses, context, finish)):
                 logged[index] |= fields
                 if score is not None:
                     terms[index].append(weight * score)
@@ -104,7 +104,7 @@ class Environment:
             second = "episode" if self._is_async else "rng"
             raise UserError(f"it is called with (problem, {second}, **environment_kwargs): {error}.") from None
         self._function = partial(function, **kwargs)
-        self.habits = Habits(reads_row=True, needs_answer=not self._is_async)
+        self.signature = RewardSignature(reads_row=True, needs_answer=not self._is_async)
 
     def begin(self, problem: Problem, rng: Random, loop: asyncio.AbstractEventLoop) -> Play:
         if self._is_async:

@@ -5,7 +5,8 @@ from math import prod
 
 from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.families.weights import weights_of
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,12 @@ def adapters_of(spec: ModelSpec, lora: Lora, frozen: frozenset[str] = frozenset(
     """By the name of the weight. There are none without a rank."""
     if not lora.rank:
         return {}
-    weights = [weight for name, weight in weights_of(spec).items() if _is_projection(weight) and name not in frozen]
+    weights = [weight for name, weight in weights_of(spec).items() if weight.part != "other" and name not in frozen]
     return {weight.name: _factors(weight, lora) for weight in weights}
 
 
-def _is_projection(weight: Weight) -> bool:
-    return weight.kind != "other" or (".self_attention." in weight.name and len(weight.shape) == 2)
-
-
 def _factors(weight: Weight, lora: Lora) -> Factors:
-    experts = weight.shape[0] if weight.kind == "routed" else 1
+    experts = weight.shape[0] if weight.is_routed else 1
     outputs, inputs = weight.shape[-2:]
     on_the_hidden_side = 1 if lora.share_factors else experts
     reads_hidden = ".linear_fc1." in weight.name

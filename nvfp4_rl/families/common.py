@@ -3,8 +3,9 @@
 from typing import Any
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.families.rope import max_positions, read_rope
-from nvfp4_rl.families.spec import GroupedAttention, LayerSpec, ModelSpec
+from nvfp4_rl.families.spec import LayerSpec, ModelSpec
 
 Config = Any  # a `transformers.PretrainedConfig`, which is slow to import
 

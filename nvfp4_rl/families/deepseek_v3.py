@@ -4,17 +4,8 @@ import math
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.common import Config, model_spec, require
-from nvfp4_rl.families.spec import (
-    DenseMLP,
-    GroupedAttention,
-    LatentAttention,
-    LayerSpec,
-    ModelSpec,
-    MoE,
-    SharedExpert,
-    SigmoidRouter,
-    Spelling,
-)
+from nvfp4_rl.families.mixers import LatentAttention, MixerSpec
+from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec, MoE, SharedExpert, SigmoidRouter, Spelling
 
 SPELLING = Spelling(shared_module="shared_experts", has_drafting_layers=True)
 
@@ -28,7 +19,7 @@ def describe(config: Config) -> ModelSpec:
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
         kv_rank=config.kv_lora_rank,
-        plain_size=config.qk_nope_head_dim,
+        nope_dim=config.qk_nope_head_dim,
         rotary_size=config.qk_rope_head_dim,
         value_size=config.v_head_dim,
         scale=_softmax_scale(config),
@@ -37,7 +28,7 @@ def describe(config: Config) -> ModelSpec:
     return model_spec(config, layers_with(attention, config), spelling=SPELLING)
 
 
-def layers_with(attention: GroupedAttention | LatentAttention, config: Config) -> list[LayerSpec]:
+def layers_with(attention: MixerSpec, config: Config) -> list[LayerSpec]:
     if config.first_k_dense_replace >= config.num_hidden_layers:
         raise UserError(f"first_k_dense_replace is {config.first_k_dense_replace}, so no layer has experts.")
     shared_size = config.n_shared_experts * config.moe_intermediate_size

@@ -5,50 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from nvfp4_rl.errors import UserError
-
-
-@dataclass(frozen=True)
-class GroupedAttention:
-    """Several query heads share each key/value head."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    qk_norm: bool = False
-    qkv_bias: bool = False
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise UserError(
-                f"num_attention_heads, {self.heads}, must be a multiple of num_key_value_heads, {self.kv_heads}."
-            )
-
-    @property
-    def cached(self) -> tuple[int, int, int]:
-        """What a sampler keeps of a token in one layer: a key and a value for each head."""
-        return 2, self.kv_heads, self.head_size
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    """Keys and values, and with a `query_rank` the queries too, pass through a narrow projection."""
-
-    heads: int
-    query_rank: int | None
-    kv_rank: int
-    plain_size: int  # the part of a query or key head that is not rotated
-    rotary_size: int
-    value_size: int
-    scale: float
-    interleaved: bool  # whether neighbours are rotated together, or else the two halves
-
-    norm_eps: ClassVar[float] = 1e-6  # of the two narrow norms, whatever the model's is
-
-    @property
-    def cached(self) -> tuple[int, int, int]:
-        """One latent, followed by the rotated key that all heads share."""
-        return 1, 1, self.kv_rank + self.rotary_size
+from nvfp4_rl.families.mixers import MixerSpec, Paged
 
 
 @dataclass(frozen=True)
@@ -108,7 +65,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: GroupedAttention | LatentAttention
+    mixer: MixerSpec
     ffn: DenseMLP | MoE
 
 
@@ -152,9 +109,14 @@ class ModelSpec:
         return str(quantization.get("quant_method")) if quantization else None
 
     @property
-    def attention(self) -> GroupedAttention | LatentAttention:
-        """That of every layer."""
-        return self.layers[0].attention
+    def mixers(self) -> list[MixerSpec]:
+        """Each distinct one, in the order of the layers."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+
+    @property
+    def states(self) -> list[Paged]:
+        """What a sampler keeps for each layer."""
+        return [layer.mixer.state() for layer in self.layers]
 
     @property
     def ffn(self) -> DenseMLP | MoE:
@@ -167,8 +129,8 @@ class ModelSpec:
 
     @property
     def is_uniform(self) -> bool:
-        """If so, Megatron's checkpoints stack the layers. If not, each has keys of its own."""
-        return self.layers[0] == self.layers[-1]
+        """Whether all layers are alike. Megatron's checkpoints then stack them, and else give each its own keys."""
+        return len(set(self.layers)) == 1
 
     @cached_property
     def routed_layers(self) -> list[int]:

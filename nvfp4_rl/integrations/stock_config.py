@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.spec import DenseMLP, GroupedAttention, LayerSpec, ModelSpec, MoE, Rope, SharedExpert
+from nvfp4_rl.families.mixers import GroupedAttention
+from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec, MoE, Rope, SharedExpert
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 # Each of these changes what stock experts compute or are handed, or runs something else in their place.
@@ -44,7 +45,7 @@ def check_options(config: Any, plan: PrecisionPlan) -> None:
     unmet = [f"{name}={value!r}" for name, value in NEEDED_VALUES.items() if getattr(config, name) != value]
     if config.activation_func is not torch.nn.functional.silu:
         unmet.append("activation_func=torch.nn.functional.silu")
-    if config.tensor_model_parallel_size > 1 and any(choice.weight.kind != "routed" for choice in plan.quantized):
+    if config.tensor_model_parallel_size > 1 and any(not choice.weight.is_routed for choice in plan.quantized):
         unmet.append("tensor_model_parallel_size=1 to quantize shared experts or dense layers")
     if unmet:
         raise UserError(f"the layer spec needs {', '.join(unmet)}.")

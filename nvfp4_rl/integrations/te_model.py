@@ -10,7 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
-from nvfp4_rl.families.spec import GroupedAttention
+from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.integrations.stock_spec import block_spec
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -29,7 +29,7 @@ class TELanguageModel(LanguageModel):
 
     def forward(self, batch: Batch) -> Tensor:
         embedded = None
-        starts = batch.sequences.starts
+        starts = batch.sequences.query_starts
         longest = batch.sequences.most_queries
         if self.pre_process:
             embedded = self.embedding(batch.tokens[None], position_ids=None)
@@ -54,12 +54,13 @@ class TELanguageModel(LanguageModel):
 
 def _stock_settings(blueprint: Blueprint) -> dict[str, Any]:
     spec = blueprint.spec
-    assert spec.moe and isinstance(spec.attention, GroupedAttention)
+    [attention] = spec.mixers
+    assert spec.moe and isinstance(attention, GroupedAttention)
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return (recompute if blueprint.recompute else {}) | {
-        "num_query_groups": spec.attention.kv_heads,
-        "kv_channels": spec.attention.head_size,
-        "qk_layernorm": spec.attention.qk_norm,
+        "num_query_groups": attention.kv_heads,
+        "kv_channels": attention.head_size,
+        "qk_layernorm": attention.qk_norm,
         "normalization": "RMSNorm",
         "layernorm_epsilon": spec.norm_eps,
         "gated_linear_unit": True,

@@ -1,5 +1,8 @@
 """Building one rank's parts from a recipe. Each part is handed only its own settings."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,48 +11,154 @@ from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.data.sets import habits_of, scorings_of
-from nvfp4_rl.data.task import Task
+from nvfp4_rl.data.sets import scorings_of, signatures_of
+from nvfp4_rl.data.task import HeldOutSet, Task
+from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
-from nvfp4_rl.engine.requests import Narrowing
-from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import blaming
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.planning import precision_plans
-from nvfp4_rl.model.adaptable import trained_parameters
+from nvfp4_rl.jobs.inputs import load_chat
+from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import trained_parameters
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer
-from nvfp4_rl.rollout.dealing import Dealer
+from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer, Players
 from nvfp4_rl.rollout.episodes import Assignment
-from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.rollout.evaluation import Evaluation
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
+from nvfp4_rl.rollout.samplers import ColocatedSamplers, LoadBalancer, Samplers
 from nvfp4_rl.train.checkpoints import Retention
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.megatron_settings import megatron_settings
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.policy import Policy
 from nvfp4_rl.train.trainer import Trainer
 
 
-def build_blueprint(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: World, **options: Any) -> Blueprint:
-    """Every model of a job starts here, so none runs on kernels that are neither measured nor checked."""
-    blueprint = Blueprint(spec, plan, world.device, kernels=recipe.launch.kernels, **options)
-    if blueprint.backend.needs_start_check:
-        with blaming("launch.kernels"):
-            check_kernels(blueprint.backend, Probes(spec, plan, world.device).of_everything())
-    return blueprint
+@dataclass(frozen=True)
+class Assembly:
+    """A recipe and its model on one rank, from which the parts are built."""
 
+    recipe: Recipe
+    spec: ModelSpec
+    world: World
 
-def build_model(
-    recipe: Recipe, blueprint: Blueprint, world: World, weights: Path | None, kind: type[LanguageModel] = LanguageModel
-) -> LanguageModel:
-    """Return this rank's part, with the weights in a folder or with random ones."""
-    model = kind(blueprint, world.pg_collection, megatron_settings(recipe.megatron).transformer)
-    load_or_initialize(model, weights, recipe.seed, world)
-    model.initialize_adapters(recipe.seed)
-    return model
+    @cached_property
+    def plans(self) -> Plans:
+        return precision_plans(self.recipe, self.spec)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return load_chat(self.recipe, self.spec)
+
+    def blueprint(self, plan: PrecisionPlan, **options: Any) -> Blueprint:
+        """Describe a model. Every one starts here, so none runs on kernels that are neither measured nor checked."""
+        device = self.world.device
+        blueprint = Blueprint(self.spec, plan, device, kernels=self.recipe.launch.kernels, **options)
+        if blueprint.backend.needs_start_check:
+            with blaming("launch.kernels"):
+                check_kernels(blueprint.backend, Probes(self.spec, plan, device).of_everything())
+        return blueprint
+
+    def model(
+        self, blueprint: Blueprint, weights: Path | None, kind: type[LanguageModel] = LanguageModel
+    ) -> LanguageModel:
+        """Return this rank's part, with the weights in a folder or with random ones."""
+        model = kind(blueprint, self.world.pg_collection, megatron_settings(self.recipe.megatron).transformer)
+        load_or_initialize(model, weights, self.recipe.seed, self.world)
+        model.initialize_adapters(self.recipe.seed)
+        return model
+
+    def policy(
+        self, weights: Path | None, samplers: Samplers, runner: type[MicroBatchRunner] = MicroBatchRunner
+    ) -> Policy:
+        """Return the one that RL trains."""
+        recipe = self.recipe
+        model = self._trainers_model(weights, value_head=recipe.algorithm.name == "ppo")
+        for weight, module in model.named_weights():
+            for parameter in trained_parameters(module):
+                parameter.requires_grad_(weight.name not in self.plans.frozen)
+        trainer = Trainer(
+            model,
+            runner(self.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
+            recipe.optimizer,
+            megatron_settings(recipe.megatron),
+            value_lr=recipe.algorithm.value.lr,
+        )
+        return Policy(trainer, self.chat, samplers, recipe.rollout.release_memory and not recipe.sampler_ranks)
+
+    def pretraining_policy(self, weights: Path | None) -> Policy:
+        recipe = self.recipe
+        blueprint = self.blueprint(self.plans.pretraining, exact=False, recompute=recipe.trainer.recompute)
+        trainer = Trainer(
+            self.model(blueprint, weights),
+            MicroBatchRunner(self.world, recipe.trainer.micro_batch_tokens, balance_loss=recipe.pretrain.balance_loss),
+            recipe.pretrain.optimizer,
+            megatron_settings(recipe.megatron),
+        )
+        return Policy(trainer, self.chat)
+
+    def learner(self, policy: Policy, start: Path | None) -> Learner:
+        """`start` has the weights that RL began with, which a KL term compares with."""
+        recipe = self.recipe
+        reference = None
+        if recipe.algorithm.kl:  # an adapter's is the policy itself, with the adapter taken off
+            reference = policy.model if recipe.lora.rank else freeze(self._trainers_model(start, value_head=False))
+        return Learner(policy, reference, recipe.algorithm, recipe.rollout, recipe.seed, recipe.steps)
+
+    def sampler(self, plan: PrecisionPlan | None = None) -> Sampler:
+        recipe = self.recipe
+        rollout = recipe.rollout
+        return Sampler(
+            self.blueprint(plan or self.plans.sampler, exact=rollout.exact),
+            self.world.sampler_groups(rollout.expert_parallel),
+            Limits(rollout.max_batch, recipe.longest_sampled_sequence, cache_tokens(recipe)),
+            record_routes=rollout.replay_routing and not rollout.exact,
+            releasable=rollout.release_memory,
+            borrows_weights=recipe.sampler_borrows_weights,
+        )
+
+    def runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
+        recipe = self.recipe
+        data = recipe.data
+        settings = recipe.eval
+        max_tokens = settings.max_tokens or recipe.rollout.max_tokens
+        return EpisodeRunner(
+            sampler,
+            self.chat,
+            Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout),
+            Rules(recipe.rollout.max_tokens, recipe.longest_sequence),
+            evaluation or Rules(max_tokens, recipe.longest_eval_sequence, settings.top_k, settings.top_p),
+            recipe.steps,
+            skip_failures=data.on_error == "skip",
+        )
+
+    def colocated_samplers(
+        self, sampler: Sampler | None = None, evaluation: Rules | None = None, stop: StopSignal | None = None
+    ) -> ColocatedSamplers:
+        """Return a sampler on every rank. Without `stop`, no signal is minded."""
+        runner = self.runner(sampler or self.sampler(), evaluation)
+        balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
+        return ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
+
+    def _trainers_model(self, weights: Path | None, value_head: bool) -> LanguageModel:
+        recipe = self.recipe
+        blueprint = self.blueprint(
+            self.plans.trainer,
+            exact=recipe.rollout.exact,
+            recompute=recipe.trainer.recompute,
+            value_head=value_head,
+            adapters=self.plans.adapters,
+        )
+        if recipe.trainer.spec == "transformer_engine":
+            from nvfp4_rl.integrations.te_model import TELanguageModel  # the package is optional
+
+            return self.model(blueprint, weights, TELanguageModel)
+        return self.model(blueprint, weights)
 
 
 def freeze(model: LanguageModel) -> LanguageModel:
@@ -58,84 +167,28 @@ def freeze(model: LanguageModel) -> LanguageModel:
     return model
 
 
-def build_trainer(
-    recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, passes: type[Passes] = Passes
-) -> Trainer:
-    """RL's."""
-    policy = _trainers_model(recipe, spec, world, weights, value_head=recipe.algorithm.name == "ppo")
-    frozen = precision_plans(recipe, spec).frozen
-    for weight, module in policy.named_weights():
-        for parameter in trained_parameters(module):
-            parameter.requires_grad_(weight.name not in frozen)
-    return Trainer(
-        policy,
-        passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
-        recipe.optimizer,
-        megatron_settings(recipe.megatron),
-        value_lr=recipe.algorithm.value.lr,
-    )
-
-
-def build_reference(recipe: Recipe, trainer: Trainer, weights: Path | None) -> LanguageModel | None:
-    if not recipe.algorithm.kl:
-        return None
-    if recipe.lora.rank:  # the learner takes its adapters off
-        return trainer.model
-    spec = trainer.model.blueprint.spec
-    return freeze(_trainers_model(recipe, spec, trainer.passes.world, weights, value_head=False))
-
-
-def build_learner(recipe: Recipe, trainer: Trainer, reference: LanguageModel | None) -> Learner:
-    return Learner(trainer, reference, recipe.algorithm, recipe.rollout, seed=recipe.seed, steps=recipe.steps)
-
-
-def build_sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, world: World) -> Sampler:
-    rollout = recipe.rollout
-    return Sampler(
-        build_blueprint(recipe, spec, plan, world, exact=rollout.exact),
-        world.team(rollout.expert_parallel),
-        Limits(rollout.max_batch, recipe.longest_sampled_sequence, recipe.cache_tokens),
-        record_routes=rollout.replay_routing and not rollout.exact,
-        releasable=rollout.release_memory,
-        borrows_weights=recipe.sampler_borrows_weights,
-    )
-
-
-def build_runner(recipe: Recipe, sampler: Sampler, chat: Chat, evaluation: Rules | None = None) -> EpisodeRunner:
-    data = recipe.data
-    settings = recipe.eval
-    narrowing = Narrowing(settings.top_k, settings.top_p) if settings.top_k or settings.top_p else None
-    rules = {
-        False: Rules(recipe.rollout.max_tokens, recipe.longest_sequence),
-        True: evaluation
-        or Rules(settings.max_tokens or recipe.rollout.max_tokens, recipe.longest_eval_sequence, narrowing),
-    }
-    workers = Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout)
-    return EpisodeRunner(sampler, chat, workers, rules, recipe.steps, skip_failures=data.on_error == "skip")
-
-
-def build_dealer(recipe: Recipe, chat: Chat, samplers: int) -> Dealer:
-    habits = habits_of(recipe.data, recipe.eval.environment_kwargs)
+def build_load_balancer(recipe: Recipe, chat: Chat, samplers: int) -> LoadBalancer:
+    signatures = signatures_of(recipe.data, recipe.eval.environment_kwargs)
 
     def together(assignment: Assignment) -> int:
         origin = assignment.origin
-        if habits[origin.scoring].batched:
+        if signatures[origin.scoring].batched:
             return assignment.samples
         prompt = with_system_prompt(assignment.problem.prompt, origin.system_prompt)
         tokens = len(chat.opening(prompt, assignment.problem.tools, assignment.problem.template_kwargs))
         return sharing_a_prompt(recipe, assignment.samples, tokens)
 
-    return Dealer(samplers, together)
+    return LoadBalancer(samplers, together)
 
 
 def sharing_a_prompt(recipe: Recipe, samples: int, prompt_tokens: int) -> int:
-    """The cache has room for one longest prompt for each group. Shorter ones fit that many times."""
+    """Return how many samples must share a copy of their prompt: the cache has room for one longest prompt a group."""
     return -(-prompt_tokens * samples // recipe.data.max_prompt_tokens)
 
 
-def build_buffer(recipe: Recipe, task: Task, samplers: Samplers, state: BufferState | None = None) -> GroupBuffer:
+def build_buffer(recipe: Recipe, task: Task, players: Players, state: BufferState | None = None) -> GroupBuffer:
     return GroupBuffer(
-        samplers, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state
+        players, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state
     )
 
 
@@ -145,22 +198,5 @@ def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:
     return Retention(every, last, recipe.checkpoint.keep, seconds_to_save, recipe.checkpoint.keep_best)
 
 
-def _trainers_model(
-    recipe: Recipe, spec: ModelSpec, world: World, weights: Path | None, value_head: bool
-) -> LanguageModel:
-    plans = precision_plans(recipe, spec)
-    blueprint = build_blueprint(
-        recipe,
-        spec,
-        plans.trainer,
-        world,
-        exact=recipe.rollout.exact,
-        recompute=recipe.trainer.recompute,
-        value_head=value_head,
-        adapters=plans.adapters,
-    )
-    if recipe.trainer.spec == "transformer_engine":
-        from nvfp4_rl.integrations.te_model import TELanguageModel  # the package is optional
-
-        return build_model(recipe, blueprint, world, weights, TELanguageModel)
-    return build_model(recipe, blueprint, world, weights)
+def build_evaluation(recipe: Recipe, sets: Sequence[HeldOutSet], temperature: float | None) -> Evaluation:
+    return Evaluation(sets, temperature, recipe.rollout.temperature, recipe.seed, recipe.data.max_failed_share)

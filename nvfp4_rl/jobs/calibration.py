@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 from random import Random
 
-import numpy as np
 from torch import Tensor
 
 from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
@@ -14,16 +13,16 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_buffer
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.jobs.assembly import build_evaluation
 from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import profile_shape
-from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.train.input_profiles import measure_input_profiles
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Samples
 
 CALIBRATION_PROMPTS = 64
 
@@ -41,8 +40,10 @@ def settle_input_profiles(
     if missing := [weight for weight in searched if weight.name not in profiles]:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
-        profiles |= measure_input_profiles(policy, Passes(world, recipe.trainer.micro_batch_tokens), samples, missing)
-        tokens = sum(sample.length for sample in samples)
+        profiles |= measure_input_profiles(
+            policy, MicroBatchRunner(world, recipe.trainer.micro_batch_tokens), samples, missing
+        )
+        tokens = sum(header.length for header in samples.headers)
         logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
     policy.use_input_profiles(profiles)
 
@@ -65,13 +66,13 @@ def _stored_profiles(folder: Path, weights: Collection[Weight]) -> dict[str, Ten
     return {weight.name: stored[weight.name] for weight in found}
 
 
-def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> list[Sample]:
+def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> Samples:
     """Play about that many training problems once each. The samplers are paused afterwards."""
     sets = _some_training_problems(task, prompts, recipe.seed)
-    by_set = build_buffer(recipe, task, samplers).evaluate(sets, recipe.rollout.temperature, step=0)
+    by_set = build_evaluation(recipe, sets, recipe.rollout.temperature).play(samplers.sample, step=0)
     samplers.pause()
-    trajectories = [trajectory for groups in by_set.values() for group in groups for trajectory in group.trajectories]
-    return [Sample(np.array(each.tokens), np.array(each.sampled), held=each.held) for each in trajectories]
+    groups = [group for groups in by_set.values() for group in groups]
+    return Samples.of_segments((group, each) for group in groups for each in group.trajectories).bare()
 
 
 def _some_training_problems(task: Task, count: int, seed: int) -> list[HeldOutSet]:

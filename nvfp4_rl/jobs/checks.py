@@ -11,11 +11,11 @@ from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, local_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.problems import check_columns
-from nvfp4_rl.data.sets import habits_of, local_sets
+from nvfp4_rl.data.sets import local_sets, signatures_of
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.planning import expert_ranks, model_spec, precision_plans
+from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, model_spec, precision_plans
 from nvfp4_rl.jobs.resuming import resumable
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
 
 def checked_spec(recipe: Recipe) -> ModelSpec:
     check_settings(recipe)
-    habits_of(recipe.data, recipe.eval.environment_kwargs)
+    signatures_of(recipe.data, recipe.eval.environment_kwargs)
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 
@@ -131,15 +131,15 @@ def _check_layout(recipe: Recipe) -> None:
             f"{expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
             f"{recipe.trainer_ranks}.",
         )
-    _check_teams(recipe)
+    _check_sampler_groups(recipe)
     if recipe.rollout.prompts_in_flight < recipe.rollout.prompts:
         raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
-    if recipe.cache_tokens < (longest := recipe.longest_sampled_sequence):
+    if cache_tokens(recipe) < (longest := recipe.longest_sampled_sequence):
         whose = " of an evaluation" if longest > recipe.longest_sequence else ""
         raise recipe.error("rollout.cache_tokens", f"must hold the longest sequence{whose}, {longest} tokens.")
 
 
-def _check_teams(recipe: Recipe) -> None:
+def _check_sampler_groups(recipe: Recipe) -> None:
     rollout = recipe.rollout
     if recipe.samplers % rollout.expert_parallel:
         raise recipe.error(

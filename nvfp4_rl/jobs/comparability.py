@@ -7,7 +7,7 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.problems import digest
-from nvfp4_rl.data.sets import survey_of
+from nvfp4_rl.data.sets import inspection_of
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.jobs.resuming import changes, has_changed
 
@@ -22,7 +22,7 @@ def changeable_inputs(recipe: Recipe, task: Task, chat: Chat) -> dict[str, str]:
     """Return the fingerprints of the inputs that may change during a run, by what a notice calls them."""
     inputs = {f"{name} held-out problems".strip(): now for name, now in task.fingerprints.held_out.items()}
     inputs["end tokens"] = str(sorted(chat.stop_tokens))
-    inputs["files of the rewards"] = survey_of(recipe.data, recipe.eval.environment_kwargs).code
+    inputs["files of the rewards"] = inspection_of(recipe.data, recipe.eval.environment_kwargs).code
     return inputs
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.data.sets import Origin, local_sets, read_source, scorings_of
-from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.data.sets import SetSpec, local_sets, read_source, scorings_of
+from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Problem, Reply, Tools
 from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Failure, Resume, Score
@@ -44,7 +44,7 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
                 _report(recipe, origin, _play(workers, chat, number, origin, problem))
 
 
-def _play(workers: Workers, chat: Chat, number: int, origin: Origin, problem: Problem) -> Answer:
+def _play(workers: Workers, chat: Chat, number: int, origin: SetSpec, problem: Problem) -> Answer:
     """Pass each turn through the chat template, as a sampler would. Return the last answer of the user's code."""
 
     def answer_to(call: Call) -> Answer:
@@ -57,7 +57,7 @@ def _play(workers: Workers, chat: Chat, number: int, origin: Origin, problem: Pr
     if not origin.scoring.environment:
         prompt = chat.opening(with_system_prompt(problem.prompt, origin.system_prompt), problem.tools)
         response = Response(_REPLY, _REPLY, tokens, prompt=chat.tokenizer.decode(prompt), prompt_tokens=prompt)
-        return answer_to(Score(origin.scoring, problem, [response] * 2, Occasion(origin.name, 0, 1)))
+        return answer_to(Score(origin.scoring, problem, [response] * 2, RewardContext(origin.name, 0, 1)))
     tools: dict[str, Tools] = {}
     answer = answer_to(Begin(number, origin.scoring, problem, seed=""))
     for _ in range(_MOST_TURNS):
@@ -72,7 +72,7 @@ def _play(workers: Workers, chat: Chat, number: int, origin: Origin, problem: Pr
     return answer
 
 
-def _report(recipe: Recipe, origin: Origin, answer: Answer) -> None:
+def _report(recipe: Recipe, origin: SetSpec, answer: Answer) -> None:
     subject = f"{', '.join(origin.scoring.functions)} on the reply '{_REPLY}'"
     if isinstance(answer, Failure):
         # A login node may not reach a judge or a sandbox that the job's nodes do.

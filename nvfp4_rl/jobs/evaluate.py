@@ -14,28 +14,19 @@ from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.task import Beginning, Task, load_task
-from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
-from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.data.task import DataState, Task, load_task
+from nvfp4_rl.distributed.stopping import raising_failures
+from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import (
-    build_blueprint,
-    build_buffer,
-    build_dealer,
-    build_model,
-    build_runner,
-    build_sampler,
-    freeze,
-)
+from nvfp4_rl.jobs.assembly import Assembly, build_evaluation, freeze
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.checks import no_weights
 from nvfp4_rl.jobs.comparability import check_held_out, count_trained
-from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_chat, model_folder
-from nvfp4_rl.jobs.planning import Plans, precision_plans, recipe_of
+from nvfp4_rl.jobs.inputs import base_folder, checked_base, model_folder
+from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import changes, check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
-from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses
 from nvfp4_rl.rollout.weight_updates import load_weights
@@ -47,7 +38,8 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         weights = weights_to_measure(recipe, spec, saved)
-        chat = load_chat(recipe, spec)
+        job = Assembly(recipe, spec, world)
+        chat = job.chat
         run = saved or _run_on_this_data(recipe, weights)
         task = task_to_measure(recipe, chat, run)
         if saved:
@@ -55,22 +47,19 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         if run:
             check_held_out(run, recipe, task)
         trained = count_trained(run, recipe, task) if run and recipe.data.eval_path else 0
-        plans = precision_plans(recipe, spec)
-        sampler = build_sampler(recipe, spec, plans.sampler, world)
-        runner = build_runner(recipe, sampler, chat)
-        samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
+        samplers = job.colocated_samplers()
         with raising_failures(), closing(samplers):
             if spec.quantized_as:
                 verify_weights(weights, world)
-                with sampler.updating(version=0) as model:
+                with samplers.sampler.updating(version=0) as model:
                     load_weights(model, read_nvfp4_export(weights, model))
             else:
-                policy = _policy(recipe, spec, plans, world, saved, weights)
+                policy = _model(job, saved, weights)
                 settle_input_profiles(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
                 samplers.update(policy, version=0)
                 del policy  # the sampler has all that it needs
-            buffer = build_buffer(recipe, task, samplers)
-            by_set = buffer.evaluate(task.held_out, recipe.eval.temperature, saved.step if saved else 0)
+            evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
+            by_set = evaluation.play(samplers.sample, saved.step if saved else 0)
         check_names_a_figure(recipe.eval.correct, by_set)
         result = {"weights": str(weights)} | eval_metrics(by_set, recipe.eval.correct)
         if trained:
@@ -83,15 +72,14 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         return result
 
 
-def _policy(
-    recipe: Recipe, spec: ModelSpec, plans: Plans, world: World, saved: Saved | None, weights: Path
-) -> LanguageModel:
-    blueprint = build_blueprint(recipe, spec, plans.sampler, world, exact=recipe.rollout.exact, adapters=plans.adapters)
+def _model(job: Assembly, saved: Saved | None, weights: Path) -> LanguageModel:
+    recipe, plans, world = job.recipe, job.plans, job.world
+    blueprint = job.blueprint(plans.sampler, exact=recipe.rollout.exact, adapters=plans.adapters)
     if not (saved and plans.adapters):
-        return freeze(build_model(recipe, blueprint, world, weights))
+        return freeze(job.model(blueprint, weights))
     if (base := base_folder(recipe, saved)) and not base.is_dir():
         raise recipe.error("output_dir", f"the adapter's base was in {base}, which is gone.")
-    policy = build_model(recipe, blueprint, world, base)
+    policy = job.model(blueprint, base)
     checked_base(policy, world, saved)
     load_adapters(policy, weights, world)
     return freeze(policy)
@@ -108,7 +96,7 @@ def _run_on_this_data(recipe: Recipe, weights: Path) -> Saved | None:
 
 def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     """With `data.eval_path`, only its sets are measured, even if the run holds out others."""
-    beginning = Beginning(**saved.state["beginning"]) if saved else Beginning(holds_out=False)
+    beginning = DataState(**saved.state["beginning"]) if saved else DataState(holds_out=False)
     beginning = replace(beginning, holds_out=beginning.holds_out or recipe.data.eval_path is None)
     return load_task(recipe.data, recipe.eval, chat, beginning, trains=False)
 

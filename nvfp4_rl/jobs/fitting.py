@@ -7,7 +7,7 @@ from typing import Any
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.memory import estimate_memory
-from nvfp4_rl.jobs.planning import expert_ranks
+from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -50,8 +50,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     everywhere = gcd(spec.ffn.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
     if everywhere > max(in_a_node, expert_ranks(recipe, spec)):
         yield {"parallel.expert": everywhere}
-    for team in _larger_teams(recipe, spec):
-        yield {"rollout.expert_parallel": team}
+    for size in _larger_sampler_groups(recipe, spec):
+        yield {"rollout.expert_parallel": size}
     stages = {"optimizer.offload": recipe.optimizer}
     if recipe.pretrain.steps:
         stages["pretrain.optimizer.offload"] = recipe.pretrain.optimizer
@@ -60,13 +60,13 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         offload["launch.env.OMP_NUM_THREADS"] = _OFFLOAD_THREADS
     if offload:
         yield offload
-    tokens = recipe.cache_tokens
+    tokens = cache_tokens(recipe)
     while tokens > recipe.longest_sampled_sequence:
         tokens = max(tokens * 3 // 4, recipe.longest_sampled_sequence)
         yield {"rollout.cache_tokens": tokens}
 
 
-def _larger_teams(recipe: Recipe, spec: ModelSpec) -> list[int]:
+def _larger_sampler_groups(recipe: Recipe, spec: ModelSpec) -> list[int]:
     if recipe.scales_activations_by_tensor:
         return []
     most = gcd(spec.ffn.experts, recipe.samplers)

@@ -15,7 +15,7 @@ from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data import hub
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.data.task import Beginning, Task, load_task
+from nvfp4_rl.data.task import DataState, Task, load_task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import SettingError, blaming
 from nvfp4_rl.families.json_files import check_tokenizer_files, end_tokens, read_object
@@ -70,7 +70,7 @@ def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Non
 
 def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     beginning = saved.state.get("beginning") if saved else None
-    return load_task(recipe.data, recipe.eval, chat, Beginning(**beginning) if beginning else None)
+    return load_task(recipe.data, recipe.eval, chat, DataState(**beginning) if beginning else None)
 
 
 def fingerprints(task: Task, chat: Chat) -> dict[str, str]:

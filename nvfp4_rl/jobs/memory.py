@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from nvfp4_rl.backends.gpu.limits import LATENT_SCORE_BYTES
 from nvfp4_rl.config.fields import GIB
-from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
-from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
-from nvfp4_rl.families.weights import EMBEDDING, Weight, stage_of_each_layer
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weight import EMBEDDING, Weight
+from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
-from nvfp4_rl.jobs.planning import Plans, expert_ranks, precision_plans
+from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 
 _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
@@ -133,39 +134,26 @@ def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:
 
 
 def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool) -> dict[str, float]:
-    team = recipe.rollout.expert_parallel
-    sizes = {c: _local_size(c.weight, c.weight.shape, team) * _gemm_bytes(c, on_gpu) for c in plan.choices.values()}
-    # A packed weight is copied into the GEMM's layout, and a team's share is staged for sending.
-    arriving = max(size * (1 if choice.format == "bf16" and team == 1 else 2) for choice, size in sizes.items())
+    ep_size = recipe.rollout.expert_parallel
+    sizes = {c: _local_size(c.weight, c.weight.shape, ep_size) * _gemm_bytes(c, on_gpu) for c in plan.choices.values()}
+    # A packed weight is copied into the GEMM's layout, and another rank's share is staged for sending.
+    arriving = max(size * (1 if choice.format == "bf16" and ep_size == 1 else 2) for choice, size in sizes.items())
     # More than a pass holds if sequences are long. Without that margin the total falls below a measured peak.
-    tokens = min(max(PREFILL_TOKENS, recipe.longest_sampled_sequence), recipe.cache_tokens)
+    tokens = min(max(PREFILL_TOKENS, recipe.longest_sampled_sequence), cache_tokens(recipe))
     ffns = {layer.ffn for layer in spec.layers}
-    # In a team, rows are also copied for sending, on arrival, and for their return.
-    widest = max(ffn.top_k * ((1 if team == 1 else 3) * spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
-    prefill = max(tokens * 2 * (4 * spec.hidden_size + widest), _absorbed_bytes(spec, tokens))
-    exchanged_rows = 0 if team == 1 else team * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
+    # With expert parallelism, rows are also copied for sending, on arrival, and for their return.
+    widest = max(ffn.top_k * ((1 if ep_size == 1 else 3) * spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
+    prefill = max(tokens * 2 * (4 * spec.hidden_size + widest), _scratch_bytes(spec, tokens))
+    exchanged_rows = 0 if ep_size == 1 else ep_size * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
     return {
         "weights": 0 if recipe.sampler_borrows_weights else sum(sizes.values()),
-        "cache": recipe.cache_tokens * len(spec.layers) * math.prod(spec.attention.cached) * 2,
+        "cache": cache_tokens(recipe) * sum(state.token_bytes for state in spec.states),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
     }
 
 
-def _absorbed_bytes(spec: ModelSpec, tokens: int) -> float:
-    """What latent attention holds for a moment: each head's query and output at the latent's width, and scores."""
-    attention = spec.attention
-    if isinstance(attention, GroupedAttention):
-        return 0
-    each_head = 2 * attention.kv_rank + attention.plain_size + 3 * attention.rotary_size + attention.value_size
-    return tokens * 2 * attention.heads * each_head + min(4 * attention.heads * tokens**2, LATENT_SCORE_BYTES)
-
-
-def _saved_by_attention(attention: GroupedAttention | LatentAttention) -> int:
-    """Return the values that the backward needs of each token."""
-    if isinstance(attention, GroupedAttention):
-        return (3 * attention.heads + 4 * attention.kv_heads) * attention.head_size
-    each_head = 3 * attention.plain_size + 3 * attention.rotary_size + 2 * attention.value_size
-    return attention.heads * each_head + 2 * (attention.kv_rank + (attention.query_rank or 0))
+def _scratch_bytes(spec: ModelSpec, tokens: int) -> float:
+    return max(mixer.scratch_bytes(tokens) for mixer in spec.mixers)
 
 
 def _largest_stage(recipe: Recipe, spec: ModelSpec, training: _Training, on_gpu: bool) -> dict[str, float]:
@@ -184,7 +172,7 @@ def _on_stage(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, stage: int) 
 
 def _local_size(weight: Weight, shape: tuple[int, ...], sharing_experts: int) -> float:
     """Return one rank's share of the weight, or of a factor of its adapter."""
-    is_split = weight.kind == "routed" and shape[0] > 1
+    is_split = weight.is_routed and shape[0] > 1
     return math.prod(shape) / (sharing_experts if is_split else 1)
 
 
@@ -229,11 +217,11 @@ def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
     tokens = min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
     hidden = spec.hidden_size
     ffn = spec.ffn
-    attention = _saved_by_attention(spec.attention)
+    attention = max(mixer.saved_values for mixer in spec.mixers)
     shared = 2.5 * spec.moe.shared.size + hidden if spec.moe and spec.moe.shared else 0
     layer = 2 * (3.3 * hidden + attention + ffn.top_k * (2.5 * ffn.expert_size + hidden) + shared)
     kept = layers * 2 * hidden + layer if recipe.trainer.recompute else layers * layer
     gate_up = 2 * ffn.experts // expert_ranks(recipe, spec) * 2 * ffn.expert_size * hidden
     backward = gate_up + tokens * 2 * ffn.top_k * (2 * hidden + ffn.expert_size)
     logits = 6 * min(tokens * spec.vocabulary, 1 << 27) + 2 * spec.vocabulary * hidden
-    return tokens * kept + max(backward, logits, _absorbed_bytes(spec, tokens))
+    return tokens * kept + max(backward, logits, _scratch_bytes(spec, tokens))

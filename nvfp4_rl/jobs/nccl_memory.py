@@ -28,19 +28,19 @@ def nccl_bytes(recipe: Recipe, expert_ranks: int) -> float:
     """Return those of the rank that needs most."""
     if recipe.launch.world_size == 1:
         return 0
-    team = recipe.rollout.expert_parallel
+    sampler_ep = recipe.rollout.expert_parallel
     pipeline = recipe.parallel.pipeline
     if recipe.sampler_ranks:
         bridge = Group(tuple(range(recipe.sampler_ranks + 1)))
         trainer = groups_of(recipe.trainer_ranks, expert_ranks, pipeline)
-        roles = [[*trainer, bridge], [*groups_of(team, team), bridge]]
+        roles = [[*trainer, bridge], [*groups_of(sampler_ep, sampler_ep), bridge]]
     else:
-        roles = [groups_of(recipe.trainer_ranks, expert_ranks, pipeline, team)]
+        roles = [groups_of(recipe.trainer_ranks, expert_ranks, pipeline, sampler_ep)]
     return max(sum(_group_bytes(group, recipe) for group in groups) for groups in roles)
 
 
-def groups_of(size: int, experts: int, pipeline: int = 1, team: int = 1) -> list[Group]:
-    """Return the groups that `start_world` and `World.team` make."""
+def groups_of(size: int, experts: int, pipeline: int = 1, sampler_ep: int = 1) -> list[Group]:
+    """Return the groups that `start_world` and `World.sampler_groups` make."""
     stage = size // pipeline
     stages = tuple(range(0, size, stage))
     exchanging = {tuple(range(count)) for count in (size, experts)}
@@ -55,8 +55,8 @@ def groups_of(size: int, experts: int, pipeline: int = 1, team: int = 1) -> list
     groups = [Group(ranks, ranks[1:]) for ranks in exchanging] + [Group(ranks) for ranks in reducing - exchanging]
     if pipeline > 1:
         groups.append(Group(stages, stages[1:3]))  # a stage has at most two neighbours
-    if team not in (1, experts, size):
-        groups.append(Group(tuple(range(team)), tuple(range(1, team))))
+    if sampler_ep not in (1, experts, size):
+        groups.append(Group(tuple(range(sampler_ep)), tuple(range(1, sampler_ep))))
     return groups
 
 

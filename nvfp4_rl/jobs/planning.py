@@ -12,6 +12,7 @@ from nvfp4_rl.config.migrations import DEFAULTS_OF_VERSION_2, FORMAT_VERSION, IM
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan, frozen_weights, resolve
 
@@ -100,3 +101,19 @@ def _settled_config_keys(recipe: Recipe) -> dict[str, Any]:
         saved = Saved.that_holds(Path(recipe.model.path)) if recipe.model.path else None
     config = saved.model_config() if saved else {}
     return {key: config[key] for key in IMPLIED_CONFIG_KEYS if key in config}
+
+
+def cache_tokens(recipe: Recipe) -> int:
+    """Return the size of each sampler's cache. By default it holds all of that sampler's sequences at full length."""
+    rollout = recipe.rollout
+    if rollout.cache_tokens:
+        return rollout.cache_tokens
+    sequences = min(recipe.prompts_per_sampler * rollout.samples, rollout.max_batch)
+    # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
+    has_turns = any(source.environment for source in recipe.data.training_sets().values())
+    shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)
+    if shares_prompts and recipe.prompts_per_sampler * rollout.samples <= rollout.max_batch:
+        batch = recipe.prompts_per_sampler * recipe.data.max_prompt_tokens + sequences * (rollout.max_tokens + 2 * PAGE)
+    else:
+        batch = sequences * (recipe.longest_sequence + PAGE)
+    return max(batch, recipe.longest_sampled_sequence)

@@ -12,27 +12,16 @@ from nvfp4_rl.checkpoint.fingerprints import dense_probe, fingerprint
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.migrations import REFERENCE_PROBE
 from nvfp4_rl.config.recipe import Parallel, Recipe
-from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.stopping import Stopped, StopSignal
 from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import (
-    build_buffer,
-    build_dealer,
-    build_learner,
-    build_reference,
-    build_runner,
-    build_sampler,
-    build_trainer,
-    retention,
-)
+from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer, retention
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
-from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, load_chat, model_folder, task_of
-from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, model_folder, task_of
 from nvfp4_rl.jobs.pretrain import pretrained
 from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
 from nvfp4_rl.jobs.resuming import announce_changes, has_changed, resumable, same_layout
@@ -40,7 +29,7 @@ from nvfp4_rl.jobs.self_check import self_check
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import RunLog
 from nvfp4_rl.rollout.overlap import RemoteSamplers, serve
-from nvfp4_rl.rollout.placement import ColocatedSamplers, Samplers
+from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.loop import Loop
@@ -63,52 +52,40 @@ def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
     with explaining_full_memory():
         if ranks.rank >= trainers:
             size = recipe.rollout.expert_parallel
-            team, member = divmod(ranks.rank - trainers, size)
-            _be_a_sampler(recipe, spec, device_type, ranks.part(f"team {team}", member, size), bridge_ranks)
+            group, member = divmod(ranks.rank - trainers, size)
+            _be_a_sampler(recipe, spec, device_type, ranks.part(f"samplers {group}", member, size), bridge_ranks)
             return True
         with (
             hold_folder(recipe) if ranks.rank == 0 else nullcontext(),
             start_world(ranks.part("trainer", ranks.rank, trainers), recipe.parallel, device_type) as world,
         ):
-            return _be_a_trainer(recipe, spec, world, bridge_ranks, stop)
+            return _be_a_trainer(Assembly(recipe, spec, world), bridge_ranks, stop)
 
 
 def _be_a_sampler(
-    recipe: Recipe, spec: ModelSpec, device_type: str, team: Rendezvous, bridge_ranks: Rendezvous
+    recipe: Recipe, spec: ModelSpec, device_type: str, group: Rendezvous, bridge_ranks: Rendezvous
 ) -> None:
-    with start_world(team, Parallel(expert=team.size), device_type) as world:
-        sampler = build_sampler(recipe, spec, precision_plans(recipe, spec).sampler, world)
-        serve(build_runner(recipe, sampler, load_chat(recipe, spec)), Bridge(bridge_ranks, world.device))
+    with start_world(group, Parallel(expert=group.size), device_type) as world:
+        job = Assembly(recipe, spec, world)
+        serve(job.runner(job.sampler()), Bridge(bridge_ranks, world.device))
 
 
-def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:
-    chat = load_chat(recipe, spec)
-    plans = precision_plans(recipe, spec)
-    dealer = build_dealer(recipe, chat, recipe.sampler_ranks or world.size)
-    samplers: Samplers
-    if recipe.sampler_ranks:
-        bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
-        samplers = RemoteSamplers(
-            world, bridge, dealer, plans.sampler, plans.frozen, recipe.rollout.expert_parallel, stop
-        )
-    else:
-        runner = build_runner(recipe, build_sampler(recipe, spec, plans.sampler, world), chat)
-        samplers = ColocatedSamplers(world, runner, dealer, plans.frozen, stop)
+def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:
+    recipe = job.recipe
+    samplers = _remote_samplers(job, bridge_ranks, stop) if recipe.sampler_ranks else job.colocated_samplers(stop=stop)
     try:
         saved = resumable(recipe)
-        task = task_of(recipe, chat, saved)
+        task = task_of(recipe, job.chat, saved)
         if saved:
-            check_unchanged(saved, recipe, spec, task, chat)
+            check_unchanged(saved, recipe, job.spec, task, job.chat)
         samplers.pause()
         start = None
         if not saved or recipe.keeps_reading_its_start:
-            start = pretrained(recipe, spec, chat, world, stop) if recipe.pretrain.steps else model_folder(recipe)
+            start = pretrained(job, stop) if recipe.pretrain.steps else model_folder(recipe)
             gc.collect()  # the pretraining stage's model and optimizer
-        trainer = build_trainer(recipe, spec, world, saved.weights if saved and not plans.adapters else start)
-        _describe(recipe, trainer, task, plans.frozen)
-        # The reference is always read from where RL began, never from the checkpoint.
-        learner = build_learner(recipe, trainer, build_reference(recipe, trainer, start))
-        _reinforce(recipe, learner, samplers, task, chat, saved)
+        policy = job.policy(saved.weights if saved and not job.plans.adapters else start, samplers)
+        _describe(recipe, policy.trainer, task, job.plans.frozen)
+        _reinforce(job, job.learner(policy, start), samplers, task, saved)
     except Stopped as stopped:
         logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
         if stopped.failure:
@@ -119,55 +96,66 @@ def _be_a_trainer(recipe: Recipe, spec: ModelSpec, world: World, bridge_ranks: R
     return True
 
 
-def _reinforce(
-    recipe: Recipe, learner: Learner, samplers: Samplers, task: Task, chat: Chat, saved: Saved | None
-) -> None:
-    trainer = learner.trainer
-    world = trainer.passes.world
-    folder = Path(recipe.output_dir)
-    inputs = fingerprints(task, chat) | changeable_inputs(recipe, task, chat) | own_rows(task)
-    is_measured_as_before = saved and not announce_new_conditions(saved, recipe, task, chat)
-    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.beginning)}
-    if recipe.lora.rank:
-        header["base"] = checked_base(trainer.model, world, saved)
-    elif learner.reference:
-        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, world, saved)
-    if recipe.self_check:  # it is never resumed
-        checkpoints = Checkpoints(folder / "self_check_checkpoints", trainer, chat, retention(recipe, every=0), header)
-    else:
-        when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)
-        checkpoints = Checkpoints(folder / "checkpoints", trainer, chat, when, header)
-    if saved:
-        checkpoints.restore(saved, with_optimizer=same_layout(saved, recipe))
-        announce_changes(saved, recipe)
-    if world.rank == 0:
-        record_settings(recipe, trainer.model.blueprint.spec)
-    learner.pause()
-    settle_input_profiles(recipe, trainer.model, world, samplers, task, saved)
-    if learner.reference and learner.reference is not trainer.model:
-        learner.reference.use_input_profiles(trainer.model.input_profiles)
+def _remote_samplers(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal) -> RemoteSamplers:
+    recipe, world, plans = job.recipe, job.world, job.plans
+    balancer = build_load_balancer(recipe, job.chat, recipe.sampler_ranks)
+    bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
+    return RemoteSamplers(world, bridge, balancer, plans.sampler, plans.frozen, recipe.rollout.expert_parallel, stop)
 
-    buffer = build_buffer(recipe, task, samplers, saved.state["rollouts"] if saved else None)
+
+def _reinforce(job: Assembly, learner: Learner, samplers: Samplers, task: Task, saved: Saved | None) -> None:
+    recipe = job.recipe
+    policy = learner.policy
+    writer = job.world.rank == 0
+    checkpoints = _checkpoints(job, learner, task, saved)
+    is_measured_as_before = saved and not announce_new_conditions(saved, recipe, task, job.chat)
+    if writer:
+        record_settings(recipe, job.spec)
+    policy.release_gradients()
+    settle_input_profiles(recipe, policy.model, job.world, samplers, task, saved)
+    if learner.reference and learner.reference is not policy.model:
+        learner.reference.use_input_profiles(policy.model.input_profiles)
+
+    buffer = build_buffer(recipe, task, policy, saved.state["rollouts"] if saved else None)
+    evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
     with (
-        self_check(recipe, trainer, samplers, checkpoints) if recipe.self_check else nullcontext(),
-        track_metrics(recipe, "rl", checkpoints.step, world.rank == 0) as track,
+        self_check(recipe, policy.trainer, samplers, checkpoints) if recipe.self_check else nullcontext(),
+        track_metrics(recipe, "rl", checkpoints.step, writer) as track,
         checkpoints.saving_on_stop(),
     ):
-        exact = recipe.rollout.exact
-        log = RunLog(
-            folder, checkpoints.step, recipe.steps, world.rank == 0, track, exact, conditions(recipe, task, chat)
-        )
+        folder, exact, now = Path(recipe.output_dir), recipe.rollout.exact, conditions(recipe, task, job.chat)
+        log = RunLog(folder, checkpoints.step, recipe.steps, writer, track, exact, now)
         if is_measured_as_before:
             log.adopt_evaluations()
         kl_every = recipe.logging.quantization_kl_every
         dist.barrier()
-        Loop(recipe.steps, buffer, learner, checkpoints, log, chat, task.held_out, recipe.eval, kl_every).run()
+        Loop(recipe.steps, policy, buffer, learner, checkpoints, log, evaluation, recipe.eval, kl_every).run()
     log.conclude()
     figure = recipe.checkpoint.keep_best
     if checkpoints.best.step:
         logger.info(f"The best checkpoint by {figure} is {checkpoints.folder(checkpoints.best.step)}")
     elif checkpoints.best.step == 0:
         logger.info(f"No step has a higher {figure} than the model before RL.")
+
+
+def _checkpoints(job: Assembly, learner: Learner, task: Task, saved: Saved | None) -> Checkpoints:
+    """Return the run's, with the policy restored from `saved`. Refuse a base or a reference that has changed."""
+    recipe = job.recipe
+    policy = learner.policy
+    inputs = fingerprints(task, job.chat) | changeable_inputs(recipe, task, job.chat) | own_rows(task)
+    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.beginning)}
+    if recipe.lora.rank:
+        header["base"] = checked_base(policy.model, job.world, saved)
+    elif learner.reference:
+        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, job.world, saved)
+    if recipe.self_check:  # it is never resumed
+        return Checkpoints(Path(recipe.output_dir, "self_check_checkpoints"), policy, retention(recipe, 0), header)
+    when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)
+    checkpoints = Checkpoints(Path(recipe.output_dir, "checkpoints"), policy, when, header)
+    if saved:
+        checkpoints.restore(saved, with_optimizer=same_layout(saved, recipe))
+        announce_changes(saved, recipe)
+    return checkpoints
 
 
 def _checked_fingerprint(reference: LanguageModel, world: World, saved: Saved | None) -> str:
@@ -191,7 +179,7 @@ def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[st
         trained = f"{sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total:.0%}"
     formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
     logger.info(f"Model: {total:,} parameters, {formats}; {trained} trained with {trainer.optimizer_name}")
-    ranks = f"{recipe.launch.world_size} x {trainer.passes.world.device.type}"
+    ranks = f"{recipe.launch.world_size} x {trainer.world.device.type}"
     logger.info(f"{recipe.algorithm.name.upper()} on {task.summary}; {ranks}")
     is_greedy = not recipe.eval.temperature and all(each.samples == 1 for each in task.held_out)
     if (recipe.eval.top_k or recipe.eval.top_p) and is_greedy:

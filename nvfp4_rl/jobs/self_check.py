@@ -26,12 +26,13 @@ from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.precision.plan import frozen_weights
 from nvfp4_rl.quant import formats
 from nvfp4_rl.report.run_log import read_records
-from nvfp4_rl.rollout.placement import ColocatedSamplers, Samplers
+from nvfp4_rl.rollout.samplers import ColocatedSamplers, Samplers
 from nvfp4_rl.rollout.weight_updates import gather_weights
 from nvfp4_rl.train.checkpoints import Checkpoints
-from nvfp4_rl.train.packing import MicroBatch, Sample
-from nvfp4_rl.train.passes import Scores, Statistics
+from nvfp4_rl.train.micro_batches import Scores, Statistics
+from nvfp4_rl.train.packing import MicroBatch
 from nvfp4_rl.train.phases import memory_in_use
+from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer
 
 _TOLERANCE = 0.03  # of a parameter's gradient norm: several BF16 roundings
@@ -44,7 +45,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def self_check(recipe: Recipe, trainer: Trainer, samplers: Samplers, checkpoints: Checkpoints) -> Iterator[None]:
     """The run goes inside."""
-    world = trainer.passes.world
+    world = trainer.world
     time_all_to_all(world)
     check_gradients(trainer)
     at_start = fingerprint_of_each(trainer.model, world)
@@ -99,9 +100,10 @@ def report_nccl_memory(world: World, allowance: dict[str, float]) -> None:
 def check_gradients(trainer: Trainer) -> None:
     """Compare the layout's reduced gradients with plain autograd on a whole replica, which must fit on one rank."""
     model = trainer.model
-    world = trainer.passes.world
+    world = trainer.world
     samples = _random_samples(trainer)
-    trainer.accumulate(samples, _likelihood)
+    trainer.forward_backward(samples, _likelihood, is_last=True)
+    trainer.drop_gradient()  # it stays in the buffers, and enters no update
 
     replica = LanguageModel(model.blueprint, world.alone)
     whole = {weight.name: module.weight for weight, module in replica.named_weights()}
@@ -111,15 +113,13 @@ def check_gradients(trainer: Trainer) -> None:
     replica.use_input_profiles(model.input_profiles)
     hidden = replica(pack([sample.tokens[:-1] for sample in samples], world.device))[:, 0]
     targets = to_device(np.concatenate([sample.tokens[1:] for sample in samples]), world.device)
-    replica.logprobs(hidden, targets, trainer.passes.temperature)[0].sum().backward()
+    replica.logprobs(hidden, targets, trainer.runner.temperature)[0].sum().backward()
 
     squares = torch.zeros(len(whole), 2, device=world.device)
     experts = model.local_experts()
     for weight, parameter, span in trainer.gradient_shards():
         expected = (
-            whole[weight.name].grad[experts.start : experts.stop]
-            if weight.kind == "routed"
-            else whole[weight.name].grad
+            whole[weight.name].grad[experts.start : experts.stop] if weight.is_routed else whole[weight.name].grad
         )
         actual = parameter.main_grad.flatten()[span]
         expected = expected.flatten()[span].float()
@@ -148,7 +148,7 @@ def check_weights(model: LanguageModel, world: World, at_start: dict[str, str], 
     weights = [choice.weight for name, choice in model.blueprint.plan.choices.items() if name not in frozen]
     matrices = [weight for weight in weights if len(weight.shape) > 1] or weights  # a norm may round back to 1
     unchanged = [weight.label for weight in matrices if now[weight.name] == at_start[weight.name]]
-    experts = sum(weight.kind != "other" for weight in matrices)
+    experts = sum(weight.is_stacked for weight in matrices)
     if unchanged:
         _report(False, f"{len(unchanged)} of {len(matrices)} trained weights stayed the same, such as {unchanged[0]}")
     stale = world.gather([weight.label for weight, module in model.named_weights() if _is_stale(module)])
@@ -159,7 +159,7 @@ def check_weights(model: LanguageModel, world: World, at_start: dict[str, str], 
 
 def check_release(trainer: Trainer, samplers: ColocatedSamplers) -> None:
     """The memory must really be freed. The gap has shown that it is right when it returns."""
-    world = trainer.passes.world
+    world = trainer.world
     if world.device.type == "cpu":
         return
     trainer.restore_gradients()
@@ -177,7 +177,7 @@ def check_release(trainer: Trainer, samplers: ColocatedSamplers) -> None:
 
 def check_checkpoint(trainer: Trainer, checkpoints: Checkpoints) -> None:
     """Save, change everything by a further update, and resume."""
-    world = trainer.passes.world
+    world = trainer.world
 
     def state() -> tuple[str, list[str]]:
         return fingerprint(trainer.model, world), world.gather(list(map(digest, trainer.optimizer_tensors())))
@@ -215,7 +215,7 @@ def _fall(in_use: Callable[[], int], release: Callable[[], None]) -> int:
 def _random_samples(trainer: Trainer) -> list[Sample]:
     rng = np.random.default_rng(0)
     vocabulary = trainer.model.blueprint.spec.vocabulary
-    lengths = rng.integers(2, 200, size=3 * trainer.passes.world.size)
+    lengths = rng.integers(2, 200, size=3 * trainer.world.size)
     return [Sample(rng.integers(vocabulary, size=length), np.arange(1, length)) for length in lengths]
 
 

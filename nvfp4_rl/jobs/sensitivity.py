@@ -6,24 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.saved import Saved, latest
-from nvfp4_rl.config.recipe import PAGE_TOKENS, Recipe
-from nvfp4_rl.distributed.stopping import StopSignal, raising_failures
-from nvfp4_rl.distributed.world import Rendezvous, World, start_world
-from nvfp4_rl.engine.sampler import Limits, Sampler
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.distributed.stopping import raising_failures
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.jobs.assembly import build_blueprint, build_dealer, build_model, build_runner, freeze
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.jobs.assembly import Assembly, freeze
 from nvfp4_rl.jobs.calibration import own_responses, settle_input_profiles
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
-from nvfp4_rl.jobs.inputs import load_chat
+from nvfp4_rl.jobs.planning import cache_tokens
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
 from nvfp4_rl.precision.plan import resolve
-from nvfp4_rl.rollout.placement import ColocatedSamplers
 from nvfp4_rl.rollout.runner import Rules
 from nvfp4_rl.train.divergence import Divergence, Estimate
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Samples
 from nvfp4_rl.train.sensitivity import Harms, estimate_harms
 
 logger = logging.getLogger(__name__)
@@ -66,29 +67,27 @@ def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, quest
     plan = resolve(recipe.precision.model_copy(update={"overrides": []}), spec)
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
-        blueprint = build_blueprint(recipe, spec, plan, world, exact=False)
-        policy = freeze(build_model(recipe, blueprint, world, weights_to_measure(recipe, spec, saved)))
-        samples = _responses(recipe, policy, world, saved, question)
+        job = Assembly(recipe, spec, world)
+        policy = freeze(job.model(job.blueprint(plan, exact=False), weights_to_measure(recipe, spec, saved)))
+        samples = _responses(job, policy, saved, question)
         if len(samples) < 2:
             raise recipe.error("data", "this needs two training problems: one to rank on, and one to check on.")
-        passes = Passes(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
-        return _findings(policy, passes, samples[0::2], samples[1::2], question)
+        runner = MicroBatchRunner(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
+        ranking, held_out = (samples.select(range(first, len(samples), 2)) for first in (0, 1))
+        return _findings(policy, runner, ranking, held_out, question)
 
 
-def _responses(
-    recipe: Recipe, policy: LanguageModel, world: World, saved: Saved | None, question: Question
-) -> list[Sample]:
+def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, question: Question) -> Samples:
+    recipe, world = job.recipe, job.world
     rollout = recipe.rollout
     prompts = 2 * question.prompts
-    chat = load_chat(recipe, policy.blueprint.spec)
-    task = task_to_measure(recipe, chat, saved)
+    task = task_to_measure(recipe, job.chat, saved)
     max_tokens = min(question.tokens, rollout.max_tokens)
     max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
-    limits = Limits(rollout.max_batch, max_length, min(recipe.cache_tokens, prompts * (max_length + PAGE_TOKENS)))
-    team = world.team(rollout.expert_parallel)
-    sampler = Sampler(policy.blueprint, team, limits, releasable=rollout.release_memory)
-    runner = build_runner(recipe, sampler, chat, evaluation=Rules(max_tokens, max_length))
-    samplers = ColocatedSamplers(world, runner, build_dealer(recipe, chat, world.size), frozenset(), StopSignal())
+    limits = Limits(rollout.max_batch, max_length, min(cache_tokens(recipe), prompts * (max_length + PAGE)))
+    groups = world.sampler_groups(rollout.expert_parallel)
+    sampler = Sampler(policy.blueprint, groups, limits, releasable=rollout.release_memory)
+    samplers = job.colocated_samplers(sampler, evaluation=Rules(max_tokens, max_length))
     with raising_failures(), closing(samplers):
         settle_input_profiles(recipe, policy, world, samplers, task, saved)
         samplers.update(policy, version=0)
@@ -97,12 +96,12 @@ def _responses(
 
 
 def _findings(
-    policy: LanguageModel, passes: Passes, ranking: list[Sample], held_out: list[Sample], question: Question
+    policy: LanguageModel, runner: MicroBatchRunner, ranking: Samples, held_out: Samples, question: Question
 ) -> Findings:
     logger.info(f"Ranking on {len(ranking)} responses, and checking on {len(held_out)} others")
-    harms = estimate_harms(policy, passes, ranking)
+    harms = estimate_harms(policy, runner, ranking)
     weights = list(harms.sums)
-    divergence = Divergence(policy, passes, held_out)
+    divergence = Divergence(policy, runner, held_out)
     lists = [
         [],
         last_layers(weights, question.budget),
@@ -113,7 +112,7 @@ def _findings(
         Trial(kept, divergence.per_token(own), divergence.per_token(own - sums[1]))
         for kept, own in zip(lists, sums, strict=True)
     )
-    alone = _each_layer_alone(Divergence(policy, passes, ranking), weights) if question.each_layer else {}
+    alone = _each_layer_alone(Divergence(policy, runner, ranking), weights) if question.each_layer else {}
     return Findings(harms, int(divergence.tokens.sum()), nothing, by_rule, listed, alone)
 
 

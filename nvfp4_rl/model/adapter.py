@@ -1,5 +1,8 @@
 """A low-rank update that is merged into its weight before any use, so that only the backward knows of it."""
 
+import math
+import mmap
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.backends import gradients
+from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.model.blueprint import Blueprint
 
@@ -79,6 +83,22 @@ def merge(base: Tensor, a: Tensor, b: Tensor, scale: float, out: Tensor) -> Tens
         wide = [term.to(out.device, non_blocking=True).double() for term in terms]
         target.copy_(torch.baddbmm(*wide, alpha=scale).float())
     return out
+
+
+def base_on_the_host(blueprint: Blueprint, shape: tuple[int, ...]) -> torch.nn.Parameter:
+    """Allocate the frozen weights that an adapter is added to. Beside a GPU they are pinned, for quick copies."""
+    # PyTorch's `pin_memory` would round up to a power of 2.
+    # The driver pins whole pages, so no other tensor may lie in these.
+    pages = mmap.mmap(-1, math.prod(shape) * blueprint.dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    base = torch.nn.Parameter(torch.frombuffer(pages, dtype=blueprint.dtype).view(shape), requires_grad=False)
+    if blueprint.device.type == "cuda":
+        runtime = torch.cuda.cudart()
+        status = runtime.cudaHostRegister(base.data_ptr(), base.nbytes, 0)
+        if status != runtime.cudaError.success:
+            problem = runtime.cudaGetErrorString(status)
+            raise UserError(f"could not pin the base weights in host memory: {problem}. `plan` says how much it takes.")
+        weakref.finalize(base, runtime.cudaHostUnregister, base.data_ptr()).atexit = False
+    return base
 
 
 def _factor(blueprint: Blueprint, shape: tuple[int, int, int], expert_ranks: int) -> torch.nn.Parameter:

@@ -6,10 +6,11 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary, rotary_table
-from nvfp4_rl.families.spec import GroupedAttention
+from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.unquantized import Bias, Linear, RMSNorm
+from nvfp4_rl.model.projection import Linear
+from nvfp4_rl.model.vectors import Bias, RMSNorm
 
 
 class SelfAttention(MegatronModule):
@@ -17,7 +18,6 @@ class SelfAttention(MegatronModule):
         super().__init__(config)
         spec = blueprint.spec
         name = f"decoder.layers.{layer}.self_attention"
-        self.layer = layer
         self.backend = blueprint.backend
         self.eps = spec.norm_eps
         self.scale = heads.scale
@@ -30,14 +30,15 @@ class SelfAttention(MegatronModule):
         self.k_layernorm = RMSNorm(blueprint, f"{name}.k_layernorm") if heads.qk_norm else None
         self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
 
-    def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, state: Tensor | None, onto: Tensor | None = None) -> Tensor:
         qkv = self.linear_qkv(x)
         qkv = (qkv if self.qkv_bias is None else qkv + self.qkv_bias.weight).unflatten(1, self.fused_shape)
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_layernorm, self.k_layernorm))
         rotary = Rotary(self.table, self.span, q_norm, k_norm, self.eps)
-        if batch.cache is None or batch.slots is None:
+        if state is None or batch.slots is None:
             q, k, v = self.backend.split_heads(qkv, batch.positions, rotary)
+            k, v = batch.as_keys(k), batch.as_keys(v)
         else:
-            k, v = batch.cache[self.layer]
+            k, v = state
             q = self.backend.split_heads_into(qkv, batch.positions, rotary, k, v, batch.slots)
         return self.linear_proj(self.backend.attention(q, k, v, batch.sequences, self.scale).flatten(1), onto=onto)

@@ -17,23 +17,30 @@ class Batch:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     sequences: Sequences
-    cache: Tensor | None = None  # [layers, parts, slots, heads, size]: the sampler's keys and values, or latents
-    slots: Tensor | None = None  # [T]: where in `cache` these tokens go
+    key_rows: Tensor | None = None  # without a cache: the token behind each key, if sequences share some
+    states: Sequence[Tensor] = ()  # a sampler's, for each layer. A paged one is [parts, slots, heads, size]
+    slots: Tensor | None = None  # [T]: where in a paged state these tokens go
     routes: Tensor | None = None  # [T, routed layers, top_k]: experts to use instead of the routers' choice
     chosen: list[Tensor] | None = None  # receives each layer's [T, top_k] experts
     fixed_size: bool = False  # whether the other ranks with a share of the experts have as many tokens, and few
     balance_weight: float = 0.0  # of the load-balancing loss that the backward adds
 
+    def as_keys(self, per_token: Tensor) -> Tensor:
+        """Lay out what the tokens give as `sequences` expects its keys. Autograd sums a shared key's gradients."""
+        return per_token if self.key_rows is None else per_token.index_select(0, self.key_rows)
+
 
 def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Batch:
     """Return whole sequences as one batch."""
-    lengths = np.array([len(sequence) for sequence in sequences])
-    starts = np.concatenate([[0], lengths.cumsum()])
-    positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
-    tensors = [
-        to_device(array.astype(np.int32), device) for array in (np.concatenate(sequences), positions, starts, lengths)
-    ]
-    return Batch(tensors[0], tensors[1], Sequences(tensors[2], tensors[3], lengths.tolist()))
+    counts = [len(sequence) for sequence in sequences]
+    arrays = (
+        np.concatenate(sequences),
+        np.concatenate([*map(np.arange, counts)]),
+        np.cumsum([0, *counts]),
+        np.array(counts),
+    )
+    tokens, positions, starts, lengths = (to_device(array.astype(np.int32), device) for array in arrays)
+    return Batch(tokens, positions, Sequences(starts, lengths, counts, key_starts=starts, keys=counts))
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

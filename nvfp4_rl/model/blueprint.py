@@ -12,7 +12,7 @@ from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.config.launch import Kernels
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.precision.plan import PrecisionPlan
 
 

@@ -13,14 +13,13 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import linear, token_logprobs
-from nvfp4_rl.families.weights import EMBEDDING, Weight
-from nvfp4_rl.model.adaptable import Adaptable
+from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.model.adapter import Adapter
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.model.projection import PackedProjection
-from nvfp4_rl.model.unquantized import RMSNorm
+from nvfp4_rl.model.projection import PackedProjection, TrainableProjection
+from nvfp4_rl.model.vectors import RMSNorm
 
 
 class LanguageModel(GPTModel):
@@ -84,7 +83,7 @@ class LanguageModel(GPTModel):
 
     def named_adapters(self) -> Iterator[tuple[Weight, Adapter]]:
         for weight, module in self.named_weights():
-            if isinstance(module, Adaptable) and module.adapter:
+            if isinstance(module, TrainableProjection) and module.adapter:
                 yield weight, module.adapter
 
     def local_experts(self) -> range:
@@ -95,7 +94,7 @@ class LanguageModel(GPTModel):
     def refresh(self) -> None:
         """Merge the adapters, and quantize the expert weights that may have changed."""
         for module in self.modules():
-            if isinstance(module, Adaptable) and module.may_be_stale:
+            if isinstance(module, TrainableProjection) and module.may_be_stale:
                 module.refresh()
 
     def use_input_profiles(self, profiles: Mapping[str, Tensor]) -> None:
@@ -104,7 +103,7 @@ class LanguageModel(GPTModel):
         experts = self.local_experts()
         for weight, module in self.named_weights():
             if weight.name in profiles:
-                own = slice(experts.start, experts.stop) if weight.kind == "routed" else slice(None)
+                own = slice(experts.start, experts.stop) if weight.is_routed else slice(None)
                 module.input_profile = profiles[weight.name][own].to(self.blueprint.device)
                 module.refresh()
 
@@ -138,9 +137,7 @@ class LanguageModel(GPTModel):
                 module.weight.fill_(1.0 if weight.role == "weight" else 0.0)
                 continue
             matrices = (
-                zip(self.local_experts(), module.weight, strict=True)
-                if weight.kind == "routed"
-                else [(0, module.weight)]
+                zip(self.local_experts(), module.weight, strict=True) if weight.is_routed else [(0, module.weight)]
             )
             for expert, matrix in matrices:
                 generator.manual_seed(
@@ -179,7 +176,7 @@ def _transformer_config(blueprint: Blueprint, pg_collection: Any, settings: Mapp
     return TransformerConfig(
         num_layers=len(spec.layers),
         hidden_size=spec.hidden_size,
-        num_attention_heads=spec.attention.heads,
+        num_attention_heads=spec.mixers[0].heads,
         num_moe_experts=spec.moe.experts if spec.moe else None,
         moe_ffn_hidden_size=spec.moe.expert_size if spec.moe else None,
         moe_layer_freq=1 if spec.is_uniform else [int(layer.ffn == spec.moe) for layer in spec.layers],

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.operands import Attended, Rotary, rotary_table
-from nvfp4_rl.families.spec import LatentAttention
+from nvfp4_rl.families.mixers import LatentAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.unquantized import Linear, RMSNorm
+from nvfp4_rl.model.projection import Linear
+from nvfp4_rl.model.vectors import RMSNorm
 
 
 class LatentSelfAttention(MegatronModule):
@@ -24,9 +25,8 @@ class LatentSelfAttention(MegatronModule):
         super().__init__(config)
         name = f"decoder.layers.{layer}.self_attention"
         self.spec = spec
-        self.layer = layer
         self.backend = blueprint.backend
-        self.expanded_sizes = [spec.plain_size, spec.value_size]
+        self.expanded_sizes = [spec.nope_dim, spec.value_size]
         table = rotary_table(blueprint.spec.max_positions, spec.rotary_size, blueprint.spec.rope, blueprint.device)
         self.rotary = Rotary(table, 2 if spec.interleaved else spec.rotary_size, q_norm=None, k_norm=None, eps=0.0)
         if spec.query_rank is None:
@@ -40,20 +40,20 @@ class LatentSelfAttention(MegatronModule):
         self.linear_kv_up_proj = Linear(blueprint, f"{name}.linear_kv_up_proj")
         self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
 
-    def forward(self, x: Tensor, batch: Batch, onto: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, state: Tensor | None, onto: Tensor | None = None) -> Tensor:
         spec = self.spec
         queries = self._queries(x).unflatten(1, (spec.heads, -1))
-        q_plain, q_rotary = queries.split([spec.plain_size, spec.rotary_size], 2)
+        q_plain, q_rotary = queries.split([spec.nope_dim, spec.rotary_size], 2)
         latent, k_rotary = self.linear_kv_down_proj(x).split([spec.kv_rank, spec.rotary_size], 1)
         latent = self.kv_layernorm(latent)
         q_rotary, k_rotary = self._rotate(q_rotary, k_rotary, batch.positions)
-        result = self._absorbed(q_plain, q_rotary, torch.cat([latent, k_rotary[:, 0]], 1), batch)
+        result = self._absorbed(q_plain, q_rotary, torch.cat([latent, k_rotary[:, 0]], 1), batch, state)
         out = result.values
         if torch.is_grad_enabled():
             k_plain, v = self.linear_kv_up_proj(latent).unflatten(1, (spec.heads, -1)).split(self.expanded_sizes, 2)
             q = torch.cat([q_plain, q_rotary], 2)
             k = torch.cat([k_plain, k_rotary.expand_as(q_rotary)], 2)
-            out = as_attention(self.backend, result, q, k, v, batch.sequences, spec.scale)
+            out = as_attention(self.backend, result, q, batch.as_keys(k), batch.as_keys(v), batch.sequences, spec.scale)
         return self.linear_proj(out.flatten(1), onto=onto)
 
     def _queries(self, x: Tensor) -> Tensor:
@@ -68,10 +68,14 @@ class LatentSelfAttention(MegatronModule):
         return q, k
 
     @torch.no_grad()
-    def _absorbed(self, q_plain: Tensor, q_rotary: Tensor, latents: Tensor, batch: Batch) -> Attended:
+    def _absorbed(
+        self, q_plain: Tensor, q_rotary: Tensor, latents: Tensor, batch: Batch, state: Tensor | None
+    ) -> Attended:
         spec = self.spec
-        if batch.cache is not None:
-            cached = batch.cache[self.layer, 0, :, 0]
+        if state is None:
+            latents = batch.as_keys(latents)
+        else:
+            cached = state[0, :, 0]
             cached[batch.slots] = latents
             latents = cached
         expansion = self.linear_kv_up_proj.current().unflatten(0, (spec.heads, -1))

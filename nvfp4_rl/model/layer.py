@@ -1,6 +1,6 @@
 """The transformer layer of our Megatron spec."""
 
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
@@ -9,7 +9,8 @@ from megatron.core.transformer.transformer_layer import BaseTransformerLayer, ge
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nvfp4_rl.families.spec import GroupedAttention
+from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.spec import MixerSpec
 from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -17,7 +18,7 @@ from nvfp4_rl.model.experts import LoneExpert
 from nvfp4_rl.model.latent_attention import LatentSelfAttention
 from nvfp4_rl.model.moe import MixtureOfExperts
 from nvfp4_rl.model.stock_names import stock_names
-from nvfp4_rl.model.unquantized import RMSNorm
+from nvfp4_rl.model.vectors import RMSNorm
 
 
 class DecoderLayer(MegatronModule, BaseTransformerLayer):
@@ -31,11 +32,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         self.recompute = blueprint.recompute
         self.residual_scale = blueprint.spec.residual_scale
         self.input_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.input_layernorm")
-        self.self_attention: SelfAttention | LatentSelfAttention
-        if isinstance(self.spec.attention, GroupedAttention):
-            self.self_attention = SelfAttention(config, blueprint, layer, self.spec.attention)
-        else:
-            self.self_attention = LatentSelfAttention(config, blueprint, layer, self.spec.attention)
+        self.self_attention = _build_mixer(config, blueprint, layer, self.spec.mixer)  # Megatron's name for it
         self.pre_mlp_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.pre_mlp_layernorm")
         self.mlp: MixtureOfExperts | LoneExpert
         if layer in blueprint.spec.routed_layers:
@@ -60,12 +57,23 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         return state
 
     def _layer(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self._add(x, self.self_attention, self.input_layernorm(x), batch)
+        state = batch.states[self.layer_number - 1] if batch.states else None
+        x = self._add(x, self.self_attention, self.input_layernorm(x), batch, state)
         if isinstance(self.mlp, LoneExpert):
             return self._add(x, self.mlp, self.pre_mlp_layernorm(x))
         return self._add(x, self.mlp, self.pre_mlp_layernorm(x), batch)
 
-    def _add(self, x: Tensor, block: torch.nn.Module, *inputs: Tensor | Batch) -> Tensor:
+    def _add(self, x: Tensor, block: torch.nn.Module, *inputs: Tensor | Batch | None) -> Tensor:
         if self.residual_scale == 1:
             return block(*inputs, onto=x)  # the block's last kernel adds
         return x + block(*inputs) * self.residual_scale
+
+
+def _build_mixer(config: Any, blueprint: Blueprint, layer: int, spec: MixerSpec) -> MegatronModule:
+    """Return a module with `forward(x, batch, state, onto)`. In the trainer it gets no `state`."""
+    match spec:
+        case GroupedAttention():
+            return SelfAttention(config, blueprint, layer, spec)
+        case LatentAttention():
+            return LatentSelfAttention(config, blueprint, layer, spec)
+    assert_never(spec)

@@ -16,7 +16,8 @@ from nvfp4_rl.distributed.dispatch import Dispatch, FixedDispatch
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.experts import Experts, LoneExpert
-from nvfp4_rl.model.unquantized import Bias, Linear
+from nvfp4_rl.model.projection import Linear
+from nvfp4_rl.model.vectors import Bias
 
 
 class MixtureOfExperts(MegatronModule):

@@ -1,4 +1,7 @@
-"""One projection of this rank's experts, stacked as `[E, N, K]`: in BF16, quantized, or only packed."""
+"""Every matrix within a layer: attention's, a router's, and this rank's experts' in BF16, quantized or only packed.
+
+All that train share one autograd function, and one way to an adapter.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,9 +15,10 @@ from nvfp4_rl.backends import gradients
 from nvfp4_rl.backends.differentiable import swiglu
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import Scaled, occupied
+from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.distributed.dispatch import Feed, InPlace
-from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.model.adaptable import Adaptable, trained_parameters
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.model.adapter import Adapter, base_on_the_host
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
 from nvfp4_rl.quant import formats
@@ -32,8 +36,19 @@ def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> "Pr
     return QuantizedProjection(blueprint, choice.weight, pg_collection, how)
 
 
+def current_weight(module: Any) -> Tensor:
+    """Return the policy's BF16 values of any module of `named_weights`."""
+    return (module.current() if isinstance(module, TrainableProjection) else module.weight).data
+
+
+def trained_parameters(module: Any) -> list[torch.nn.Parameter]:
+    """Return those of its parameters that get a gradient, unless they are frozen."""
+    adapter = module.adapter if isinstance(module, TrainableProjection) else None
+    return [adapter.lora_a, adapter.lora_b] if adapter else [module.weight]
+
+
 class Projection(torch.nn.Module):
-    """Each kind maps an input and its `Feed` to `Scaled` rows, sorted by expert."""
+    """Maps an input to `Scaled` rows. A `Feed` brings experts their rows, and the result is sorted by expert."""
 
     backend: Backend
 
@@ -51,17 +66,7 @@ class PackedProjection(Projection):
         self.packed = backend.packed_weights(shape, how.weights, bf16_inputs=how.activations is None)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
-        x = feed.send(x)
-        how = self.quantization
-        weights = self.packed.for_rows(feed.layout)
-        if how.activations is None:
-            operand = weights.unquantized(feed.sort(x))
-        elif how.per_token:
-            operand = self.backend.quantized_operand(x, feed.source, how.activations, weights)
-        else:
-            q = self.backend.quantize(x, how.activations, runs=1)
-            operand = self.backend.gemm_operand(q, feed.source, weights, x.dtype)
-        return self.packed.multiply(operand, feed.layout)
+        return quantized_product(self.backend, feed.send(x), feed.source, feed.layout, self.packed, self.quantization)
 
     def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
         how = self.quantization
@@ -74,77 +79,138 @@ class PackedProjection(Projection):
         self.packed.load(formats.from_parts(parts, self.quantization.weights))
 
 
-class TrainableProjection(Projection, Adaptable, ABC):
-    """Holds BF16 weights. A subclass says how to multiply, and which operands the backward uses."""
+class TrainableProjection[Way](Projection, ABC):
+    """Holds BF16 weights, which train whole or by an `adapter`. Then `weight` is its frozen base, in host memory.
+
+    A subclass says how to multiply inputs that come its `Way`, and which operands the backward uses.
+    """
+
+    def __init__(self, blueprint: Blueprint, weight: Weight, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.backend = blueprint.backend
+        self.shape = shape
+        expert_ranks = weight.shape[0] // shape[0]
+        factors = blueprint.adapters.get(weight.name)
+        self.adapter = Adapter(blueprint, factors, expert_ranks) if factors else None
+        self.weight = base_on_the_host(blueprint, shape) if factors else torch.nn.Parameter(blueprint.empty(*shape))
+        self._merged: Tensor | None = None
+        gradients.mark_expert_parallel(self.weight, expert_ranks > 1)
+
+    @property
+    def may_be_stale(self) -> bool:
+        return self.adapter is not None
+
+    def current(self) -> Tensor:
+        """Return the policy's BF16 weights on the device."""
+        if self.adapter is None:
+            return self.weight
+        assert self._merged is not None, "the model has not been refreshed"
+        return self._merged
+
+    def refresh(self) -> None:
+        """Make what the forward reads. It keeps its address, since a sampler's graphs may use it."""
+        if self.adapter:
+            self._merged = self.adapter.merge(self.weight.data, self._merged)
+
+    def project(self, x: Tensor, way: Way, onto: Tensor | None = None) -> Scaled:
+        return Scaled(*_Project.apply(x, onto, self, way, *trained_parameters(self)))
+
+    def parameter_gradients(self, grad: Tensor, saved: Sequence[Tensor], way: Way) -> list[Tensor]:
+        x, offsets = self.input_rows(saved, way)
+        if self.adapter:
+            return self.adapter.gradients(grad, x, offsets)
+        total = gradients.accumulator(self.weight)
+        self.add_weight_gradient(total.view(self.shape), grad, x, way)
+        return [gradients.for_autograd(self.weight, total)]
+
+    @abstractmethod
+    def multiply(self, x: Tensor, way: Way, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+        """Return the product, and what `input_rows` is to get as `saved`. Only a `Linear` adds it `onto` something."""
+
+    @abstractmethod
+    def input_gradient(self, grad: Tensor, way: Way) -> Tensor: ...
+
+    @abstractmethod
+    def input_rows(self, saved: Sequence[Tensor], way: Way) -> tuple[Tensor, Tensor | None]:
+        """Return the rows that were multiplied, and where each expert's begin, if there are experts."""
+
+    @abstractmethod
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Way) -> None: ...
+
+
+class Linear(TrainableProjection[torch.dtype]):
+    """One BF16 matrix that all rows meet, so its way is only the product's dtype. `name` is the module's."""
+
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
+        weight = blueprint.plan.choices[f"{name}.weight"].weight
+        super().__init__(blueprint, weight, weight.shape)
+
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None, onto: Tensor | None = None) -> Tensor:
+        return self.project(x, dtype or x.dtype, onto).values
+
+    def multiply(self, x: Tensor, way: torch.dtype, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+        return Scaled(self.backend.matmul(x, self.current(), way, onto)), [x]
+
+    def input_gradient(self, grad: Tensor, way: torch.dtype) -> Tensor:
+        return self.backend.input_gradient(grad, self.current())
+
+    def input_rows(self, saved: Sequence[Tensor], way: torch.dtype) -> tuple[Tensor, None]:
+        return saved[0], None
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: torch.dtype) -> None:
+        self.backend.add_weight_gradient(total, grad, x)
+
+
+class Bf16Projection(TrainableProjection[Feed]):
+    """A matrix for each of this rank's experts, as `[E, N, K]`."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any) -> None:
-        shape = _local_shape(weight, pg_collection)
-        super().__init__(blueprint, weight.name, shape, expert_ranks=weight.shape[0] // shape[0])
-        self.shape = shape
-        self._is_routed = weight.kind == "routed"
+        super().__init__(blueprint, weight, _local_shape(weight, pg_collection))
+        self._is_routed = weight.is_routed
         self._pg_collection = pg_collection
         self.input_profile: Tensor | None = None  # for a scale search
 
     def quantize_as(self, scheme: Scheme) -> Quantized:
-        """Each expert has one FP32 scale, so gate and up share theirs."""
+        """Quantize the weights. Each expert has one FP32 scale, so gate and up share theirs."""
         scheme, profile = weighing(scheme, self.input_profile)
         return self.backend.quantize(self.current().data.flatten(0, -2), scheme, self.shape[0], profile)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
-        return Scaled(*_Project.apply(x, self, feed, *trained_parameters(self)))
+        return self.project(x, feed)
 
-    @abstractmethod
-    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        """Return the product, and what `input_rows` is to get as `saved`."""
-
-    @abstractmethod
-    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
-        """Every rank of the expert group must call this: an input that was saved unsent is sent now."""
-
-    def parameter_gradients(self, grad: Tensor, x: Tensor, offsets: Tensor) -> list[Tensor]:
-        if self.adapter:
-            return self.adapter.gradients(grad, x, offsets)
-        total = gradients.accumulator(self.weight)
-        self._add_weight_gradient(total.view(self.shape), grad, x, offsets)
-        return [gradients.for_autograd(self.weight, total)]
-
-    def _unquantized_product(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        arrived = feed.send(x)
-        layout = feed.layout
+    def multiply(self, x: Tensor, way: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+        arrived = way.send(x)
         weights = self.current().view(self.shape)
-        product = self.backend.grouped_matmul(feed.sort(arrived), weights, layout.offsets, layout.usual_rows)
+        product = self.backend.grouped_matmul(way.sort(arrived), weights, way.layout.offsets, way.layout.usual_rows)
         return Scaled(product), [arrived]
 
-    def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
-        self.backend.add_grouped_weight_gradient(total, grad, x, offsets)
+    def input_gradient(self, grad: Tensor, way: Feed) -> Tensor:
+        return way.return_gradient(self._row_gradients(grad, way.layout.offsets))
+
+    def input_rows(self, saved: Sequence[Tensor], way: Feed) -> tuple[Tensor, Tensor]:
+        return way.sort(saved[0]), way.layout.offsets
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Feed) -> None:
+        self.backend.add_grouped_weight_gradient(total, grad, x, way.layout.offsets)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         if not self._is_routed:
             return _shard(f"{prefix}weight", self.weight.data[0], sharded_offsets, (), self._pg_collection.dp)
         return expert_shards(f"{prefix}weight", self.weight, sharded_offsets, self._pg_collection)
 
-
-class Bf16Projection(TrainableProjection):
-    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
-        return self._unquantized_product(x, feed)
-
-    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
+    def _row_gradients(self, grad: Tensor, offsets: Tensor) -> Tensor:
         return self.backend.grouped_input_gradient(grad, self.current().data.view(self.shape), offsets)
 
-    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
-        return feed.sort(saved[0])
 
-
-class QuantizedProjection(TrainableProjection):
-    """Gradients pass straight through the quantizers."""
+class QuantizedProjection(Bf16Projection):
+    """The same with quantized operands. Gradients pass straight through the quantizers."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
         super().__init__(blueprint, weight, pg_collection)
         self.quantization = how
-        self.packed = self.backend.packed_weights(self.shape, how.weights, bf16_inputs=how.activations is None)
+        self.packed = self.backend.packed_weights(
+            _local_shape(weight, pg_collection), how.weights, bf16_inputs=how.activations is None
+        )
         self.quantized: Quantized | None = None
         self.is_bypassed = False  # for a forward in BF16, which has no backward
 
@@ -160,21 +226,39 @@ class QuantizedProjection(TrainableProjection):
         self.quantized = self.quantize_as(self.quantization.weights)
         self.packed.load(self.quantized)
 
-    def multiply(self, x: Tensor, feed: Feed) -> tuple[Scaled, list[Tensor]]:
+    def multiply(self, x: Tensor, way: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
         if self.is_bypassed:
-            return self._unquantized_product(x, feed)
+            return super().multiply(x, way, onto)
         how = self.quantization
-        weights = self.packed.for_rows(feed.layout)
+        sent: Tensor | Quantized
         if how.activations is None:
-            arrived = feed.send(x)
-            return self.packed.multiply(weights.unquantized(feed.sort(arrived)), feed.layout), [arrived]
-        own = self.backend.quantize(x, how.activations, runs=None if how.per_token else 1)
-        q = feed.send_quantized(own, how.activations)
-        operand = self.backend.gemm_operand(q, feed.source, weights, x.dtype)
-        saved = formats.to_parts(q) if how.backward == "dequantized" else [x]
-        return self.packed.multiply(operand, feed.layout), saved
+            sent = way.send(x)
+            saved = [sent]
+        else:  # the packed bytes travel, and the backward reads them
+            own = self.backend.quantize(x, how.activations, runs=None if how.per_token else 1)
+            sent = way.send_quantized(own, how.activations)
+            saved = formats.to_parts(sent) if how.backward == "dequantized" else [x]
+        return quantized_product(self.backend, sent, way.source, way.layout, self.packed, how, x.dtype), saved
 
-    def input_gradient(self, grad: Tensor, offsets: Tensor) -> Tensor:
+    def input_rows(self, saved: Sequence[Tensor], way: Feed) -> tuple[Tensor, Tensor]:
+        """Every rank of the expert group must call this: an input that was saved unsent is sent now."""
+        how = self.quantization
+        if how.activations is None:
+            return super().input_rows(saved, way)
+        if how.backward != "dequantized":
+            return super().input_rows([way.send(saved[0])], way)
+        q = formats.from_parts(saved, how.activations)
+        return self.backend.dequantize(q, way.source, self.weight.dtype), way.layout.offsets
+
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Feed) -> None:
+        mode = self.quantization.backward
+        if isinstance(mode, QuantizedBackward):
+            for expert, rows in occupied(way.layout.offsets):
+                total[expert] += mode.weight_gradient(grad[rows], x[rows])
+        else:
+            super().add_weight_gradient(total, grad, x, way)
+
+    def _row_gradients(self, grad: Tensor, offsets: Tensor) -> Tensor:
         mode = self.quantization.backward
         weights = self.weight.data.view(self.shape)
         if isinstance(mode, QuantizedBackward):
@@ -185,34 +269,19 @@ class QuantizedProjection(TrainableProjection):
             weights = self.backend.dequantize(self.quantized, None, weights.dtype).view(self.shape)
         return self.backend.grouped_input_gradient(grad, weights, offsets)
 
-    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> Tensor:
-        if self.quantization.activations is None:
-            return feed.sort(saved[0])
-        if self.quantization.backward != "dequantized":  # the forward sent only packed bytes
-            return feed.sort(feed.send(saved[0]))
-        q = formats.from_parts(saved, self.quantization.activations)
-        return self.backend.dequantize(q, feed.source, self.weight.dtype)
-
-    def _add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor) -> None:
-        mode = self.quantization.backward
-        if isinstance(mode, QuantizedBackward):
-            for expert, rows in occupied(offsets):
-                total[expert] += mode.weight_gradient(grad[rows], x[rows])
-        else:
-            super()._add_weight_gradient(total, grad, x, offsets)
-
 
 class _Project(torch.autograd.Function):
     """Quantizing, sending and multiplying share one function, because packed bytes cannot carry a gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, projection: TrainableProjection, feed: Feed, *parameters: Tensor
+        ctx: Any, x: Tensor, onto: Tensor | None, projection: TrainableProjection, way: Any, *parameters: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        (values, row_scale), saved = projection.multiply(x, feed)
+        (values, row_scale), saved = projection.multiply(x, way, onto)
         ctx.save_for_backward(*saved)
         ctx.projection = projection
-        ctx.feed = feed
+        ctx.way = way
+        ctx.dtype = x.dtype
         if row_scale is not None:
             ctx.mark_non_differentiable(row_scale)
         return values, row_scale
@@ -220,16 +289,14 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         projection = ctx.projection
-        feed = ctx.feed
         saved = ctx.saved_tensors  # first, since this may recompute the layer with its collectives
-        for_x, _, _, *for_parameters = ctx.needs_input_grad
-        grad_x = feed.return_gradient(projection.input_gradient(grad, feed.layout.offsets)) if for_x else None
+        for_x, for_onto, _, _, *for_parameters = ctx.needs_input_grad
+        rounded = grad.to(ctx.dtype)
+        grad_x = projection.input_gradient(rounded, ctx.way) if for_x else None
         grad_parameters = [None] * len(for_parameters)
         if any(for_parameters):
-            grad_parameters = projection.parameter_gradients(
-                grad, projection.input_rows(saved, feed), feed.layout.offsets
-            )
-        return grad_x, None, None, *grad_parameters
+            grad_parameters = projection.parameter_gradients(rounded, saved, ctx.way)
+        return grad_x, grad if for_onto else None, None, None, *grad_parameters
 
 
 def expert_shards(key: str, stacked: Tensor, layer_offsets: tuple[Any, ...], pg_collection: Any) -> dict[str, Any]:
@@ -250,4 +317,4 @@ def _shard(
 def _local_shape(weight: Weight, pg_collection: Any) -> tuple[int, int, int]:
     """Every rank has the whole of an MLP that is not routed."""
     experts, outputs, inputs = weight.shape
-    return experts // pg_collection.ep.size() if weight.kind == "routed" else experts, outputs, inputs
+    return experts // pg_collection.ep.size() if weight.is_routed else experts, outputs, inputs

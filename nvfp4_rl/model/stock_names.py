@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from nvfp4_rl.families.spec import DenseMLP, GroupedAttention, LayerSpec
+from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.spec import DenseMLP, LayerSpec
 
 _RENAMED = {
     "self_attention.qkv_bias.weight": "self_attention.linear_qkv.bias",
@@ -17,12 +18,12 @@ _OF_LATENTS = {
     "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
     "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
 }
+_OF_MIXERS = {GroupedAttention: _BEFORE_QKV, LatentAttention: _OF_LATENTS}
 
 
 def stock_names(layer: LayerSpec) -> dict[str, str]:
     """Those of Transformer Engine's spec, by ours, within one layer."""
-    of_attention = _BEFORE_QKV if isinstance(layer.attention, GroupedAttention) else _OF_LATENTS
-    return _RENAMED | of_attention | (_BEFORE_A_DENSE_MLP if isinstance(layer.ffn, DenseMLP) else {})
+    return _RENAMED | _OF_MIXERS[type(layer.mixer)] | (_BEFORE_A_DENSE_MLP if isinstance(layer.ffn, DenseMLP) else {})
 
 
 def stored_key(key: str, stored: Container[str]) -> str:

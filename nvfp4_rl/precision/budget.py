@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 
 
 def most_harmed(harms: Mapping[Weight, float], budget: float, whole_layers: bool) -> list[Weight]:

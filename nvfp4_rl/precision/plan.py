@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from nvfp4_rl.config.precision import BF16, Format, Override, Precision, Selector
 from nvfp4_rl.errors import Key, SettingError, UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.families.weights import weights_of
 from nvfp4_rl.precision.selectors import select_weights
 
 
@@ -46,13 +47,14 @@ def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)
             overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
     defaults: dict[str, tuple[Format, str]] = {
         "routed": (precision.experts, "experts"),
-        "sole": (precision.experts, "experts"),
+        "dense": (precision.experts, "experts"),
         "shared": ("bf16", "shared expert"),
-        "leading": ("bf16", "dense layer"),
+        "first_dense": ("bf16", "dense layer"),
+        "attention": ("bf16", "not an expert"),
         "other": ("bf16", "not an expert"),
     }
     choices = {
-        name: overridden.get(name) or Choice(weight, *defaults[weight.kind])
+        name: overridden.get(name) or Choice(weight, *defaults[weight.part])
         for name, weight in weights_of(spec).items()
     }
     plan = PrecisionPlan(precision, choices)
@@ -72,11 +74,11 @@ def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[
 
 
 def _overridden_experts(override: Override, spec: ModelSpec) -> list[Weight]:
-    """Shared experts and leading dense layers are sensitive, so only a name pattern reaches them."""
+    """Shared experts and the first dense layers are sensitive, so only a name pattern reaches them."""
     selected = select_weights(override, spec)
-    experts = [weight for weight in selected if weight.is_main_expert or (weight.kind != "other" and override.match)]
+    experts = [weight for weight in selected if weight.is_main_expert or (weight.is_quantizable and override.match)]
     if not experts and override.format != "bf16":
-        if any(weight.kind == "leading" for weight in selected):
+        if any(weight.part == "first_dense" for weight in selected):
             raise UserError(
                 f"'{override}' selects dense layers, which only a pattern such as `match: '*.mlp'` reaches."
             )

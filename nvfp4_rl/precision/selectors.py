@@ -7,7 +7,8 @@ from fractions import Fraction
 from nvfp4_rl.config.precision import LAYER_RANGE, Selector
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weights import Weight, weights_of
+from nvfp4_rl.families.weight import Weight
+from nvfp4_rl.families.weights import weights_of
 
 
 def select_weights(selector: Selector, spec: ModelSpec) -> list[Weight]:
@@ -39,7 +40,7 @@ def select_weights(selector: Selector, spec: ModelSpec) -> list[Weight]:
 def _names(weight: Weight, module: str, spec: ModelSpec) -> list[str]:
     """Return all that a pattern may call one part of a weight: it or the whole, in Qwen's spelling or the family's."""
     tensor = f"{module}.{weight.role}"
-    whole = f"{weight.label}.weight" if weight.kind != "routed" and weight.role == "weight" else weight.label
+    whole = f"{weight.label}.weight" if not weight.is_routed and weight.role == "weight" else weight.label
     names = [tensor, module, weight.label, spec.spelling.of(whole)]
     if not spec.spelling.stacked_experts:
         names += [spec.spelling.of(tensor), spec.spelling.of(tensor).removesuffix(".weight")]

@@ -3,16 +3,23 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
-from nvfp4_rl.data.task import HeldOutSet, Task
+from nvfp4_rl.data.task import Task
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.failures import Failures
-from nvfp4_rl.rollout.placement import Samplers
 
 logger = logging.getLogger(__name__)
+
+
+class Players(Protocol):
+    """What the buffer needs of a policy, or of its samplers."""
+
+    def start(self, assignments: Sequence[Assignment]) -> None: ...
+
+    def wait(self) -> list[Group]: ...
 
 
 class BufferState(TypedDict):
@@ -21,11 +28,11 @@ class BufferState(TypedDict):
 
 
 class GroupBuffer:
-    """Problems are numbered along an endless, seeded order. The synchronous loop is the case of no staleness."""
+    """Starts problems in an endless, seeded order, and hands out their groups. A synchronous loop has no staleness."""
 
     def __init__(
         self,
-        samplers: Samplers,
+        players: Players,
         task: Task,
         rollout: Rollout,
         algorithm: Algorithm,
@@ -33,7 +40,7 @@ class GroupBuffer:
         max_failed_share: float,
         state: BufferState | None = None,
     ) -> None:
-        self.samplers = samplers
+        self._players = players
         self._task = task
         self._rollout = rollout
         self._algorithm = algorithm
@@ -48,7 +55,7 @@ class GroupBuffer:
         self._prefilled = 0
 
     def state(self) -> BufferState:
-        """Episodes in flight are not saved: after a restart they are played again."""
+        """Return its place in the data. Episodes in flight are not saved: after a restart they are played again."""
         return {"next": self._next, "unused": sorted([*self._replay, *self._started])}
 
     def collect(self, version: int) -> tuple[list[Group], dict[str, int]]:
@@ -91,33 +98,6 @@ class GroupBuffer:
         self._prefilled = 0
         return [self._finished.pop(number) for number in chosen], counts
 
-    def evaluate(self, sets: Sequence[HeldOutSet], temperature: float | None, step: int) -> dict[str, list[Group]]:
-        """Play problems that are not trained on, with the same seeds every time. Return the groups of each set.
-
-        Without a `temperature`, a lone sample is greedy and several are drawn as in training.
-        """
-        assignments = []
-        for each in sets:
-            usual = self._rollout.temperature if each.samples > 1 else 0.0
-            own = usual if temperature is None else temperature
-            assignments += [
-                Assignment(number, problem, each.samples, own, self._seed, True, each.origin, step)
-                for number, problem in enumerate(each.problems)
-            ]
-        self.samplers.start(assignments)
-        groups: list[Group] = []
-        while len(groups) < len(assignments):
-            groups += self._receive()
-        groups.sort(key=lambda group: group.assignment.number)
-        by_set = {}
-        for each in sets:
-            name = each.origin.name
-            by_set[name] = [group for group in groups if group.assignment.origin.name == name]
-            failures = Failures(f"the evaluation {name}".strip(), self._max_failed_share)
-            failures.count(by_set[name])
-            failures.report()
-        return by_set
-
     def _start_more(self, version: int, dropped: int) -> None:
         kept = len(self._finished)
         assignments = []
@@ -135,10 +115,10 @@ class GroupBuffer:
                     self._accept([group])
         if assignments and dropped and not self._rollout.max_staleness:
             assignments += self._spare_assignments(len(assignments), max(kept, 1) / (kept + dropped), version)
-        self.samplers.start(assignments)
+        self._players.start(assignments)
 
     def _spare_assignments(self, needed: int, kept_share: float, version: int) -> list[Assignment]:
-        """A round takes as long as its longest response, so refills bring the next problems along for those that drop.
+        """Return the next problems, to play along with refills in case those drop too. A round waits for its longest.
 
         A spare counts only when its turn comes, and is played again if that is in a later step. So it changes nothing.
         """
@@ -157,16 +137,11 @@ class GroupBuffer:
             number, problem, rollout.samples, rollout.temperature, self._seed, origin=origin, step=version
         )
 
-    def _receive(self) -> list[Group]:
-        """Keep the training groups that arrive, and return the others."""
-        groups = sorted(self.samplers.wait(), key=lambda group: group.assignment.number)
-        training = [group for group in groups if not group.assignment.evaluating]
-        self._prefilled += sum(group.prefilled for group in training)
-        self._accept([group for group in training if group.assignment.number not in self._spares])
-        self._spares |= {
-            group.assignment.number: group for group in training if group.assignment.number in self._spares
-        }
-        return [group for group in groups if group.assignment.evaluating]
+    def _receive(self) -> None:
+        groups = sorted(self._players.wait(), key=lambda group: group.assignment.number)
+        self._prefilled += sum(group.prefilled for group in groups)
+        self._accept([group for group in groups if group.assignment.number not in self._spares])
+        self._spares |= {group.assignment.number: group for group in groups if group.assignment.number in self._spares}
 
     def _accept(self, groups: list[Group]) -> None:
         self._failures.count(groups)

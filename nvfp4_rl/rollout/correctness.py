@@ -40,4 +40,4 @@ def _unweighted(attempt: Trajectory, scoring: Scoring) -> float:
 
 
 def _numbers(attempts: Sequence[Trajectory], field: str) -> list[float]:
-    return [value for attempt in attempts if isinstance(value := attempt.fields.get(field), int | float)]
+    return [attempt.fields[field] for attempt in attempts if field in attempt.fields]

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.engine.requests import Completion
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.envs.results import Fields
+from nvfp4_rl.envs.results import Result
 
 
 @dataclass(frozen=True)
@@ -22,70 +24,110 @@ class Assignment:
     temperature: float
     seed: int
     evaluating: bool = False
-    origin: Origin = field(default_factory=Origin)
+    origin: SetSpec = field(default_factory=SetSpec)
     step: int = 0  # those that were done when it started
-    piece: range | None = None  # the samples that one sampler plays, if not all
+    shard: range | None = None  # the samples that one sampler plays, if not all
 
     @property
     def to_play(self) -> range:
-        return self.piece or range(self.samples)
+        return self.shard or range(self.samples)
 
     @property
     def key(self) -> tuple[bool, str, int]:
-        """The same for all of its pieces, and for no other assignment in flight."""
+        """The same for all of its shards, and for no other assignment in flight."""
         return self.evaluating, self.origin.name, self.number
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What every rank knows of a trajectory's tokens."""
+@dataclass
+class Segment:
+    """One context of a seat, which only grew: what it saw, and among that the tokens that the policy chose."""
 
+    tokens: list[int] = field(default_factory=list)
+    loss_positions: list[int] = field(default_factory=list)  # the places in `tokens` that the policy chose
+    logprobs: list[float] = field(default_factory=list)  # for each of those
+    versions: list[int] = field(default_factory=list)  # for each of those
+    routes: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, completion: Completion) -> None:
+        self.loss_positions += range(len(completion.request.prompt), len(completion.tokens))
+        self.logprobs += completion.logprobs
+        self.versions += completion.versions
+        self.routes += completion.routes[len(self.routes) :]
+        self.tokens = completion.tokens
+
+
+@dataclass
+class Payload:
+    """The bulk of a trajectory. Only its owner rank has it."""
+
+    segments: list[Segment] = field(default_factory=list)
+    replies: list[str] = field(default_factory=list)  # in an evaluation: as its reward or environment got them
+    texts: dict[str, str] = field(default_factory=dict)  # the fields of its result that are no numbers
+
+
+class SegmentSize(NamedTuple):
     length: int
-    sampled: int  # how many of them the policy chose
-    versions: Counter[int]  # how many each version chose
-    holder: int | None = None  # the only rank that has them; None if all do
+    loss_tokens: int
 
 
 @dataclass
 class Trajectory:
-    """One seat's side of one episode."""
+    """One seat's side of one episode: the header that every rank has, from which all take the same decisions.
+
+    Its segments share one reward, and one advantage.
+    """
 
     seat: str
-    tokens: list[int] = field(default_factory=list)
-    sampled: list[int] = field(default_factory=list)  # the places in `tokens` that the policy chose
-    logprobs: list[float] = field(default_factory=list)  # for each of those
-    versions: list[int] = field(default_factory=list)  # for each of those
-    routes: list[np.ndarray] = field(default_factory=list)
+    sample: int = 0  # the episode's number in its group
+    segments: list[SegmentSize] = field(default_factory=list)
+    versions: Counter[int] = field(default_factory=Counter)  # how many tokens each version of the weights chose
     longest_reply: int = 0
     truncated: bool = False
     prefilled: int = 0
     reward: float = math.nan
     opened: bool = True  # whether it had the episode's first turn
-    sample: int = 0  # the episode's number in its group
-    fields: Fields = field(default_factory=dict)  # what the episode returned beside its rewards
-    replies: list[str] = field(default_factory=list)  # in an evaluation: as its reward or environment got them
-    held: Outline | None = None  # once one rank keeps the bulk, and the others have it `without_bulk`
+    fields: dict[str, float] = field(default_factory=dict)  # the numbers that the episode returned beside its rewards
+    owner: int | None = None  # the rank with its payload, or None if every rank has that
 
     @property
-    def outline(self) -> Outline:
-        return self.held or Outline(len(self.tokens), len(self.sampled), Counter(self.versions))
+    def key(self) -> tuple[int, str]:
+        """Its name within its group."""
+        return self.sample, self.seat
 
-    def held_by(self, rank: int) -> "Trajectory":
-        return replace(self, held=replace(self.outline, holder=rank))
+    @property
+    def loss_tokens(self) -> int:
+        return self.versions.total()
 
-    def without_bulk(self) -> "Trajectory":
-        numbers: Fields = {name: value for name, value in self.fields.items() if not isinstance(value, str)}
-        return replace(self, tokens=[], sampled=[], logprobs=[], versions=[], routes=[], replies=[], fields=numbers)
+
+@dataclass
+class Recording:
+    """A trajectory while it is played."""
+
+    trajectory: Trajectory
+    payload: Payload = field(default_factory=Payload)
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that its next turn goes on from."""
+        return self.payload.segments[-1].tokens
 
     def add(self, completion: Completion) -> None:
-        self.sampled += range(len(completion.request.prompt), len(completion.tokens))
-        self.logprobs += completion.logprobs
-        self.versions += completion.versions
-        self.routes += completion.routes[len(self.routes) :]
-        self.tokens = completion.tokens
-        self.prefilled += completion.prefilled
-        self.longest_reply = max(self.longest_reply, len(completion.logprobs))
-        self.truncated |= not completion.stopped
+        """Record a reply. If its prompt does not go on from the last one's tokens, it opens a segment."""
+        header = self.trajectory
+        segments = self.payload.segments
+        if not segments or completion.request.prompt[: len(self.context)] != self.context:
+            segments.append(Segment())
+        segments[-1].add(completion)
+        header.segments = [SegmentSize(len(each.tokens), len(each.loss_positions)) for each in segments]
+        header.versions.update(completion.versions)
+        header.prefilled += completion.prefilled
+        header.longest_reply = max(header.longest_reply, len(completion.logprobs))
+        header.truncated |= not completion.stopped
+
+    def reward(self, result: Result) -> None:
+        self.trajectory.reward = result.rewards[self.trajectory.seat]
+        self.trajectory.fields = {name: each for name, each in result.fields.items() if not isinstance(each, str)}
+        self.payload.texts = {name: each for name, each in result.fields.items() if isinstance(each, str)}
 
 
 @dataclass(frozen=True)
@@ -96,14 +138,29 @@ class FailedEpisode:
 
 @dataclass
 class Group:
+    """The episodes of one assignment."""
+
     assignment: Assignment
     trajectories: list[Trajectory]
     failures: list[FailedEpisode] = field(default_factory=list)
+    payloads: dict[tuple[int, str], Payload] = field(default_factory=dict)  # this rank's, by `Trajectory.key`
+
+    def add(self, played: Collection[Recording], failure: str | None = None) -> None:
+        """Add an episode's seats. Those of one with a `failure` are not trained on."""
+        trajectories = [each.trajectory for each in played]
+        self.payloads |= {each.trajectory.key: each.payload for each in played}
+        if failure:
+            self.failures.append(FailedEpisode(failure, trajectories))
+        else:
+            self.trajectories += trajectories
+
+    @property
+    def with_failed(self) -> list[Trajectory]:
+        return self.trajectories + [trajectory for failure in self.failures for trajectory in failure.trajectories]
 
     @property
     def prefilled(self) -> int:
-        failed = [trajectory for failure in self.failures for trajectory in failure.trajectories]
-        return sum(trajectory.prefilled for trajectory in self.trajectories + failed)
+        return sum(trajectory.prefilled for trajectory in self.with_failed)
 
     def by_seat(self) -> list[list[Trajectory]]:
         seats = dict.fromkeys(trajectory.seat for trajectory in self.trajectories)

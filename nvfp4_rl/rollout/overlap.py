@@ -18,43 +18,42 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.dealing import Dealer
 from nvfp4_rl.rollout.episodes import Assignment, Group
-from nvfp4_rl.rollout.holding import Announcer
-from nvfp4_rl.rollout.placement import PLAY_FAILURES, strands_a_team
 from nvfp4_rl.rollout.runner import EpisodeRunner
+from nvfp4_rl.rollout.samplers import PLAY_FAILURES, Announcer, LoadBalancer, Samplers, strands_its_group
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_on_first_rank, load_weights
 
 _POLL_SECONDS = 0.002
 
 
-class RemoteSamplers:
+class RemoteSamplers(Samplers):
     def __init__(
         self,
         world: World,
         bridge: Bridge | None,
-        dealer: Dealer,
+        balancer: LoadBalancer,
         plan: PrecisionPlan,
         frozen: frozenset[str],
-        team: int,
+        ep_size: int,
         stop: StopSignal,
     ) -> None:
-        """Only the trainer's first rank has the `bridge`, so it holds every trajectory."""
+        """Only the trainer's first rank has the `bridge`, so it owns every payload."""
+        super().__init__()
         self._world = world
         self._announcer = Announcer(world)
         self._bridge = bridge
         self._stop = stop
         self._plan = plan
         self._frozen = frozen
-        self._team = team
+        self._ep_size = ep_size
         self._skipped: frozenset[str] = frozenset()
         self._ranks = range(1, bridge.ranks.size if bridge else 1)
-        self._dealer = dealer
+        self._balancer = balancer
         self._failure: Exception | None = None  # kept for `wait`
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         self._tell_all(("weights", (version, self._skipped)))
-        for parts in gather_on_first_rank(model, self._plan, self._skipped, self._team):
+        for parts in gather_on_first_rank(model, self._plan, self._skipped, self._ep_size):
             if self._bridge and not self._failure:  # the other ranks need this one to go on in any case
                 try:
                     self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
@@ -65,11 +64,11 @@ class RemoteSamplers:
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._announcer.expect(assignments)
         if self._bridge:
-            for rank, pieces in zip(self._ranks, self._dealer.deal(assignments, in_turn=True), strict=True):
-                for piece in pieces:
-                    self._bridge.send(rank, ("play", piece))
+            for rank, shards in zip(self._ranks, self._balancer.assign(assignments, in_turn=True), strict=True):
+                for shard in shards:
+                    self._bridge.send(rank, ("play", shard))
 
-    def wait(self) -> list[Group]:
+    def _receive(self) -> list[Group]:
         groups: list[Group] = []
         if self._bridge and not self._failure:
             try:
@@ -78,9 +77,6 @@ class RemoteSamplers:
                 self._failure = failure
         self._stop.check(self._world, self._failure)
         return self._announcer.announce(groups)
-
-    def pause(self) -> None:
-        pass
 
     def close(self) -> None:
         self._tell_all(("stop", None))
@@ -91,7 +87,7 @@ class RemoteSamplers:
             for message in messages:
                 if isinstance(message, PLAY_FAILURES):
                     raise message
-            if groups := self._dealer.joined(messages):
+            if groups := self._balancer.joined(messages):
                 return groups
             bridge.check_beats(self._stop)
             time.sleep(_POLL_SECONDS)
@@ -123,12 +119,12 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
             if kind == "play":
                 assignments.append(content)
                 continue
-            sampler.wait_for_team()  # whose members all get this message, and act on it after the same pass
+            sampler.wait_for_group()  # whose members all get this message, and act on it after the same pass
             if kind == "stop":
                 return
             _receive_weights(runner, bridge, *content)
         if failed or not (assignments or runner.busy):
-            if not sampler.help_team():
+            if not sampler.run_idle_step():
                 time.sleep(_POLL_SECONDS)
             continue
         try:
@@ -138,7 +134,7 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
                 bridge.send(0, group)
         except PLAY_FAILURES as error:
             bridge.send(0, error)
-            if strands_a_team(sampler, error):
+            if strands_its_group(sampler, error):
                 raise
             failed = True
 
@@ -154,13 +150,13 @@ def _arriving(model: LanguageModel, bridge: Bridge, skipped: frozenset[str]) -> 
     Every share of the experts passes every sampler. That takes no longer, since one rank sends them all.
     """
     plan = model.blueprint.plan
-    team = model.pg_collection.ep
+    ep_group = model.pg_collection.ep
     for name, choice in plan.choices.items():
         if name in skipped:
             continue
-        is_shared_out = choice.weight.kind == "routed"
-        for share in range(team.size() if is_shared_out else 1):
-            parts = bridge.broadcast(empty_parts(choice, plan, model.blueprint, team.size()))
-            if share == team.rank() or not is_shared_out:
+        is_shared_out = choice.weight.is_routed
+        for share in range(ep_group.size() if is_shared_out else 1):
+            parts = bridge.broadcast(empty_parts(choice, plan, model.blueprint, ep_group.size()))
+            if share == ep_group.rank() or not is_shared_out:
                 yield name, parts
             del parts  # or it would outlive the next one's allocation

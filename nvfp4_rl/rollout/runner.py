@@ -3,23 +3,22 @@
 Rewards and environments run in workers. An episode's seeds are its own, so the order of their answers changes nothing.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from random import Random
 
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.engine.requests import Completion, Narrowing, Request
+from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
 from nvfp4_rl.engine.sampler import Sampler
-from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Reply, Tools
 from nvfp4_rl.envs.results import Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.episodes import Assignment, FailedEpisode, Group, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
 
 _MAX_TURNS_WITHOUT_ROOM = 1000
 _IDLE_SECONDS = 0.01  # with nothing to decode, before the caller may look for signals and new weights
@@ -31,7 +30,8 @@ class Rules:
 
     max_tokens: int  # of one reply
     max_length: int  # of all that one seat sees and says
-    narrowing: Narrowing | None = None
+    top_k: int | None = None
+    top_p: float | None = None
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class _Episode:
     peers: list["_Episode"]  # its group, itself included
     seeds: Random
     name: int = 0  # that its worker knows it by
-    seats: dict[str, Trajectory] = field(default_factory=dict)
+    seats: dict[str, Recording] = field(default_factory=dict)
     tools: dict[str, Tools] = field(default_factory=dict)  # by seat
     turn: Turn = field(default_factory=lambda: Turn(""))  # the one that waits for its reply
     thought: str = ""  # the tag that its prompt leaves open
@@ -62,15 +62,17 @@ class EpisodeRunner:
         sampler: Sampler,
         chat: Chat,
         workers: Workers,
-        rules: Mapping[bool, Rules],
+        training: Rules,
+        evaluation: Rules,
         steps: int,
         skip_failures: bool = False,
     ) -> None:
-        """`rules` are by `Assignment.evaluating`. A failure that is not skipped is a `UserError`."""
+        """A failure of the user's code is a `UserError`, unless `skip_failures` leaves its episode out."""
         self.sampler = sampler
         self._chat = chat
         self._workers = workers
-        self._rules = rules
+        self._training = training
+        self._evaluation = evaluation
         self._steps = steps
         self._skip_failures = skip_failures
         self._names = count()
@@ -84,7 +86,7 @@ class EpisodeRunner:
 
     def start(self, assignment: Assignment) -> None:
         if not self.busy:  # so that a resumed run's passes are those of an unbroken one
-            self.sampler.scheduler.forget()
+            self.sampler.scheduler.cache.forget()
         self._groups += 1
         peers: list[_Episode] = []
         peers += [_new_episode(assignment, sample, peers) for sample in assignment.to_play]
@@ -92,10 +94,10 @@ class EpisodeRunner:
             self._begin(episode)
 
     def step(self) -> list[Group]:
-        """Advance by one token, or wait a moment for a worker. Return the groups that are now complete."""
+        """Run one pass of the sampler, or wait a moment for a worker. Return the groups that are now complete."""
         is_decoding = self.sampler.busy
         if not is_decoding:
-            is_decoding = self.sampler.help_team()
+            is_decoding = self.sampler.run_idle_step()
         for episodes, answer in self._workers.answers(0 if is_decoding else _IDLE_SECONDS):
             if episodes:
                 self._take_answer(episodes, answer)
@@ -109,6 +111,9 @@ class EpisodeRunner:
     def close(self) -> None:
         self._workers.close()
         self.sampler.close()
+
+    def _rules(self, episode: _Episode) -> Rules:
+        return self._evaluation if episode.assignment.evaluating else self._training
 
     def _begin(self, episode: _Episode) -> None:
         assignment = episode.assignment
@@ -143,14 +148,14 @@ class EpisodeRunner:
                         self._reward(episode, result)
 
     def _take_turn(self, episode: _Episode, turn: Turn) -> None:
-        """A seat that has no room left gives empty replies."""
-        limit = self._rules[episode.assignment.evaluating].max_length
+        """Ask the sampler for a reply. A seat that has no room left gives an empty one."""
+        limit = self._rules(episode).max_length
         variables = episode.assignment.problem.template_kwargs
         episode.turn = turn
         if seat := episode.seats.get(turn.seat):
             if turn.tools and list(turn.tools) != list(episode.tools[turn.seat]):
                 raise UserError(f"seat '{turn.seat}' has other tools than in its first turn, which fixes them.")
-            prompt = seat.tokens + self._chat.continuation(turn.prompt, seat.tokens[-1], variables, limit)
+            prompt = seat.context + self._chat.continuation(turn.prompt, seat.context[-1], variables, limit)
             episode.thought = self._chat.opened_thought(turn.prompt, variables=variables, is_later=True)
         else:
             system_prompt = None if episode.seats else episode.assignment.origin.system_prompt
@@ -161,7 +166,7 @@ class EpisodeRunner:
                 allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"
                 raise UserError(f"the first turn of seat '{turn.seat}' has {found}; it may have {allowed}.")
             episode.thought = self._chat.opened_thought(messages, turn.tools, variables)
-            seat = Trajectory(turn.seat, opened=not episode.seats, sample=episode.sample)
+            seat = Recording(Trajectory(turn.seat, episode.sample, opened=not episode.seats))
             episode.seats[turn.seat] = seat
             episode.tools[turn.seat] = turn.tools
         if len(prompt) < limit:
@@ -170,20 +175,19 @@ class EpisodeRunner:
         episode.turns_without_room += 1
         if episode.turns_without_room >= _MAX_TURNS_WITHOUT_ROOM:
             raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
-        seat.truncated = True
+        seat.trajectory.truncated = True
         self._resume(episode, "", truncated=True)
 
     def _submit(self, episode: _Episode, prompt: list[int]) -> None:
         chat = self._chat
-        rules = self._rules[episode.assignment.evaluating]
+        rules = self._rules(episode)
         request = Request(
             prompt,
             seeds=[episode.seeds.getrandbits(63)],
             max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
-            temperature=episode.assignment.temperature,
+            sampling=SamplingParams(episode.assignment.temperature, rules.top_k, rules.top_p),
             stop_tokens=chat.stop_tokens,
             stop_rule=partial(chat.has_stop_string, thought=episode.thought) if chat.stop_strings else None,
-            narrowing=rules.narrowing,
         )
         [completion] = self.sampler.submit(request)
         self._decoding[completion] = episode
@@ -193,41 +197,40 @@ class EpisodeRunner:
         seat.add(completion)
         text = self._chat.reply(completion.response, episode.thought)
         if episode.assignment.evaluating:
-            seat.replies.append(text)
+            seat.payload.replies.append(text)
         if episode.has_environment:
             self._resume(episode, text, truncated=not completion.stopped)
             return
         assignment = episode.assignment
         scoring = assignment.origin.scoring
-        habits = self._workers.habits(scoring)
+        signature = self._workers.signature(scoring)
         plain = self._chat.reply(completion.response, episode.thought, special_tokens=False)
         episode.response = Response(text, plain, completion.response, truncated=not completion.stopped)
-        if habits.reads_prompt:
+        if signature.reads_prompt:
             prompt = list(completion.request.prompt)
             rendered = self._chat.tokenizer.decode(prompt, skip_special_tokens=False)
             episode.response = replace(episode.response, prompt=rendered, prompt_tokens=prompt)
-        together = episode.peers if habits.batched else [episode]
+        together = episode.peers if signature.batched else [episode]
         responses = [each.response for each in together if each.response]
         if len(responses) == len(together):
-            occasion = Occasion(assignment.origin.name, assignment.step, self._steps)
+            context = RewardContext(assignment.origin.name, assignment.step, self._steps)
             problem = assignment.problem
             problem = replace(problem, prompt=with_system_prompt(problem.prompt, assignment.origin.system_prompt))
             seed = _seed_of(assignment, together[0].sample)
-            self._workers.submit(together, Score(scoring, problem, responses, occasion, seed))
+            self._workers.submit(together, Score(scoring, problem, responses, context, seed))
 
     def _resume(self, episode: _Episode, text: str, truncated: bool) -> None:
         reply = Reply(text)
         reply.truncated = truncated
         reply.tool_calls = self._chat.tool_calls(text, episode.tools[episode.turn.seat], episode.tool_calls)
         episode.tool_calls += len(reply.tool_calls)
-        sampled = sum(len(seat.sampled) for seat in episode.seats.values())
+        sampled = sum(seat.trajectory.loss_tokens for seat in episode.seats.values())
         seed = f"{_seed_of(episode.assignment, episode.sample)} {sampled}"
         self._workers.submit([episode], Resume(episode.name, reply, seed))
 
     def _reward(self, episode: _Episode, result: Result) -> None:
         for seat in episode.seats.values():
-            seat.reward = result.rewards[seat.seat]
-            seat.fields = result.fields
+            seat.reward(result)
         self._finish(episode)
 
     def _fail(self, episode: _Episode, cause: str, is_fatal: bool = True) -> None:
@@ -243,10 +246,7 @@ class EpisodeRunner:
             return
         group = Group(episode.assignment, [])
         for peer in episode.peers:
-            if peer.failure:
-                group.failures.append(FailedEpisode(peer.failure, list(peer.seats.values())))
-            else:
-                group.trajectories += peer.seats.values()
+            group.add(peer.seats.values(), peer.failure)
         self._finished.append(group)
 
 

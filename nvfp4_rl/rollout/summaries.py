@@ -16,7 +16,7 @@ _MOST_SOURCES = 64  # a column with more tells rows apart, and not benchmarks
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    versions = sum((trajectory.outline.versions for trajectory in trajectories), Counter[int]())
+    versions = sum((trajectory.versions for trajectory in trajectories), Counter[int]())
     named = [group for group in groups if group.assignment.origin.name]
     return {
         **_rewards(trajectories),
@@ -80,7 +80,7 @@ def _set_metrics(groups: Sequence[Group], correct: str | None) -> dict[str, Any]
     metrics = {
         **_successes([[t for t in group.trajectories if t.opened] for group in groups], samples, is_right),
         **_rewards(trajectories),
-        "response_length": fmean(trajectory.outline.sampled for trajectory in trajectories),
+        "response_length": fmean(trajectory.loss_tokens for trajectory in trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
         "problems": len(groups),
         "failed_episodes": sum(len(group.failures) for group in groups),
@@ -108,7 +108,7 @@ def _rewards(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     seats = _several_seats(trajectories)
     return {
         "reward": fmean(trajectory.reward for trajectory in trajectories),
-        **_means((f"reward/{name}", value) for name, value in fields if not isinstance(value, str)),
+        **_means((f"reward/{name}", value) for name, value in fields),
         **_means((f"seat_reward/{t.seat}", t.reward) for t in trajectories if t.seat in seats),
     }
 

@@ -1,4 +1,4 @@
-"""Played episodes as text. Every rank makes the calls, since it holds some of the tokens, and rank 0 gets the text."""
+"""Played episodes as text. Every rank makes the calls, since it owns some of the tokens, and rank 0 gets the text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.rollout.episodes import Group, Trajectory
-from nvfp4_rl.rollout.holding import on_first_rank
 
 _SHOWN_EPISODES = 4
 _SHOWN_LABEL_CHARACTERS = 1000  # a label may be a program's tests
@@ -14,8 +13,8 @@ _SHOWN_LABEL_CHARACTERS = 1000  # a label may be a program's tests
 
 def shown_episodes(groups: Sequence[Group], chat: Chat, world: World) -> list[dict[str, Any]]:
     shown = [(group, trajectory) for group in groups[:_SHOWN_EPISODES] for trajectory in group.trajectories[:1]]
-    holders = [trajectory.outline.holder for _, trajectory in shown]
-    return on_first_rank(world, holders, lambda place: _shown(*shown[place], chat))
+    owners = [trajectory.owner for _, trajectory in shown]
+    return world.on_first_rank(owners, lambda place: _shown(*shown[place], chat))
 
 
 def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat, world: World) -> list[dict[str, Any]]:
@@ -24,9 +23,9 @@ def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat, world: Wo
     for group in (group for groups in by_set.values() for group in groups):
         saved += [(group, trajectory, None) for trajectory in group.trajectories]
         for failure in group.failures:
-            saved += [(group, seat, failure.cause) for seat in failure.trajectories if seat.outline.sampled]
-    holders = [trajectory.outline.holder for _, trajectory, _ in saved]
-    return on_first_rank(world, holders, lambda place: _saved(*saved[place], chat))
+            saved += [(group, seat, failure.cause) for seat in failure.trajectories if seat.loss_tokens]
+    owners = [trajectory.owner for _, trajectory, _ in saved]
+    return world.on_first_rank(owners, lambda place: _saved(*saved[place], chat))
 
 
 def _shown(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:
@@ -40,8 +39,8 @@ def _saved(group: Group, trajectory: Trajectory, error: str | None, chat: Chat) 
     return _record(group, trajectory, chat) | {
         "problem": group.assignment.number,
         "sample": trajectory.sample,
-        "replies": trajectory.replies,
-        "tokens": len(trajectory.sampled),
+        "replies": group.payloads[trajectory.key].replies,
+        "tokens": trajectory.loss_tokens,
         "truncated": trajectory.truncated,
         "error": error,
         "answer": problem.answer,
@@ -50,13 +49,15 @@ def _saved(group: Group, trajectory: Trajectory, error: str | None, chat: Chat) 
 
 
 def _record(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:
-    """The response is all that follows the first prompt, later turns included."""
-    start = trajectory.sampled[0]
+    """The response is all that follows the first prompt, later turns and segments included."""
+    payload = group.payloads[trajectory.key]
+    tokens = [token for segment in payload.segments for token in segment.tokens]
+    start = payload.segments[0].loss_positions[0]
     return {
         "set": group.assignment.origin.name,
         "seat": trajectory.seat,
-        "prompt": chat.tokenizer.decode(trajectory.tokens[:start]),
-        "response": chat.reply(trajectory.tokens[start:]),
+        "prompt": chat.tokenizer.decode(tokens[:start]),
+        "response": chat.reply(tokens[start:]),
         "reward": trajectory.reward,
-        "fields": trajectory.fields,
+        "fields": trajectory.fields | payload.texts,
     }

@@ -10,10 +10,9 @@ from torch import Tensor
 from nvfp4_rl.distributed.resharding import reshard
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
-from nvfp4_rl.model.adaptable import current_weight
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection
+from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection, current_weight
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
@@ -45,22 +44,22 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
 
 
 def gather_weights(
-    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset(), team: int = 1
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str] = frozenset(), ep_size: int = 1
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield every parameter on every rank, in the format that `plan` gives it.
 
-    Of routed experts a rank gets only the share that falls to it in a `team` of neighbours.
+    Of routed experts a rank gets only the share that falls to it among `ep_size` neighbours.
     """
     group = trained.pg_collection.ep
-    shares = [rank % team for rank in dist.get_process_group_ranks(group)]
+    shares = [rank % ep_size for rank in dist.get_process_group_ranks(group)]
     for choice, parts in _from_every_stage(trained, plan, skipped):
-        if choice.weight.kind == "routed":
-            parts = [reshard(part, group, shares, team) for part in parts]
+        if choice.weight.is_routed:
+            parts = [reshard(part, group, shares, ep_size) for part in parts]
         yield choice.weight.name, parts
 
 
 def gather_on_first_rank(
-    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str], team: int
+    trained: LanguageModel, plan: PrecisionPlan, skipped: frozenset[str], ep_size: int
 ) -> Iterator[list[Tensor]]:
     """The same in the plan's order, for the first rank to pass on. Every rank must call this.
 
@@ -68,11 +67,11 @@ def gather_on_first_rank(
     """
     group = trained.pg_collection.ep
     for choice, parts in _from_every_stage(trained, plan, skipped):
-        if choice.weight.kind != "routed":
+        if not choice.weight.is_routed:
             yield parts
             continue
-        for share in range(team):
-            yield [reshard(part, group, [share] + [None] * (group.size() - 1), team) for part in parts]
+        for share in range(ep_size):
+            yield [reshard(part, group, [share] + [None] * (group.size() - 1), ep_size) for part in parts]
 
 
 def _from_every_stage(
@@ -101,7 +100,7 @@ def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, exper
     """Allocate the tensors in which one rank's share of a parameter travels."""
     shape = choice.weight.shape
     scheme = _scheme(choice, plan)
-    if choice.weight.kind == "routed":
+    if choice.weight.is_routed:
         shape = (shape[0] // expert_ranks, *shape[1:])
     if scheme is None:
         return [torch.empty(shape, dtype=blueprint.dtype_of(choice.weight), device=blueprint.device)]

@@ -1,13 +1,5 @@
-"""When a stage saves, what it saves, and going on from that.
+"""When a stage saves, and which of its checkpoints stay."""
 
-step_00000050/
-  weights/      a Megatron checkpoint, with config and tokenizer: it can be any recipe's `model.path`,
-                unless it holds only an adapter. A scale search's profiles lie there too
-  training/     optimizer and value head
-  state.json    format version, recipe, position in the data, and the size and checksum of every file
-"""
-
-import json
 import logging
 import time
 import traceback
@@ -17,20 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from nvfp4_rl.checkpoint.adapters import load_adapters, save_adapters
-from nvfp4_rl.checkpoint.files import atomic_folder, remove, verify
-from nvfp4_rl.checkpoint.input_profiles import save_input_profiles
-from nvfp4_rl.checkpoint.megatron import save_megatron
-from nvfp4_rl.checkpoint.run_folder import check_still_held
+from nvfp4_rl.checkpoint.files import remove
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders
-from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.errors import SettingError, did_you_mean
-from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.train.best import BestSteps
-from nvfp4_rl.train.trainer import Trainer
+from nvfp4_rl.report.run_log import conditions_of
+from nvfp4_rl.train.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -49,17 +33,44 @@ class Retention:
         return step == self.last or bool(self.every and step % self.every == 0)
 
 
+class BestSteps:
+    """The best step under each of the conditions that a run was evaluated under, since those do not compare."""
+
+    def __init__(self, figure: str | None) -> None:
+        self.step: int | None = None  # the best under the latest conditions. It is 0 if nothing beats the start
+        self._figure = figure
+        self._bests: dict[object, tuple[float, int]] = {}
+
+    @property
+    def to_keep(self) -> list[int]:
+        return [step for _, step in self._bests.values()]
+
+    def can_rank(self, figures: Mapping[str, Any]) -> bool:
+        """Whether a run can go by its figure. That may be absent from one evaluation, but not from the first."""
+        return self._figure is None or self._figure in figures or bool(self._bests)
+
+    def add(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Rank a step. The earlier one wins a tie."""
+        if self._figure is None:
+            return
+        if (value := figures.get(self._figure)) is None:
+            logger.warning(f"Step {step} has no {self._figure}, so checkpoint.keep_best passes over it.")
+            return
+        conditions = conditions_of(figures)
+        if conditions not in self._bests or value > self._bests[conditions][0]:
+            self._bests[conditions] = value, step
+        self.step = self._bests[conditions][1]
+
+
 class Checkpoints:
-    def __init__(
-        self, parent: Path, trainer: Trainer, chat: Chat, retention: Retention, header: dict[str, Any]
-    ) -> None:
+    def __init__(self, parent: Path, policy: Policy, retention: Retention, header: dict[str, Any]) -> None:
         """`header` goes into every `state.json`: the recipe, and fingerprints of what the stage reads."""
         self.parent = parent
-        self._trainer = trainer
-        self._chat = chat
+        self._policy = policy
+        self._trainer = policy.trainer
         self._retention = retention
         self._header = header
-        self._world = trainer.passes.world
+        self._world = policy.world
         self.step = self._saved_step = 0
         self._is_saving = False
         self._position: dict[str, Any] = {}
@@ -68,18 +79,13 @@ class Checkpoints:
         self.best = BestSteps(retention.keep_best)
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
-        """Continue from `saved`, whose weights the trainer's model was built with, unless they are an adapter's."""
-        if self._trainer.model.blueprint.adapters:
-            load_adapters(self._trainer.model, saved.weights, self._world)
-        verify(saved, saved.files(saved.folder / "training"), self._world)
-        self._trainer.load(saved.folder / "training", with_optimizer)
-        self._trainer.guard.recent_norms = saved.state["recent_norms"]
+        self._policy.restore(saved, with_optimizer)
         self.step = self._saved_step = saved.step
         self._pinned = self._to_pin(saved)
         logger.info(f"Resuming from {saved.folder}")
 
     def completed(self, step: int, **position: Any) -> None:
-        """From here on, a failure can save this step."""
+        """Note a finished step, and the place in the data after it. From here on, a failure can save it."""
         self.step = step
         self._position = position
         self._updates = self._trainer.updates
@@ -107,7 +113,7 @@ class Checkpoints:
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
-        """A failure removes no older checkpoint, since the newest weights may be its cause."""
+        """Save if the block ends early. A failure removes no older checkpoint: the newest weights may be its cause."""
         try:
             yield
         except Stopped as stopped:
@@ -130,16 +136,9 @@ class Checkpoints:
         if self.step == self._saved_step:
             return
         self._is_saving = True
-        check_still_held()
         start = time.perf_counter()
         target = self.folder(self.step)
-        state = {"step": self.step, "recent_norms": self._trainer.guard.recent_norms, "pinned": self._pinned}
-        with atomic_folder(target, self._header | state | self._position, self._world) as folder:
-            save_model(self._trainer.model, self._chat, folder / "weights")
-            if self._world.rank == 0:
-                save_input_profiles(self._trainer.model.input_profiles, folder)
-            (folder / "training").mkdir(exist_ok=True)
-            self._trainer.save(folder / "training")
+        self._policy.save(target, self._header | {"step": self.step, "pinned": self._pinned} | self._position)
         self._saved_step = self.step
         self._is_saving = False
         self._report(target, time.perf_counter() - start)
@@ -150,7 +149,7 @@ class Checkpoints:
         return self.parent / f"step_{step:08}"
 
     def _to_pin(self, saved: Saved) -> list[int]:
-        """A resume that keeps less, perhaps because a setting was forgotten, deletes nothing that was kept before."""
+        """Return the steps never to remove. A resume that keeps less may just have forgotten a setting."""
         then = saved.state["recipe"]["checkpoint"]
         now = self._retention
         if then["keep"] <= now.keep and then.get("keep_best") in (None, now.keep_best):
@@ -172,16 +171,3 @@ class Checkpoints:
                 f"That is over half of launch.slurm.save_seconds, {allowed}. "
                 "Raise it, or the save at a time limit may not finish."
             )
-
-
-def save_model(model: LanguageModel, chat: Chat, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    if model.blueprint.adapters:
-        save_adapters(model, folder)
-    else:
-        save_megatron(model, folder)
-    if dist.get_rank() == 0:
-        (folder / "config.json").write_text(json.dumps(model.blueprint.spec.config, indent=2))
-        generation = {**chat.generation_config, "eos_token_id": sorted(chat.stop_tokens)}
-        (folder / "generation_config.json").write_text(json.dumps(generation))
-        chat.save_tokenizer(folder)

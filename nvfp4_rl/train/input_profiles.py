@@ -11,17 +11,17 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import occupied
 from nvfp4_rl.distributed.dispatch import Feed
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import DIRECTIONS, profile_of, sketch
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import AnySamples
 
 _PRIOR_ROWS = 16  # of the whole layer's mean, which every expert gets beside its own: some see hardly a token
 
 
 def measure_input_profiles(
-    model: LanguageModel, passes: Passes, samples: Sequence[Sample], weights: Sequence[Weight]
+    model: LanguageModel, runner: MicroBatchRunner, samples: AnySamples, weights: Sequence[Weight]
 ) -> dict[str, Tensor]:
     """Return the profile of each of `weights`, whole on every rank's host. BF16 hides the order of the sums."""
     own: dict[Weight, _Sums] = {}
@@ -30,13 +30,13 @@ def measure_input_profiles(
             if weight in weights:
                 own[weight] = _Sums.zeros(module.shape, torch.device("cpu"))
                 hooks.enter_context(module.register_forward_pre_hook(own[weight].add))
-        passes.score(model, samples)
+        runner.score(model, samples)
 
     profiles = {}
     for weight in weights:
         total = _Sums.zeros(weight.shape, model.blueprint.device)
         if sums := own.pop(weight, None):
-            first = model.local_experts().start if weight.kind == "routed" else 0
+            first = model.local_experts().start if weight.is_routed else 0
             local = slice(first, first + len(sums.rows))
             total.sketches[local], total.rows[local] = sums.sketches, sums.rows
         dist.all_reduce(total.sketches)

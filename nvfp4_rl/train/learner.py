@@ -2,11 +2,11 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,88 +15,74 @@ from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Group, Trajectory
-from nvfp4_rl.rollout.holding import on_first_rank
-from nvfp4_rl.train.packing import MicroBatch, Sample
-from nvfp4_rl.train.passes import Scores, Statistics
-from nvfp4_rl.train.trainer import Trainer, lr_scale
+from nvfp4_rl.train.micro_batches import Scores, Statistics
+from nvfp4_rl.train.packing import MicroBatch
+from nvfp4_rl.train.policy import Policy
+from nvfp4_rl.train.samples import Samples
+from nvfp4_rl.train.trainer import lr_scale
 
 
-class Learner:
-    """A sample's columns:
+@dataclass(frozen=True)
+class Experience:
+    """A step's samples, one for each segment. Their columns are:
 
-    - `prompt`: the number of its group. `weight`: the token's share in its mini-batch's loss.
-    - `sampled`: the sampler's log-probability. `fresh`: whether it came from the weights that the trainer holds.
-    - `old`: the trainer's before this step's updates. Absent if there is one update, whose own pass gives it.
+    - `sampler_logprobs`. `fresh`: whether the token came from the weights that the trainer holds.
+    - `old`: the trainer's log-probability before this step's updates. Absent if the only update's own pass gives it.
     - `advantage`; for PPO `value` and `return`; for the KL term `reference`.
-
-    Every rank computes advantages, mini-batches and weights. Only a sample's holder has its log-probabilities.
+    - `weight`: the token's share in its mini-batch's loss.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        reference: LanguageModel | None,
-        algorithm: Algorithm,
-        rollout: Rollout,
-        seed: int,
-        steps: int,
-    ) -> None:
-        self.trainer = trainer
-        self.reference = reference
-        self._algorithm = algorithm
-        self._rollout = rollout
-        self._seed = seed
-        self._steps = steps
+    samples: Samples
+    prompts: Tensor  # for each sample, the number of its group
+    trajectories: Tensor  # for each sample, the place of its trajectory among the step's
 
-    @property
-    def policy(self) -> LanguageModel:
-        return self.trainer.model
 
-    def pause(self) -> None:
-        """A sampler is about to run."""
-        if self._rollout.release_memory and not self._rollout.max_staleness:
-            self.trainer.release_gradients()
+@dataclass(frozen=True)
+class Learner:
+    """Every rank computes advantages, mini-batches and weights from the headers, and sets its own samples' columns."""
 
-    def prepare(self, groups: Sequence[Group], version: int) -> list[Sample]:
-        algorithm = self._algorithm
-        rollout = self._rollout
-        passes = self.trainer.passes
-        peers = [(group.assignment.number, seat) for group in groups for seat in group.by_seat()]
-        samples = [_sample(trajectory, number, version) for number, seat in peers for trajectory in seat]
-        several_updates = algorithm.mini_batches * algorithm.epochs > 1
-        versions = {each for _, seat in peers for trajectory in seat for each in trajectory.outline.versions}
-        sampler_knows_old = rollout.exact and versions == {version}
+    policy: Policy
+    reference: LanguageModel | None
+    algorithm: Algorithm
+    rollout: Rollout
+    seed: int
+    steps: int
 
-        if algorithm.name == "ppo" or rollout.audit or (several_updates and not sampler_knows_old):
-            _keep_scores(samples, passes.score(self.trainer.model, samples), {"logprobs": "old", "values": "value"})
-        elif several_updates:
-            for sample in samples:
-                sample.columns["old"] = sample.columns["sampled"]
-        if self.reference is not None:
-            own_routes = [Sample(sample.tokens, sample.scored, held=sample.held) for sample in samples]
-            with self.reference.without_adapters():  # it may be the policy itself
-                _keep_scores(samples, passes.score(self.reference, own_routes), {"logprobs": "reference"})
+    def prepare(self, groups: Sequence[Group], version: int) -> Experience:
+        """Turn groups into samples with advantages. `version` is that of the trainer's weights."""
+        algorithm = self.algorithm
+        peers = [(group, seat) for group in groups for seat in group.by_seat()]
+        played = [(group, trajectory) for group, seat in peers for trajectory in seat]
+        segments = torch.tensor([len(trajectory.segments) for _, trajectory in played])
+        prompts = torch.tensor([group.assignment.number for group, _ in played]).repeat_interleave(segments)
+        experience = Experience(Samples.of_segments(played), prompts, torch.repeat_interleave(segments))
+        self._add_scores(experience.samples, version, all(set(each.versions) == {version} for _, each in played))
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
         if algorithm.name == "ppo":
-            _add_gae(samples, self._all_values(samples), torch.cat(rewards), algorithm)
+            self._add_gae(experience, torch.cat(rewards))
         else:
             each = [advantages.group_advantages(r, algorithm.baseline, algorithm.normalize) for r in rewards]
-            _set_column(samples, "advantage", torch.cat(each))
-        return samples
+            experience.samples.set_column("advantage", torch.cat(each)[experience.trajectories])
+        return experience
 
-    def update(self, samples: list[Sample], step: int) -> dict[str, Any]:
-        """Return the mean metrics of the step's updates, and the gap before the first of them."""
-        scale = lr_scale(self.trainer.settings, step, self._steps)
-        self.trainer.seed_rounding(self._seed, step)
-        objective = partial(loss, self._algorithm)
-        updates = [self.trainer.step(batch, objective, scale) for batch in self._mini_batches(samples, step)]
-        audited = self._audit(samples) if self._rollout.audit else None
+    def update(self, experience: Experience, step: int) -> dict[str, Any]:
+        """Take the step's updates. Return their mean metrics, and the gap before the first of them."""
+        policy = self.policy
+        settings = policy.trainer.settings
+        scale = lr_scale(settings, step, self.steps)
+        policy.trainer.seed_rounding(self.seed, step)
+        objective = partial(loss, self.algorithm)
+        updates = [
+            policy.forward_backward(batch, objective, is_last=True) | policy.optim_step(scale)
+            for batch in self._mini_batches(experience, step)
+        ]
+        audited = self._audit(experience.samples) if self.rollout.audit else None
         gap = audited or updates[0]
         averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
         return {
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
-            "lr": scale * self.trainer.settings.lr,
+            "lr": scale * settings.lr,
             "logprob_gap_mean": gap["gap_sum"] / gap["gap_tokens"] if gap["gap_tokens"] else None,
             "logprob_gap_max": gap["gap_max"] if gap["gap_tokens"] else None,
             "logprob_gap_tokens": int(gap["gap_tokens"]),
@@ -104,44 +90,66 @@ class Learner:
             "spike": next((update["spike"] for update in updates if update["spike"]), None),
         }
 
-    def _audit(self, samples: list[Sample]) -> dict[str, float] | None:
+    def _add_scores(self, samples: Samples, version: int, all_are_fresh: bool) -> None:
+        """Add the columns that compare the sampler, the trainer before its updates, and the reference."""
+        several_updates = self.algorithm.mini_batches * self.algorithm.epochs > 1
+        sampler_knows_old = self.rollout.exact and all_are_fresh
+        for sample in samples.own.values():
+            sample.columns["fresh"] = sample.columns.pop("version") == version
+            if several_updates and sampler_knows_old:
+                sample.columns["old"] = sample.columns["sampler_logprobs"]
+        if self.algorithm.name == "ppo" or self.rollout.audit or (several_updates and not sampler_knows_old):
+            _keep_scores(samples, self.policy.score(samples), {"logprobs": "old", "values": "value"})
+        if self.reference is not None:
+            with self.reference.without_adapters():  # it may be the policy itself
+                _keep_scores(samples, self.policy.score(samples.bare(), self.reference), {"logprobs": "reference"})
+
+    def _add_gae(self, experience: Experience, rewards: Tensor) -> None:
+        """Add PPO's advantages and returns. A trajectory's segments count as one response, rewarded at its end."""
+        samples = experience.samples
+        settings = self.algorithm.value
+        # Every rank needs all values, since advantages are whitened over the whole step.
+        own = [(number, sample.columns["value"]) for number, sample in samples.own.items()]
+        by_number = dict(own if samples.headers[0].owner is None else self.policy.world.gather(own))
+        values = torch.cat([by_number[number] for number in range(len(samples))])
+        lengths = samples.loss_tokens
+        whole_lengths = torch.bincount(experience.trajectories, lengths).long()
+        by_trajectory = values.split(whole_lengths.tolist())
+        estimates = torch.cat(advantages.gae(rewards, by_trajectory, settings.gamma, settings.gae_lambda))
+        samples.set_column("return", (values + estimates).split(lengths.tolist()))
+        if self.algorithm.normalize:
+            estimates = advantages.whiten(estimates)
+        samples.set_column("advantage", estimates.split(lengths.tolist()))
+
+    def _audit(self, samples: Samples) -> dict[str, float] | None:
         """Return the gap over all samples on rank 0, which logs it."""
-        columns = on_first_rank(
-            self.trainer.passes.world,
-            [sample.holder for sample in samples],
-            lambda place: [samples[place].columns[name] for name in ("old", "sampled", "fresh")],
+        columns = self.policy.world.on_first_rank(
+            [header.owner for header in samples.headers],
+            lambda number: [samples.own[number].columns[name] for name in ("old", "sampler_logprobs", "fresh")],
         )
         if not columns:
             return None
         return {name: value.item() for name, value in _gap(*map(torch.cat, zip(*columns, strict=True))).items()}
 
-    def _all_values(self, samples: list[Sample]) -> list[Tensor]:
-        """Every rank needs them, since advantages are whitened over all of a step's tokens."""
-        own = [(place, sample.columns["value"]) for place, sample in enumerate(samples) if "value" in sample.columns]
-        values = dict(own if samples[0].holder is None else self.trainer.passes.world.gather(own))
-        return [values[place] for place in range(len(samples))]
-
     def _shaped_rewards(self, peers: list[Trajectory]) -> Tensor:
         lengths = torch.tensor([peer.longest_reply for peer in peers])
         penalties = advantages.overlong_penalty(
-            lengths, self._rollout.max_tokens, self._algorithm.overlong_tokens, self._algorithm.overlong_penalty
+            lengths, self.rollout.max_tokens, self.algorithm.overlong_tokens, self.algorithm.overlong_penalty
         )
         return torch.tensor([peer.reward for peer in peers], dtype=torch.float64) - penalties
 
-    def _mini_batches(self, samples: list[Sample], step: int) -> Iterator[list[Sample]]:
-        """A prompt's samples stay together."""
-        algorithm = self._algorithm
-        rng = Random(f"mini-batches {self._seed} {step}")
-        prompt_of = [int(sample.columns["prompt"][0]) for sample in samples]
-        prompts = sorted(set(prompt_of))
+    def _mini_batches(self, experience: Experience, step: int) -> Iterator[Samples]:
+        """Yield the samples of each update, with their weights. A prompt's samples stay together."""
+        algorithm = self.algorithm
+        rng = Random(f"mini-batches {self.seed} {step}")
+        prompts = experience.prompts.unique().tolist()
         for _ in range(algorithm.epochs):
             rng.shuffle(prompts)
             for part in range(algorithm.mini_batches):
-                chosen = set(prompts[part :: algorithm.mini_batches])
-                batch = [sample for sample, prompt in zip(samples, prompt_of, strict=True) if prompt in chosen]
-                lengths = torch.tensor([sample.scored_count for sample in batch])
-                numbers = torch.tensor([prompt for prompt in prompt_of if prompt in chosen])
-                _set_column(batch, "weight", losses.token_weights(lengths, numbers, algorithm.average))
+                chosen = torch.isin(experience.prompts, torch.tensor(prompts[part :: algorithm.mini_batches]))
+                batch = experience.samples.select(chosen.nonzero()[:, 0].tolist())
+                units = experience.prompts[chosen], experience.trajectories[chosen]
+                batch.set_column("weight", losses.token_weights(batch.loss_tokens, *units, algorithm.average))
                 yield batch
 
 
@@ -162,7 +170,7 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
     if importance.mode != "none":
         sequence = micro.sequence if importance.level == "sequence" else None
         weights, logged["importance_outside_share"] = losses.importance_weights(
-            old - columns["sampled"], sequence, importance.bounds, mask=importance.mode == "mask"
+            old - columns["sampler_logprobs"], sequence, importance.bounds, mask=importance.mode == "mask"
         )
         per_token = per_token * weights
     if algorithm.entropy:
@@ -177,7 +185,9 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
         per_token = per_token + algorithm.value.weight * logged["value_loss"]
 
     metrics = {name: (values * columns["weight"]).sum() for name, values in logged.items()}
-    return (per_token * columns["weight"]).sum(), metrics | _gap(logprobs, columns["sampled"], columns["fresh"])
+    return (per_token * columns["weight"]).sum(), metrics | _gap(
+        logprobs, columns["sampler_logprobs"], columns["fresh"]
+    )
 
 
 def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
@@ -185,30 +195,6 @@ def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
     return {"gap_sum": gap.sum(), "gap_max": gap.max(), "gap_tokens": fresh.sum()}
 
 
-def _sample(trajectory: Trajectory, prompt: int, version: int) -> Sample:
-    columns = {
-        "prompt": torch.tensor(prompt).expand(trajectory.outline.sampled),
-        "sampled": torch.tensor(trajectory.logprobs),
-        "fresh": torch.tensor(trajectory.versions) == version,
-    }
-    routes = np.stack(trajectory.routes) if trajectory.routes else None
-    return Sample(np.array(trajectory.tokens), np.array(trajectory.sampled), columns, routes, trajectory.held)
-
-
-def _keep_scores(samples: list[Sample], scores: list[Scores], column_of: dict[str, str]) -> None:
-    for sample, own in zip(samples, scores, strict=True):
-        sample.columns |= {column: own[name] for name, column in column_of.items() if name in own}
-
-
-def _add_gae(samples: list[Sample], values: list[Tensor], rewards: Tensor, algorithm: Algorithm) -> None:
-    estimates = advantages.gae(rewards, values, algorithm.value.gamma, algorithm.value.gae_lambda)
-    _set_column(samples, "return", [value + estimate for value, estimate in zip(values, estimates, strict=True)])
-    if algorithm.normalize:
-        estimates = list(advantages.whiten(torch.cat(estimates)).split([len(value) for value in values]))
-    _set_column(samples, "advantage", estimates)
-
-
-def _set_column(samples: Sequence[Sample], name: str, values: Sequence[Tensor] | Tensor) -> None:
-    """Each sample takes a value for every token, or one for all."""
-    for sample, value in zip(samples, values, strict=True):
-        sample.columns[name] = value.float().clone().expand(sample.scored_count)  # a view would be sent with its base
+def _keep_scores(samples: Samples, scores: dict[int, Scores], column_of: dict[str, str]) -> None:
+    for number, own in scores.items():
+        samples.own[number].columns |= {column: own[name] for name, column in column_of.items() if name in own}

@@ -1,92 +1,87 @@
 """The RL loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from nvfp4_rl.config.recipe import Eval
-from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.task import HeldOutSet
 from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.report.run_log import RunLog
 from nvfp4_rl.rollout.buffer import GroupBuffer
 from nvfp4_rl.rollout.episodes import Group
+from nvfp4_rl.rollout.evaluation import Evaluation
 from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics, rollout_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses, shown_episodes
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.divergence import Divergence
 from nvfp4_rl.train.learner import Learner
-from nvfp4_rl.train.packing import Sample
 from nvfp4_rl.train.phases import AllocatorGauge, Phases
+from nvfp4_rl.train.policy import Policy
+from nvfp4_rl.train.samples import Samples
 
 
 def take_step(
-    step: int, buffer: GroupBuffer, learner: Learner, phase: Phases, with_kl: bool = False
+    step: int, policy: Policy, buffer: GroupBuffer, learner: Learner, phase: Phases, with_kl: bool = False
 ) -> tuple[list[Group], dict[str, Any]]:
-    """Return the groups that the step trained on, and its metrics. The policy's version is the steps that are done."""
+    """Take one RL step. Return the groups that it trained on, and its metrics."""
+    version = policy.version
     with phase("rollout"):
-        groups, counts = buffer.collect(version=step - 1)
-    buffer.samplers.pause()
+        groups, counts = buffer.collect(version)
+    policy.pause_sampling()
     with phase("advantages"):
-        samples = learner.prepare(groups, version=step - 1)
-        divergence = _quantization_kl(learner, samples) if with_kl else {}
+        experience = learner.prepare(groups, version)
+        divergence = _quantization_kl(policy, experience.samples) if with_kl else {}
     with phase("train"):
-        metrics = learner.update(samples, step)
-    learner.pause()
+        metrics = learner.update(experience, step)
+    policy.release_gradients()  # before the next phase, so that its peak of memory leaves them out
     with phase("weight_update"):
-        buffer.samplers.update(learner.policy, version=step)
-    return groups, metrics | rollout_metrics(groups, version=step - 1) | counts | divergence | phase.metrics()
-
-
-def _quantization_kl(learner: Learner, samples: Sequence[Sample]) -> dict[str, float]:
-    if not samples:
-        return {}
-    divergence = Divergence(learner.policy, learner.trainer.passes, samples)
-    return {"quantization_kl": divergence.per_token(divergence.sums()).value}
+        policy.sync_weights()
+    return groups, metrics | rollout_metrics(groups, version) | counts | divergence | phase.metrics()
 
 
 @dataclass(frozen=True)
 class Loop:
+    """RL's steps, with their logs, checkpoints and evaluations."""
+
     steps: int
+    policy: Policy
     buffer: GroupBuffer
     learner: Learner
     checkpoints: Checkpoints
     log: RunLog
-    chat: Chat
-    held_out: Sequence[HeldOutSet]
-    evaluation: Eval
+    evaluation: Evaluation
+    settings: Eval
     kl_every: int = 0
 
     def run(self) -> None:
+        policy = self.policy
         done = self.checkpoints.step
-        world = self.learner.trainer.passes.world
-        gauge = AllocatorGauge() if world.device.type == "cuda" else None
-        self.learner.pause()  # a self-check may have just computed gradients
-        self.buffer.samplers.update(self.learner.policy, version=done)
+        gauge = AllocatorGauge() if policy.world.device.type == "cuda" else None
+        policy.sync_weights()
         self.checkpoints.consider(self.log.evaluations)
         self._evaluate_if_due(done)
         for step in range(done + 1, self.steps + 1):
             with_kl = bool(self.kl_every) and (step - 1) % self.kl_every == 0
-            groups, metrics = take_step(step, self.buffer, self.learner, Phases(world, gauge), with_kl)
+            groups, metrics = take_step(step, policy, self.buffer, self.learner, Phases(policy.world, gauge), with_kl)
             self.checkpoints.completed(step, rollouts=self.buffer.state())
-            episodes = shown_episodes(groups, self.chat, world)
-            with _stopping_together(world):
+            episodes = shown_episodes(groups, policy.chat, policy.world)
+            with _stopping_together(policy.world):
                 self.log.step(step, metrics, episodes)
             self.checkpoints.save_if_due()
             self._evaluate_if_due(step)
 
     def _evaluate_if_due(self, step: int) -> None:
-        settings = self.evaluation
+        settings = self.settings
         due = step in (0, self.steps) or (settings.every and step % settings.every == 0)
         if not due or step in self.log.evaluations:
             return
-        world = self.learner.trainer.passes.world
-        by_set = self.buffer.evaluate(self.held_out, settings.temperature, step)
-        responses = saved_responses(by_set, self.chat, world) if settings.save_responses else None
-        episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, self.chat, world)]
+        chat, world = self.policy.chat, self.policy.world
+        by_set = self.evaluation.play(self.policy.sample, step)
+        responses = saved_responses(by_set, chat, world) if settings.save_responses else None
+        episodes = [episode for groups in by_set.values() for episode in shown_episodes(groups, chat, world)]
         with _stopping_together(world):
             if not self.log.evaluations:
                 check_names_a_figure(settings.correct, by_set)
@@ -94,6 +89,11 @@ class Loop:
                 self.log.responses(step, responses)
             self.log.evaluation(step, eval_metrics(by_set, settings.correct), episodes)
         self.checkpoints.evaluated(self.log.evaluations[step])
+
+
+def _quantization_kl(policy: Policy, samples: Samples) -> dict[str, float]:
+    divergence = Divergence(policy.model, policy.trainer.runner, samples)
+    return {"quantization_kl": divergence.per_token(divergence.sums()).value}
 
 
 @contextmanager

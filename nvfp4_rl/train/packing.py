@@ -1,36 +1,15 @@
 """Packing sequences into micro-batches, the same number on every data-parallel rank."""
 
 import heapq
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nvfp4_rl.model.batch import Batch, pack, to_device
-from nvfp4_rl.rollout.episodes import Outline
-
-
-@dataclass
-class Sample:
-    tokens: np.ndarray
-    scored: np.ndarray  # the places in `tokens` that get a loss; never 0
-    columns: dict[str, Tensor] = field(default_factory=dict)  # a value for each of those
-    routes: np.ndarray | None = None  # [len(tokens) - 1, layers, top_k]
-    held: Outline | None = None  # if only one rank has the arrays. On the others they are empty
-
-    @property
-    def holder(self) -> int | None:
-        return self.held.holder if self.held else None
-
-    @property
-    def length(self) -> int:
-        return self.held.length if self.held else len(self.tokens)
-
-    @property
-    def scored_count(self) -> int:
-        return self.held.sampled if self.held else len(self.scored)
+from nvfp4_rl.train.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -63,8 +42,8 @@ def split(lengths: Sequence[int], max_tokens: int, ranks: int) -> list[list[int]
         count += ranks
 
 
-def micro_batch(samples: Sequence[Sample], members: list[int], device: torch.device) -> MicroBatch:
-    """A rank with no members still runs one token, because its experts serve the other ranks."""
+def micro_batch(samples: Mapping[int, Sample], members: list[int], device: torch.device) -> MicroBatch:
+    """Pack the `members`. A rank with none still runs one token, because its experts serve the other ranks."""
     chosen = [samples[number] for number in members] or [filler(samples[0])]
     starts = np.cumsum([0] + [len(sample.tokens) - 1 for sample in chosen[:-1]])
 
@@ -75,13 +54,13 @@ def micro_batch(samples: Sequence[Sample], members: list[int], device: torch.dev
     return MicroBatch(
         batch if chosen[0].routes is None else replace(batch, routes=joined([sample.routes for sample in chosen])),
         members,
-        rows=joined([start + sample.scored - 1 for start, sample in zip(starts, chosen, strict=True)]),
-        targets=joined([sample.tokens[sample.scored] for sample in chosen]),
-        sequence=joined([np.full(len(sample.scored), place) for place, sample in enumerate(chosen)]),
+        rows=joined([start + sample.loss_positions - 1 for start, sample in zip(starts, chosen, strict=True)]),
+        targets=joined([sample.tokens[sample.loss_positions] for sample in chosen]),
+        sequence=joined([np.full(len(sample.loss_positions), place) for place, sample in enumerate(chosen)]),
         columns={name: joined([sample.columns[name] for sample in chosen]) for name in chosen[0].columns},
     )
 
 
 def filler(like: Sample) -> Sample:
     columns = {name: column.new_empty(0) for name, column in like.columns.items()}
-    return Sample(like.tokens[:2], like.scored[:0], columns, None if like.routes is None else like.routes[:1])
+    return Sample(like.tokens[:2], like.loss_positions[:0], columns, None if like.routes is None else like.routes[:1])

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nvfp4_rl.distributed.dispatch import Feed
-from nvfp4_rl.families.weights import Weight
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import QuantizedProjection
 from nvfp4_rl.train.divergence import Estimate
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import AnySamples, Samples
 
 _FOLDS = 8  # of the samples, whose spread gives the standard errors
 
@@ -39,16 +39,17 @@ class Harms:
         return Estimate.ratio(torch.stack([self.sums[weight] for weight in weights]).sum(0), self.tokens)
 
 
-def estimate_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample]) -> Harms:
-    """For each quantized projection of a frozen `model`."""
+def estimate_harms(model: LanguageModel, runner: MicroBatchRunner, samples: AnySamples) -> Harms:
+    """Return the harm of each quantized projection of a frozen `model`."""
     weights = [choice.weight for choice in model.blueprint.plan.quantized]
-    folds = [samples[first::_FOLDS] for first in range(min(_FOLDS, len(samples)))]
-    sums = torch.stack([_summed_harms(model, passes, fold, weights) for fold in folds], dim=1)
-    tokens = torch.tensor([sum(sample.scored_count for sample in fold) for fold in folds])
+    numbers = range(len(samples))
+    folds = [Samples.of(samples).select(numbers[first::_FOLDS]) for first in range(min(_FOLDS, len(samples)))]
+    sums = torch.stack([_summed_harms(model, runner, fold, weights) for fold in folds], dim=1)
+    tokens = torch.stack([fold.loss_tokens.sum() for fold in folds])
     return Harms(dict(zip(weights, sums, strict=True)), tokens)
 
 
-def _summed_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample], weights: list[Weight]) -> Tensor:
+def _summed_harms(model: LanguageModel, runner: MicroBatchRunner, samples: Samples, weights: list[Weight]) -> Tensor:
     totals = torch.zeros(len(weights), dtype=torch.float64, device=model.blueprint.device)
     with ExitStack() as hooks:
         for weight, module in model.named_weights():
@@ -56,7 +57,7 @@ def _summed_harms(model: LanguageModel, passes: Passes, samples: Sequence[Sample
                 hooks.enter_context(module.register_forward_hook(partial(_watch, totals[weights.index(weight)])))
         if model.pre_process:  # no weight needs a gradient, so the activations must ask for one
             hooks.enter_context(model.embedding.register_forward_hook(lambda _, __, rows: rows.requires_grad_()))
-        passes.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {}))
+        runner.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {}))
     dist.all_reduce(totals)
     return totals.cpu()
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from nvfp4_rl.checkpoint.megatron import sharded_parameters
 from nvfp4_rl.config.recipe import Optimizer
-from nvfp4_rl.families.weights import Weight
-from nvfp4_rl.model.adaptable import trained_parameters
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.model.projection import trained_parameters
 from nvfp4_rl.patches import adam_state
 from nvfp4_rl.train.guards import GradientGuard
 from nvfp4_rl.train.megatron_internals import (
@@ -27,8 +28,8 @@ from nvfp4_rl.train.megatron_internals import (
     without_stubs,
 )
 from nvfp4_rl.train.megatron_settings import MegatronSettings
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Objective, Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner, Objective
+from nvfp4_rl.train.samples import AnySamples
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +38,22 @@ class Trainer:
     def __init__(
         self,
         model: LanguageModel,
-        passes: Passes,
+        runner: MicroBatchRunner,
         settings: Optimizer,
         megatron: MegatronSettings = MegatronSettings(),  # noqa: B008
         value_lr: float = 0.0,
     ) -> None:
         """The model's weights must be loaded, and those to freeze must have `requires_grad` off."""
         self.model = model
-        self.passes = passes
+        self.runner = runner
+        self.world = runner.world
         self.settings = settings
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, **megatron.ddp
         )
         self.ddp = DistributedDataParallel(model.config, ddp_config, model)
-        model.config.no_sync_func = self.ddp.no_sync
-        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
-            chunks, None, **options
-        )
+        self._loss: float | None = None  # summed over the calls that the gradient is from, if there are any
+        self._is_reduced = False
         self.optimizer = _build_optimizer(self.ddp, settings, megatron, value_lr)
         self.guard = GradientGuard(settings)
         self.updates = 0  # that have changed the weights
@@ -65,12 +65,50 @@ class Trainer:
         classes = {type(part.optimizer) for part in parts_of(self.optimizer)}
         return ", ".join(f"{kind.__name__} from {kind.__module__.partition('.')[0]}" for kind in classes)
 
-    def step(self, samples: Sequence[Sample], objective: Objective, lr_scale: float = 1.0) -> dict[str, Any]:
-        """Update the weights, unless the guard objects, and quantize them once."""
-        statistics = self.accumulate(samples, objective)
+    def step(self, samples: AnySamples, objective: Objective, lr_scale: float = 1.0) -> dict[str, Any]:
+        """Take one update on these samples alone."""
+        return self.forward_backward(samples, objective, is_last=True) | self.optim_step(lr_scale)
+
+    def forward_backward(self, samples: AnySamples, objective: Objective, is_last: bool = False) -> dict[str, float]:
+        """Add to the gradient of the next update, and return the objective's statistics.
+
+        Ranks sum their gradients once for each update. Knowing which call `is_last` lets that overlap its backward.
+        """
+        assert not self._is_reduced, "the last call was the last of its update"
+        if self._loss is None:
+            self.restore_gradients()
+            self.ddp.zero_grad_buffer()
+            self.optimizer.zero_grad()
+        config = self.model.config
+        config.no_sync_func = self.ddp.no_sync if is_last else None
+        config.finalize_model_grads_func = _reduce if is_last else None
+        with nullcontext() if is_last else self.ddp.no_sync():
+            statistics = self.runner.backward(self.ddp, samples, objective)
+        self._loss = (self._loss or 0.0) + statistics["loss"]
+        self._is_reduced = is_last
+        return statistics
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._loss is not None
+
+    def drop_gradient(self) -> None:
+        """Let the next `forward_backward` begin a new one."""
+        self._loss = None
+        self._is_reduced = False
+
+    def optim_step(self, lr_scale: float = 1.0) -> dict[str, Any]:
+        """Update the weights by the gradient so far, unless the guard objects, and quantize them once."""
+        assert self._loss is not None, "there is no gradient"
+        if not self._is_reduced:
+            if self.ddp.ddp_config.overlap_grad_reduce:  # or else the next line starts it too
+                self.ddp.start_grad_sync()
+            _reduce([self.ddp], pg_collection=self.world.pg_collection)
+        loss = self._loss
+        self.drop_gradient()
         self.optimizer.prepare_grads()
         grad_norm = float(self.optimizer.get_grad_norm())
-        verdict = self.guard.judge(statistics["loss"], grad_norm, self.gradient_norms)
+        verdict = self.guard.judge(loss, grad_norm, self.gradient_norms)
         skipped = verdict.skipped
         if not skipped and grad_norm > self.optimizer.config.grad_norm_skip_threshold:
             logger.warning(f"Skipping an update: its norm, {grad_norm:.3g}, is over megatron.grad_norm_skip_threshold.")
@@ -78,24 +116,17 @@ class Trainer:
         if not skipped:
             self._set_hyperparameters(lr_scale)
             self._clip(grad_norm)
+            self.updates += 1  # first, so that weights which a failure leaves half updated are never saved
             self.optimizer.step_with_ready_grads()  # `step` would prepare the gradients and take their norm again
-            self.updates += 1
             self.model.refresh()
-        return statistics | {"grad_norm": grad_norm, "skipped": skipped, "spike": verdict.spike}
-
-    def accumulate(self, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
-        """Compute and reduce the gradient, and return the objective's statistics."""
-        self.restore_gradients()
-        self.ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        return self.passes.backward(self.ddp, samples, objective)
+        return {"grad_norm": grad_norm, "skipped": skipped, "spike": verdict.spike}
 
     @property
     def gradient_bytes(self) -> int:
         return sum(buffer.untyped_storage().nbytes() for buffer in gradient_buffers(self.ddp))
 
     def release_gradients(self) -> None:
-        """Give their memory back until the next `accumulate`."""
+        """Give their memory back until the next `forward_backward`."""
         self.ddp.offload_grad_buffers()
 
     def restore_gradients(self) -> None:
@@ -120,22 +151,22 @@ class Trainer:
     def gradient_norms(self) -> dict[str, float]:
         """Return each parameter's. Every rank must call this."""
         weights = [choice.weight for choice in self.model.blueprint.plan.choices.values()]
-        squares = torch.zeros(len(weights), device=self.passes.world.device)
+        squares = torch.zeros(len(weights), device=self.world.device)
         for weight, parameter, span in self.gradient_shards():
             squares[weights.index(weight)] += parameter.main_grad.flatten()[span].norm().square()
         torch.distributed.all_reduce(squares)
         return dict(zip((weight.label for weight in weights), squares.sqrt().tolist(), strict=True))
 
     def seed_rounding(self, seed: int, step: int) -> None:
-        """Stochastic rounding is the only user of torch's generator. Seeding it each step leaves nothing to save."""
-        torch.manual_seed(hash((seed, step, self.passes.world.rank)))
+        """Seed torch's generator, which only stochastic rounding uses. Doing so in each step leaves nothing to save."""
+        torch.manual_seed(hash((seed, step, self.world.rank)))
 
     def save(self, folder: Path) -> None:
         """Save all that training needs beside the policy's weights."""
         dist_checkpointing.save(self._sharded_state(loading=False), str(folder))
 
     def load(self, folder: Path, with_optimizer: bool = True) -> None:
-        """Call after loading the policy's weights."""
+        """Load what `save` wrote. The policy's weights must be loaded already."""
         template = self._sharded_state(loading=True, with_optimizer=with_optimizer)
         state = dist_checkpointing.load(template, str(folder))
         if "value_head" in template:
@@ -161,7 +192,7 @@ class Trainer:
             )
 
     def _set_hyperparameters(self, lr_scale: float) -> None:
-        """This takes the place of Megatron's scheduler."""
+        """Set the rates of this update, in place of Megatron's scheduler."""
         settings = self.settings
         for group in self.optimizer.param_groups:
             lr = lr_scale * group["max_lr"]
@@ -183,6 +214,11 @@ class Trainer:
             if isinstance(adam, torch.optim.Adam):  # Megatron's choice without Transformer Engine or apex
                 for group in adam.param_groups:
                     group["fused"] = True
+
+
+def _reduce(chunks: list[Any], _tokens: Any = None, **options: Any) -> None:
+    """Sum the ranks' gradients. With the schedule's count of tokens, Megatron would also divide by that."""
+    finalize_model_grads(chunks, None, **options)
 
 
 def lr_scale(settings: Optimizer, step: int, steps: int) -> float:

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.gpu import attention_backward
-from nvfp4_rl.backends.operands import PAGE, Rotary, Sequences, rotary_table
+from nvfp4_rl.backends.operands import Rotary, Sequences, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton.attention import CHUNK
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import Rope
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 

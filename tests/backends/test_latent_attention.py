@@ -3,8 +3,8 @@ import torch
 
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu import common
-from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.backends.reference import Reference
+from nvfp4_rl.families.mixers import PAGE
 from tests.backends.test_attention import sequences_of, textbook_attention
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 

@@ -109,9 +109,9 @@ def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_l
     assert deepseek["memory_gib"]["sampler"]["cache"] * 2**30 == 65536 * 61 * (512 + 64) * 2
 
 
-@pytest.mark.parametrize("team", [1, 8])
-def test_a_deepseek_job_that_would_be_refused_fails_its_plan(team):
-    settings = ["megatron.num_layers_in_first_pipeline_stage=4", f"rollout.expert_parallel={team}"]
+@pytest.mark.parametrize("ep_size", [1, 8])
+def test_a_deepseek_job_that_would_be_refused_fails_its_plan(ep_size):
+    settings = ["megatron.num_layers_in_first_pipeline_stage=4", f"rollout.expert_parallel={ep_size}"]
     assert nvfp4_rl(["plan", "deepseek_v3_nvfp4_rl.yaml", *settings]) == 2
 
 

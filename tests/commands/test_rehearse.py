@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.jobs.rehearse.stand_ins import first_hand, sequence_shape
+from nvfp4_rl.jobs.rehearse.fakes import first_shards, sequence_shape
 from tests import faults, forked
 from tests.processes import TINY, python_command, run
 
@@ -65,7 +65,7 @@ def test_the_flagship_needs_no_download(tmp_path):
 
 
 def test_the_flagships_rank_plays_four_samples_of_four_prompts():
-    hand = first_hand(load_recipe("qwen3_moe_nvfp4_rl.yaml"))
+    hand = first_shards(load_recipe("qwen3_moe_nvfp4_rl.yaml"))
     assert (len({piece.number for piece in hand}), [len(piece.to_play) for piece in hand]) == (4, [4] * 4)
 
 
@@ -81,10 +81,10 @@ def test_responses_are_the_longest_and_micro_batches_as_full_as_they_can_be(prom
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("team", [1, 2])
-def test_on_a_gpu_the_peak_includes_what_is_held_back(team):
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_on_a_gpu_the_peak_includes_what_is_held_back(ep_size):
     arguments = ["rehearse", TINY, "--json", *MANY, "parallel.expert=2", "launch.device=cuda"]
-    arguments.append(f"rollout.expert_parallel={team}")
+    arguments.append(f"rollout.expert_parallel={ep_size}")
     result = summary(run(python_command("-m", "nvfp4_rl", *arguments)).stdout)
     assert result["memory_gib"]["card"] > result["memory_gib"]["peak"] > result["memory_gib"]["nccl"] > 3
     assert [step["logprob_gap_max"] for step in result["steps"]] == [0, 0]

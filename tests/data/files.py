@@ -11,7 +11,7 @@ from nvfp4_rl.config.data import Source
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.problems import load_problems
-from nvfp4_rl.data.rows import Reading
+from nvfp4_rl.data.rows import LabelPolicy
 from nvfp4_rl.data.task import load_task
 
 PLAIN = Chat(byte_tokenizer(), frozenset({256}), template=False)
@@ -48,7 +48,7 @@ def rows_of(*pairs):
 
 
 def load(path, answers="math", whole_rows=False, evaluating=False, **keys):
-    return load_problems(Source(path=str(path), **keys), Reading(answers, whole_rows), evaluating)
+    return load_problems(Source(path=str(path), **keys), LabelPolicy(answers, whole_rows), evaluating)
 
 
 def task_of(*settings, chat=PLAIN, beginning=None):

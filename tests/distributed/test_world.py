@@ -2,7 +2,7 @@ import pytest
 
 from tests import forked
 
-LATE_TO_THEIR_TEAM = """
+LATE_TO_THEIR_GROUP = """
 import time
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
@@ -10,13 +10,13 @@ from nvfp4_rl.distributed.world import Rendezvous, start_world
 with start_world(Rendezvous.of_job(), Parallel(), "cpu") as world:
     if world.rank >= 2:
         time.sleep(3)
-    world.team(2)
+    world.sampler_groups(2)
 print("Left together")
 """
 
 
 def test_the_rank_that_hosts_the_store_stays_until_the_others_have_no_use_for_it():
-    assert "Left together" in forked.python("-c", LATE_TO_THEIR_TEAM, ranks=4).stdout
+    assert "Left together" in forked.python("-c", LATE_TO_THEIR_GROUP, ranks=4).stdout
 
 
 LISTENING = """
@@ -56,12 +56,12 @@ from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.jobs.nccl_memory import groups_of
 from nvfp4_rl.jobs.rehearse.collectives import BACKEND
 
-size, experts, pipeline, team = map(int, sys.argv[1:])
+size, experts, pipeline, sampler_ep = map(int, sys.argv[1:])
 layout = Parallel(expert=experts, pipeline=pipeline)
 with start_world(Rendezvous(dist.HashStore(), 0, size), layout, "cpu", BACKEND) as world:
-    world.team(team)
+    world.sampler_groups(sampler_ep)
     made = sorted(tuple(ranks) for ranks in dist.distributed_c10d._world.pg_group_ranks.values() if 0 in ranks)
-    assert made == sorted(group.ranks for group in groups_of(size, experts, pipeline, team)), made
+    assert made == sorted(group.ranks for group in groups_of(size, experts, pipeline, sampler_ep)), made
 """
 
 

@@ -47,7 +47,7 @@ def largest_gap(model, groups, replay=False):
     batch = pack([completion.tokens[:-1] for completion in completions], device)
     if replay:
         batch = replace(batch, routes=torch.from_numpy(np.concatenate([c.routes for c in completions])).to(device))
-    hidden = model(batch)[:, 0].split(batch.sequences.lengths.tolist())
+    hidden = model(batch)[:, 0].split(batch.sequences.key_lengths.tolist())
     responses = torch.cat([rows[len(c.request.prompt) - 1 :] for rows, c in zip(hidden, completions, strict=True)])
     targets = torch.tensor([token for c in completions for token in c.response], device=device)
     logprobs, _ = model.logprobs(responses, targets, completions[0].request.temperature)

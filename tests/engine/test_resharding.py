@@ -11,7 +11,7 @@ from nvfp4_rl.distributed import resharding
 
 
 class Threads:
-    """The collectives of ranks that are threads. `test_team.py` has real ones, in a few layouts."""
+    """The collectives of ranks that are threads. `test_lockstep.py` has real ones, in a few layouts."""
 
     def __init__(self, ranks):
         self.sent = [None] * ranks

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import random_model, random_tokens, sampler_for
 
@@ -22,7 +22,7 @@ def roomy(world):
     sampler, expected = sampler_for(world, model, record_routes=True), {}
     for length in LENGTHS:
         for seed in range(3):
-            sampler.scheduler.forget()
+            sampler.scheduler.cache.forget()
             [[alone]] = sampler.generate([Request(text[:length], [seed], 3)])
             assert alone.prefilled == length
             expected.setdefault(length, []).append(alone)

@@ -4,15 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4_rl.backends.operands import PAGE
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.engine.pages import SCRATCH_PAGE, pages_for
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.scheduler import Scheduler
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.jobs.assembly import build_dealer
+from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.jobs.assembly import build_load_balancer
+from nvfp4_rl.jobs.planning import cache_tokens
 from nvfp4_rl.rollout.episodes import Assignment
 from tests.data.files import PLAIN
 from tests.processes import TINY
@@ -68,7 +69,7 @@ class Simulation:
             self.scheduler.take_back(self.ahead.work)
             self.ahead = None
         self.version += 1
-        self.scheduler.forget()
+        self.scheduler.cache.forget()
         self.scheduler.preempt_all()
 
 
@@ -147,11 +148,13 @@ def test_the_default_cache_holds_a_samplers_share_of_a_step(prompt_limit, respon
     limits = [f"data.max_prompt_tokens={prompt_limit}", f"rollout.max_tokens={response_limit}"]
     recipe = load_recipe(TINY, [*limits, f"rollout.samples={samples}", f"launch.processes={ranks}"])
     prompts = [letter * data.draw(st.integers(1, prompt_limit)) for letter in "abcd"]
-    assignments = [Assignment(n, Problem(prompt), samples, 1.0, 0, origin=Origin()) for n, prompt in enumerate(prompts)]
-    for hand in build_dealer(recipe, PLAIN, ranks).deal(assignments):
-        simulation = Simulation(pages_for(recipe.cache_tokens), recipe.rollout.max_batch, 8192)
-        for piece in hand:
-            simulation.scheduler.add(Request(list(piece.problem.prompt.encode()), list(piece.to_play), response_limit))
+    assignments = [
+        Assignment(n, Problem(prompt), samples, 1.0, 0, origin=SetSpec()) for n, prompt in enumerate(prompts)
+    ]
+    for shards in build_load_balancer(recipe, PLAIN, ranks).assign(assignments):
+        simulation = Simulation(pages_for(cache_tokens(recipe)), recipe.rollout.max_batch, 8192)
+        for shard in shards:
+            simulation.scheduler.add(Request(list(shard.problem.prompt.encode()), list(shard.to_play), response_limit))
         for _ in range(response_limit + 1):
             if simulation.busy:
                 simulation.step()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from nvfp4_rl import Message, Problem
-from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.scoring import Scoring, load_scoring
 from nvfp4_rl.errors import UserError
 
@@ -25,7 +25,9 @@ def score(tmp_path):
     def score(source, weights=None, problem=PROBLEM, **kwargs):
         (tmp_path / "mine.py").write_text(dedent(source))
         rewards = tuple((f"{tmp_path}/mine.py:{name}", weight) for name, weight in (weights or {"f": 1}).items())
-        results = load_scoring(Scoring(rewards, kwargs=kwargs)).score(problem, RESPONSES, Occasion("set", 4, 9), finish)
+        results = load_scoring(Scoring(rewards, kwargs=kwargs)).score(
+            problem, RESPONSES, RewardContext("set", 4, 9), finish
+        )
         return [(result.rewards["policy"], result.fields) for result in results]
 
     return score

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from nvfp4_rl import Problem
-from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.scoring import Scoring
-from nvfp4_rl.envs.workers import nursery
+from nvfp4_rl.envs.workers import fork_server
 from nvfp4_rl.envs.workers.calls import Begin, Failure, Score
 from nvfp4_rl.envs.workers.claims import FileClaims
 from nvfp4_rl.envs.workers.pool import Workers
@@ -27,7 +27,9 @@ def scores(scoring, responses, answer=None, concurrency=8, timeout=HANG_SECONDS)
     answers = {}
     try:
         for number, text in enumerate(responses):
-            call = Score(scoring, Problem("Q", answer), [Response(text, text, [])], Occasion("", 0, 1), str(number))
+            call = Score(
+                scoring, Problem("Q", answer), [Response(text, text, [])], RewardContext("", 0, 1), str(number)
+            )
             workers.submit(number, call)
         while len(answers) < len(responses):
             answers.update(workers.answers(0.01))
@@ -264,7 +266,7 @@ def test_a_workers_death_is_noticed_while_its_child_lives(reward):
 
 
 def test_an_import_that_hangs_is_named_and_ended(reward, tmp_path, monkeypatch):
-    monkeypatch.setattr(nursery, "_IMPORT_SECONDS", 0)
+    monkeypatch.setattr(fork_server, "_IMPORT_SECONDS", 0)
     with pytest.raises(UserError, match=r"importing .*mine\.py:f did not finish within data\.timeout, 0\.5 s"):
         scores(reward(f"time.sleep({HANG_SECONDS})"), ["a"], timeout=0.5)
 

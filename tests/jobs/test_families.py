@@ -21,13 +21,13 @@ def recipe_for(folder, config, extends=TINY):
 
 
 @pytest.mark.parametrize(
-    ("config", "team"), [(GLM, 1), (GLM, 2), (DEEPSEEK, 2)], ids=["glm", "glm-team", "deepseek-team"]
+    ("config", "ep_size"), [(GLM, 1), (GLM, 2), (DEEPSEEK, 2)], ids=["glm", "glm-shared", "deepseek-shared"]
 )
-def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config, team):
+def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config, ep_size):
     recipe, model = recipe_for(tmp_path, config)
     settings = ["parallel.pipeline=2", "parallel.expert=2", "megatron.num_layers_in_first_pipeline_stage=1"]
     settings += ["pretrain.steps=2", "optimizer.weight_decay=0.1", "rollout.replay_routing=true"]
-    settings += [f"rollout.expert_parallel={team}"]
+    settings += [f"rollout.expert_parallel={ep_size}"]
     for steps in (1, 2):
         forked.finish_ranks(forked.start_ranks(4, tmp_path / "run", *settings, f"steps={steps}", recipe=recipe))
     assert [(row["logprob_gap_max"], row["grad_norm"] > 0) for row in records(tmp_path / "run")] == [(0, True)] * 2

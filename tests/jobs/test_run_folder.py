@@ -69,9 +69,9 @@ def breaking_the_tracker_in_step_2():
 def running_out_of_memory_in_step_3():
     import torch
 
-    from nvfp4_rl.train.passes import Passes
+    from nvfp4_rl.train.micro_batches import MicroBatchRunner
 
-    real, calls = Passes.backward, []
+    real, calls = MicroBatchRunner.backward, []
 
     def backward(*arguments):
         if len(calls) == 2:
@@ -79,7 +79,7 @@ def running_out_of_memory_in_step_3():
         calls.append(None)
         return real(*arguments)
 
-    Passes.backward = backward
+    MicroBatchRunner.backward = backward
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.families.adapters import adapters_of
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model import adapter
-from nvfp4_rl.model.adaptable import current_weight
 from nvfp4_rl.model.batch import pack
+from nvfp4_rl.model.projection import current_weight
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import DEEPSEEK, GRANITE, MIXED, QWEN2, QWEN3, adapted_model, random_model, random_tokens, sampler_for

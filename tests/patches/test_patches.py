@@ -12,7 +12,7 @@ WITHOUT = """
 import sys, traceback
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests.models import random_model
 
@@ -20,7 +20,7 @@ for patch in sys.argv[1:]:
     sys.modules[f"nvfp4_rl.patches.{patch}"].apply = lambda *_: None
 try:
     with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
-        Trainer(random_model(world), Passes(world, 64), Optimizer())._sharded_state(loading=True)
+        Trainer(random_model(world), MicroBatchRunner(world, 64), Optimizer())._sharded_state(loading=True)
 except Exception as error:
     modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)]
     print(type(error).__name__, "in", [name for name in modules if name.startswith("megatron.")][-1])
@@ -32,12 +32,12 @@ import sys
 sys.modules["transformer_engine"] = None
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests.models import random_model
 
 with start_world(Rendezvous.alone(), Parallel(), "cpu") as world:
-    print(Trainer(random_model(world), Passes(world, 64), Optimizer()).optimizer_name)
+    print(Trainer(random_model(world), MicroBatchRunner(world, 64), Optimizer()).optimizer_name)
 """
 APEX = """
 import torch

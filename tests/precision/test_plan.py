@@ -17,9 +17,7 @@ from tests.models import DENSE, GLM, GRANITE, QWEN2, QWEN3
 def formats(config, *overrides, **precision):
     plan = resolve(Precision(overrides=overrides, **precision), describe(config | {"num_hidden_layers": 12}))
     return {
-        c.weight.label.removeprefix("model.layers."): c.format
-        for c in plan.choices.values()
-        if c.weight.kind != "other"
+        c.weight.label.removeprefix("model.layers."): c.format for c in plan.choices.values() if c.weight.is_stacked
     }
 
 

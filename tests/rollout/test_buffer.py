@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.data.task import HeldOutSet, Task, TrainingSet
 from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.envs.problem import Problem
@@ -16,7 +16,7 @@ from nvfp4_rl.rollout.episodes import FailedEpisode, Group, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics
 from tests.processes import TINY
 
-TASK = Task([TrainingSet(Origin(), [Problem(str(number), "") for number in range(6)])])
+TASK = Task([TrainingSet(SetSpec(), [Problem(str(number), "") for number in range(6)])])
 
 
 class Scripted:
@@ -107,7 +107,7 @@ def test_too_many_failures_stop_the_job(share):
 
 def test_each_evaluation_set_has_its_own_samples_and_figures():
     problems = TASK.training[0].problems
-    sets = [HeldOutSet(Origin("a"), problems[:2], samples=4), HeldOutSet(Origin("b"), problems[:3], samples=2)]
+    sets = [HeldOutSet(SetSpec("a"), problems[:2], samples=4), HeldOutSet(SetSpec("b"), problems[:3], samples=2)]
     buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: int(number == 0)))
     metrics = eval_metrics(buffer.evaluate(sets, 1.0, step=0), correct="reward")
     # Each problem's first response is wrong. The first problem of each set has lost its last.

@@ -3,7 +3,7 @@
 import pytest
 
 from nvfp4_rl import Problem
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.envs.scoring import Scoring
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
@@ -12,7 +12,9 @@ from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics
 
 def groups_of(weights, results, sources=None):
     """A result is a reward, or a reward and its fields."""
-    origin = Origin("", Scoring(tuple((name if name == "math" else f"my.py:{name}", w) for name, w in weights.items())))
+    origin = SetSpec(
+        "", Scoring(tuple((name if name == "math" else f"my.py:{name}", w) for name, w in weights.items()))
+    )
     groups = []
     for number, result in enumerate(results):
         reward, fields = result if isinstance(result, tuple) else (result, {})

@@ -8,7 +8,7 @@ import torch
 
 from nvfp4_rl import Message, Problem, Turn
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.engine.requests import Completion
 from nvfp4_rl.envs import calculator, nim
 from nvfp4_rl.envs.scoring import Scoring
@@ -18,8 +18,8 @@ from nvfp4_rl.rollout.episodes import Assignment
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample
 from tests.models import QWEN3, random_model, sampler_for
 from tests.rollout import environments
 
@@ -47,7 +47,7 @@ def start(world):
         rules = {False: Rules(max_tokens, sampler.limits.max_length), True: Rules(7, 9)}
         workers = Workers([scoring], concurrency, timeout=3600)
         runner = EpisodeRunner(sampler, chat, workers, rules, steps=1, skip_failures=options.pop("skip", False))
-        origin = Origin("", scoring, options.pop("system_prompt", None))
+        origin = SetSpec("", scoring, options.pop("system_prompt", None))
         runner.start(Assignment(0, problem, samples, 1.0, seed=0, origin=origin, **options))
         started.append(runner)
         return runner
@@ -100,7 +100,7 @@ def test_each_token_keeps_the_version_log_probability_and_routes_that_it_was_sam
     assert np.array_equal(trajectory.routes[: len(first_routes)], first_routes)
 
     sample = Sample(np.array(trajectory.tokens), np.array(trajectory.sampled))
-    by_model = torch.stack([Passes(world, 1000).score(model, [sample])[0]["logprobs"] for model in models])
+    by_model = torch.stack([MicroBatchRunner(world, 1000).score(model, [sample])[0]["logprobs"] for model in models])
     matches = by_model == torch.tensor(trajectory.logprobs)
     assert matches.T.nonzero()[:, 1].tolist() == [version % 3 for version in trajectory.versions]
 
@@ -161,7 +161,7 @@ def test_against_the_fixed_opponent_the_policy_has_one_seat(start):
 
 @pytest.mark.parametrize(("evaluating", "length"), [(False, 3), (True, 7)])
 def test_evaluation_has_a_length_of_its_own(start, evaluating, length):
-    runner = start(Origin().scoring, chat=replace(CHAT, stop_tokens=frozenset()), max_tokens=3, evaluating=evaluating)
+    runner = start(SetSpec().scoring, chat=replace(CHAT, stop_tokens=frozenset()), max_tokens=3, evaluating=evaluating)
     assert len(finish(runner).trajectories[0].sampled) == length
 
 
@@ -177,9 +177,9 @@ def test_accuracy_counts_episodes_and_each_seat_has_figures_of_its_own(start):
 
 
 def test_a_stop_string_ends_a_reply_without_truncating_it(start):
-    (free,) = finish(start(Origin().scoring, max_tokens=40)).trajectories
+    (free,) = finish(start(SetSpec().scoring, max_tokens=40)).trajectories
     stop = next(text for text in map(CHAT.tokenizer.decode, free.tokens[5:]) if text.isascii())
-    (stopped,) = finish(start(Origin().scoring, max_tokens=40, chat=replace(CHAT, stop_strings=[stop]))).trajectories
+    (stopped,) = finish(start(SetSpec().scoring, max_tokens=40, chat=replace(CHAT, stop_strings=[stop]))).trajectories
     assert stopped.tokens == free.tokens[: free.tokens.index(CHAT.tokenizer.encode(stop)[0], 2) + 1]
     assert (free.truncated, stopped.truncated) == (True, False)
 
@@ -206,7 +206,7 @@ def test_decoding_goes_on_while_a_reward_waits(start, tmp_path):
     runner = start(scoring, problem=Problem("hi", "waits"))
     while not (tmp_path / "waiting").exists():
         assert not runner.step()
-    runner.start(Assignment(1, Problem("ho", "frees"), 1, 1.0, seed=0, origin=Origin("", scoring)))
+    runner.start(Assignment(1, Problem("ho", "frees"), 1, 1.0, seed=0, origin=SetSpec("", scoring)))
     groups = []
     while runner.busy:
         groups += runner.step()

@@ -18,8 +18,8 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.requests import Request
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer
 from tests.models import GRANITE, QWEN2, QWEN3, adapted_model, random_model, sampler_for
 
@@ -63,13 +63,13 @@ def whole_gradients(world, trainer):
 
 
 def measure(world, model):
-    trainer = Trainer(model, Passes(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
+    trainer = Trainer(model, MicroBatchRunner(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
     metrics = trainer.step(list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {}))
     gradients = whole_gradients(world, trainer)
 
     (group,) = sampler_for(world, model).generate([Request([1 + world.rank, 2], [1, 2], 12)])
     completions = world.gather(group)
-    scores = trainer.passes.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
+    scores = trainer.runner.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
     gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in zip(scores, completions, strict=True))
     return {"gradients": gradients, "loss": metrics["loss"], "grad_norm": metrics["grad_norm"], "gap": gap.item()}
 

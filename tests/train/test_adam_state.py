@@ -9,7 +9,7 @@ from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer, hybrid
 
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
@@ -22,7 +22,7 @@ def new_trainer(request, world, monkeypatch):
     if request.param and world.device.type == "cpu":
         pretend_to_have_a_gpu(monkeypatch)
     settings = Optimizer(lr=1e-2, offload=request.param)
-    return lambda: Trainer(random_model(world), Passes(world, 64), settings)
+    return lambda: Trainer(random_model(world), MicroBatchRunner(world, 64), settings)
 
 
 def pretend_to_have_a_gpu(monkeypatch):
@@ -90,7 +90,7 @@ def resume_with_a_frozen_stage(folder, frozen_stage):
 
         def new_trainer():
             model = random_model(world).requires_grad_(world.rank != frozen_stage)
-            return Trainer(model, Passes(world, 64), Optimizer(lr=1e-2, offload=True))
+            return Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-2, offload=True))
 
         data, unbroken = samples(), new_trainer()
         unbroken.step(data, likelihood())

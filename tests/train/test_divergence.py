@@ -7,8 +7,8 @@ import torch
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.train.divergence import Divergence, Estimate
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample
 from tests.helpers import assert_same_bits
 from tests.models import GRANITE, adapted_model, random_model, random_tokens
 
@@ -25,7 +25,7 @@ def test_it_equals_the_divergence_between_models_that_are_built_apart(world, bui
         return [torch.distributions.Categorical(logits=model.logits(each).double() / (6 * 0.5)) for each in states]
 
     model = build(world, GRANITE, Precision())
-    divergence = Divergence(model, Passes(world, micro_batch_tokens=40, temperature=0.5), samples)
+    divergence = Divergence(model, MicroBatchRunner(world, micro_batch_tokens=40, temperature=0.5), samples)
     first_layer = [choice.weight for choice in model.blueprint.plan.quantized if choice.weight.layer == 0]
     for in_bf16, precision in [(first_layer, first_in_bf16), ([], Precision())]:
         pairs = zip(distributions(BF16), distributions(precision), strict=True)

@@ -6,8 +6,8 @@ from nvfp4_rl.config.precision import BF16
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import PARTS, profile_of, sketch
 from nvfp4_rl.train.input_profiles import measure_input_profiles
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample
 from tests.helpers import assert_near
 from tests.models import QWEN3, blueprint_for, random_tokens, reference_model
 
@@ -19,9 +19,9 @@ def test_the_profiles_are_those_of_each_experts_rows_in_transformers(world, tmp_
     ours = LanguageModel(blueprint_for(world, config, BF16), world.pg_collection)
     load_huggingface(ours, tmp_path)
     tokens = random_tokens(41)
-    weights = [weight for weight, _ in ours.named_weights() if weight.kind == "routed"]
+    weights = [weight for weight, _ in ours.named_weights() if weight.is_routed]
     samples = [Sample(np.array(tokens), np.arange(30, 41))]  # the prompt counts too
-    gate_up, down = measure_input_profiles(ours, Passes(world, 64), samples, weights).values()
+    gate_up, down = measure_input_profiles(ours, MicroBatchRunner(world, 64), samples, weights).values()
 
     experts, seen = theirs.model.layers[0].mlp.experts, []
     experts.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))

@@ -13,7 +13,7 @@ from nvfp4_rl.jobs.assembly import build_learner
 from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics, pass_at
 from nvfp4_rl.train.learner import Learner
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests.helpers import assert_near
 from tests.models import random_model, sampler_for
@@ -34,7 +34,9 @@ def set_up(world, *settings):
         groups.append(group_of(number, [Trajectory("policy", reward=1.0), Trajectory("policy", reward=0.0)]))
         for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
             trajectory.add(completion)
-    trainer = Trainer(model, Passes(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2)
+    trainer = Trainer(
+        model, MicroBatchRunner(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2
+    )
     reference = random_model(world, seed=5) if recipe.algorithm.kl else None
     return build_learner(recipe, trainer, reference), groups, model
 
@@ -83,12 +85,12 @@ def test_the_loss_by_hand(world):
         ("algorithm.mini_batches=2", 1, 3, {0}),
     ],
 )
-def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, settings, version, passes, gap_tokens):
+def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, settings, version, runner, gap_tokens):
     learner, groups, model = set_up(world, *settings.split())
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     metrics = learner.update(learner.prepare(groups, version), step=version + 1)
-    assert len(calls) == passes
+    assert len(calls) == runner
     assert metrics["logprob_gap_tokens"] in gap_tokens
     assert metrics["logprob_gap_max"] == (None if version else 0)
 

@@ -5,8 +5,8 @@ import torch
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.model.batch import pack
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.sensitivity import estimate_harms
 from tests.models import QWEN3, random_model, sampler_for
 
@@ -23,7 +23,7 @@ def test_the_estimate_is_near_the_kl_of_quantizing_each_projection_alone(world):
     model = build(Precision())
     (group,) = sampler_for(world, model, max_batch=64).generate([Request([1], list(range(64)), 40)])
     samples = [Sample(np.array(c.tokens), np.arange(1, 41)) for c in group]
-    harms = estimate_harms(model, Passes(world, 1024), samples).values
+    harms = estimate_harms(model, MicroBatchRunner(world, 1024), samples).values
 
     def distribution(model):
         return model.logits(model(pack([c.tokens[:-1] for c in group], world.device))[:, 0]).log_softmax(1)

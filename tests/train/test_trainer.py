@@ -8,8 +8,9 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.train.megatron_settings import megatron_settings
-from nvfp4_rl.train.packing import Sample, split
-from nvfp4_rl.train.passes import Passes
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.packing import split
+from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer, lr_scale
 from tests.helpers import assert_near
 from tests.models import GRANITE, QWEN3, random_model, random_tokens
@@ -39,7 +40,7 @@ def test_gradients_in_megatrons_buffers_equal_autograd_under_any_split(world, co
     (-plain.logprobs(plain(batch)[:, 0], targets, 1.0)[0].sum()).backward()
     for micro_batch_tokens in (1, 1000):
         model = random_model(world, config)
-        Trainer(model, Passes(world, micro_batch_tokens), Optimizer(clip_grad=0)).step(data, likelihood())
+        Trainer(model, MicroBatchRunner(world, micro_batch_tokens), Optimizer(clip_grad=0)).step(data, likelihood())
         for parameter, expected in zip(model.parameters(), plain.parameters(), strict=True):
             assert_near(parameter.main_grad, expected.grad, 0.02)
 
@@ -48,7 +49,7 @@ def test_frozen_parameters_stay_and_quantized_weights_follow_the_update(world):
     model = random_model(world).requires_grad_(False)
     down = model.decoder.layers[0].mlp.experts.linear_fc2.requires_grad_(True)
     before, codes = weights_of(model), down.quantized.codes.clone()
-    Trainer(model, Passes(world, 64), Optimizer(lr=1e-2)).step(samples(), likelihood())
+    Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-2)).step(samples(), likelihood())
     assert changed(model, before) == {"decoder.layers.0.mlp.experts.linear_fc2.weight"}
     assert not torch.equal(down.quantized.codes, codes)
 
@@ -57,7 +58,7 @@ def test_frozen_parameters_stay_and_quantized_weights_follow_the_update(world):
 def test_weight_decay(world, decay_quantized):
     model = random_model(world, precision=Precision(weight_decay=decay_quantized))
     before = weights_of(model)
-    Trainer(model, Passes(world, 64), Optimizer(lr=0.5, weight_decay=0.5)).step(samples(), likelihood(0.0))
+    Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=0.5, weight_decay=0.5)).step(samples(), likelihood(0.0))
     for name, parameter in model.named_parameters():
         decays = parameter.ndim > 1 and (decay_quantized or ".experts." not in name)
         assert_near(parameter, before[name] * (0.75 if decays else 1))
@@ -65,7 +66,7 @@ def test_weight_decay(world, decay_quantized):
 
 def test_a_non_finite_gradient_never_reaches_the_weights(world):
     model = random_model(world)
-    trainer, before = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2)), weights_of(model)
+    trainer, before = Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-2)), weights_of(model)
 
     def finite_loss_with_infinite_gradient(scores, _):
         return (scores["logprobs"] - scores["logprobs"].detach()).sqrt().sum(), {}
@@ -82,7 +83,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(world):
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_spike_names_the_weights_behind_it(world, skip):
     model, data = random_model(world), samples((9,))
-    trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-3, skip_spikes=skip))
+    trainer = Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-3, skip_spikes=skip))
     assert not any(trainer.step(data, likelihood())["spike"] for _ in range(6))
     before = weights_of(model)
     model.decoder.layers[1].pre_mlp_layernorm.weight.register_hook(lambda grad: grad * 1e4)
@@ -97,7 +98,9 @@ def test_the_balance_loss_is_the_switch_transformers(world):
     last = model.decoder.layers[-1].mlp
     last.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach().float()))
     router = last.router.weight.detach().float().requires_grad_()
-    Trainer(model, Passes(world, 64, balance_loss=0.5), Optimizer(clip_grad=0)).step(samples((40,)), likelihood(0.0))
+    Trainer(model, MicroBatchRunner(world, 64, balance_loss=0.5), Optimizer(clip_grad=0)).step(
+        samples((40,)), likelihood(0.0)
+    )
     logits = inputs[0] @ router.T
     shares = torch.bincount(logits.topk(2).indices.flatten(), minlength=4) / (2 * len(logits))
     (0.5 * 4 * (shares * logits.softmax(1).mean(0)).sum()).backward()
@@ -121,7 +124,7 @@ def test_releasing_the_gradients_frees_them_and_changes_no_update(world):
     data, results = samples(), []
     for release in (False, True):
         model = random_model(world)
-        trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2))
+        trainer = Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-2))
         for _ in range(2):
             if release:
                 trainer.release_gradients()
@@ -137,7 +140,7 @@ def test_releasing_the_gradients_frees_them_and_changes_no_update(world):
 @pytest.mark.parametrize("limit", [0.0, 0.5, 1e9])
 def test_adam_sees_the_clipped_gradient(world, limit, offload):
     settings = Optimizer(clip_grad=limit, betas=(0.9, 0.99), offload=offload)
-    trainer = Trainer(random_model(world), Passes(world, 64), settings)
+    trainer = Trainer(random_model(world), MicroBatchRunner(world, 64), settings)
     norm = trainer.step(samples(), likelihood())["grad_norm"]
     first_moments = list(trainer.optimizer_tensors())[1::3]
     seen = torch.cat([moment.flatten().cpu() for moment in first_moments]).norm().item() / (1 - 0.9)
@@ -149,7 +152,7 @@ def test_megatrons_own_skip_threshold_counts_as_a_skip(world):
     model = random_model(world)
     before = weights_of(model)
     megatron = megatron_settings({"grad_norm_skip_threshold": 1e-3})
-    trainer = Trainer(model, Passes(world, 64), Optimizer(lr=1e-2), megatron)
+    trainer = Trainer(model, MicroBatchRunner(world, 64), Optimizer(lr=1e-2), megatron)
     assert trainer.step(samples(), likelihood())["skipped"]
     assert (changed(model, before), trainer.updates) == (set(), 0)
 
@@ -158,7 +161,7 @@ def test_megatrons_own_skip_threshold_counts_as_a_skip(world):
 def test_a_loaded_optimizer_keeps_its_step_count_and_takes_the_new_rates(world, tmp_path, lr, value_lr):
     def trainer_with(lr, value_lr):
         settings = Optimizer(lr=lr, weight_decay=0)
-        return Trainer(random_model(world, value_head=True), Passes(world, 64), settings, value_lr=value_lr)
+        return Trainer(random_model(world, value_head=True), MicroBatchRunner(world, 64), settings, value_lr=value_lr)
 
     def objective(scores, _):
         return scores["values"].sum() - scores["logprobs"].sum(), {}

@@ -20,7 +20,7 @@ _CUDNN_BUCKET = 512
 def flash_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
 ) -> Sequence[Tensor]:
-    """It takes one size for all, and columns of zeros change nothing."""
+    """Run FlashAttention's. It takes one head size for all, and columns of zeros change nothing."""
     assert result.log_sum is not None
     size = max(q.shape[2], v.shape[2])
     padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, result.values)]
@@ -31,7 +31,7 @@ def flash_gradients(
 def cudnn_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
 ) -> Sequence[Tensor]:
-    """It takes one sequence at a time."""
+    """Run cuDNN's, which takes one sequence at a time, with a query for every key."""
     assert result.log_sum is not None
     tensors = [*(x.contiguous() for x in (grad, q, k, v, result.values)), result.log_sum.T]
     pieces = zip(*(tensor.split(list(sequences.queries)) for tensor in tensors), strict=True)
@@ -48,12 +48,12 @@ def _flash_backward(tensors: Sequence[Tensor], log_sum: Tensor, sequences: Seque
         value=v,
         out=out,
         logsumexp=log_sum,
-        cum_seq_q=sequences.starts,
-        cum_seq_k=sequences.starts,
+        cum_seq_q=sequences.query_starts,
+        cum_seq_k=sequences.key_starts,
         max_q=sequences.most_queries,
-        max_k=sequences.most_queries,
+        max_k=sequences.most_keys,
         dropout_p=0.0,
-        is_causal=True,
+        is_causal=True,  # with the last query at the last key
         rng_state=grad.new_zeros(2, dtype=torch.uint64),  # only dropout reads it
         unused=grad.new_empty(0),
         scale=scale,

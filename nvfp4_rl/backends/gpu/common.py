@@ -10,7 +10,6 @@ from triton import cdiv
 
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu.attention_backward import flash_gradients
-from nvfp4_rl.backends.gpu.limits import LATENT_SCORE_BYTES
 from nvfp4_rl.backends.gpu.packed import HummingWeights
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import Attended, ExpertRows, RowWeights, Scaled, Sequences
@@ -34,6 +33,7 @@ from nvfp4_rl.backends.triton.latent_attention import LatentTiles, attend_to_lat
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.backends.triton.sigmoid_routing import route_by_sigmoid
 from nvfp4_rl.backends.triton.swiglu import swiglu, swiglu_gradient
+from nvfp4_rl.families.mixers import LATENT_SCORE_BYTES
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
@@ -104,7 +104,7 @@ class GPUBackend(Backend):
         return HummingWeights(shape, scheme, self.device, self.packed_schedule)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        programs = len(sequences.lengths) * k.shape[1]
+        programs = len(sequences.key_lengths) * k.shape[1]
         shares = _attention_shares(programs, sequences)
         tile = self.attention_tile(most_rows(q, k, sequences), programs, shares)
         if shares > 1:

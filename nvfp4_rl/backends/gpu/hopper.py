@@ -68,7 +68,9 @@ class Hopper(GPUBackend):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
     ) -> Sequence[Tensor]:
         is_long = len(q) >= _CUDNN_MEAN_LENGTH * len(sequences.queries)
-        gradients = cudnn_gradients if is_long and q.shape[2] == v.shape[2] <= 128 else flash_gradients
+        gradients = (
+            cudnn_gradients if is_long and len(q) == len(k) and q.shape[2] == v.shape[2] <= 128 else flash_gradients
+        )
         return gradients(grad, q, k, v, result, sequences, scale)
 
     @staticmethod

@@ -1,10 +1,11 @@
 """The models that the GPU kernels can run. It imports no torch, so that a launcher can ask at once."""
 
-from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.spec import GroupedAttention, LatentAttention, ModelSpec
-from nvfp4_rl.precision.plan import PrecisionPlan
+from typing import assert_never
 
-LATENT_SCORE_BYTES = 1 << 29  # that latent attention holds at a time
+from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.precision.plan import PrecisionPlan
 
 
 def check_rank(rank: int) -> None:
@@ -13,13 +14,20 @@ def check_rank(rank: int) -> None:
 
 
 def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
-    _check_attention(spec.attention)
+    for mixer in spec.mixers:
+        match mixer:
+            case GroupedAttention():
+                _check_grouped(mixer)
+            case LatentAttention():
+                _check_latent(mixer)
+            case _:
+                assert_never(mixer)
     check_expert_shapes(plan)
 
 
 def check_expert_shapes(plan: PrecisionPlan) -> None:
     for choice in plan.choices.values():
-        if choice.weight.kind == "other":
+        if not choice.weight.is_stacked:
             continue
         _, outputs, inputs = choice.weight.shape
         output_step, input_step = (8, 8) if choice.format == "bf16" else (64, 64)
@@ -30,16 +38,17 @@ def check_expert_shapes(plan: PrecisionPlan) -> None:
             )
 
 
-def _check_attention(attention: GroupedAttention | LatentAttention) -> None:
-    if isinstance(attention, GroupedAttention):
-        if attention.head_size not in (32, 64, 128):
-            raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {attention.head_size}.")
-        return
+def _check_grouped(attention: GroupedAttention) -> None:
+    if attention.head_size not in (32, 64, 128):
+        raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {attention.head_size}.")
+
+
+def _check_latent(attention: LatentAttention) -> None:
     if attention.rotary_size not in (16, 32, 64):
         raise UserError(f"on a GPU qk_rope_head_dim must be 16, 32 or 64, not {attention.rotary_size}.")
     if attention.kv_rank % 32:
         raise UserError(f"on a GPU kv_lora_rank must be a multiple of 32, not {attention.kv_rank}.")
-    sizes = {"qk_nope_head_dim": (attention.plain_size, 192), "v_head_dim": (attention.value_size, 256)}
+    sizes = {"qk_nope_head_dim": (attention.nope_dim, 192), "v_head_dim": (attention.value_size, 256)}
     for key, (size, most) in sizes.items():
         if size % 16 or size > most:
             raise UserError(f"on a GPU {key} must be a multiple of 16 up to {most}, not {size}.")

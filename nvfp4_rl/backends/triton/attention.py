@@ -16,8 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import PAGE, Sequences
+from nvfp4_rl.backends.operands import Sequences
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.families.mixers import PAGE
 
 CHUNK = 512  # keys
 
@@ -65,7 +66,7 @@ def attend_in_shares(
     _fold_kernel[(tokens, heads)](
         weighted_ptr=weighted,
         sums_ptr=sums,
-        lengths_ptr=sequences.lengths,
+        lengths_ptr=sequences.key_lengths,
         out_ptr=out,
         SIZE=size,
         CHUNK=CHUNK,
@@ -91,12 +92,15 @@ def _launch(
     tokens, heads, size = q.shape
     kv_heads = k.shape[1]
     pages = sequences.pages
-    _attention_kernel[(triton.cdiv(most_rows(q, k, sequences), tile.rows) * kv_heads, len(sequences.lengths), shares)](
+    _attention_kernel[
+        (triton.cdiv(most_rows(q, k, sequences), tile.rows) * kv_heads, len(sequences.key_lengths), shares)
+    ](
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
-        starts_ptr=sequences.starts,
-        lengths_ptr=sequences.lengths,
+        starts_ptr=sequences.query_starts,
+        lengths_ptr=sequences.key_lengths,
+        key_starts_ptr=sequences.key_starts,
         pages_ptr=pages,
         out_ptr=out,
         sums_ptr=sums,
@@ -119,7 +123,7 @@ def _launch(
 
 @triton.jit(
     do_not_specialize=["tokens", "pages_stride"],
-    do_not_specialize_on_alignment=["starts_ptr", "lengths_ptr", "pages_ptr"],
+    do_not_specialize_on_alignment=["starts_ptr", "lengths_ptr", "key_starts_ptr", "pages_ptr"],
 )
 def _attention_kernel(
     q_ptr: tl.tensor,
@@ -127,6 +131,7 @@ def _attention_kernel(
     v_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    key_starts_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -169,6 +174,7 @@ def _attention_kernel(
     q_row = (start + query).to(tl.int64) * HEADS + head
     q = tl.load(q_ptr + q_row[:, None] * SIZE + column)
 
+    first_slot = tl.load(key_starts_ptr + sequence) if pages_ptr is None else 0
     kv_index = (tl.arange(0, KEYS)[:, None] * KV_HEADS + kv_head) * SIZE + column
     ones = tl.full((KEYS, 16), 1.0, q.dtype)
     for begin in range(tl.program_id(2) * span, tiles, tl.num_programs(2) * span):
@@ -181,7 +187,7 @@ def _attention_kernel(
         for masked in tl.static_range(2):
             for tile in range(first_masked if masked else begin, end if masked else first_masked):
                 if pages_ptr is None:
-                    slot = start + tile * KEYS
+                    slot = first_slot + tile * KEYS
                 else:
                     slot = tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
                 offset = slot.to(tl.int64) * (KV_HEADS * SIZE)

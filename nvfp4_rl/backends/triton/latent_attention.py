@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import PAGE, Attended, Sequences
+from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.backends.triton.linear import MatmulTile, row_products
+from nvfp4_rl.families.mixers import PAGE
 
 _LN_2 = tl.constexpr(math.log(2))
 _PAGE = tl.constexpr(PAGE)
@@ -23,7 +24,7 @@ _KEY_STEP = 128  # a row of scores is a multiple of this, and so of every tile's
 _MOST_QUERIES = 65535  # a grid's limit
 _UNSPECIALIZED = {
     "do_not_specialize": ["first", "pages_stride"],
-    "do_not_specialize_on_alignment": ["pages_ptr"],
+    "do_not_specialize_on_alignment": ["key_starts_ptr", "pages_ptr"],
 }
 
 
@@ -54,6 +55,7 @@ def attend_to_latents(
         "highest_ptr": torch.full_like(log_sum, -math.inf),
         "sequence_ptr": sequence,
         "seen_ptr": seen,
+        "key_starts_ptr": sequences.key_starts,
         "pages_ptr": sequences.pages,
         "pages_stride": 0 if sequences.pages is None else sequences.pages.stride(0),
         "keys": keys,
@@ -98,6 +100,7 @@ def _scoring_kernel(
     highest_ptr: tl.tensor,
     sequence_ptr: tl.tensor,
     seen_ptr: tl.tensor,
+    key_starts_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     pages_stride: tl.tensor,
     first: tl.tensor,
@@ -118,7 +121,7 @@ def _scoring_kernel(
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)  # spare rows repeat the last head
     read = tl.minimum(key, seen - 1)
     if pages_ptr is None:
-        slots = query + 1 - seen + read
+        slots = tl.load(key_starts_ptr + tl.load(sequence_ptr + query)) + read
     else:
         slots = tl.load(pages_ptr + tl.load(sequence_ptr + query) * pages_stride + read // _PAGE) * _PAGE + read % _PAGE
     q_rows = q_ptr + (query.to(tl.int64) * HEADS + head) * SIZE
@@ -135,6 +138,7 @@ def _mixing_kernel(
     highest_ptr: tl.tensor,
     sequence_ptr: tl.tensor,
     seen_ptr: tl.tensor,
+    key_starts_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     out_ptr: tl.tensor,
     log_sum_ptr: tl.tensor,
@@ -152,7 +156,7 @@ def _mixing_kernel(
     await_inputs()
     query = first + tl.program_id(2)
     seen = tl.load(seen_ptr + query)
-    first_slot = query + 1 - seen  # without pages
+    first_slot = tl.load(key_starts_ptr + tl.load(sequence_ptr + query)) if pages_ptr is None else 0
     first_page = tl.load(sequence_ptr + query) * pages_stride
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)

@@ -20,17 +20,17 @@ _LETTER_LAST = re.compile(r"(?P<value>.*[\d}%](?: [a-z]{2,})?),? \( ?(?:(?i:opti
 _NOT_ONE_CHOICE = re.compile(r"\b[A-HJ]\b|(?<!\w)\([a-e]\)|^[+*/^=]|^\\(?:cdot|times)|\b(?:wrong|incorrect)\b")
 
 
-class Choice(NamedTuple):
+class Option(NamedTuple):
     letter: str
     value: str
 
 
-def split_choice(text: str) -> Choice:
+def split_choice(text: str) -> Option:
     """Split a respelled answer into its letter and its value. Either may be empty."""
     bare = " ".join(re.sub(r"\*\*|\\(?:left|right)(?=[()])", " ", text).split()).strip(". ")
     if match := _LETTER_FIRST.fullmatch(bare) or _LETTER_LAST.fullmatch(bare):
         value = match["value"].strip()
         letter = next(group for group in match.groups() if group and group != match["value"])
         if not _NOT_ONE_CHOICE.search(value) and not is_hedged(value):
-            return Choice(letter.upper(), value)
-    return Choice("", text)
+            return Option(letter.upper(), value)
+    return Option("", text)

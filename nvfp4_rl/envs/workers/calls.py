@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nvfp4_rl.envs.conventions import Occasion, Response
+from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Problem, Reply
 from nvfp4_rl.envs.results import Result, Unscored
@@ -15,7 +15,7 @@ class Score:
     scoring: Scoring
     problem: Problem
     responses: list[Response]
-    occasion: Occasion
+    context: RewardContext
     seed: str = ""
 
 

@@ -18,10 +18,10 @@ import psutil
 
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
-from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.scoring import RewardSignature, Scoring
 from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Claim, Comparison, Failure, Score
 from nvfp4_rl.envs.workers.claims import FileClaims
-from nvfp4_rl.envs.workers.nursery import Nursery, await_import, survey
+from nvfp4_rl.envs.workers.fork_server import ForkServer, await_import, inspect_functions
 from nvfp4_rl.errors import UserError
 
 _SLOW_SECONDS = 0.02  # quicker calls are not worth another process
@@ -45,10 +45,10 @@ class Workers:
 
     def __init__(self, scorings: Sequence[Scoring], concurrency: int, timeout: float) -> None:
         self._scorings = tuple(scorings)
-        self._survey = survey(self._scorings, timeout)
+        self._inspection = inspect_functions(self._scorings, timeout)
         self._timeout = timeout
         self._limit = self._most_workers(concurrency)
-        self._nursery: Nursery | None = None
+        self._fork_server: ForkServer | None = None
         self._starting = threading.Lock()
         self._changed = threading.Condition()
         self._claims = FileClaims()
@@ -59,8 +59,8 @@ class Workers:
         self._answers: SimpleQueue[tuple[Any, Call, Answer | Exception]] = SimpleQueue()
         self._next_growth = 0.0
 
-    def habits(self, scoring: Scoring) -> Habits:
-        return self._survey.habits[scoring]
+    def signature(self, scoring: Scoring) -> RewardSignature:
+        return self._inspection.signatures[scoring]
 
     def submit(self, tag: Any, call: Call) -> None:
         """`answers` gives `tag` back, with the call's answer."""
@@ -94,16 +94,16 @@ class Workers:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if self._nursery:
-            self._nursery.close()
+        if self._fork_server:
+            self._fork_server.close()
 
     def _most_workers(self, concurrency: int) -> int:
         if all(scoring.is_shipped for scoring in self._scorings):  # none of them waits for anything
             return min(concurrency, MAX_WORKERS)
-        if self._survey.uses_gpu and concurrency > 1:
+        if self._inspection.uses_gpu and concurrency > 1:
             logger.warning("Importing the reward starts CUDA, so one process makes all calls, one after another.")
             return 1
-        if not self._survey.survives_fork and concurrency > 1:
+        if not self._inspection.survives_fork and concurrency > 1:
             logger.info("Importing the reward opens a thread, a connection or a file, so each worker imports it anew.")
         return concurrency
 
@@ -128,10 +128,10 @@ class Workers:
         self._next_growth = now + min(max(_SLOW_SECONDS, 5 * (time.monotonic() - now)), 1)
 
     def _computing(self) -> int:
-        assert self._nursery
+        assert self._fork_server
         count = 0
         with suppress(psutil.Error):
-            for process in psutil.Process(self._nursery.process.pid).children(recursive=True):
+            for process in psutil.Process(self._fork_server.process.pid).children(recursive=True):
                 with suppress(psutil.Error):
                     count += process.status() == psutil.STATUS_RUNNING
         return count
@@ -198,17 +198,17 @@ class Workers:
         with self._starting:
             if self._closed:
                 raise UserError("the workers are closed.")
-            if self._nursery is None:
-                self._nursery = Nursery()
+            if self._fork_server is None:
+                self._fork_server = ForkServer()
                 atexit.register(self.close)
-                self._nursery.load(self._scorings if self._survey.survives_fork else (), self._timeout)
-        slot.pid, slot.connection = self._nursery.start_worker(self._scorings)
+                self._fork_server.load(self._scorings if self._inspection.survives_fork else (), self._timeout)
+        slot.pid, slot.connection = self._fork_server.start_worker(self._scorings)
         await_import(slot.connection, self._scorings, self._timeout)
         return slot.connection
 
     def _end(self, slot: _Slot) -> int:
-        assert self._nursery and slot.pid and slot.connection
-        status = self._nursery.end_worker(slot.pid)
+        assert self._fork_server and slot.pid and slot.connection
+        status = self._fork_server.end_worker(slot.pid)
         slot.connection.close()
         slot.connection = None
         return status

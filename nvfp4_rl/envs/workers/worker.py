@@ -107,7 +107,7 @@ class Worker:
                 _seed_global_generators(call.seed)
                 rewards = loaded(call.scoring)
                 assert isinstance(rewards, Rewards)
-                return rewards.score(call.problem, call.responses, call.occasion, self._finish)
+                return rewards.score(call.problem, call.responses, call.context, self._finish)
             case Begin():
                 _seed_global_generators(f"begin {call.seed}")
                 environment = loaded(call.scoring)

@@ -1,1 +1,1 @@
-"""One rank of a job, at full size, with stand-ins for the other ranks and for all that would be downloaded."""
+"""One rank of a job, at full size, with fakes of the other ranks and of all that would be downloaded."""

@@ -5,25 +5,27 @@ import logging
 import resource
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nvfp4_rl.config.recipe import PREFILL_TOKENS, Recipe
-from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import build_buffer, build_learner, build_reference, build_sampler, build_trainer
-from nvfp4_rl.jobs.planning import precision_plans
-from nvfp4_rl.jobs.rehearse import stand_ins
+from nvfp4_rl.jobs.assembly import Assembly, build_buffer
+from nvfp4_rl.jobs.rehearse import fakes
 from nvfp4_rl.jobs.rehearse.card import Card
 from nvfp4_rl.jobs.rehearse.collectives import BACKEND, fill_at_random
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import random_profile
-from nvfp4_rl.rollout.episodes import Trajectory
-from nvfp4_rl.rollout.placement import Samplers
+from nvfp4_rl.rollout.episodes import Recording
+from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights
 from nvfp4_rl.train.loop import take_step
 from nvfp4_rl.train.phases import Phases, explaining_full_memory
@@ -39,62 +41,67 @@ class Rehearsal:
     host_peak: int  # bytes
 
 
+class _WithRandomPrompts(Assembly):
+    @cached_property
+    def chat(self) -> Chat:
+        return fakes.chat(self.recipe, self.spec)
+
+
 def rehearse(
     recipe: Recipe, spec: ModelSpec, device_type: str, steps: int, card_size: float, held_for_nccl: float
 ) -> Rehearsal:
     ranks = Rendezvous(dist.HashStore(), 0, recipe.trainer_ranks)
-    plans = precision_plans(recipe, spec)
     with explaining_full_memory(), start_world(ranks, recipe.parallel, device_type, BACKEND) as world:
+        job = _WithRandomPrompts(recipe, spec, world)
+        plans = job.plans
         card = Card(card_size, held_for_nccl) if device_type == "cuda" else None
         with card.watching() if card else nullcontext():
             sampler_phase = Phases(world, card)
             if recipe.sampler_ranks:
-                played = _as_a_sampler_rank(recipe, build_sampler(recipe, spec, plans.sampler, world), sampler_phase)
+                played = _as_a_sampler_rank(recipe, job.sampler(), sampler_phase)
                 _free_memory()
-                absent = stand_ins.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
-                metrics = _train(recipe, spec, world, absent, steps, card)
+                absent = fakes.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
+                metrics = _train(job, absent, steps, card)
             else:
-                sampler = build_sampler(recipe, spec, plans.sampler, world)
-                runner = stand_ins.runner(recipe, sampler)
-                samplers = stand_ins.OneOfManySamplers(runner, stand_ins.dealer(recipe), plans.frozen)
-                metrics = _train(recipe, spec, world, samplers, steps, card)
+                sampler = job.sampler()
+                runner = fakes.runner(recipe, sampler)
+                samplers = fakes.OneOfManySamplers(runner, fakes.balancer(recipe), plans.frozen)
+                metrics = _train(job, samplers, steps, card)
                 _prefill_the_longest(sampler, sampler_phase)
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return Rehearsal(metrics, sampler_phase.metrics(), card, host_peak)
 
 
-def _train(
-    recipe: Recipe, spec: ModelSpec, world: World, samplers: Samplers, steps: int, card: Card | None
-) -> list[dict[str, Any]]:
+def _train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> list[dict[str, Any]]:
     samplers.pause()
-    trainer = build_trainer(recipe, spec, world, weights=None, passes=stand_ins.OneOfManyPasses)
-    _spread_routing(trainer.model)
-    trainer.optimizer.reload_model_params()
-    plans = precision_plans(recipe, spec)
-    searched = [*plans.trainer.searched, *plans.sampler.searched]
-    trainer.model.use_input_profiles({each.name: random_profile(*each.shape[::2]) for each in searched})
-    learner = build_learner(recipe, trainer, build_reference(recipe, trainer, weights=None))
-    learner.pause()
-    samplers.update(learner.policy, version=0)
-    buffer = build_buffer(recipe, stand_ins.TASK, samplers)
+    policy = job.policy(None, samplers, fakes.OneOfManyRunner)
+    _spread_routing(policy.model)
+    policy.trainer.optimizer.reload_model_params()
+    searched = [*job.plans.trainer.searched, *job.plans.sampler.searched]
+    policy.model.use_input_profiles({each.name: random_profile(*each.shape[::2]) for each in searched})
+    learner = job.learner(policy, start=None)
+    policy.sync_weights()
+    buffer = build_buffer(job.recipe, fakes.TASK, policy)
     results = []
     for step in range(1, steps + 1):
         logger.info(f"Step {step} of {steps}")
-        _, metrics = take_step(step, buffer, learner, Phases(world, card))
+        _, metrics = take_step(step, policy, buffer, learner, Phases(job.world, card))
         results.append(metrics)
     return results
 
 
-def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Trajectory]:
+def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Recording]:
     with sampler.updating(version=0) as model:
         plan = model.blueprint.plan
-        team = recipe.rollout.expert_parallel
-        arriving = ((name, empty_parts(choice, plan, model.blueprint, team)) for name, choice in plan.choices.items())
+        ep_size = recipe.rollout.expert_parallel
+        arriving = (
+            (name, empty_parts(choice, plan, model.blueprint, ep_size)) for name, choice in plan.choices.items()
+        )
         load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
         _spread_routing(model)
     logger.info("A sampler rank's rollout")
     with phase("rollout"):
-        played = stand_ins.play(stand_ins.runner(recipe, sampler), stand_ins.first_hand(recipe))
+        played = fakes.play(fakes.runner(recipe, sampler), fakes.first_shards(recipe))
     _prefill_the_longest(sampler, phase)
     return played
 

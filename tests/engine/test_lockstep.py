@@ -9,12 +9,12 @@ from tests.processes import python_command, run
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout", "team"),
+    ("ranks", "layout", "ep_size"),
     [(2, {"expert": 2}, 2), (2, {"pipeline": 2}, 2), (4, {"expert": 4}, 2), (4, {"expert": 2}, 4)],
     ids=["as-the-trainer", "across-stages", "coarser", "finer"],
 )
-def test_tokens_and_logprobs_are_those_of_one_rank_under_unequal_loads(device, ranks, layout, team):
-    arguments = ("-m", "tests.engine.team_worker", json.dumps(layout), team, device)
+def test_tokens_and_logprobs_are_those_of_one_rank_under_unequal_loads(device, ranks, layout, ep_size):
+    arguments = ("-m", "tests.engine.lockstep_worker", json.dumps(layout), ep_size, device)
     if device.type == "cpu":
         result = forked.python(*arguments, ranks=ranks)
     else:

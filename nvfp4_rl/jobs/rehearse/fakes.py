@@ -1,6 +1,6 @@
-"""Stand-ins for the task, and for the other ranks' share of a step's episodes and scores."""
+"""Fakes of the task, and of the other ranks' share of a step's episodes and scores."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -11,23 +11,24 @@ import torch
 
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.sets import Origin
+from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.data.task import Task, TrainingSet
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.problem import Problem, Prompt
 from nvfp4_rl.envs.workers.pool import Workers
+from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import sharing_a_prompt
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.dealing import Dealer
-from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Recording
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
+from nvfp4_rl.rollout.samplers import LoadBalancer, Samplers
 from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_sampler
-from nvfp4_rl.train.packing import Sample
-from nvfp4_rl.train.passes import Passes, Scores
+from nvfp4_rl.train.micro_batches import MicroBatchRunner, Scores
+from nvfp4_rl.train.samples import Sample, Samples
 
 PROBLEMS = [Problem(str(number), "") for number in range(1 << 12)]
-TASK = Task([TrainingSet(Origin(), PROBLEMS)])
+TASK = Task([TrainingSet(SetSpec(), PROBLEMS)])
 
 
 def sequence_shape(recipe: Recipe) -> tuple[int, int]:
@@ -41,36 +42,41 @@ def sequence_shape(recipe: Recipe) -> tuple[int, int]:
     return (filling if 0 < filling < prompt else prompt), response
 
 
-def dealer(recipe: Recipe) -> Dealer:
+def balancer(recipe: Recipe) -> LoadBalancer:
     prompt, _ = sequence_shape(recipe)
-    return Dealer(recipe.samplers, lambda assignment: sharing_a_prompt(recipe, assignment.samples, prompt))
+    return LoadBalancer(recipe.samplers, lambda assignment: sharing_a_prompt(recipe, assignment.samples, prompt))
 
 
-def first_hand(recipe: Recipe) -> list[Assignment]:
-    """Return the first sampler's pieces of the problems in flight. No other has more."""
+def first_shards(recipe: Recipe) -> list[Assignment]:
+    """Return the first sampler's shards of the problems in flight. No other has more."""
     rollout = recipe.rollout
     problems = enumerate(islice(cycle(PROBLEMS), rollout.prompts_in_flight))
     assignments = [Assignment(number, problem, rollout.samples, rollout.temperature, 0) for number, problem in problems]
-    return dealer(recipe).deal(assignments)[0]
+    return balancer(recipe).assign(assignments)[0]
+
+
+def chat(recipe: Recipe, spec: ModelSpec) -> Chat:
+    return _RandomPrompts(
+        None, frozenset(), template=False, length=sequence_shape(recipe)[0], vocabulary=spec.vocabulary
+    )
 
 
 def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
-    """Every response runs to its limit."""
+    """Return one in which every response runs to its limit."""
     prompt, response = sequence_shape(recipe)
-    vocabulary = sampler.model.blueprint.spec.vocabulary
-    chat = _RandomPrompts(None, frozenset(), template=False, length=prompt, vocabulary=vocabulary)
-    workers = Workers([Origin().scoring], recipe.data.concurrency, recipe.data.timeout)
-    return EpisodeRunner(sampler, chat, workers, {False: Rules(response, prompt + response)}, recipe.steps)
+    workers = Workers([SetSpec().scoring], recipe.data.concurrency, recipe.data.timeout)
+    rules = Rules(response, prompt + response)
+    return EpisodeRunner(sampler, chat(recipe, sampler.model.blueprint.spec), workers, rules, rules, recipe.steps)
 
 
-def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Trajectory]:
+def play(runner: EpisodeRunner, assignments: Sequence[Assignment]) -> list[Recording]:
     for assignment in assignments:
         runner.start(assignment)
     groups = []
     while runner.busy:
         groups += runner.step()
     groups.sort(key=lambda group: group.assignment.number)
-    return [trajectory for group in groups for trajectory in group.trajectories]
+    return [Recording(each, group.payloads[each.key]) for group in groups for each in group.trajectories]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,41 +94,40 @@ class _RandomPrompts(Chat):
         return ""
 
 
-class _Samplers:
+class _Samplers(Samplers):
     def __init__(self) -> None:
+        super().__init__()
         self._started: list[Assignment] = []
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._started += assignments
 
-    def close(self) -> None:
-        pass
-
-    def _answered_with(self, played: list[Trajectory]) -> list[Group]:
-        """Every group gets two rewards, so that none is dropped. No trajectory has a holder, so none is sent."""
+    def _answered_with(self, played: list[Recording]) -> list[Group]:
+        """Fill the started groups with copies. Each gets two rewards, so none is dropped. No payload has an owner."""
         copies = cycle(played)
-        groups = [
-            Group(assignment, [replace(next(copies), sample=each, reward=each % 2) for each in assignment.to_play])
-            for assignment in self._started
-        ]
+        groups = [Group(assignment, []) for assignment in self._started]
+        for group in groups:
+            for sample, copy in zip(group.assignment.to_play, copies, strict=False):
+                group.trajectories.append(trajectory := replace(copy.trajectory, sample=sample, reward=sample % 2))
+                group.payloads[trajectory.key] = copy.payload
         self._started = []
         return groups
 
 
 class OneOfManySamplers(_Samplers):
-    """This rank plays the hand that it is dealt, and copies of those episodes stand in for the others."""
+    """This rank plays the shards that it is given, and copies of those episodes stand in for the others."""
 
-    def __init__(self, runner: EpisodeRunner, dealer: Dealer, frozen: frozenset[str]) -> None:
+    def __init__(self, runner: EpisodeRunner, balancer: LoadBalancer, frozen: frozenset[str]) -> None:
         super().__init__()
         self._runner = runner
-        self._dealer = dealer
+        self._balancer = balancer
         self._frozen = frozen
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         update_sampler(self._runner.sampler, model, version, self._frozen)
 
-    def wait(self) -> list[Group]:
-        return self._answered_with(play(self._runner, self._dealer.deal(self._started)[0]))
+    def _receive(self) -> list[Group]:
+        return self._answered_with(play(self._runner, self._balancer.assign(self._started)[0]))
 
     def pause(self) -> None:
         self._runner.sampler.release()
@@ -131,34 +136,33 @@ class OneOfManySamplers(_Samplers):
 class AbsentSamplers(_Samplers):
     """With overlap: the weights are gathered for samplers on other ranks, whose episodes were played beforehand."""
 
-    def __init__(self, played: list[Trajectory], plan: PrecisionPlan, team: int) -> None:
+    def __init__(self, played: list[Recording], plan: PrecisionPlan, ep_size: int) -> None:
         super().__init__()
         self._plan = plan
-        self._team = team
-        # Other weights sampled them, so they must not count towards the gap.
-        self._played = [replace(trajectory, versions=[-1] * len(trajectory.versions)) for trajectory in played]
+        self._ep_size = ep_size
+        self._played = played
+        for each in played:  # other weights sampled them, so they must not count towards the gap
+            each.trajectory.versions = Counter({-1: each.trajectory.loss_tokens})
+            for segment in each.payload.segments:
+                segment.versions = [-1] * len(segment.versions)
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
-        deque(gather_on_first_rank(model, self._plan, frozenset(), self._team), maxlen=0)
+        deque(gather_on_first_rank(model, self._plan, frozenset(), self._ep_size), maxlen=0)
 
-    def wait(self) -> list[Group]:
+    def _receive(self) -> list[Group]:
         return self._answered_with(self._played)
 
-    def pause(self) -> None:
-        pass
 
-
-class OneOfManyPasses(Passes):
+class OneOfManyRunner(MicroBatchRunner):
     """What other ranks would have computed is made up."""
 
     def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
         return local or [{"loss": 0.0, "gap_sum": 0.0, "gap_max": 0.0, "gap_tokens": 0.0}]  # a first stage has none
 
-    def _all_scores(self, local: list[tuple[int, Scores]], samples: Sequence[Sample]) -> list[Scores]:
-        own = dict(local)
-        return [own.get(number) or _made_up_scores(sample) for number, sample in enumerate(samples)]
+    def _own_scores(self, local: list[tuple[int, Scores]], samples: Samples) -> dict[int, Scores]:
+        return {number: _made_up_scores(sample) for number, sample in samples.own.items()} | dict(local)
 
 
 def _made_up_scores(sample: Sample) -> Scores:
-    zeros = torch.zeros(len(sample.scored))
-    return {"logprobs": sample.columns.get("sampled", zeros), "entropy": zeros, "values": zeros}
+    zeros = torch.zeros(len(sample.loss_positions))
+    return {"logprobs": sample.columns.get("sampler_logprobs", zeros), "entropy": zeros, "values": zeros}

@@ -1,9 +1,9 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from nvfp4_rl.engine.narrowing import narrowed
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from nvfp4_rl.engine.narrowing import narrowed
 from nvfp4_rl.engine.requests import Narrowing, Request
 from tests.models import random_model, random_tokens, sampler_for
 

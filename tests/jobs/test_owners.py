@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from nvfp4_rl.rollout.episodes import Trajectory
-from nvfp4_rl.train.packing import Sample
+from nvfp4_rl.train.samples import Sample
 from tests import forked
 from tests.processes import records
 
@@ -28,7 +28,7 @@ class _Search(pickle.Pickler):
         self.found = []
 
     def reducer_override(self, item):
-        if isinstance(item, Sample) and len(item.scored):
+        if isinstance(item, Sample) and len(item.loss_positions):
             self.found.append(item.tokens.tolist())
         if isinstance(item, Trajectory) and any((item.tokens, item.logprobs, item.routes, item.replies)):
             self.found.append(item.tokens)
@@ -60,8 +60,8 @@ def record_traffic(folder):
         done.append(1)
         return result
 
-    originals = {"decode": world.decode, "micro_batch": passes.micro_batch, "run": passes.Passes._run}
-    passes.micro_batch, passes.Passes._run = micro_batch, run
+    originals = {"decode": world.decode, "micro_batch": passes.micro_batch, "run": passes.MicroBatchRunner._run}
+    passes.micro_batch, passes.MicroBatchRunner._run = micro_batch, run
     world.decode = lambda content: arrived(originals["decode"](content))
 
 

@@ -24,7 +24,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 from nvfp4_rl.envs.loading import code_fingerprint
-from nvfp4_rl.envs.scoring import Habits, Scoring
+from nvfp4_rl.envs.scoring import RewardSignature, Scoring
 from nvfp4_rl.envs.workers.forks import ending_children, keep_from_children
 from nvfp4_rl.envs.workers.worker import Worker, loaded
 from nvfp4_rl.errors import UserError
@@ -38,26 +38,26 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     """What importing the user's modules showed."""
 
-    habits: dict[Scoring, Habits]
+    signatures: dict[Scoring, RewardSignature]
     survives_fork: bool  # no thread, pipe, socket or readable file was opened, which a fork would lose or share
     uses_gpu: bool
     code: str  # a fingerprint of the user's files
 
 
 @cache
-def survey(scorings: tuple[Scoring, ...], timeout: float) -> Survey:
+def inspect_functions(scorings: tuple[Scoring, ...], timeout: float) -> Inspection:
     """Check the functions and their signatures, without bringing them into this process."""
-    nursery = Nursery()
+    fork_server = ForkServer()
     try:
-        return nursery.load(scorings, timeout)
+        return fork_server.load(scorings, timeout)
     finally:
-        nursery.close()
+        fork_server.close()
 
 
-def await_import(connection: Connection, scorings: Sequence[Scoring], timeout: float) -> Survey:
+def await_import(connection: Connection, scorings: Sequence[Scoring], timeout: float) -> Inspection:
     """Return what the process at the other end found when it imported them."""
     names = ", ".join(dict.fromkeys(name for scoring in scorings for name in scoring.functions))
     try:
@@ -74,7 +74,7 @@ def await_import(connection: Connection, scorings: Sequence[Scoring], timeout: f
     return found
 
 
-class Nursery:
+class ForkServer:
     """The sampler's end. Any thread may call it."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class Nursery:
                 start_new_session=True,  # Ctrl-C is the job's to handle
             )
 
-    def load(self, scorings: Sequence[Scoring], timeout: float) -> Survey:
+    def load(self, scorings: Sequence[Scoring], timeout: float) -> Inspection:
         with self._lock:
             self._connection.send(("load", scorings))
             found = await_import(self._connection, scorings, timeout)
@@ -163,18 +163,18 @@ def _dying_with_the_sampler(connection: Connection) -> Iterator[None]:
     prctl(_PR_SET_PDEATHSIG, 0)
 
 
-def _load(scorings: Sequence[Scoring], surveying: bool = True) -> Survey | UserError:
+def _load(scorings: Sequence[Scoring], inspecting: bool = True) -> Inspection | UserError:
     before = _channels()
     try:
         with ending_children():
-            habits = {scoring: loaded(scoring).habits for scoring in scorings}
+            signatures = {scoring: loaded(scoring).signature for scoring in scorings}
     except UserError as error:
         return error
     torch = sys.modules.get("torch")
     uses_gpu = torch is not None and torch.cuda.is_initialized()
     survives_fork = threading.active_count() == 1 and _channels() <= before and not uses_gpu
-    code = code_fingerprint(name for scoring in scorings for name in scoring.functions) if surveying else ""
-    return Survey(habits, survives_fork, uses_gpu, code)
+    code = code_fingerprint(name for scoring in scorings for name in scoring.functions) if inspecting else ""
+    return Inspection(signatures, survives_fork, uses_gpu, code)
 
 
 def _channels() -> set[int]:
@@ -201,7 +201,7 @@ def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
     sampler = Connection(descriptor)
     keep_from_children(sampler)
     with suppress(ConnectionError):
-        sampler.send(_load(scorings, surveying=False))
+        sampler.send(_load(scorings, inspecting=False))
     Worker(sampler).serve()
     sys.exit()
 

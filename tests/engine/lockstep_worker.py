@@ -1,4 +1,4 @@
-"""One rank of `test_team.py`: sample alone and in a team, and fail if anything differs."""
+"""One rank of `test_lockstep.py`: sample alone and with shared experts, and fail if anything differs."""
 
 import json
 import sys
@@ -34,20 +34,20 @@ def sampled(sampler, rank):
 
 
 def experts_held(sampler):
-    projections = [module for weight, module in sampler.model.named_weights() if weight.kind == "routed"]
+    projections = [module for weight, module in sampler.model.named_weights() if weight.is_routed]
     return sum((each.packed if isinstance(each, PackedProjection) else each).shape[0] for each in projections)
 
 
 if __name__ == "__main__":
-    layout, team, device = json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    layout, ep_size, device = json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     with start_world(Rendezvous.of_job(timedelta(minutes=7)), Parallel(**layout), device) as world:
         for build in MODELS:
             sampler_of = partial(sampler_for, world, build(world), cache_tokens=320, step_tokens=40, record_routes=True)
             alone = sampler_of()
-            with closing(sampler_of(team=team)) as together:
-                assert experts_held(together) * team == experts_held(alone)
+            with closing(sampler_of(ep_size=ep_size)) as together:
+                assert experts_held(together) * ep_size == experts_held(alone)
                 assert sampled(together, world.rank) == sampled(alone, world.rank)
                 assert bool(together._executor._graphs) == (device == "cuda")
-        group = world.team(team).ep._get_backend(world.device)
+        group = world.sampler_groups(ep_size).ep._get_backend(world.device)
         assert group.options._timeout == timedelta(minutes=7)
         print("All the same")

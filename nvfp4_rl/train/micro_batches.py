@@ -1,7 +1,8 @@
 """Running samples through a model in micro-batches, under Megatron's pipeline schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,90 +11,92 @@ from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.train.packing import MicroBatch, Sample, filler, micro_batch, split
+from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split
+from nvfp4_rl.train.samples import AnySamples, Sample, Samples
 
 Scores = dict[str, Tensor]  # per scored token: "logprobs", "entropy", and with a value head "values"
 Statistics = dict[str, Tensor]  # summed over all micro-batches, or maximized if the name ends in "_max"
+Scorer = Callable[[Tensor, MicroBatch], Scores]  # from the hidden states that predict the scored tokens
 Objective = Callable[[Scores, MicroBatch], tuple[Tensor, Statistics]]
 
 
 @dataclass(frozen=True)
-class Passes:
-    """Every rank passes the same samples and computes its share. Either all of them have a holder, or none has."""
+class MicroBatchRunner:
+    """Every rank gives the same samples, and computes its share. Either all of them have an owner, or none has."""
 
     world: World
     micro_batch_tokens: int
     temperature: float = 1.0
     balance_loss: float = 0.0
 
-    def backward(self, model: Any, samples: Sequence[Sample], objective: Objective) -> dict[str, float]:
+    def backward(self, model: Any, samples: AnySamples, objective: Objective) -> dict[str, float]:
         """Accumulate the gradient of the sum of `objective`, and return its statistics. `model` may be in DDP."""
 
         def finish(scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
             loss, statistics = objective(scores, micro)
             return loss, {name: value.detach() for name, value in (statistics | {"loss": loss}).items()}
 
-        local = self._run(model, samples, finish, forward_only=False)
+        local = self._run(model, Samples.of(samples), finish, forward_only=False)
         parts = self._all_statistics([{name: value.item() for name, value in part.items()} for part in local])
         return {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
 
     @torch.no_grad()
-    def score(self, model: LanguageModel, samples: Sequence[Sample]) -> list[Scores]:
-        """Return each sample's scores, on the CPU. Those of a sample that another rank holds are empty."""
+    def score(self, model: LanguageModel, samples: AnySamples, scorer: Scorer | None = None) -> dict[int, Scores]:
+        """Return the scores of this rank's own samples, on the CPU and by their numbers."""
+        numbered = Samples.of(samples)
 
         def finish(scores: Scores, micro: MicroBatch) -> tuple[Tensor, list[tuple[int, Scores]]]:
-            sizes = [samples[number].scored_count for number in micro.members]
-            pieces = {name: values.cpu().split(sizes) for name, values in scores.items() if sizes}
-            each = [{name: piece[place].clone() for name, piece in pieces.items()} for place in range(len(sizes))]
+            sizes = [numbered.headers[number].loss_tokens for number in micro.members]
+            parts = {name: values.cpu().split(sizes) for name, values in scores.items() if sizes}
+            each = [{name: part[place] for name, part in parts.items()} for place in range(len(sizes))]
             return micro.rows.new_zeros((), dtype=torch.float32), list(zip(micro.members, each, strict=True))
 
-        local = self._run(model, samples, finish, forward_only=True)
-        return self._all_scores([pair for part in local for pair in part], samples)
+        local = self._run(model, numbered, finish, forward_only=True, scorer=scorer)
+        return dict(sorted(self._own_scores([pair for part in local for pair in part], numbered).items()))
 
     def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
         return self.world.gather(local)
 
-    def _all_scores(self, local: list[tuple[int, Scores]], samples: Sequence[Sample]) -> list[Scores]:
-        if holders := _holders(samples):
-            by_number = dict(self.world.exchange((holders[number], (number, scores)) for number, scores in local))
-        else:
-            by_number = dict(self.world.gather(local))
-        return [by_number.get(number, {}) for number in range(len(samples))]
+    def _own_scores(self, local: list[tuple[int, Scores]], samples: Samples) -> dict[int, Scores]:
+        if owners := _owners(samples):
+            return dict(self.world.exchange((owners[number], (number, scores)) for number, scores in local))
+        return dict(self.world.gather(local))
 
-    def _fetched(self, samples: Sequence[Sample], bins: list[list[int]]) -> Sequence[Sample]:
-        """Return the samples with the arrays of those in this rank's `bins`, which their holders send."""
-        if not (holders := _holders(samples)):
-            return samples
+    def _fetched(self, samples: Samples, bins: list[list[int]]) -> dict[int, Sample]:
+        """Return the samples in this rank's `bins`, which their owners send."""
+        if not _owners(samples):
+            return samples.own
         addressed = []
         for rank, its_bins in enumerate(self.world.gather([bins])):
             wanted = [number for members in its_bins for number in members]
-            addressed += [(rank, (number, samples[number])) for number in wanted if holders[number] == self.world.rank]
+            addressed += [(rank, (number, samples.own[number])) for number in wanted if number in samples.own]
             needs_filler = not all(its_bins) and 0 not in wanted  # an empty micro-batch runs a stub of sample 0
-            if needs_filler and holders[0] == self.world.rank:
-                addressed.append((rank, (0, filler(samples[0]))))
-        arrived = dict(self.world.exchange(addressed))
-        return [arrived.get(number, sample) for number, sample in enumerate(samples)]
+            if needs_filler and 0 in samples.own:
+                addressed.append((rank, (0, filler(samples.own[0]))))
+        return dict(self.world.exchange(addressed))
 
     def _run(
         self,
         runner: Any,
-        samples: Sequence[Sample],
+        samples: Samples,
         finish: Callable[[Scores, MicroBatch], tuple[Tensor, Any]],
         forward_only: bool,
+        scorer: Scorer | None = None,
     ) -> list[Any]:
         model: LanguageModel = getattr(runner, "module", runner)
         ranks = self.world.pg_collection.dp
-        lengths = [sample.length - 1 for sample in samples]
+        lengths = [header.length - 1 for header in samples.headers]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
-        samples = self._fetched(samples, bins)
+        fetched = self._fetched(samples, bins)
+        scores_of = scorer or partial(self._scores, model)
 
         def forward_step(members: Iterator[list[int]], runner: Any) -> tuple[Tensor, Callable[..., Any]]:
-            micro = micro_batch(samples, next(members), self.world.device)
+            micro = micro_batch(fetched, next(members), self.world.device)
             share = sum(lengths[number] for number in micro.members) / sum(lengths)
             hidden = runner(replace(micro.batch, balance_weight=self.balance_loss * share))
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Any]:
-                loss, result = finish(self._scores(model, hidden[:, 0].index_select(0, micro.rows), micro), micro)
+                loss, result = finish(scores_of(hidden[:, 0].index_select(0, micro.rows), micro), micro)
                 return loss, 0, result  # the 0 is a token count, which our losses do not need
 
             return hidden, on_last_stage
@@ -114,5 +117,5 @@ class Passes:
         return {"logprobs": logprobs, "entropy": entropy, **values}
 
 
-def _holders(samples: Sequence[Sample]) -> list[int]:
-    return [sample.holder for sample in samples if sample.holder is not None]
+def _owners(samples: Samples) -> list[int]:
+    return [header.owner for header in samples.headers if header.owner is not None]

@@ -1,0 +1,13 @@
+"""How much a sampler takes on. It imports no torch, so that `plan` can ask at once."""
+
+from dataclasses import dataclass
+
+PREFILL_TOKENS = 8192  # in one pass; a longer prompt takes several
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    max_length: int  # of a prompt with its response
+    cache_tokens: int
+    step_tokens: int = PREFILL_TOKENS

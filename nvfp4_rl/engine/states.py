@@ -1,0 +1,36 @@
+"""The tensors behind the cache."""
+
+import numpy as np
+from torch import Tensor
+
+from nvfp4_rl.engine.cache import Copies
+from nvfp4_rl.engine.pages import pages_for
+from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.model.batch import to_device
+from nvfp4_rl.model.blueprint import Blueprint
+
+
+class States:
+    """Each layer's state on the device, in the shape that its spec gives it, and any routes on the host."""
+
+    def __init__(self, blueprint: Blueprint, tokens: int, record_routes: bool) -> None:
+        spec = blueprint.spec
+        slots = (pages_for(tokens) + 1) * PAGE  # with the scratch page
+        self.layers: list[Tensor] = [blueprint.empty(each.parts, slots, each.heads, each.size) for each in spec.states]
+        # Slot by slot like the keys, so that they are found with them.
+        self.routes = np.empty((slots, len(spec.routed_layers), spec.ffn.top_k), np.int16) if record_routes else None
+
+    def copy(self, copies: Copies) -> None:
+        sources, targets = map(list, zip(*copies, strict=True))
+        read, written = to_device(np.array([sources, targets]), self.layers[0].device)
+        for layer in self.layers:
+            pages = layer.unflatten(1, (-1, PAGE))
+            pages[:, written] = pages[:, read]
+        if self.routes is not None:
+            routes = self.routes.reshape(-1, PAGE, *self.routes.shape[1:])
+            routes[targets] = routes[sources]
+
+    def routes_at(self, pages: list[int], positions: range) -> np.ndarray:
+        assert self.routes is not None
+        places = np.array(positions, dtype=int)
+        return self.routes[np.array(pages)[places // PAGE] * PAGE + places % PAGE]
