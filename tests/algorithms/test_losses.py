@@ -31,7 +31,7 @@ def test_policy_loss(ratio, advantage, loss, gradient):
     [([0, 1], "token", 1), ([0, 1], "prompt", 2), ([7, 7], "prompt", 1), ([7, 7], "sequence", 2)],
 )
 def test_averages_of_the_losses_4_and_0_0_0(prompts, average, expected):
-    weights = losses.token_weights(torch.tensor([1, 3]), torch.tensor(prompts), average)
+    weights = losses.token_weights(torch.tensor([1, 3]), torch.tensor(prompts), torch.arange(2), average)
     assert 4 * weights[0] == expected
     assert weights[0] + 3 * weights[1] == pytest.approx(1)
 
@@ -40,7 +40,7 @@ def test_gspo_is_the_geometric_mean_ratio_with_its_gradient():
     log_ratio = torch.tensor([2.0, 8.0, 3.0]).log().requires_grad_()
     sequence, advantages = torch.tensor([0, 0, 1]), torch.ones(3)
     per_token, _ = losses.policy_loss(losses.sequence_log_ratio(log_ratio, sequence), advantages, 0.9, 9, None)
-    weights = losses.token_weights(torch.tensor([2, 1]), torch.tensor([0, 0]), "sequence")[sequence]
+    weights = losses.token_weights(torch.tensor([2, 1]), torch.tensor([0, 0]), torch.arange(2), "sequence")[sequence]
     (total := (per_token * weights).sum()).backward()
     assert total.item() == pytest.approx(-(4 + 3) / 2)
     assert log_ratio.grad.tolist() == pytest.approx([-4 / 2 / 2, -4 / 2 / 2, -3 / 2])

@@ -10,7 +10,7 @@ import torch
 
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.engine.requests import Narrowing, Request
+from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.model.projection import PackedProjection
 from tests.models import DEEPSEEK, QWEN3, adapted_model, random_model, random_tokens, sampler_for
 
@@ -21,7 +21,7 @@ def loads(rank):
     """First one rank decodes while another prefills and is preempted. Then only one has anything to do."""
     torch.manual_seed(rank)
     if rank % 2:
-        return [[Request(random_tokens(3), [1], 4, narrowing=Narrowing(top_k=5))], []]
+        return [[Request(random_tokens(3), [1], 4, SamplingParams(top_k=5))], []]
     return [
         [Request(random_tokens(60), [1, 2, 3], 8), Request(random_tokens(1), [4, 5], 3)],
         [Request(random_tokens(5), [6], 3)],

@@ -15,7 +15,7 @@ import torch
 from nvfp4_rl.backends.triton.attention import CHUNK
 from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.precision import BF16, Precision
-from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.model.batch import pack
 from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.rollout.weight_updates import update_sampler
@@ -39,7 +39,8 @@ from tests.models import (
 
 
 def requests(temperature=1.0, lengths=(1, 5, 64, 100), max_tokens=40):
-    return [Request(random_tokens(n), [n, n + 1000], max_tokens, temperature, frozenset({0})) for n in lengths]
+    sampling = SamplingParams(temperature)
+    return [Request(random_tokens(n), [n, n + 1000], max_tokens, sampling, frozenset({0})) for n in lengths]
 
 
 def largest_gap(model, groups, replay=False):
@@ -50,7 +51,7 @@ def largest_gap(model, groups, replay=False):
     hidden = model(batch)[:, 0].split(batch.sequences.key_lengths.tolist())
     responses = torch.cat([rows[len(c.request.prompt) - 1 :] for rows, c in zip(hidden, completions, strict=True)])
     targets = torch.tensor([token for c in completions for token in c.response], device=device)
-    logprobs, _ = model.logprobs(responses, targets, completions[0].request.temperature)
+    logprobs, _ = model.logprobs(responses, targets, completions[0].request.sampling.temperature)
     assert logprobs.requires_grad
     sampled = torch.tensor([logprob for c in completions for logprob in c.logprobs])
     return (logprobs.cpu() - sampled).abs().max().item()
@@ -125,7 +126,7 @@ class ForgetfulMemory:
     """Loses a sampler's tensors as `ReleasableMemory` does, which needs a GPU."""
 
     def __init__(self, sampler):
-        self.tensors = [sampler._executor.cache, *sampler.model.parameters(), *sampler.model.buffers()]
+        self.tensors = [*sampler._executor.states.layers, *sampler.model.parameters(), *sampler.model.buffers()]
 
     def release(self):
         for tensor in self.tensors:

@@ -56,14 +56,14 @@ def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch):
     class Graph:
         def replay(self):
             [(inputs, _, outputs)] = (entry for entry in executor._graphs.values() if entry[1] is self)
-            outputs.drawn.copy_(executor._forward(inputs, only_decodes=True).drawn)
+            outputs.drawn.copy_(executor._forward(inputs, fixed_size=True).drawn)
 
     if world.device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
         executor._graph_pool = "a pool"
     assert responses(sampler.generate(requests)) == responses(sampler.generate(requests)) == expected
-    assert {10, 16} <= executor._graphs.keys()
+    assert {10, 16} <= {shape.sequences for shape in executor._graphs}
 
 
 def test_a_group_is_prefilled_once(world):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.data.sets import SetSpec
+from nvfp4_rl.engine.cache import CacheManager
 from nvfp4_rl.engine.pages import SCRATCH_PAGE, pages_for
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.scheduler import Scheduler
@@ -24,7 +25,11 @@ STOP = 99
 class Simulation:
     def __init__(self, pages, max_batch, budget, runs_ahead=False):
         self.runs_ahead, self.ahead = runs_ahead, None
-        self.scheduler, self.max_batch, self.budget = Scheduler(pages, max_batch), max_batch, budget
+        self.scheduler, self.max_batch, self.budget = (
+            Scheduler(CacheManager(pages * PAGE), max_batch),
+            max_batch,
+            budget,
+        )
         self.cache = [[None] * PAGE for _ in range(pages + 1)]
         self.version, self.finished = 0, []
 
@@ -42,22 +47,28 @@ class Simulation:
         step = self.ahead or self.scheduler.schedule(self.budget)
         self.ahead = self.scheduler.schedule_ahead(step.work) if self.runs_ahead else None
         assert step.work and len(self.scheduler.running) <= self.max_batch
-        assert step.tokens == sum(work.end - work.start for work in step.work) <= max(self.budget, len(step.work))
+        decoding = len(step.work) + sum(len(work.drafts) for work in step.work)
+        assert step.tokens == sum(work.queries for work in step.work) <= max(self.budget, decoding)
         for target, content in [(target, list(self.cache[source])) for source, target in step.copies]:
             self.cache[target] = content
-        expected = [self.keys(work.completion.tokens[: work.end]) for work in step.work]
+        expected = [self.keys([*work.completion.tokens[: work.end], *work.drafts]) for work in step.work]
         written = set()
         for work, keys in zip(step.work, expected, strict=True):
-            for place in range(work.start, work.end):
+            for place in range(work.start, len(keys)):
                 page, offset = work.pages[place // PAGE], place % PAGE
                 assert page != SCRATCH_PAGE and (page, offset) not in written
                 written.add((page, offset))
                 self.cache[page][offset] = keys[place]
         for work, keys in zip(step.work, expected, strict=True):
-            assert [key for page in work.pages for key in self.cache[page]][: work.end] == keys
-        for completion in (work.completion for work in step.work if work.draws):
-            stops = completion.index == 3 and len(completion.response) == 34
-            completion.add(STOP if stops else completion.index % 2, 0.0, self.version)
+            assert [key for page in work.pages for key in self.cache[page]][: len(keys)] == keys
+        for work in [work for work in step.work if work.extends]:
+            completion = work.completion
+            for draft in (*work.drafts, None):
+                stops = completion.index == 3 and len(completion.response) == 34
+                completion.add(STOP if stops else completion.index % 2, 0.0, self.version)
+                if completion.finished or completion.tokens[-1] != draft:
+                    break
+                self.scheduler.accept(work, 1)
             if completion.finished:
                 self.scheduler.remove(completion)
                 self.finished.append(completion)
@@ -73,15 +84,30 @@ class Simulation:
         self.scheduler.preempt_all()
 
 
+class Guessing:
+    """Its guesses are right up to a place that moves."""
+
+    def propose(self, completion, most):
+        right = len(completion.tokens) % 5
+        return [completion.index % 2] * right + [7, completion.index % 2]
+
+
 SIZES = st.sampled_from([1, 2, 30, 63, 64, 65, 66, 128, 129])
 BUDGETS = st.sampled_from([1, 7, 64, 100, 8192])
 EVENTS = st.tuples(st.sampled_from(["new", "turn", "steps", "steps", "update"]), SIZES, st.integers(1, 4), SIZES)
 
 
-@given(st.lists(EVENTS, max_size=14), st.integers(5, 12), st.integers(1, 6), BUDGETS, st.booleans())
-@settings(max_examples=200)
-def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget, runs_ahead):
-    simulation, completions = Simulation(pages, max_batch, budget, runs_ahead), []
+@given(
+    st.lists(EVENTS, max_size=14),
+    st.integers(5, 12),
+    st.integers(1, 6),
+    BUDGETS,
+    st.sampled_from(["plain", "ahead", "drafts"]),
+)
+@settings(max_examples=300)
+def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget, mode):
+    simulation, completions = Simulation(pages, max_batch, budget, runs_ahead=mode != "plain"), []
+    simulation.scheduler.drafter = Guessing() if mode == "drafts" else None
     for kind, length, samples, new in events:
         earlier = simulation.finished[-1].tokens[: 60 * samples] if kind == "turn" and simulation.finished else []
         if kind in ("new", "turn"):
@@ -98,7 +124,7 @@ def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch,
     for completion in completions:
         most = completion.request.max_tokens
         assert len(completion.response) == (min(most, 35) if completion.index == 3 else most)
-    assert simulation.scheduler.pages.unused == pages
+    assert simulation.scheduler.cache.pages.unused == pages
 
 
 def test_decoding_goes_on_beside_a_long_prompts_chunks():
@@ -135,12 +161,12 @@ def test_it_runs_ahead_while_a_request_waits_for_pages():
 
 def test_a_request_for_no_tokens_is_refused():
     with pytest.raises(UserError, match="its limit is 0"):
-        Scheduler(pages=2, max_batch=4).add(Request([1], [0], 0))
+        Scheduler(CacheManager(2 * PAGE), max_batch=4).add(Request([1], [0], 0))
 
 
 def test_a_request_that_can_never_fit_is_refused():
     with pytest.raises(UserError, match=r"129 tokens of cache, and rollout\.cache_tokens gives 128"):
-        Scheduler(pages=2, max_batch=4).add(Request([1] * 100, [0], 30))
+        Scheduler(CacheManager(2 * PAGE), max_batch=4).add(Request([1] * 100, [0], 30))
 
 
 @given(st.integers(1, 600), st.integers(1, 70), st.sampled_from([1, 2, 4]), st.sampled_from([2, 4, 8]), st.data())

@@ -1,10 +1,10 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from nvfp4_rl.engine.narrowing import narrowed
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from nvfp4_rl.engine.requests import Narrowing, Request
+from nvfp4_rl.engine.requests import Request, SamplingParams
+from nvfp4_rl.engine.top_k_top_p import truncated
 from tests.models import random_model, random_tokens, sampler_for
 
 
@@ -16,16 +16,16 @@ def test_the_kept_tokens_are_those_of_transformers(top_k, top_p, temperature, se
         expected = TopKLogitsWarper(top_k)(None, expected)
     if top_p:
         expected = TopPLogitsWarper(top_p)(None, expected)
-    kept = narrowed(logits, torch.full((5,), temperature), Narrowing(top_k, top_p))
+    kept = truncated(logits, torch.full((5,), temperature), SamplingParams(temperature, top_k, top_p))
     assert torch.equal(kept, logits.masked_fill(expected.isinf(), -torch.inf))
 
 
-def test_narrowing_changes_only_its_own_requests_in_a_batch(world):
+def test_they_change_only_their_own_requests_in_a_batch(world):
     sampler, prompt = sampler_for(world, random_model(world)), random_tokens(5)
     alone = sampler.generate([Request(prompt, [1, 2], 12)])[0]
-    [greedy] = sampler.generate([Request(prompt, [1], 12, temperature=0)])[0]
-    rules = [None, Narrowing(top_k=67), Narrowing(top_k=1), Narrowing(top_p=1e-6)]
-    free, wide, top_one, tiny_p = sampler.generate(Request(prompt, [1, 2], 12, narrowing=rule) for rule in rules)
+    [greedy] = sampler.generate([Request(prompt, [1], 12, SamplingParams(temperature=0))])[0]
+    rules = [SamplingParams(), SamplingParams(top_k=67), SamplingParams(top_k=1), SamplingParams(top_p=1e-6)]
+    free, wide, top_one, tiny_p = sampler.generate(Request(prompt, [1, 2], 12, rule) for rule in rules)
     for group in (free, wide):
         assert [(each.tokens, each.logprobs) for each in group] == [(each.tokens, each.logprobs) for each in alone]
     assert all((each.tokens, each.logprobs) == (greedy.tokens, greedy.logprobs) for each in top_one + tiny_p)

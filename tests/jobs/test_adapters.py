@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from nvfp4_rl import quantize
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.jobs.assembly import build_trainer
+from nvfp4_rl.jobs.assembly import Assembly
 from nvfp4_rl.jobs.checks import check_recipe
 from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
 from nvfp4_rl.jobs.resuming import resumable
@@ -220,7 +220,7 @@ def test_what_an_adapter_cannot_do_is_refused(settings, message):
 def test_the_plan_counts_the_tensors_that_a_trainer_has(world, share_factors):
     recipe = load_recipe(TINY, [*LORA, f"lora.share_factors={share_factors}", "algorithm.kl=0.1"])
     spec = check_recipe(recipe)
-    trainer = build_trainer(recipe, spec, world, weights=None)
+    trainer = Assembly(recipe, spec, world).policy(weights=None, samplers=None).trainer
     tensors = [*trainer.model.parameters(), *trainer.model.buffers()]
     for _, module in trainer.model.named_weights():
         if isinstance(module, QuantizedProjection):

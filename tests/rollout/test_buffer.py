@@ -1,5 +1,6 @@
 """Which groups make up a step, with samplers whose episodes take as long as the test says."""
 
+from collections import Counter
 from itertools import count
 
 import pytest
@@ -11,28 +12,35 @@ from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.data.task import HeldOutSet, Task, TrainingSet
 from nvfp4_rl.distributed.stopping import Stopped
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.jobs.assembly import build_buffer
+from nvfp4_rl.jobs.assembly import build_buffer, build_evaluation
 from nvfp4_rl.rollout.episodes import FailedEpisode, Group, Trajectory
+from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.rollout.summaries import eval_metrics
 from tests.processes import TINY
 
 TASK = Task([TrainingSet(SetSpec(), [Problem(str(number), "") for number in range(6)])])
 
 
-class Scripted:
+class Scripted(Samplers):
     def __init__(self, durations=(1,), uniform=lambda number: False):
+        super().__init__()
         self.durations, self.uniform, self.now, self.version, self.running = durations, uniform, 0, 0, []
+
+    def update(self, model, version, is_provisional=False):
+        self.version = version
 
     def start(self, assignments):
         self.running += [
             (self.now + self.durations[a.number % len(self.durations)], self.version, a) for a in assignments
         ]
 
-    def wait(self):
+    def _receive(self):
         self.running.sort(key=lambda entry: entry[0])
         self.now, version, assignment = self.running.pop(0)
         rewards = (0, 0) if self.uniform(assignment.number) else (0, 1)
-        return [Group(assignment, [Trajectory("policy", versions=[version], reward=reward) for reward in rewards])]
+        return [
+            Group(assignment, [Trajectory("policy", versions=Counter([version]), reward=reward) for reward in rewards])
+        ]
 
 
 def numbers(groups):
@@ -81,11 +89,11 @@ class Failing(Scripted):
         super().__init__()
         self.failures = failures
 
-    def wait(self):
-        [group] = super().wait()
+    def _receive(self):
+        [group] = super()._receive()
         failed = self.failures(group.assignment.number)
         rewards = range(group.assignment.samples - failed)
-        trajectories = [Trajectory("policy", sampled=[1], reward=reward) for reward in rewards]
+        trajectories = [Trajectory("policy", versions=Counter([0]), reward=reward) for reward in rewards]
         return [Group(group.assignment, trajectories, [FailedEpisode("it broke", [])] * failed)]
 
 
@@ -108,8 +116,10 @@ def test_too_many_failures_stop_the_job(share):
 def test_each_evaluation_set_has_its_own_samples_and_figures():
     problems = TASK.training[0].problems
     sets = [HeldOutSet(SetSpec("a"), problems[:2], samples=4), HeldOutSet(SetSpec("b"), problems[:3], samples=2)]
-    buffer = build_buffer(load_recipe(TINY), TASK, Failing(lambda number: int(number == 0)))
-    metrics = eval_metrics(buffer.evaluate(sets, 1.0, step=0), correct="reward")
+    samplers = Failing(lambda number: int(number == 0))
+    metrics = eval_metrics(
+        build_evaluation(load_recipe(TINY), sets, 1.0).play(samplers.sample, step=0), correct="reward"
+    )
     # Each problem's first response is wrong. The first problem of each set has lost its last.
     expected = {"accuracy/a": (2 / 3 + 3 / 4) / 2, "accuracy/b": 1 / 3, "pass@2/b": 1, "pass@4/a": 1, "problems/b": 3}
     expected |= {"accuracy": (17 / 24 + 1 / 3) / 2, "problems": 5, "failed_episodes": 2}
@@ -124,7 +134,7 @@ class InRounds(Scripted):
         super().__init__(uniform=uniform)
         self.rounds = []
 
-    def wait(self):
+    def _receive(self):
         self.rounds.append(len(self.running))
         return [group for _ in range(self.rounds[-1]) for group in Scripted.wait(self)]
 

@@ -9,12 +9,13 @@ from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.envs.problem import Problem
-from nvfp4_rl.jobs.assembly import build_learner
-from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics, pass_at
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.policy import Policy
 from nvfp4_rl.train.trainer import Trainer
+from tests.data.files import PLAIN
 from tests.helpers import assert_near
 from tests.models import random_model, sampler_for
 from tests.processes import TINY
@@ -24,6 +25,17 @@ def group_of(number, trajectories):
     return Group(Assignment(number, Problem("", ""), len(trajectories), 1.0, 0), trajectories)
 
 
+def played(number, replies):
+    """A group of episodes with these replies, of which the first wins."""
+    group = group_of(number, [])
+    for sample, completions in enumerate(replies):
+        recording = Recording(Trajectory("policy", sample, reward=float(sample == 0)))
+        for completion in completions:
+            recording.add(completion)
+        group.add([recording])
+    return group
+
+
 def set_up(world, *settings):
     """Two prompts with responses of 1 and 3 tokens. In each, the first response wins."""
     recipe = load_recipe(TINY, ["optimizer.clip_grad=0", *settings])
@@ -31,14 +43,13 @@ def set_up(world, *settings):
     for number, completions in enumerate(
         sampler_for(world, model).generate([Request([1, 2], [0, 1], 1), Request([3], [2, 3], 3)])
     ):
-        groups.append(group_of(number, [Trajectory("policy", reward=1.0), Trajectory("policy", reward=0.0)]))
-        for trajectory, completion in zip(groups[-1].trajectories, completions, strict=True):
-            trajectory.add(completion)
+        groups.append(played(number, [[each] for each in completions]))
     trainer = Trainer(
         model, MicroBatchRunner(world, recipe.trainer.micro_batch_tokens), recipe.optimizer, value_lr=1e-2
     )
     reference = random_model(world, seed=5) if recipe.algorithm.kl else None
-    return build_learner(recipe, trainer, reference), groups, model
+    learner = Learner(Policy(trainer, PLAIN), reference, recipe.algorithm, recipe.rollout, recipe.seed, recipe.steps)
+    return learner, groups, model
 
 
 @pytest.mark.parametrize(
@@ -62,13 +73,46 @@ def test_the_result_does_not_depend_on_the_micro_batch_split(world, settings):
     assert_near(results[0][1], results[1][1], 2e-3)
 
 
+def advantages_of(experience):
+    return [sample.columns["advantage"][0].item() for sample in experience.samples.own.values()]
+
+
+def with_a_rewritten_history(world, model):
+    """Three episodes. The winner replies twice in one context, and then in one that does not go on from it."""
+    sampler = sampler_for(world, model)
+    [[first, *others]] = sampler.generate([Request([1, 2], [0, 1, 2], 2)])
+    [[second], [third]] = sampler.generate([Request([*first.tokens, 5], [0], 1), Request([1, 9], [0], 3)])
+    return played(0, [[first, second, third], *([each] for each in others)])
+
+
+@pytest.mark.parametrize(("average", "loss"), [("token", -(6 * 2 / 3 - 4 / 3) / 10), ("sequence", 0)])
+def test_an_episodes_segments_share_one_advantage_and_count_as_one_response(world, average, loss):
+    learner, _, model = set_up(world, "algorithm.normalize=false", f"algorithm.average={average}")
+    group = with_a_rewritten_history(world, model)
+    assert group.trajectories[0].segments == [(6, 3), (5, 3)]
+    experience = learner.prepare([group], version=0)
+    assert advantages_of(experience) == pytest.approx([2 / 3, 2 / 3, -1 / 3, -1 / 3])
+    metrics = learner.update(experience, step=1)
+    assert metrics["loss"] == pytest.approx(loss, abs=1e-6)
+    assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (0, 10)
+
+
+def test_ppo_discounts_an_episodes_reward_through_all_its_segments(world):
+    settings = "algorithm.name=ppo", "algorithm.value.gamma=0.5", "algorithm.value.gae_lambda=1"
+    learner, _, model = set_up(world, *settings)
+    samples = learner.prepare([with_a_rewritten_history(world, model)], version=0).samples
+    returns = torch.cat([samples.own[number].columns["return"] for number in (0, 1)])
+    assert returns.tolist() == pytest.approx([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1])
+
+
 def test_the_loss_by_hand(world):
     learner, groups, _ = set_up(world, "algorithm.normalize=false", "algorithm.overlong_tokens=4")
-    groups[1].trajectories[0].logprobs = [logprob + 5 for logprob in groups[1].trajectories[0].logprobs]
+    [winner] = groups[1].payloads[0, "policy"].segments
+    winner.logprobs = [logprob + 5 for logprob in winner.logprobs]
     groups[0].trajectories[1].longest_reply = 4  # of at most 6: half of the penalty
-    samples = learner.prepare(groups, version=0)
-    assert [sample.columns["advantage"][0].item() for sample in samples] == [0.75, -0.75, 0.5, -0.5]
-    metrics = learner.update(samples, step=1)
+    experience = learner.prepare(groups, version=0)
+    assert advantages_of(experience) == [0.75, -0.75, 0.5, -0.5]
+    metrics = learner.update(experience, step=1)
     # The first prompt's terms cancel. The second's winner has its importance weight truncated to 0.5.
     assert metrics["loss"] == pytest.approx((3 * -0.5 * 0.5 + 3 * 0.5) / 8)
     assert metrics["importance_outside_share"] == pytest.approx(3 / 8)
@@ -85,12 +129,12 @@ def test_the_loss_by_hand(world):
         ("algorithm.mini_batches=2", 1, 3, {0}),
     ],
 )
-def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, settings, version, runner, gap_tokens):
+def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, settings, version, passes, gap_tokens):
     learner, groups, model = set_up(world, *settings.split())
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
     metrics = learner.update(learner.prepare(groups, version), step=version + 1)
-    assert len(calls) == runner
+    assert len(calls) == passes
     assert metrics["logprob_gap_tokens"] in gap_tokens
     assert metrics["logprob_gap_max"] == (None if version else 0)
 
