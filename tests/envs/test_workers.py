@@ -1,7 +1,6 @@
 """Rewards in real processes."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import psutil
@@ -12,7 +11,6 @@ from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.scoring import Scoring
 from nvfp4_rl.envs.workers import fork_server
 from nvfp4_rl.envs.workers.calls import Begin, Failure, Score
-from nvfp4_rl.envs.workers.claims import FileClaims
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
 from tests import forked
@@ -149,31 +147,6 @@ def test_the_example_runs_programs_on_their_tests():
     ]
     responses = [f"Like this:\n```python\n{program}\n```" for program in programs] + ["I cannot."]
     assert scores(scoring, responses, '{"inputs": ["2", "5"], "outputs": ["4", "10"]}') == [1, 0, 0, 0, 0]
-
-
-def test_calls_that_rewrite_one_file_take_turns(reward, tmp_path, caplog):
-    scratch = reward("""
-    def f(response, answer):
-        Path(answer).write_text(response)
-        time.sleep(0.1)
-        return int(Path(answer).read_text())
-    """)
-    assert scores(scratch, list(map(str, range(10))), str(tmp_path / "solution.py")) == list(range(10))
-    assert caplog.text.count("solution.py run one after another") == 1
-
-
-def test_two_calls_that_claim_two_files_in_opposite_orders_both_end():
-    claims = FileClaims()
-    claims.claim("a", first := object())
-    claims.claim("b", second := object())
-
-    def finish(path, owner):
-        claims.claim(path, owner)
-        claims.release(owner)
-        return path
-
-    with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(finish, "ba", (first, second), timeout=HANG_SECONDS)) == ["b", "a"]
 
 
 def test_a_file_that_is_opened_on_import_has_a_position_for_each_worker(reward, tmp_path):

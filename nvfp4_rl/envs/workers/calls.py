@@ -56,13 +56,6 @@ class Comparison:
     value: str
 
 
-@dataclass(frozen=True)
-class Claim:
-    """Asked by a worker during a call, before it rewrites a file."""
-
-    path: str
-
-
 type Call = Score | Begin | Resume | Abandon
 # A list has a result for each response, or one for an episode that has ended.
 type Answer = Sequence[Result | Unscored] | Turn | Failure | Lost

@@ -19,8 +19,7 @@ import psutil
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
-from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Claim, Comparison, Failure, Score
-from nvfp4_rl.envs.workers.claims import FileClaims
+from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Comparison, Failure, Score
 from nvfp4_rl.envs.workers.fork_server import ForkServer, await_import, inspect_functions
 from nvfp4_rl.errors import UserError
 
@@ -51,7 +50,6 @@ class Workers:
         self._fork_server: ForkServer | None = None
         self._starting = threading.Lock()
         self._changed = threading.Condition()
-        self._claims = FileClaims()
         self._closed = False
         self._slots: list[_Slot] = []
         self._homes: dict[int, _Slot] = {}
@@ -153,7 +151,6 @@ class Workers:
             except Exception as error:  # no worker could start: that is the job's failure, and not one episode's
                 answer = error
             slot.busy_since = None
-            self._claims.release(slot)
             self._answers.put((tag, call, answer))
         if slot.connection:
             slot.connection.close()
@@ -178,21 +175,17 @@ class Workers:
         return Failure(f"it did not return within data.timeout, {self._timeout:g} s.")
 
     def _await_answer(self, connection: Connection, slot: _Slot) -> Answer | None:
-        """Return None at the time-out. The time that its questions take here does not count towards that."""
+        """Return the worker's answer, or None at the time-out. Math comparisons made for it here do not count."""
         left = self._timeout
         while True:
             start = time.monotonic()
             if not connection.poll(max(left, 0)):
                 return None
             left -= time.monotonic() - start
-            match connection.recv():
-                case Comparison(label, value):
-                    connection.send(are_equal(label, value))
-                case Claim(path):
-                    self._claims.claim(path, slot)
-                    connection.send(None)
-                case answer:
-                    return answer
+            message = connection.recv()
+            if not isinstance(message, Comparison):
+                return message
+            connection.send(are_equal(message.label, message.value))
 
     def _start(self, slot: _Slot) -> Connection:
         with self._starting:

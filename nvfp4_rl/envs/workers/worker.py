@@ -19,7 +19,7 @@ from nvfp4_rl.envs.environments import Play, Turn
 from nvfp4_rl.envs.math.equivalence import graders
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
-from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Claim, Comparison, Failure, Lost, Resume, Score
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Comparison, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.forks import ending_children
 from nvfp4_rl.errors import UserError
 
@@ -37,8 +37,7 @@ class Worker:
 
     def serve(self) -> None:
         """Until the sampler closes the connection."""
-        graders.delegate = lambda label, value: self._ask(Comparison(label, value))
-        sys.addaudithook(self._claim_rewritten_file)
+        graders.delegate = self._compare_in_sampler
         with ending_children(), suppress(EOFError, ConnectionError):  # a background task may fork between calls
             while True:
                 call = self._next_call()
@@ -66,15 +65,15 @@ class Worker:
             self._loop.remove_reader(self._connection.fileno())
         return self._connection.recv()
 
-    def _ask(self, question: Comparison | Claim) -> Any:
-        """Return None between two calls, and in a process that the user's code has forked."""
+    def _compare_in_sampler(self, label: str, value: str) -> bool | None:
+        """Return the verdict of the sampler's math graders, or None between calls and in a fork of this process."""
         if os.getpid() != self._pid:
             return None
         with self._asking:
             if not self._in_call:
                 return None
             self._drop_late_reply()
-            self._connection.send(question)
+            self._connection.send(Comparison(label, value))
             self._awaits_reply = True
             reply = self._connection.recv()
             self._awaits_reply = False
@@ -85,12 +84,6 @@ class Worker:
         if self._awaits_reply:
             self._connection.recv()
             self._awaits_reply = False
-
-    def _claim_rewritten_file(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_TRUNC:
-            path = Path(os.fsdecode(arguments[0])).absolute()
-            if not path.is_char_device():
-                self._ask(Claim(str(path)))
 
     def _pickled_answer(self, call: Call) -> bytes:
         try:
