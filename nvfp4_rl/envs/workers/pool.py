@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import signal
 import threading
 import time
@@ -13,8 +12,6 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
-
-import psutil
 
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
@@ -55,7 +52,6 @@ class Workers:
         self._homes: dict[int, _Slot] = {}
         self._unassigned: deque[tuple[Any, Call]] = deque()
         self._answers: SimpleQueue[tuple[Any, Call, Answer | Exception]] = SimpleQueue()
-        self._next_growth = 0.0
 
     def signature(self, scoring: Scoring) -> RewardSignature:
         return self._inspection.signatures[scoring]
@@ -112,27 +108,12 @@ class Workers:
         return min(self._slots, key=lambda slot: slot.episodes)
 
     def _grow(self) -> None:
-        """Double the workers while rewards queue behind slow calls, unless those keep every core busy as it is."""
-        now = time.monotonic()
+        """Double the workers, up to the limit, while rewards queue behind slow calls."""
         room = min(len(self._slots), len(self._unassigned), self._limit - len(self._slots))
         starts = [slot.busy_since for slot in self._slots]
-        if not room or now < self._next_growth or None in starts or now - min(filter(None, starts)) < _SLOW_SECONDS:
-            return
-        cores = len(os.sched_getaffinity(0))
-        if len(self._slots) < cores or self._computing() < cores:
+        if room and all(starts) and time.monotonic() - min(filter(None, starts)) >= _SLOW_SECONDS:
             for _ in range(room):
                 self._add_slot()
-        # Looking at processes takes time from decoding, so do it the less often the longer it takes.
-        self._next_growth = now + min(max(_SLOW_SECONDS, 5 * (time.monotonic() - now)), 1)
-
-    def _computing(self) -> int:
-        assert self._fork_server
-        count = 0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._fork_server.process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    count += process.status() == psutil.STATUS_RUNNING
-        return count
 
     def _add_slot(self) -> None:
         self._slots.append(slot := _Slot())
