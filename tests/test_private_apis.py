@@ -52,9 +52,9 @@ HOMES = {
     "_getframe": "patches/cpu_tensor_methods.py",
     "_version": "integrations/stock_modules.py",  # tests/integrations/test_stock_spec.py
     "_quantizer": "integrations/te_quantizer.py",
-    "sympy_numeric_eq": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
-    "get_pct_val": "envs/math/equivalence_worker.py",  # tests/envs/test_math_grading.py
-    "parse_expr": "envs/math/equivalence_worker.py",  # tests/envs/test_equivalence.py
+    "sympy_numeric_eq": "envs/math/sympy_grader.py",  # tests/envs/test_math_grading.py
+    "get_pct_val": "envs/math/sympy_grader.py",  # tests/envs/test_math_grading.py
+    "parse_expr": "envs/math/sympy_grader.py",  # tests/envs/test_equivalence.py
 }
 OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict", "_exit"}  # ours, or public in Python
 

@@ -1,4 +1,4 @@
-"""The grader's worker processes: time limits, threads, clean exits and no execution."""
+"""The math grader's processes: time limits, threads, clean exits and no execution."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ TOWER = "9^{9^{9^9}}"
 
 @pytest.fixture
 def pool():
-    pool = equivalence.WorkerPool()
+    pool = equivalence.GraderPool()
     yield pool
     pool.stop()
 
@@ -46,11 +46,11 @@ def test_a_tower_of_powers_is_wrong_and_other_threads_still_get_their_rewards(ca
     assert "counts as wrong" in caplog.text
 
 
-def test_an_idle_worker_ends_with_its_input_and_is_replaced(pool):
+def test_an_idle_grader_ends_with_its_input_and_is_replaced(pool):
     assert pool.are_equal("2", "4/2")
-    (worker,) = pool.workers
-    worker.requests.close()  # As when the parent is killed.
-    assert worker.process.wait(timeout=HANG_SECONDS) == 0
+    (grader,) = pool.running
+    grader.requests.close()  # As when the parent is killed.
+    assert grader.process.wait(timeout=HANG_SECONDS) == 0
     assert pool.are_equal("2", "6/3")
 
 
@@ -75,14 +75,14 @@ sys.stdin.read()
 """
     with run_script(tmp_path, source, stdin=subprocess.PIPE) as script:
         assert script.stdout.readline() == "1.0\n"
-        (worker,) = psutil.Process(script.pid).children()
+        (grader,) = psutil.Process(script.pid).children()
         if ending != "exit":
             time.sleep(0.2)
             script.send_signal(signal.SIGKILL)
-    wait_until(lambda: has_ended(worker))
+    wait_until(lambda: has_ended(grader))
 
 
-def test_a_forked_child_starts_its_own_worker(tmp_path):
+def test_a_forked_child_starts_its_own_grader(tmp_path):
     source = """
 import os, sys, psutil
 from nvfp4_rl import math_reward
@@ -105,10 +105,10 @@ def test_code_in_a_response_is_not_run(tmp_path, form):
     assert not any(tmp_path.iterdir())
 
 
-def test_sympy_in_the_worker_reads_numerals_but_not_code(tmp_path):
+def test_sympy_in_the_grader_reads_numerals_but_not_code(tmp_path):
     source = """
 import sympy
-from nvfp4_rl.envs.math.equivalence_worker import forbid_evaluating_text
+from nvfp4_rl.envs.math.sympy_grader import forbid_evaluating_text
 sympy.sympify("print(1)")
 forbid_evaluating_text()
 print(sympy.sympify("5/2"))

@@ -1,6 +1,9 @@
-"""Symbolic comparison in worker processes, so that it can be cut short from any thread.
+"""Symbolic comparison in grader processes, so that it can be cut short from any thread.
 
 The limit counts processor time, so a busy machine does not turn right answers into wrong ones.
+
+A reward's worker cannot compare in its own process: the limit kills the process, and a grader also caps its memory and
+patches SymPy, which would all reach the user's code. So workers send comparisons to their sampler's few graders.
 """
 
 import atexit
@@ -17,16 +20,16 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 CPU_SECONDS = 3
-MAX_WORKERS = 4
-CONDITION_PREFIX = "condition\n"  # marks a set of real numbers for the worker. No respelled text has a line break.
+MAX_GRADERS = 4
+CONDITION_PREFIX = "condition\n"  # marks a set of real numbers for the grader. No respelled text has a line break.
 
 
-class Worker:
-    """One running `equivalence_worker.py`."""
+class Grader:
+    """One running `sympy_grader.py`."""
 
     def __init__(self) -> None:
         # Not multiprocessing: forking is unsafe beside CUDA, and spawning runs the user's script again.
-        program = Path(__file__).with_name("equivalence_worker.py")
+        program = Path(__file__).with_name("sympy_grader.py")
         self.process = subprocess.Popen(
             [sys.executable, "-P", program, str(CPU_SECONDS)],
             stdin=subprocess.PIPE,
@@ -43,7 +46,7 @@ class Worker:
             raise RuntimeError("The math grader could not start. Check that math-verify is installed.")
 
     def compare(self, label: str, value: str) -> bool | None:
-        """Return the verdict, or None if the worker died before giving one."""
+        """Return the verdict, or None if the grader died before giving one."""
         with suppress(BrokenPipeError):
             self.requests.write(json.dumps([label, value]).encode() + b"\n")
         reply = self.replies.readline()
@@ -59,59 +62,59 @@ class Worker:
         self.close_pipes()
 
 
-class WorkerPool:
-    """Lends each calling thread a worker, starting them as they are needed."""
+class GraderPool:
+    """Lends each calling thread a grader, starting them as they are needed."""
 
     def __init__(self) -> None:
-        self.workers: set[Worker] = set()
-        self.idle: list[Worker] = []
-        self.vacancies = threading.Semaphore(MAX_WORKERS)
+        self.running: set[Grader] = set()
+        self.idle: list[Grader] = []
+        self.vacancies = threading.Semaphore(MAX_GRADERS)
         self.delegate: Callable[[str, str], bool | None] | None = None  # is asked first, and may have no verdict
 
     def are_equal(self, label: str, value: str) -> bool:
         if self.delegate and (verdict := self.delegate(label, value)) is not None:
             return verdict
         with self.vacancies:
-            worker = self._borrow()
+            grader = self._borrow()
             verdict = None
             try:
-                verdict = worker.compare(label, value)
+                verdict = grader.compare(label, value)
             finally:
                 if verdict is None:  # Dead, or interrupted with a reply still to come.
-                    self._retire(worker)
+                    self._retire(grader)
                 else:
-                    self.idle.append(worker)
+                    self.idle.append(grader)
         if verdict is None:
             logger.warning("Gave up comparing %.80r with %.80r, so it counts as wrong.", value, label)
         return bool(verdict)
 
     def stop(self) -> None:
-        for worker in list(self.workers):
-            self._retire(worker)
+        for grader in list(self.running):
+            self._retire(grader)
 
     def disown(self) -> None:
-        """Start afresh in a forked child, which must neither use its parent's workers nor keep them alive."""
-        for worker in self.workers:
-            worker.close_pipes()
-        self.workers = set()
+        """Start afresh in a forked child, which must neither use its parent's graders nor keep them alive."""
+        for grader in self.running:
+            grader.close_pipes()
+        self.running = set()
         self.idle = []
-        self.vacancies = threading.Semaphore(MAX_WORKERS)
+        self.vacancies = threading.Semaphore(MAX_GRADERS)
 
-    def _borrow(self) -> Worker:
+    def _borrow(self) -> Grader:
         with suppress(IndexError):
-            while (worker := self.idle.pop()).process.poll() is not None:
-                self._retire(worker)
-            return worker
-        worker = Worker()
-        self.workers.add(worker)
-        return worker
+            while (grader := self.idle.pop()).process.poll() is not None:
+                self._retire(grader)
+            return grader
+        grader = Grader()
+        self.running.add(grader)
+        return grader
 
-    def _retire(self, worker: Worker) -> None:
-        worker.stop()
-        self.workers.discard(worker)
+    def _retire(self, grader: Grader) -> None:
+        grader.stop()
+        self.running.discard(grader)
 
 
-graders = WorkerPool()
+graders = GraderPool()
 atexit.register(graders.stop)
 os.register_at_fork(after_in_child=graders.disown)
 

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
+from nvfp4_rl.envs.math.equivalence import MAX_GRADERS, are_equal
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
 from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Comparison, Failure, Score
 from nvfp4_rl.envs.workers.fork_server import ForkServer, await_import, inspect_functions
@@ -93,7 +93,7 @@ class Workers:
 
     def _most_workers(self, concurrency: int) -> int:
         if all(scoring.is_shipped for scoring in self._scorings):  # none of them waits for anything
-            return min(concurrency, MAX_WORKERS)
+            return min(concurrency, MAX_GRADERS)
         if self._inspection.uses_gpu and concurrency > 1:
             logger.warning("Importing the reward starts CUDA, so one process makes all calls, one after another.")
             return 1
