@@ -1,40 +1,42 @@
-"""From a `config.json` to a spec. A family is a module here that is named for its `model_type` and has `describe`."""
+"""From a `config.json` to a spec, by the table of model families."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from nvfp4_rl.errors import UserError, did_you_mean
+from nvfp4_rl.families import deepseek_v3, glm4_moe, granitemoe, llama, mixtral, qwen2, qwen2_moe, qwen3, qwen3_moe
 from nvfp4_rl.families.common import Config
 from nvfp4_rl.families.reading import family_of, read_config
 from nvfp4_rl.families.spec import ModelSpec
 
-
-@cache
-def families() -> dict[str, Callable[[Config], ModelSpec]]:
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = {name: import_module(f"{__package__}.{name}") for name in names if f"{__package__}.{name}" != __name__}
-    describers = {name: getattr(module, "describe", None) for name, module in modules.items()}
-    return {name: each for name, each in describers.items() if each and each is not describe}  # some import this one
+# By `model_type`.
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "deepseek_v3": deepseek_v3.describe,
+    "glm4_moe": glm4_moe.describe,
+    "granitemoe": granitemoe.describe,
+    "llama": llama.describe,
+    "mixtral": mixtral.describe,
+    "qwen2": qwen2.describe,
+    "qwen2_moe": qwen2_moe.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
+}
 
 
 def check_family(config: Mapping[str, Any]) -> None:
     model_type = family_of(config)
-    if model_type in families():
+    if model_type in FAMILIES:
         return
     from transformers import CONFIG_MAPPING
 
-    trained = f"The families that train are {', '.join(families())}."
+    trained = f"The families that train are {', '.join(FAMILIES)}."
     if model_type in CONFIG_MAPPING:
         raise UserError(f"model_type is '{model_type}', an architecture that is not supported. {trained}")
     # A slip in the name of another architecture must not lead to one of ours.
     suggestion = did_you_mean(model_type, CONFIG_MAPPING.keys())
-    is_ours = suggestion == did_you_mean(model_type, families())
+    is_ours = suggestion == did_you_mean(model_type, FAMILIES)
     raise UserError(f"model_type is {model_type[:80]!r}. {trained}{suggestion if is_ours else ''}")
 
 
@@ -62,4 +64,4 @@ def _described(read: Config, given: dict[str, Any]) -> ModelSpec:
     quantization = config.get("quantization_config")
     if not quantization or quantization.get("quant_method") == "fp8":
         config.pop("quantization_config", None)
-    return replace(families()[read.model_type](read), config=config)
+    return replace(FAMILIES[read.model_type](read), config=config)
