@@ -124,7 +124,7 @@ def test_yarn_beside_rope_parameters_is_used_and_adds_positions():
 def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     config = without(QWEN2, "num_key_value_heads", "max_position_embeddings", "shared_expert_intermediate_size")
     spec = describe(upgrade_model_config(config, format_version=1))
-    assert (spec.attention.kv_heads, spec.max_positions, spec.moe.shared) == (4, 32768, None)
+    assert (spec.layers[0].mixer.kv_heads, spec.max_positions, spec.moe.shared) == (4, 32768, None)
 
 
 @pytest.mark.parametrize(
