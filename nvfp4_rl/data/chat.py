@@ -12,8 +12,8 @@ from typing import Any
 
 from nvfp4_rl.data.control_tokens import ControlTokens
 from nvfp4_rl.data.templates import MARK, Template
-from nvfp4_rl.envs.math.final_answer import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
+from nvfp4_rl.envs.thoughts import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.text import well_formed
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from nvfp4_rl.envs.math.final_answer import after_thought
 from nvfp4_rl.envs.math.labels import marked_result, spellings
+from nvfp4_rl.envs.thoughts import after_thought
 
 # In code or Markdown, #### is inside a string or has more lines after it.
 _MARK = re.compile(r"\\(boxed|fbox)|(^|\s)####.*\s*\Z")

@@ -3,8 +3,8 @@
 import pytest
 
 from nvfp4_rl import math_reward
-from nvfp4_rl.envs.math.final_answer import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.envs.rewards import exact_reward
+from nvfp4_rl.envs.thoughts import after_thought, ends_in_thought, open_thought
 
 TAGS = [
     ("<think>", "</think>"),

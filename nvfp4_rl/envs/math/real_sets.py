@@ -7,7 +7,7 @@ from typing import Any
 
 from nvfp4_rl.envs.math.equivalence import CONDITION_PREFIX, are_equal
 
-# A comparison and its bound, such as ["<", "3"], or a connective and its parts. The worker lists them.
+# A comparison and its bound, such as ["<", "3"], or a connective and its parts. `sympy_grader.py` lists them.
 Condition = list[Any]
 
 MAX_DEPTH = 8
