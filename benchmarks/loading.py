@@ -16,7 +16,7 @@ from nvfp4_rl.data.rows import LabelPolicy
 
 _PROBLEMS = 17_917
 _COPIES = 100
-_READINGS = {
+_LABEL_POLICIES = {
     "`math`": LabelPolicy("math"),
     "One that reads the row, such as verl's": LabelPolicy("written", whole_rows=True),
 }
@@ -40,18 +40,18 @@ def _write(path: Path) -> None:
     pq.write_table(pa.concat_tables([pa.Table.from_pylist(rows)] * _COPIES), path)
 
 
-def _load(path: Path, reading: LabelPolicy) -> Row:
-    problems = load_problems(Source(path=str(path)), reading)
+def _load(path: Path, label_policy: LabelPolicy) -> Row:
+    problems = load_problems(Source(path=str(path)), label_policy)
     # Unlike getrusage's, this peak is not inherited from the parent.
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return {"Problems": len(problems), "Peak MiB": int(peak.split()[1]) >> 10}
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    for name, reading in _READINGS.items():
+    for name, label_policy in _LABEL_POLICIES.items():
         start = time.perf_counter()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            figures = process.submit(_load, path, reading).result()
+            figures = process.submit(_load, path, label_policy).result()
         yield {"The reward": name, "Seconds": time.perf_counter() - start, **figures}
 
 

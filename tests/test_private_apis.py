@@ -56,7 +56,7 @@ HOMES = {
     "get_pct_val": "envs/math/sympy_grader.py",  # tests/envs/test_math_grading.py
     "parse_expr": "envs/math/sympy_grader.py",  # tests/envs/test_equivalence.py
 }
-OUR_OWN = {"_origins", "_keys", "_asked", "_make", "_replace", "_asdict", "_exit"}  # ours, or public in Python
+OUR_OWN = {"_locations", "_keys", "_asked", "_make", "_replace", "_asdict", "_exit"}  # ours, or public in Python
 
 ALSO_OUR_OWN = {"_timeout", "_prepare"}  # on `self`, these are not the libraries'
 

@@ -12,7 +12,7 @@ from nvfp4_rl.config.migrations import move_keys
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Pretrain, Recipe, key_error
-from nvfp4_rl.config.yaml_text import Document, Origin
+from nvfp4_rl.config.yaml_text import Document, Location
 from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
 MAX_EXTENDS_DEPTH = 8
@@ -31,13 +31,13 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
         move_keys(setting)
         _expand_presets(setting, Path(), (), [])
         _overlay(document, setting)
-    document.origins[()] = Origin(path, 1)
+    document.locations[()] = Location(path, 1)
     resolve_paths(document)
     try:
         recipe = Recipe.model_validate(document.values)
     except ValidationError as error:
-        raise key_error(*explain(error), document.origins) from None
-    recipe._origins = document.origins
+        raise key_error(*explain(error), document.locations) from None
+    recipe._locations = document.locations
     return recipe
 
 
@@ -60,8 +60,8 @@ def load_precision(name: str | Path, keys: Mapping[str, Any]) -> Precision:
     try:
         return Precision.model_validate(document.values["precision"])
     except ValidationError as error:
-        origins = {key: origin for key, origin in document.origins.items() if not keys}
-        raise key_error(*explain(error, within=("precision",)), origins) from None
+        locations = {key: location for key, location in document.locations.items() if not keys}
+        raise key_error(*explain(error, within=("precision",)), locations) from None
 
 
 def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]) -> Document:
@@ -79,7 +79,7 @@ def _read_with_bases(path: Path, descendants: tuple[Path, ...], seen: list[Path]
     document = Document({})
     for base in extends if isinstance(extends, list) else [extends]:
         if not isinstance(base, str):
-            raise key_error(("extends",), "expected a path or a list of paths.", own.origins)
+            raise key_error(("extends",), "expected a path or a list of paths.", own.locations)
         base_path = _find(base, path.parent, ("extends",), own)
         _overlay(document, _read_with_bases(base_path, (*descendants, path), seen))
     _expand_presets(own, path.parent, (*descendants, path), seen)
@@ -91,7 +91,7 @@ def _find(name: str, folder: Path, key: Key, document: Document) -> Path:
     try:
         return find_recipe(Path(name), folder)
     except UserError as error:
-        raise key_error(key, str(error), document.origins) from None
+        raise key_error(key, str(error), document.locations) from None
 
 
 def _parse_settings(settings: Sequence[str]) -> list[Document]:
@@ -100,14 +100,14 @@ def _parse_settings(settings: Sequence[str]) -> list[Document]:
         name, equals, text = setting.partition("=")
         key = tuple(name.split("."))
         if not equals or not all(key):
-            raise UserError(f"{Origin()}: '{setting}' is not of the form key=value, such as steps=10.")
+            raise UserError(f"{Location()}: '{setting}' is not of the form key=value, such as steps=10.")
         if text.lstrip().startswith(("[", "{", '"', "'")) or text in ("", "null", "~"):
             document = yaml_text.parse(text, prefix=key)
         else:  # the shell has delimited it already, so a '#', ':' or '*' is part of the value
             document = Document(yaml_text.Unquoted(text))
         for size in range(len(key), 0, -1):
             document.values = {key[size - 1]: document.values}
-        document.origins[key] = Origin()
+        document.locations[key] = Location()
         documents.append(document)
     return documents
 
@@ -121,10 +121,10 @@ def _overlay(document: Document, newer: Document) -> None:
         return old | {name: merged(old.get(name), value) for name, value in new.items()}
 
     document.values = merged(document.values, newer.values)
-    for key, origin in newer.origins.items():
-        document.origins[key] = origin
+    for key, location in newer.locations.items():
+        document.locations[key] = location
         for size in range(1, len(key)):
-            document.origins.setdefault(key[:size], origin)
+            document.locations.setdefault(key[:size], location)
 
 
 def _expand_presets(document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]) -> None:
@@ -137,11 +137,11 @@ def _expand_presets(document: Document, folder: Path, descendants: tuple[Path, .
         presets = {path.stem: path for path in sorted((SHIPPED / "precision").glob("*.yaml"))}
         if name not in presets and not Path(name).suffix:
             problem = f"no preset '{name}'; there are {', '.join(presets)}.{did_you_mean(name, presets)}"
-            raise key_error(key, problem, document.origins)
+            raise key_error(key, problem, document.locations)
         path = presets.get(name) or _find(name, folder, key, document)
         preset = _read_with_bases(path, descendants, seen)
         if not isinstance(preset.values.get("precision"), dict):
-            raise key_error(key, f"{path} has no 'precision' section.", document.origins)
+            raise key_error(key, f"{path} has no 'precision' section.", document.locations)
         values["precision"] = Precision().model_dump() | preset.values["precision"]
-        inner_keys = (inner for inner in preset.origins if inner[:1] == ("precision",))
-        document.origins |= {(*prefix, *inner): preset.origins[inner] for inner in inner_keys}
+        inner_keys = (inner for inner in preset.locations if inner[:1] == ("precision",))
+        document.locations |= {(*prefix, *inner): preset.locations[inner] for inner in inner_keys}

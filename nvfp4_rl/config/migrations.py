@@ -50,8 +50,8 @@ def move_keys(document: Document) -> None:
         for name in new[:-1]:
             section = section.setdefault(name, {})
         section[new[-1]] = value
-        if old in document.origins:
-            document.origins[new] = document.origins[old]
+        if old in document.locations:
+            document.locations[new] = document.locations[old]
 
 
 def upgrade_model_config(config: dict[str, Any], format_version: int) -> dict[str, Any]:

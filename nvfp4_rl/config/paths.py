@@ -104,17 +104,17 @@ def _through_ssh(values: Any) -> bool:
 def _find_input(text: str, key: Key, document: Document, hub: bool = True) -> str:
     """Look in the working folder, then beside the file that names it. What is in neither may be on the hub."""
     path = Path(text).expanduser()
-    origins = (document.origins.get(key[:size]) for size in range(len(key), 1, -1))
-    origin = next(filter(None, origins), None)
-    candidates = [path, *([origin.file.parent / path] if origin and origin.file else [])]
+    locations = (document.locations.get(key[:size]) for size in range(len(key), 1, -1))
+    location = next(filter(None, locations), None)
+    candidates = [path, *([location.file.parent / path] if location and location.file else [])]
     for candidate in candidates:
         if text and candidate.exists():
             return str(candidate.absolute())
     if hub and _HUB_NAME.fullmatch(text) and path.suffix not in _FILE_SUFFIXES and not path.parent.is_dir():
         return text
     if text.startswith("generated:"):
-        raise key_error(key, f"no such task: {text}. There are {', '.join(GENERATED)}.", document.origins)
-    raise key_error(key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.origins)
+        raise key_error(key, f"no such task: {text}. There are {', '.join(GENERATED)}.", document.locations)
+    raise key_error(key, f"no such file or folder: {text}.{_nearest_file(path, candidates)}", document.locations)
 
 
 def _nearest_file(name: Path, candidates: list[Path]) -> str:

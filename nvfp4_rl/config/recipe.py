@@ -12,7 +12,7 @@ from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, U
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
 from nvfp4_rl.config.secrets import masked
-from nvfp4_rl.config.yaml_text import Origin
+from nvfp4_rl.config.yaml_text import Location
 from nvfp4_rl.errors import Key, UserError, dotted
 
 
@@ -225,7 +225,7 @@ class Recipe(Section):
     logging: Logging = Logging()
     launch: Launch = Launch()
 
-    _origins: dict[Key, Origin] = PrivateAttr(default_factory=dict)
+    _locations: dict[Key, Location] = PrivateAttr(default_factory=dict)
 
     @property
     def longest_sequence(self) -> int:
@@ -279,7 +279,7 @@ class Recipe(Section):
     @property
     def files(self) -> set[Path]:
         """The YAML files that it was read from."""
-        return {origin.file for origin in self._origins.values() if origin.file}
+        return {location.file for location in self._locations.values() if location.file}
 
     def masked(self) -> dict[str, Any]:
         """Return its plain values without secrets, for checkpoints, trackers and messages."""
@@ -287,7 +287,7 @@ class Recipe(Section):
 
     def sets(self, key: str) -> bool:
         """Whether a file or the command line gives this dotted key."""
-        return tuple(key.split(".")) in self._origins
+        return tuple(key.split(".")) in self._locations
 
     def value(self, key: str) -> Any:
         """Return what a dotted key holds, or None if there is no such key."""
@@ -305,7 +305,7 @@ class Recipe(Section):
 
     def error(self, key: str | Key, problem: str, kind: type[UserError] = UserError) -> UserError:
         """Return an error that names `key` and the place that set it."""
-        return kind(str(key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._origins)))
+        return kind(str(key_error(tuple(key.split(".")) if isinstance(key, str) else key, problem, self._locations)))
 
 
 def _with_value(section: Any, key: list[str], value: Any) -> Any:
@@ -315,6 +315,6 @@ def _with_value(section: Any, key: list[str], value: Any) -> Any:
     return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
-def key_error(key: Key, problem: str, origins: dict[Key, Origin]) -> UserError:
-    places = (origins[key[:size]] for size in range(len(key), -1, -1) if key[:size] in origins)
+def key_error(key: Key, problem: str, locations: dict[Key, Location]) -> UserError:
+    places = (locations[key[:size]] for size in range(len(key), -1, -1) if key[:size] in locations)
     return UserError(": ".join(str(part) for part in (next(places, ""), dotted(key), problem) if part))

@@ -29,7 +29,7 @@ class Unquoted(str):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Location:
     """Where a value was written. Without a file, on the command line."""
 
     file: Path | None = None
@@ -42,7 +42,7 @@ class Origin:
 @dataclass
 class Document:
     values: Any = None
-    origins: dict[Key, Origin] = field(default_factory=dict)
+    locations: dict[Key, Location] = field(default_factory=dict)
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -87,15 +87,15 @@ def parse(content: str, file: Path | None = None, prefix: Key = ()) -> Document:
     try:
         root = yaml.compose(content, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        origin = Origin(file, error.problem_mark.line + 1 if error.problem_mark else 1)
+        location = Location(file, error.problem_mark.line + 1 if error.problem_mark else 1)
         pasted = "\u00a0" in content
         hint = " The text has no-break spaces, which YAML does not take for spaces." if pasted else ""
-        raise UserError(f"{origin}: not valid YAML: {error.problem}.{hint}") from None
+        raise UserError(f"{location}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = getattr(error, "reason", "nested too deeply")
-        raise UserError(f"{file or Origin()}: not valid YAML: {cause}.") from None
+        raise UserError(f"{file or Location()}: not valid YAML: {cause}.") from None
     builder = _Builder(file)
-    return Document(None if root is None else builder.build(root, prefix), builder.origins)
+    return Document(None if root is None else builder.build(root, prefix), builder.locations)
 
 
 def dump(values: Any) -> str:
@@ -118,16 +118,16 @@ class _Builder:
         self.file = file
         self.count = 0
         self.characters = 0
-        self.origins: dict[Key, Origin] = {}
+        self.locations: dict[Key, Location] = {}
 
     def build(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
         self.count += 1
-        origin = self._origin(node)
+        location = self._location(node)
         self.characters += len(str(key[-1:])) + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if self.count > MAX_VALUES or self.characters > MAX_CHARACTERS or depth > MAX_NESTING:
             limits = f"{MAX_VALUES:,} values, {MAX_CHARACTERS:,} characters or {MAX_NESTING} levels"
-            raise UserError(f"{origin}: more than {limits}, counting what aliases expand to.")
-        self.origins.setdefault(key, origin)
+            raise UserError(f"{location}: more than {limits}, counting what aliases expand to.")
+        self.locations.setdefault(key, location)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
@@ -141,21 +141,21 @@ class _Builder:
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
             name = name_node.value
-            origin = self._origin(name_node)
+            location = self._location(name_node)
             if not isinstance(name, str):
-                raise UserError(f"{origin}: a key must be a name, not a list or a mapping.")
+                raise UserError(f"{location}: a key must be a name, not a list or a mapping.")
             if name in own:
-                first = self.origins[(*key, name)].line
-                raise UserError(f"{origin}: {dotted((*key, name))}: repeated key; line {first} sets it too.")
+                first = self.locations[(*key, name)].line
+                raise UserError(f"{location}: {dotted((*key, name))}: repeated key; line {first} sets it too.")
             if name != "<<":
-                self.origins[(*key, name)] = origin
+                self.locations[(*key, name)] = location
                 own[name] = self.build(value_node, (*key, name), depth)
                 continue
             for base in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
                 if not isinstance(base, yaml.MappingNode):
-                    raise UserError(f"{origin}: '<<' can only merge mappings.")
+                    raise UserError(f"{location}: '<<' can only merge mappings.")
                 merged = self.build(base, key, depth) | merged
         return merged | own
 
-    def _origin(self, node: yaml.Node) -> Origin:
-        return Origin(self.file, node.start_mark.line + 1)
+    def _location(self, node: yaml.Node) -> Location:
+        return Location(self.file, node.start_mark.line + 1)

@@ -30,10 +30,10 @@ class _Found(NamedTuple):
     copies: int
 
 
-def load_problems(source: Source, reading: LabelPolicy, evaluating: bool = False) -> list[Problem]:
+def load_problems(source: Source, label_policy: LabelPolicy, evaluating: bool = False) -> list[Problem]:
     """Return them in the order of first appearance. What is left out is counted in a warning."""
-    files = find_files(source, evaluating, read_card=reading.reads_cards)
-    found = [each for path in files for each in _read_file(path, source, reading)]
+    files = find_files(source, evaluating, read_card=label_policy.reads_cards)
+    found = [each for path in files for each in _read_file(path, source, label_policy)]
     if not found:
         raise UserError(f"{source.path} has no rows.")
     rows = sum(each.copies for each in found)
@@ -41,22 +41,22 @@ def load_problems(source: Source, reading: LabelPolicy, evaluating: bool = False
     for each in found:
         problem = each.problem
         shown = prompt_key(problem.prompt), digest([problem.tools, problem.template_kwargs])
-        key = digest(problem.row) if reading.whole_rows else shown
+        key = digest(problem.row) if label_policy.whole_rows else shown
         alike.setdefault(key, []).append(each)
     if repeats := rows - len(alike):
-        what = "row" if reading.whole_rows else "prompt"
+        what = "row" if label_policy.whole_rows else "prompt"
         logger.warning(f"{source.path}: removed {repeats:,} of {rows:,} rows, which repeat an earlier {what}.")
-    return _without_conflicts(list(alike.values()), source, reading)
+    return _without_conflicts(list(alike.values()), source, label_policy)
 
 
-def check_columns(source: Source, reading: LabelPolicy, evaluating: bool) -> None:
+def check_columns(source: Source, label_policy: LabelPolicy, evaluating: bool) -> None:
     """Raise what `load_problems` would about a local set's columns. If they are right, it reads only a few rows."""
-    path = find_files(source, evaluating, reading.reads_cards)[0]
+    path = find_files(source, evaluating, label_policy.reads_cards)[0]
     try:
         if first := [row.cells for row in islice(read_rows(path), _FIRST_ROWS)]:
-            reading.reader(Columns(first), source, reading)
+            label_policy.reader(Columns(first), source, label_policy)
     except UserError:
-        _read_file(path, source, reading)  # later rows may have the column
+        _read_file(path, source, label_policy)  # later rows may have the column
 
 
 def prompt_key(prompt: Prompt) -> tuple[tuple[str, str, str], ...]:
@@ -71,13 +71,13 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
 
 
-def _read_file(path: Path, source: Source, reading: LabelPolicy) -> list[_Found]:
+def _read_file(path: Path, source: Source, label_policy: LabelPolicy) -> list[_Found]:
     try:
-        rows = list(read_rows(path, lambda name: _matters(name, source, reading)))
+        rows = list(read_rows(path, lambda name: _matters(name, source, label_policy)))
         if not rows:
             return []
         columns = Columns([row.cells for row in rows])
-        reader = reading.reader(columns, source, reading, is_spreadsheet(path))
+        reader = label_policy.reader(columns, source, label_policy, is_spreadsheet(path))
     except SettingError:
         raise
     except UserError as error:
@@ -99,13 +99,13 @@ def _read_file(path: Path, source: Source, reading: LabelPolicy) -> list[_Found]
         if unusable > _MAX_UNUSABLE_SHARE * total:
             raise UserError(f"{faults[0][0]} Unusable rows: {unusable:,} of {total:,}.")
         logger.warning(f"Left out {unusable:,} of {total:,} rows, which are unusable. The first is {faults[0][0]}")
-    _warn_of_surprises(path, columns, reader, [each.problem for each in found], reading)
+    _warn_of_surprises(path, columns, reader, [each.problem for each in found], label_policy)
     return found
 
 
-def _matters(column: str, source: Source, reading: LabelPolicy) -> bool:
+def _matters(column: str, source: Source, label_policy: LabelPolicy) -> bool:
     """Whether rows that differ in this column may be different problems."""
-    if reading.whole_rows or source.prompt_template:
+    if label_policy.whole_rows or source.prompt_template:
         return True
     recognized = [name for group in PROMPT_NAMES + ANSWER_NAMES for name in group]
     names = filter(None, [*recognized, "tools", "chat_template_kwargs", source.prompt_column, source.answer_column])
@@ -113,7 +113,7 @@ def _matters(column: str, source: Source, reading: LabelPolicy) -> bool:
 
 
 def _warn_of_surprises(
-    path: Path, columns: Columns, reader: RowReader, problems: Sequence[Problem], reading: LabelPolicy
+    path: Path, columns: Columns, reader: RowReader, problems: Sequence[Problem], label_policy: LabelPolicy
 ) -> None:
     if parts := [
         name for name in columns.parts_of_a_question() if reader.prompt_names and name not in reader.prompt_names
@@ -122,12 +122,12 @@ def _warn_of_surprises(
             f"{path}: the model sees '{reader.prompt_names[0]}', but not {', '.join(map(repr, parts))}. "
             "If the questions need that, build them with data.prompt_template."
         )
-    if not reader.answer_names and reading.needs_answer:
+    if not reader.answer_names and label_policy.needs_answer:
         logger.warning(
             f"{path}: no answer column among {columns.listed()}, so the reward gets None. "
             "If there is one, name it with data.answer_column."
         )
-    elif reading.needs_answer and (blank := sum(problem.answer is None for problem in problems)):
+    elif label_policy.needs_answer and (blank := sum(problem.answer is None for problem in problems)):
         logger.warning(f"{path}: {blank:,} of {len(problems):,} rows have no answer, so the reward gets None.")
     if unread := [each.row["tools"] for each in problems if not (each.tools or _says_none(each.row.get("tools")))]:
         logger.warning(
@@ -140,13 +140,13 @@ def _says_none(cell: Any) -> bool:
     return is_blank(cell) or cell in ("[]", "null")
 
 
-def _without_conflicts(groups: list[list[_Found]], source: Source, reading: LabelPolicy) -> list[Problem]:
+def _without_conflicts(groups: list[list[_Found]], source: Source, label_policy: LabelPolicy) -> list[Problem]:
     """Each group has one prompt. If its labels disagree, none of them can be trusted."""
     kept = []
     conflicts = []
     for first, *others in groups:
-        label = _label_key(first.problem.answer, reading) if others else None
-        if differing := [other for other in others if _label_key(other.problem.answer, reading) != label]:
+        label = _label_key(first.problem.answer, label_policy) if others else None
+        if differing := [other for other in others if _label_key(other.problem.answer, label_policy) != label]:
             conflicts.append(
                 " but ".join(f"{each.problem.answer!r:.60} ({each.place})" for each in (first, differing[0]))
             )
@@ -163,7 +163,7 @@ def _without_conflicts(groups: list[list[_Found]], source: Source, reading: Labe
     return kept
 
 
-def _label_key(label: Any, reading: LabelPolicy) -> object:
-    if reading.answers == "exact":
+def _label_key(label: Any, label_policy: LabelPolicy) -> object:
+    if label_policy.answers == "exact":
         return sorted(map(marked_result, spellings(label)))
-    return label if reading.answers == "written" and not reading.merges_spellings else meaning_of(label)
+    return label if label_policy.answers == "written" and not label_policy.merges_spellings else meaning_of(label)

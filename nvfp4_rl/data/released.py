@@ -30,7 +30,7 @@ class Version2Reader(RowReader):
         return super()._as_prompt(value.strip() if isinstance(value, str) else value)
 
     def _as_label(self, value: Any) -> Any:
-        if self._reading.answers == "math":
+        if self._label_policy.answers == "math":
             return math_label(value)
         return self._plain_label(value)
 

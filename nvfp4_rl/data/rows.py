@@ -29,8 +29,10 @@ _NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "retu
 class RowReader:
     """For the rows of one file. An error of `problem` is that row's alone."""
 
-    def __init__(self, columns: Columns, source: Source, reading: "LabelPolicy", is_spreadsheet: bool = False) -> None:
-        self._reading = reading
+    def __init__(
+        self, columns: Columns, source: Source, label_policy: "LabelPolicy", is_spreadsheet: bool = False
+    ) -> None:
+        self._label_policy = label_policy
         self._is_spreadsheet = is_spreadsheet
         self._template = _template_of(source)
         self.prompt_names = [] if self._template else columns.choose("prompt", source.prompt_column)
@@ -38,11 +40,11 @@ class RowReader:
         if not self.prompt_names and not self._template:
             ways = "Name it with data.prompt_column, or build it with data.prompt_template"
             raise UserError(f"no prompt column among {columns.listed()}. {ways}.")
-        if not self.answer_names and reading.answers != "written":
+        if not self.answer_names and label_policy.answers != "written":
             raise UserError(f"no answer column among {columns.listed()}. Name it with data.answer_column.")
         if shared := set(self.prompt_names) & set(self.answer_names):
             raise UserError(f"'{shared.pop()}' cannot be both data.prompt_column and data.answer_column.")
-        if missing := [name for name in reading.columns if name not in columns.names]:
+        if missing := [name for name in label_policy.columns if name not in columns.names]:
             raise UserError(f"the reward asks for the column '{missing[0]}', but there are {columns.listed()}.")
 
     def problem(self, row: Mapping[str, Any]) -> Problem:
@@ -63,7 +65,7 @@ class RowReader:
         if isinstance(value, str) and _CHAT_AS_TEXT.match(value):  # an export wrote a chat as JSON text
             value = _from_json(value)
         # Spaces around a CSV file's cell are usually padding. Around a text to complete, or code, they count.
-        if isinstance(value, Padded) and (self._reading.verbatim or "\n" in value.written):
+        if isinstance(value, Padded) and (self._label_policy.verbatim or "\n" in value.written):
             return value.written
         return as_prompt(value)
 
@@ -74,16 +76,18 @@ class RowReader:
             raise UserError(f"data.prompt_template fails: {error}. The columns are {', '.join(row)}.") from None
         if not prompt.strip():
             raise UserError("data.prompt_template gives an empty prompt.")
-        return prompt if self._reading.verbatim else prompt.strip()
+        return prompt if self._label_policy.verbatim else prompt.strip()
 
     def _answer(self, cells: Mapping[str, Any]) -> Any:
-        may_be_absent = not self.answer_names or (self._reading.whole_rows and self._reading.answers == "written")
+        may_be_absent = not self.answer_names or (
+            self._label_policy.whole_rows and self._label_policy.answers == "written"
+        )
         if may_be_absent and all(is_blank(cells.get(name)) for name in self.answer_names):
             return None
         return _agreed("answer", self.answer_names, cells, self._as_label, labels.meaning_of)
 
     def _as_label(self, value: Any) -> Any:
-        is_math = self._reading.answers == "math"
+        is_math = self._label_policy.answers == "math"
         if is_math or self._is_spreadsheet:
             labels.check_no_spreadsheet_error(value)
         if not is_math:
@@ -92,7 +96,7 @@ class RowReader:
         return labels.math_label(value)
 
     def _plain_label(self, value: Any) -> Any:
-        return labels.exact_label(value) if self._reading.answers == "exact" else labels.as_written(value)
+        return labels.exact_label(value) if self._label_policy.answers == "exact" else labels.as_written(value)
 
     def _tools(self, row: Mapping[str, Any]) -> Tools:
         """A column of that name may hold anything, and only schemas count."""

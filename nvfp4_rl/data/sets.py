@@ -59,7 +59,7 @@ def signatures_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, R
     return inspection_of(data, eval_kwargs).signatures
 
 
-def reading_for(scoring: Scoring, signature: RewardSignature, chat_template: bool) -> LabelPolicy:
+def label_policy_for(scoring: Scoring, signature: RewardSignature, chat_template: bool) -> LabelPolicy:
     answers: Literal["math", "exact", "written"] = "written"
     if "math" in dict(scoring.rewards):
         answers = "math"
@@ -77,13 +77,13 @@ def local_sets(data: Data, eval_kwargs: Mapping[str, Any]) -> Iterator[tuple[Sou
         for source in sources.values():
             if Path(source.path).is_absolute():
                 scoring = scoring_of(source, eval_kwargs if evaluating else {})
-                yield source, reading_for(scoring, signatures[scoring], data.chat_template), evaluating
+                yield source, label_policy_for(scoring, signatures[scoring], data.chat_template), evaluating
 
 
-def read_source(source: Source, reading: LabelPolicy, evaluating: bool) -> list[Problem]:
+def read_source(source: Source, label_policy: LabelPolicy, evaluating: bool) -> list[Problem]:
     if source.path in GENERATORS:
         return GENERATORS[source.path].problems("test" if evaluating else "train")
-    return load_problems(source, reading, evaluating)
+    return load_problems(source, label_policy, evaluating)
 
 
 def with_instruction(problem: Problem, instruction: str | None, on_messages: bool) -> Problem:

@@ -17,8 +17,8 @@ from nvfp4_rl.data.order import Interleaving, shuffled_place
 from nvfp4_rl.data.problems import digest
 from nvfp4_rl.data.sets import (
     SetSpec,
+    label_policy_for,
     read_source,
-    reading_for,
     scoring_of,
     signatures_of,
     that_fit,
@@ -221,16 +221,16 @@ class _Loader:
         data = self.data
         beginning = self.beginning
         signature = signatures_of(data, self.evaluation.environment_kwargs)[origin.scoring]
-        reading = reading_for(origin.scoring, signature, data.chat_template)
+        label_policy = label_policy_for(origin.scoring, signature, data.chat_template)
         as_version_1 = beginning.version == 1 and not (origin.name and source.key("reward")[1] == "eval_path")
         if as_version_1:
-            reading = released.VERSION_1_READING
+            label_policy = released.VERSION_1_READING
         elif beginning.version <= 2:
-            reading = released.version_2_reading(reading, origin.scoring, signature, beginning.raw_answers)
+            label_policy = released.version_2_reading(label_policy, origin.scoring, signature, beginning.raw_answers)
         chat = replace(self.chat, keeps_typed_tokens=True) if beginning.version <= 2 else self.chat
-        problems = read_source(source, reading, evaluating)
+        problems = read_source(source, label_policy, evaluating)
         problems = [with_instruction(problem, source.instruction, on_messages=not as_version_1) for problem in problems]
-        return that_fit(problems, source, chat, data.max_prompt_tokens), reading.whole_rows
+        return that_fit(problems, source, chat, data.max_prompt_tokens), label_policy.whole_rows
 
 
 def _content(of: TrainingSet | HeldOutSet) -> list[list[object]]:

@@ -32,8 +32,8 @@ def check_without_a_model(recipe: Recipe, training: bool) -> None:
         raise no_weights(recipe)
     if saved is None:  # a run has read its data before, perhaps as an earlier release did
         with _quietly():
-            for source, reading, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs):
-                check_columns(source, reading, evaluating)
+            for source, label_policy, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs):
+                check_columns(source, label_policy, evaluating)
 
 
 def no_weights(recipe: Recipe) -> UserError:

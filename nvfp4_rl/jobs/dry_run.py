@@ -30,8 +30,8 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
         recipe = with_commits(recipe)
     except UserError as error:
         logger.warning(f"Not checked: the inputs on the hub, the prompts' lengths, and an episode. {error}")
-        for source, reading, evaluating in local_sets(data, recipe.eval.environment_kwargs):
-            logger.info(f"{source.path} loads: {len(read_source(source, reading, evaluating)):,} problems.")
+        for source, label_policy, evaluating in local_sets(data, recipe.eval.environment_kwargs):
+            logger.info(f"{source.path} loads: {len(read_source(source, label_policy, evaluating)):,} problems.")
         return
     chat = load_chat(recipe, spec)
     task = task_of(recipe, chat, latest(Path(recipe.output_dir, "checkpoints")))
