@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from nvfp4_rl.config.migrations import REFERENCE_PROBE
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 
+REFERENCE = "the KL reference"  # the name of its fingerprint in a checkpoint
 _THREADS = 8  # one hashes less than 2 GB a second
 
 
@@ -37,8 +39,12 @@ def fingerprint(model: LanguageModel, world: World) -> str:
     return _of_text(fingerprint_of_each(model, world))
 
 
-def dense_probe(model: LanguageModel, world: World) -> str:
-    """What a checkpoint of format version 1 has in place of `fingerprint`."""
+def reference_fingerprints(model: LanguageModel, world: World) -> dict[str, str]:
+    """Return a KL reference's, by every name that a checkpoint may have one under."""
+    return {REFERENCE: fingerprint(model, world), REFERENCE_PROBE: _dense_probe(model, world)}
+
+
+def _dense_probe(model: LanguageModel, world: World) -> str:
     probes = [
         (w.name, module.weight.flatten()[:64].tolist()) for w, module in model.named_weights() if not w.is_stacked
     ]

@@ -15,7 +15,7 @@ FORMAT_VERSION = 3
 MOVED_KEYS: dict[Key, Key | None] = {("data", "raw_answers"): None}
 
 # A run that began with format version 1 or 2 keeps these, where its recipe leaves them out.
-DEFAULTS_OF_VERSION_2: dict[str, Any] = {
+_DEFAULTS_OF_VERSION_2: dict[str, Any] = {
     "precision.overrides": [],
     "algorithm.value.gae_lambda": 0.95,
     "eval.temperature": 0.0,
@@ -72,21 +72,31 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def kept_defaults(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the earlier defaults that a checkpoint's run began with, by their keys."""
+    return _DEFAULTS_OF_VERSION_2 if state["beginning"].get("version", FORMAT_VERSION) <= 2 else {}
+
+
+def gave_reduced_labels(state: dict[str, Any]) -> bool:
+    """Whether the release that wrote a checkpoint gave some rewards a label's result in place of the label."""
+    return state["format_version"] <= 2
+
+
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     inputs = dict(state["inputs"])
     if "model.path" in inputs:
         inputs[REFERENCE_PROBE] = inputs.pop("model.path")
-    beginning = {"holds_out": state["recipe"]["data"]["eval_path"] is None, "as_version_1": True}
-    return state | {"inputs": inputs, "sha256": {}, "beginning": beginning}
+    data_state = {"holds_out": state["recipe"]["data"]["eval_path"] is None, "as_version_1": True}
+    return state | {"inputs": inputs, "sha256": {}, "beginning": data_state}
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
     recipe = state["recipe"]
     recipe["rollout"]["stop_in_thoughts"] = True
-    beginning = dict(state["beginning"])
-    beginning["version"] = 1 if beginning.pop("as_version_1", False) else 2
-    beginning["raw_answers"] = recipe["data"].get("raw_answers", False)
-    return state | {"beginning": beginning, "pinned": []}
+    data_state = dict(state["beginning"])
+    data_state["version"] = 1 if data_state.pop("as_version_1", False) else 2
+    data_state["raw_answers"] = recipe["data"].get("raw_answers", False)
+    return state | {"beginning": data_state, "pinned": []}
 
 
 _STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1, 2: _from_version_2}

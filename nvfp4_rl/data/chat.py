@@ -40,7 +40,6 @@ class Chat:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
     stop_strings: Sequence[str] = ()
     stop_in_thoughts: bool = False
-    keeps_typed_tokens: bool = False  # to count a prompt's tokens as format versions 1 and 2 did
     today: datetime.date | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # that the tokenizer was read from, by their names
 
@@ -155,19 +154,20 @@ class Chat:
         return Template(self.tokenizer, self.template_kwargs, self.today)
 
     def _render(self, prompt: Prompt, tools: Tools = (), variables: Variables = None) -> str:
-        """Without a template, prompts come rendered, and only a tool's result is plain text."""
         escaped = self._control.escaped
-        messages = [
-            Message(each.role, *escaped([each.content, each.extra], is_reply=each.role == "assistant"))
-            if (self.template or each.role == "tool") and not self.keeps_typed_tokens
-            else each
-            for each in as_messages(prompt)
-        ]
+        messages = list(map(self._escaped, as_messages(prompt)))
         if self.template:
             return well_formed(self._template.render(messages, escaped(tools), escaped(variables or {})))
         if tools or any("tool_calls" in message.extra for message in messages):
             raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
         return well_formed("\n".join(message.content for message in messages))
+
+    def _escaped(self, message: Message) -> Message:
+        """Make text of its control tokens. Without a template, prompts come rendered, and only a tool's are text."""
+        if not self.template and message.role != "tool":
+            return message
+        is_reply = message.role == "assistant"
+        return Message(message.role, *self._control.escaped([message.content, message.extra], is_reply=is_reply))
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int | None) -> list[int]:
         if limit is not None and len(text) > _PIECE_CHARACTERS:

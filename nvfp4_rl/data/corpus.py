@@ -1,7 +1,7 @@
 """Pretraining data. The `number`-th sequence is a function of the seed, so a resumed run needs no position."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -10,7 +10,7 @@ import numpy as np
 
 from nvfp4_rl.config.recipe import Pretrain
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.documents import documents, documents_as_version_1, tokenized
+from nvfp4_rl.data.documents import documents, tokenized
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.order import shuffled_place
 from nvfp4_rl.envs.environments import Turn
@@ -29,12 +29,11 @@ class Corpus:
     fingerprint: str
 
 
-def load_corpus(settings: Pretrain, seed: int, chat: Chat, as_version_1: bool = False) -> Corpus:
+def load_corpus(settings: Pretrain, seed: int, chat: Chat, read: Callable[[Path], Iterator[str]] = documents) -> Corpus:
     source = str(settings.data)
     length = settings.sequence_length
     if source in GENERATORS:
         return Corpus(lambda number: _generated(source, chat, Random(f"pretrain {seed} {number}")), source)
-    read = documents_as_version_1 if as_version_1 else documents
     with blaming("pretrain.data"):
         stream = _indexed(Path(source)) if source.endswith(".idx") else tokenized(read(Path(source)), chat.tokenizer)
     if not (windows := max(len(stream) - 1, 0) // length):

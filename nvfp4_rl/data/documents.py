@@ -35,13 +35,7 @@ class _Piece(NamedTuple):
 def documents(source: Path) -> Iterator[str]:
     """A text file is one document. A table has one in each row's `text`, as Megatron's tools expect."""
     for file in [source] if source.is_file() else _meant_files(source):
-        yield from _documents_in(file, is_table=format_of(file) is not None)
-
-
-def documents_as_version_1(source: Path) -> Iterator[str]:
-    """Every file, for a run that began with that release and must go on with the same tokens."""
-    for file in [source] if source.is_file() else sorted(path for path in source.rglob("[!.]*") if path.is_file()):
-        yield from _documents_in(file, is_table=file.suffix in (".jsonl", ".json"))
+        yield from documents_in(file, is_table=format_of(file) is not None)
 
 
 def tokenized(texts: Iterable[str], tokenizer: Any) -> np.ndarray:
@@ -72,7 +66,7 @@ def _meant_files(folder: Path) -> list[Path]:
     return [folder / path for path in meant]
 
 
-def _documents_in(file: Path, is_table: bool) -> Iterator[str]:
+def documents_in(file: Path, is_table: bool) -> Iterator[str]:
     try:
         if not is_table:
             yield read_text(file).replace("\r\n", "\n").replace("\r", "\n")

@@ -13,8 +13,9 @@ from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.data.rows import LabelPolicy
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
-from nvfp4_rl.envs.workers.fork_server import Inspection, inspect_functions
 from nvfp4_rl.errors import SettingError, UserError
+
+type Signatures = Mapping[Scoring, RewardSignature]
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +51,6 @@ def scorings_of(data: Data, eval_kwargs: Mapping[str, Any]) -> tuple[Scoring, ..
     return tuple(dict.fromkeys(scorings))
 
 
-def inspection_of(data: Data, eval_kwargs: Mapping[str, Any]) -> Inspection:
-    """The first call imports the functions in another process, and checks their signatures."""
-    return inspect_functions(scorings_of(data, eval_kwargs), data.timeout)
-
-
-def signatures_of(data: Data, eval_kwargs: Mapping[str, Any]) -> dict[Scoring, RewardSignature]:
-    return inspection_of(data, eval_kwargs).signatures
-
-
 def label_policy_for(scoring: Scoring, signature: RewardSignature, chat_template: bool) -> LabelPolicy:
     answers: Literal["math", "exact", "written"] = "written"
     if "math" in dict(scoring.rewards):
@@ -70,9 +62,10 @@ def label_policy_for(scoring: Scoring, signature: RewardSignature, chat_template
     )
 
 
-def local_sets(data: Data, eval_kwargs: Mapping[str, Any]) -> Iterator[tuple[Source, LabelPolicy, bool]]:
+def local_sets(
+    data: Data, eval_kwargs: Mapping[str, Any], signatures: Signatures
+) -> Iterator[tuple[Source, LabelPolicy, bool]]:
     """Yield each file or folder of problems, how a new run reads it, and whether it is for evaluation."""
-    signatures = signatures_of(data, eval_kwargs)
     for evaluating, sources in ((False, data.training_sets()), (True, data.evaluation_sets())):
         for source in sources.values():
             if Path(source.path).is_absolute():
@@ -86,9 +79,9 @@ def read_source(source: Source, label_policy: LabelPolicy, evaluating: bool) -> 
     return load_problems(source, label_policy, evaluating)
 
 
-def with_instruction(problem: Problem, instruction: str | None, on_messages: bool) -> Problem:
+def with_instruction(problem: Problem, instruction: str | None) -> Problem:
     prompt = problem.prompt
-    if not instruction or not (on_messages or isinstance(prompt, str)):
+    if not instruction:
         return problem
     if isinstance(prompt, str):
         return replace(problem, prompt=prompt + instruction)

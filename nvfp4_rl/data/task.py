@@ -4,23 +4,22 @@ import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
-from typing import Any
 
 from nvfp4_rl.config.data import Data, Source, named_sets
 from nvfp4_rl.config.migrations import FORMAT_VERSION
 from nvfp4_rl.config.recipe import Eval
-from nvfp4_rl.data import released
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.leaks import leaked
 from nvfp4_rl.data.order import Interleaving, shuffled_place
 from nvfp4_rl.data.problems import digest
+from nvfp4_rl.data.rows import LabelPolicy
 from nvfp4_rl.data.sets import (
     SetSpec,
+    Signatures,
     label_policy_for,
     read_source,
     scoring_of,
-    signatures_of,
     that_fit,
     with_instruction,
 )
@@ -32,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DataState:
-    """What a run decided at its first step, and keeps to.
+    """What a run decided at its first step, and keeps to. A checkpoint stores it as `beginning`.
 
     Attributes:
         holds_out: a part of each training set is held out, even if `data.eval_path` is set later.
@@ -78,7 +77,7 @@ class Fingerprints:
 class Task:
     training: list[TrainingSet]
     held_out: list[HeldOutSet] = field(default_factory=list)
-    beginning: DataState = DataState(holds_out=False)
+    data_state: DataState = DataState(holds_out=False)
     fingerprints: Fingerprints = Fingerprints()
     instructions: tuple[str, ...] = ()
     relabelled: int = 0  # labels that the release which began the run gave to its reward in another spelling
@@ -113,67 +112,65 @@ class Task:
         return Interleaving([each.weight for each in self.training])
 
 
-def load_task(
-    data: Data, evaluation: Eval, chat: Chat, beginning: DataState | None = None, trains: bool = True
-) -> Task:
-    """A new run has no `beginning` yet. A job that `trains` nothing measures only `data.eval_path`, if that is set."""
-    beginning = beginning or DataState(holds_out=data.eval_path is None)
-    loader = _Loader(data, evaluation, chat, beginning)
-    held_out = [loader.held_out_set(name, source) for name, source in data.evaluation_sets().items()]
-    if beginning.holds_out and isinstance(data.eval_path, str) and trains:  # it has company, and needs a name
-        held_out = [_renamed(held_out[0], *named_sets([data.eval_path]))]
-    if not held_out and not beginning.holds_out:
-        raise SettingError("data.eval_path", "the run began with one and trains on all of data.path. Set it again.")
-    sources = data.training_sets()
-    training = []
-    own_rows = []
-    for name, source in sources.items():
-        each = loader.training_set(name, source)
-        if beginning.holds_out:
-            each, own = loader.split(each, source)
-            own_rows += [problem.row for problem in own.problems if source.path not in GENERATORS]
-            if trains or not data.eval_path:
-                held_out.append(_renamed(own, f"{name}_holdout".lstrip("_")) if data.eval_path else own)
-        elif beginning.version == 1 and source.path not in GENERATORS:
-            each = _without_equal_prompts(each, held_out[0])
-        training.append(each)
-    has_weights = any(source.weight for source in sources.values())
-    mixed = []
-    for each, source in zip(training, sources.values(), strict=True):
-        weight = (source.weight or 1.0) if has_weights else len(each.problems)
-        withheld = loader.withheld(each, source, held_out) if trains else frozenset()
-        mixed.append(replace(each, weight=weight, withheld=withheld))
-    fingerprints = replace(loader.fingerprints(mixed, held_out), own_rows=digest(own_rows) if own_rows else None)
-    measured = [_at_most(each, evaluation.prompts) for each in held_out]
-    return _with_written_labels(Task(mixed, measured, beginning, fingerprints, loader.instructions))
-
-
 @dataclass(frozen=True)
-class _Loader:
+class TaskLoader:
+    """Reads a recipe's sets and holds out what is to be measured. A reward's signature decides how its set is read."""
+
     data: Data
     evaluation: Eval
     chat: Chat
-    beginning: DataState
+    signatures: Signatures
+    state: DataState
+
+    def load(self, trains: bool = True) -> Task:
+        """Return the task. A job that `trains` nothing measures only `data.eval_path`, if that is set."""
+        data = self.data
+        holds_out = self.state.holds_out
+        held_out = [self._held_out_set(name, source) for name, source in data.evaluation_sets().items()]
+        if holds_out and isinstance(data.eval_path, str) and trains:  # it has company, and needs a name
+            held_out = [_renamed(held_out[0], *named_sets([data.eval_path]))]
+        if not held_out and not holds_out:
+            raise SettingError("data.eval_path", "the run began with one and trains on all of data.path. Set it again.")
+        sources = data.training_sets()
+        training = []
+        own_rows = []
+        for name, source in sources.items():
+            each = self._training_set(name, source, held_out)
+            if holds_out:
+                each, own = self._split(each, source)
+                own_rows += [problem.row for problem in own.problems if source.path not in GENERATORS]
+                if trains or not data.eval_path:
+                    held_out.append(_renamed(own, f"{name}_holdout".lstrip("_")) if data.eval_path else own)
+            training.append(each)
+        has_weights = any(source.weight for source in sources.values())
+        mixed = []
+        for each, source in zip(training, sources.values(), strict=True):
+            weight = (source.weight or 1.0) if has_weights else len(each.problems)
+            withheld = self._withheld(each, source, held_out) if trains else frozenset()
+            mixed.append(replace(each, weight=weight, withheld=withheld))
+        fingerprints = replace(self._fingerprints(mixed, held_out), own_rows=digest(own_rows) if own_rows else None)
+        return Task(mixed, list(map(self._measured, held_out)), self.state, fingerprints, self._instructions)
 
     @property
-    def instructions(self) -> tuple[str, ...]:
+    def _instructions(self) -> tuple[str, ...]:
         sources = [*self.data.training_sets().values(), *self.data.evaluation_sets().values()]
         return tuple(source.instruction or "" for source in sources)
 
-    def training_set(self, name: str, source: Source) -> TrainingSet:
+    def _training_set(self, name: str, source: Source, held_out: list[HeldOutSet]) -> TrainingSet:
+        """Return all of its problems: those that are `held_out` too are withheld later."""
         origin = SetSpec(name, scoring_of(source, {}), source.system_prompt)
         problems, whole_rows = self._problems(source, origin, evaluating=False)
         return TrainingSet(origin, problems, whole_rows=whole_rows)
 
-    def held_out_set(self, name: str, source: Source) -> HeldOutSet:
+    def _held_out_set(self, name: str, source: Source) -> HeldOutSet:
         origin = self._origin_in_evaluation(name, source)
         problems, whole_rows = self._problems(source, origin, evaluating=True)
         return HeldOutSet(origin, problems, self._samples(source), whole_rows)
 
-    def split(self, whole: TrainingSet, source: Source) -> tuple[TrainingSet, HeldOutSet]:
+    def _split(self, whole: TrainingSet, source: Source) -> tuple[TrainingSet, HeldOutSet]:
         name = whole.origin.name
         if source.path in GENERATORS:
-            return whole, self.held_out_set(name, source)
+            return whole, self._held_out_set(name, source)
         problems = list(whole.problems)
         Random(0).shuffle(problems)  # the same for every seed, so that runs can be compared
         count = max(round(len(problems) * self.data.holdout), 1)
@@ -181,27 +178,27 @@ class _Loader:
         held_out = HeldOutSet(origin, problems[:count], self._samples(source), whole.whole_rows)
         return replace(whole, problems=problems[count:]), held_out
 
-    def withheld(self, training: TrainingSet, source: Source, held_out: list[HeldOutSet]) -> frozenset[int]:
+    def _withheld(self, training: TrainingSet, source: Source, held_out: list[HeldOutSet]) -> frozenset[int]:
         if source.path in GENERATORS:
             return frozenset()
         evaluated = [problem for each in held_out for problem in each.problems]
-        places = leaked(training.problems, evaluated, self.instructions)
+        places = leaked(training.problems, evaluated, self._instructions)
         if len(places) == len(training.problems):
             raise SettingError(source.key("path"), "no problem is left once the held-out ones are set aside.")
         if places:
             logger.warning(f"{source.path}: left {len(places):,} prompts out of training, which are held out too.")
         return places
 
-    def fingerprints(self, training: list[TrainingSet], held_out: list[HeldOutSet]) -> Fingerprints:
-        version = self.beginning.version
-        if version <= 2:
-            held_out = [replace(_at_most(each, self.evaluation.prompts), whole_rows=False) for each in held_out]
+    def _fingerprints(self, training: list[TrainingSet], held_out: list[HeldOutSet]) -> Fingerprints:
         by_set = {each.origin.name: digest(_content(each)) for each in held_out}
-        if version > 1:
-            return Fingerprints(digest(list(map(_content, training))), by_set)
-        if "" in by_set:
-            by_set[""] = released.version_1_fingerprint(held_out[0].problems)
-        return Fingerprints(released.version_1_fingerprint(training[0].problems), by_set)
+        return Fingerprints(digest(list(map(_content, training))), by_set)
+
+    def _measured(self, held_out: HeldOutSet) -> HeldOutSet:
+        """Return the set with at most `eval.prompts` problems."""
+        count = self.evaluation.prompts
+        if count is None or count >= len(held_out.problems):
+            return held_out
+        return replace(held_out, problems=Random(0).sample(held_out.problems, count))
 
     def _samples(self, source: Source) -> int:
         samples = source.samples or self.evaluation.samples
@@ -218,19 +215,18 @@ class _Loader:
 
     def _problems(self, source: Source, origin: SetSpec, evaluating: bool) -> tuple[list[Problem], bool]:
         """Return them, and whether their reward reads whole rows."""
-        data = self.data
-        beginning = self.beginning
-        signature = signatures_of(data, self.evaluation.environment_kwargs)[origin.scoring]
-        label_policy = label_policy_for(origin.scoring, signature, data.chat_template)
-        as_version_1 = beginning.version == 1 and not (origin.name and source.key("reward")[1] == "eval_path")
-        if as_version_1:
-            label_policy = released.VERSION_1_READING
-        elif beginning.version <= 2:
-            label_policy = released.version_2_reading(label_policy, origin.scoring, signature, beginning.raw_answers)
-        chat = replace(self.chat, keeps_typed_tokens=True) if beginning.version <= 2 else self.chat
-        problems = read_source(source, label_policy, evaluating)
-        problems = [with_instruction(problem, source.instruction, on_messages=not as_version_1) for problem in problems]
-        return that_fit(problems, source, chat, data.max_prompt_tokens), label_policy.whole_rows
+        label_policy = self._label_policy(source, origin)
+        problems = [self._instructed(each, source, origin) for each in read_source(source, label_policy, evaluating)]
+        return self._that_fit(problems, source), label_policy.whole_rows
+
+    def _label_policy(self, source: Source, origin: SetSpec) -> LabelPolicy:
+        return label_policy_for(origin.scoring, self.signatures[origin.scoring], self.data.chat_template)
+
+    def _instructed(self, problem: Problem, source: Source, origin: SetSpec) -> Problem:
+        return with_instruction(problem, source.instruction)
+
+    def _that_fit(self, problems: list[Problem], source: Source) -> list[Problem]:
+        return that_fit(problems, source, self.chat, self.data.max_prompt_tokens)
 
 
 def _content(of: TrainingSet | HeldOutSet) -> list[list[object]]:
@@ -242,26 +238,5 @@ def _content(of: TrainingSet | HeldOutSet) -> list[list[object]]:
     return content
 
 
-def _with_written_labels(task: Task) -> Task:
-    if task.beginning.version > 2:
-        return task
-    training = [replace(each, problems=released.with_written_labels(each.problems)) for each in task.training]
-    held_out = [replace(each, problems=released.with_written_labels(each.problems)) for each in task.held_out]
-    sets: Any = zip([*task.training, *task.held_out], [*training, *held_out], strict=True)
-    changed = sum(old != new for then, now in sets for old, new in zip(then.problems, now.problems, strict=True))
-    return replace(task, training=training, held_out=held_out, relabelled=changed)
-
-
 def _renamed(held_out: HeldOutSet, name: str) -> HeldOutSet:
     return replace(held_out, origin=replace(held_out.origin, name=name))
-
-
-def _at_most(held_out: HeldOutSet, count: int | None) -> HeldOutSet:
-    if count is None or count >= len(held_out.problems):
-        return held_out
-    return replace(held_out, problems=Random(0).sample(held_out.problems, count))
-
-
-def _without_equal_prompts(training: TrainingSet, held_out: HeldOutSet) -> TrainingSet:
-    prompts = {problem.prompt for problem in held_out.problems}
-    return replace(training, problems=[problem for problem in training.problems if problem.prompt not in prompts])

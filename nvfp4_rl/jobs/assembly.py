@@ -11,7 +11,7 @@ from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.data.sets import scorings_of, signatures_of
+from nvfp4_rl.data.sets import scorings_of
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
@@ -20,6 +20,7 @@ from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import blaming
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.inputs import load_chat
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
 from nvfp4_rl.model.blueprint import Blueprint
@@ -168,7 +169,7 @@ def freeze(model: LanguageModel) -> LanguageModel:
 
 
 def build_load_balancer(recipe: Recipe, chat: Chat, samplers: int) -> LoadBalancer:
-    signatures = signatures_of(recipe.data, recipe.eval.environment_kwargs)
+    signatures = inspect_rewards(recipe).signatures
 
     def together(assignment: Assignment) -> int:
         origin = assignment.origin

@@ -11,7 +11,8 @@ from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, local_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.problems import check_columns
-from nvfp4_rl.data.sets import local_sets, signatures_of
+from nvfp4_rl.data.sets import local_sets, scorings_of
+from nvfp4_rl.envs.workers.fork_server import Inspection, inspect_functions
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
@@ -32,8 +33,14 @@ def check_without_a_model(recipe: Recipe, training: bool) -> None:
         raise no_weights(recipe)
     if saved is None:  # a run has read its data before, perhaps as an earlier release did
         with _quietly():
-            for source, label_policy, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs):
+            signatures = inspect_rewards(recipe).signatures
+            for source, label_policy, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs, signatures):
                 check_columns(source, label_policy, evaluating)
+
+
+def inspect_rewards(recipe: Recipe) -> Inspection:
+    """Check the recipe's rewards and environments. The first call imports them in another process."""
+    return inspect_functions(scorings_of(recipe.data, recipe.eval.environment_kwargs), recipe.data.timeout)
 
 
 def no_weights(recipe: Recipe) -> UserError:
@@ -59,7 +66,7 @@ def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
 
 def checked_spec(recipe: Recipe) -> ModelSpec:
     check_settings(recipe)
-    signatures_of(recipe.data, recipe.eval.environment_kwargs)
+    inspect_rewards(recipe)
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 

@@ -3,12 +3,13 @@
 import logging
 
 from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.config.migrations import gave_reduced_labels
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.problems import digest
-from nvfp4_rl.data.sets import inspection_of
 from nvfp4_rl.data.task import Task
+from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.resuming import changes, has_changed
 
 _OWN_ROWS = "rows that are held out of data.path"
@@ -22,7 +23,7 @@ def changeable_inputs(recipe: Recipe, task: Task, chat: Chat) -> dict[str, str]:
     """Return the fingerprints of the inputs that may change during a run, by what a notice calls them."""
     inputs = {f"{name} held-out problems".strip(): now for name, now in task.fingerprints.held_out.items()}
     inputs["end tokens"] = str(sorted(chat.stop_tokens))
-    inputs["files of the rewards"] = inspection_of(recipe.data, recipe.eval.environment_kwargs).code
+    inputs["files of the rewards"] = inspect_rewards(recipe).code
     return inputs
 
 
@@ -48,7 +49,7 @@ def announce_new_conditions(saved: Saved, recipe: Recipe, task: Task, chat: Chat
     for name in changed:
         consequence = f"evaluations after step {saved.step} do not compare with earlier ones"
         logger.warning(f"The {name} have changed: {consequence}.")
-    if relabelled := task.relabelled if saved.state["format_version"] <= 2 else 0:
+    if relabelled := task.relabelled if gave_reduced_labels(saved.state) else 0:
         logger.warning(
             f"From step {saved.step} on, the reward gets {relabelled:,} labels as they are written, where it got their "
             "results, such as 7 for 007. To go on as before, call nvfp4_rl.final_answer(answer) in it."

@@ -15,6 +15,7 @@ from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Failure, Resume, Sc
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.inputs import load_chat, task_of, with_commits
 
 _REPLY = "The answer is 1."
@@ -30,7 +31,8 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
         recipe = with_commits(recipe)
     except UserError as error:
         logger.warning(f"Not checked: the inputs on the hub, the prompts' lengths, and an episode. {error}")
-        for source, label_policy, evaluating in local_sets(data, recipe.eval.environment_kwargs):
+        signatures = inspect_rewards(recipe).signatures
+        for source, label_policy, evaluating in local_sets(data, recipe.eval.environment_kwargs, signatures):
             logger.info(f"{source.path} loads: {len(read_source(source, label_policy, evaluating)):,} problems.")
         return
     chat = load_chat(recipe, spec)

@@ -14,7 +14,7 @@ from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
-from nvfp4_rl.data.task import DataState, Task, load_task
+from nvfp4_rl.data.task import DataState, Task
 from nvfp4_rl.distributed.stopping import raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.families.spec import ModelSpec
@@ -22,7 +22,7 @@ from nvfp4_rl.jobs.assembly import Assembly, build_evaluation, freeze
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.checks import no_weights
 from nvfp4_rl.jobs.comparability import check_held_out, count_trained
-from nvfp4_rl.jobs.inputs import base_folder, checked_base, model_folder
+from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_task, model_folder
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import changes, check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
@@ -96,9 +96,9 @@ def _run_on_this_data(recipe: Recipe, weights: Path) -> Saved | None:
 
 def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     """With `data.eval_path`, only its sets are measured, even if the run holds out others."""
-    beginning = DataState(**saved.state["beginning"]) if saved else DataState(holds_out=False)
-    beginning = replace(beginning, holds_out=beginning.holds_out or recipe.data.eval_path is None)
-    return load_task(recipe.data, recipe.eval, chat, beginning, trains=False)
+    state = DataState(**saved.state["beginning"]) if saved else DataState(holds_out=False)
+    state = replace(state, holds_out=state.holds_out or recipe.data.eval_path is None)
+    return load_task(recipe, chat, state, trains=False)
 
 
 def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Path:

@@ -15,12 +15,14 @@ from nvfp4_rl.config.paths import hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data import hub
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
-from nvfp4_rl.data.task import DataState, Task, load_task
+from nvfp4_rl.data.released import loader_for
+from nvfp4_rl.data.task import DataState, Task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import SettingError, blaming
 from nvfp4_rl.families.json_files import check_tokenizer_files, end_tokens, read_object
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
@@ -69,8 +71,16 @@ def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Non
 
 
 def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
-    beginning = saved.state.get("beginning") if saved else None
-    return load_task(recipe.data, recipe.eval, chat, DataState(**beginning) if beginning else None)
+    """Return the task of the run that `saved` belongs to, or of a new one."""
+    stored = saved.state.get("beginning") if saved else None
+    return load_task(recipe, chat, DataState(**stored) if stored else None)
+
+
+def load_task(recipe: Recipe, chat: Chat, state: DataState | None = None, trains: bool = True) -> Task:
+    """Load the recipe's data as a run with this `state` reads it. A new run has none yet."""
+    state = state or DataState(holds_out=recipe.data.eval_path is None)
+    loader = loader_for(state)(recipe.data, recipe.eval, chat, inspect_rewards(recipe).signatures, state)
+    return loader.load(trains)
 
 
 def fingerprints(task: Task, chat: Chat) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nvfp4_rl.checkpoint.saved import Saved, latest, latest_of_any_stage, latest_pretraining
 from nvfp4_rl.config.load import stored_recipe
-from nvfp4_rl.config.migrations import DEFAULTS_OF_VERSION_2, FORMAT_VERSION, IMPLIED_CONFIG_KEYS
+from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS, kept_defaults
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
@@ -65,8 +65,8 @@ def with_earlier_runs(recipe: Recipe) -> Recipe:
         if (path := Path(recipe.value(key) or "")).is_absolute() and (saved := _checkpoint_at(path)):
             settings[key] = str(saved.weights)
     stages = [latest_pretraining(Path(recipe.output_dir)), latest(Path(recipe.output_dir, "checkpoints"))]
-    if any(saved and saved.state["beginning"].get("version", FORMAT_VERSION) <= 2 for saved in stages):
-        settings |= {key: value for key, value in DEFAULTS_OF_VERSION_2.items() if not recipe.sets(key)}
+    for saved in filter(None, stages):
+        settings |= {key: value for key, value in kept_defaults(saved.state).items() if not recipe.sets(key)}
     return recipe.replaced(settings)
 
 

@@ -9,6 +9,7 @@ from nvfp4_rl.checkpoint.files import atomic_folder, remove
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders, latest_pretraining
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.corpus import Corpus, load_corpus
+from nvfp4_rl.data.released import document_reader
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, retention
@@ -36,7 +37,7 @@ def pretrained(job: Assembly, stop: StopSignal) -> Path:
     result = Path(recipe.output_dir, "pretrained")
     begun = latest_pretraining(Path(recipe.output_dir))
     beginning = begun.state.get("beginning", {}) if begun else {}
-    corpus = load_corpus(recipe.pretrain, recipe.seed, job.chat, beginning.get("version") == 1)
+    corpus = load_corpus(recipe.pretrain, recipe.seed, job.chat, document_reader(beginning))
     saved = _resumable(begun, recipe, spec, corpus)
     if saved and saved.folder == result:
         return result

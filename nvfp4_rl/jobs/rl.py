@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nvfp4_rl.checkpoint.fingerprints import dense_probe, fingerprint
+from nvfp4_rl.checkpoint.fingerprints import REFERENCE, reference_fingerprints
 from nvfp4_rl.checkpoint.saved import Saved
-from nvfp4_rl.config.migrations import REFERENCE_PROBE
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.stopping import Stopped, StopSignal
@@ -35,8 +34,6 @@ from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.loop import Loop
 from nvfp4_rl.train.phases import explaining_full_memory
 from nvfp4_rl.train.trainer import Trainer
-
-_REFERENCE = "the KL reference"
 
 logger = logging.getLogger(__name__)
 
@@ -139,15 +136,15 @@ def _reinforce(job: Assembly, learner: Learner, samplers: Samplers, task: Task, 
 
 
 def _checkpoints(job: Assembly, learner: Learner, task: Task, saved: Saved | None) -> Checkpoints:
-    """Return the run's, with the policy restored from `saved`. Refuse a base or a reference that has changed."""
+    """Return the run's checkpoints, with the policy restored from `saved`. Refuse a changed base or reference."""
     recipe = job.recipe
     policy = learner.policy
     inputs = fingerprints(task, job.chat) | changeable_inputs(recipe, task, job.chat) | own_rows(task)
-    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.beginning)}
+    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.data_state)}
     if recipe.lora.rank:
         header["base"] = checked_base(policy.model, job.world, saved)
     elif learner.reference:
-        inputs[_REFERENCE] = _checked_fingerprint(learner.reference, job.world, saved)
+        inputs[REFERENCE] = _checked_fingerprint(learner.reference, job.world, saved)
     if recipe.self_check:  # it is never resumed
         return Checkpoints(Path(recipe.output_dir, "self_check_checkpoints"), policy, retention(recipe, 0), header)
     when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)
@@ -159,12 +156,12 @@ def _checkpoints(job: Assembly, learner: Learner, task: Task, saved: Saved | Non
 
 
 def _checked_fingerprint(reference: LanguageModel, world: World, saved: Saved | None) -> str:
-    whole = fingerprint(reference, world)
-    for name, now in {_REFERENCE: whole, REFERENCE_PROBE: dense_probe(reference, world)}.items():
-        if saved and has_changed(saved, name, now):
-            problem = f"its weights, the KL reference, have changed since {saved.folder} was saved."
-            raise SettingError("model.path", f"{problem} Put them back, or set another output_dir.")
-    return whole
+    """Return the KL reference's fingerprint, and refuse another reference than that of `saved`."""
+    now = reference_fingerprints(reference, world)
+    if saved and any(has_changed(saved, name, each) for name, each in now.items()):
+        problem = f"its weights, the KL reference, have changed since {saved.folder} was saved."
+        raise SettingError("model.path", f"{problem} Put them back, or set another output_dir.")
+    return now[REFERENCE]
 
 
 def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[str]) -> None:

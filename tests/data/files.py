@@ -12,7 +12,7 @@ from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.problems import load_problems
 from nvfp4_rl.data.rows import LabelPolicy
-from nvfp4_rl.data.task import load_task
+from nvfp4_rl.jobs.inputs import load_task
 
 PLAIN = Chat(byte_tokenizer(), frozenset({256}), template=False)
 SUMS = [{"question": f"{n}+0=", "answer": str(n)} for n in range(20)]
@@ -51,6 +51,6 @@ def load(path, answers="math", whole_rows=False, evaluating=False, **keys):
     return load_problems(Source(path=str(path), **keys), LabelPolicy(answers, whole_rows), evaluating)
 
 
-def task_of(*settings, chat=PLAIN, beginning=None):
+def task_of(*settings, chat=PLAIN, state=None):
     recipe = load_recipe("quickstart.yaml", list(settings))
-    return load_task(recipe.data, recipe.eval, chat, beginning)
+    return load_task(recipe, chat, state)

@@ -7,6 +7,7 @@ import torch
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.data import documents
 from nvfp4_rl.data.corpus import load_corpus
+from nvfp4_rl.data.released import document_reader
 from nvfp4_rl.errors import UserError
 from tests.data.files import PLAIN
 from tests.processes import TINY
@@ -36,7 +37,7 @@ def test_only_what_is_meant_is_trained_on_and_the_files_are_listed(tmp_path, cap
     assert list(documents.documents(tmp_path)) == ["a", "b"]
     assert "pretraining on 2 files: a.ndjson, b.JSONL" in caplog.text
     assert "left out 1 other files: README.md" in caplog.text
-    assert list(documents.documents_as_version_1(tmp_path)) == ["no", "no", '{"text": "a"}', '{"text": "b"}']
+    assert list(document_reader({"version": 1})(tmp_path)) == ["no", "no", '{"text": "a"}', '{"text": "b"}']
 
 
 def test_a_long_text_is_tokenized_in_pieces_that_give_the_same_tokens(monkeypatch):

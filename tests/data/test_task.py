@@ -113,20 +113,20 @@ def test_a_set_that_is_added_later_changes_neither_the_order_nor_what_is_held_ou
     before = task_of(f"data.path={two_sets[0]}")
     asked = before.training[0].problems[0].prompt
     added = write(tmp_path / "new.jsonl", [asked])
-    after = task_of(f"data.path={two_sets[0]}", f"data.eval_path={{new: {added}}}", beginning=before.beginning)
+    after = task_of(f"data.path={two_sets[0]}", f"data.eval_path={{new: {added}}}", state=before.data_state)
     assert after.fingerprints.training == before.fingerprints.training
     assert drawn(after, 40) == [draw for draw in drawn(before, 40) if draw[1] != asked]
     assert {each.origin.name: each.problems for each in after.held_out}["holdout"] == before.held_out[0].problems
 
 
 def test_a_single_added_set_is_named_for_its_file(two_sets):
-    task = task_of(f"data.path={two_sets[0]}", f"data.eval_path={two_sets[1]}", beginning=DataState(holds_out=True))
+    task = task_of(f"data.path={two_sets[0]}", f"data.eval_path={two_sets[1]}", state=DataState(holds_out=True))
     assert [each.origin.name for each in task.held_out] == ["code", "holdout"]
 
 
 def test_a_run_cannot_give_up_its_only_evaluation_set(two_sets):
     with pytest.raises(UserError, match=r"data\.eval_path: the run began with one"):
-        task_of(f"data.path={two_sets[0]}", beginning=DataState(holds_out=False))
+        task_of(f"data.path={two_sets[0]}", state=DataState(holds_out=False))
 
 
 def test_an_instruction_reaches_a_prompt_of_messages(tmp_path):
@@ -160,8 +160,8 @@ async def coroutine(problem, episode): pass
 def test_every_function_gets_the_label_as_written_in_a_new_run_and_an_old_one(tmp_path, setting, was_respelled):
     (tmp_path / "mine.py").write_text(REWARDS)
     data = files.write(tmp_path / "a.csv", files.rows_of(("A", "007"), ("B", "007")))
-    beginnings = [None, DataState(True, version=2), DataState(True, version=2, raw_answers=True)]
-    tasks = [task_of(f"data.path={data}", setting.format(tmp_path / "mine.py"), beginning=each) for each in beginnings]
+    states = [None, DataState(True, version=2), DataState(True, version=2, raw_answers=True)]
+    tasks = [task_of(f"data.path={data}", setting.format(tmp_path / "mine.py"), state=each) for each in states]
     assert [task.training[0].problems[0].answer for task in tasks] == ["007"] * 3
     assert [task.relabelled for task in tasks] == [0, 2 * was_respelled, 0]
 
