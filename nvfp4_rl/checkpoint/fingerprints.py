@@ -16,7 +16,7 @@ _THREADS = 8  # one hashes less than 2 GB a second
 
 
 def fingerprint_of_each(model: LanguageModel, world: World) -> dict[str, str]:
-    """By the weight's name. An adapter does not count: these are then the base's."""
+    """Return each weight's fingerprint, by its name. With an adapter, these are the base's."""
     matrices = {}
     for weight, module in model.named_weights():
         first = model.local_experts().start if weight.is_routed else 0
@@ -31,7 +31,7 @@ def fingerprint_of_each(model: LanguageModel, world: World) -> dict[str, str]:
 
 
 def fingerprint_of_whole(weight: Weight, values: Tensor) -> str:
-    """The same for one weight that is read without a model."""
+    """Return the same fingerprint for one weight that is read without a model."""
     return _of_text([digest(matrix) for matrix in _matrices(weight, values)])
 
 
@@ -40,7 +40,7 @@ def fingerprint(model: LanguageModel, world: World) -> str:
 
 
 def reference_fingerprints(model: LanguageModel, world: World) -> dict[str, str]:
-    """Return a KL reference's, by every name that a checkpoint may have one under."""
+    """Return a KL reference's fingerprints, by every name that a checkpoint may have one under."""
     return {REFERENCE: fingerprint(model, world), REFERENCE_PROBE: _dense_probe(model, world)}
 
 

@@ -70,7 +70,7 @@ def check_driver() -> None:
 
 
 def check_compiler() -> None:
-    """Triton builds a small C module to launch its kernels."""
+    """Require a C compiler and Python's headers, since Triton builds a module to launch its kernels."""
     candidates = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, candidates)):
         raise UserError(
@@ -82,7 +82,10 @@ def check_compiler() -> None:
 
 
 def _driver_cuda_version() -> int:
-    """The library knows it better than nvidia-smi: a container may bring one that is newer than the driver."""
+    """Return the newest major version of CUDA that the driver supports, or 0.
+
+    The library knows it better than nvidia-smi: a container may bring one that is newer than the driver.
+    """
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -45,7 +45,10 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
 
 
 def _check_finished(recipe: Recipe) -> None:
-    """A job's last act is to evaluate its last step. Nothing in a process can catch an `os._exit(0)`."""
+    """Refuse an exit before the last step's evaluation.
+
+    A job's last act is to evaluate its last step. Nothing in a process can catch an `os._exit(0)`.
+    """
     evaluations = read_records(host_output_dir(recipe) / "eval.jsonl")
     if not evaluations or evaluations[-1]["step"] < recipe.steps:
         raise Outage("the job exited with status 0 before the run was done.")

@@ -47,7 +47,7 @@ def check_machine(recipe: Recipe, spec: ModelSpec, training: bool = True) -> Non
 
 
 def check_device(recipe: Recipe, spec: ModelSpec) -> None:
-    """The checks that do not rest on an estimate."""
+    """Make the checks of the device that do not rest on an estimate of memory."""
     if device_type(recipe) == "cpu":
         _check_cpu(recipe)
         return

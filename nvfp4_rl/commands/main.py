@@ -132,14 +132,17 @@ def _status_of(arguments: argparse.Namespace) -> int:
 
 
 def _log_to_terminal() -> None:
-    """All ranks know the same figures, so only the first one speaks."""
+    """Set up logging. All ranks know the same figures, so only the first one prints them."""
     logger = logging.getLogger("nvfp4_rl")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def _load(arguments: argparse.Namespace) -> "Recipe":
-    """The libraries read their variables when they are imported, so this comes first."""
+    """Load the recipe and set the job's environment variables.
+
+    The libraries read their variables when they are imported, so this comes first.
+    """
     from nvfp4_rl.config.load import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.settings)
@@ -193,7 +196,7 @@ def _recipe_on_this_rank(
 
 
 def _import_megatron_quietly() -> None:
-    """Before a job's modules import it, with its warnings."""
+    """Import Megatron without its warnings, before a job's modules import it with them."""
     import nvfp4_rl.distributed  # noqa: F401
 
 

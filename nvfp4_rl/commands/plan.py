@@ -62,7 +62,7 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
 
 
 def _fitting_settings(recipe: Recipe, spec: ModelSpec, card: float) -> dict[str, Any] | None:
-    """On these nodes if possible, or else on more."""
+    """Return settings with which the job fits: on these nodes if possible, or else on more."""
     more: dict[str, Any] = {}
     nodes = recipe.launch.nodes
     while nodes <= _MOST_NODES:

@@ -58,7 +58,10 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
 
 
 def _check_twins(recipe: Recipe) -> None:
-    """The other ranks' experts are taken to repeat this one's, in the sampler as in the trainer."""
+    """Refuse a layout that one rank cannot rehearse.
+
+    The other ranks' experts are taken to repeat this one's, in the sampler as in the trainer.
+    """
     whole = recipe.trainer_ranks if recipe.sampler_ranks else int(recipe.parallel.expert)
     if whole % recipe.rollout.expert_parallel:
         what = "the training ranks" if recipe.sampler_ranks else "parallel.expert"

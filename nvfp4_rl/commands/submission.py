@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 def check_submission(recipe: Recipe, spec: ModelSpec | None) -> None:
-    """There is no `spec` if the recipe's files are at the other end of a tunnel."""
+    """Refuse a job that cannot be submitted to Slurm.
+
+    There is no `spec` if the recipe's files are at the other end of a tunnel.
+    """
     slurm = recipe.launch.slurm
     if slurm.ssh is None and shutil.which("sbatch") is None:
         needs = f"{machine.needs(recipe, estimate_memory(recipe, spec).peak)}, through Slurm. " if spec else ""

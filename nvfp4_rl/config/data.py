@@ -150,7 +150,7 @@ class Data(Section):
     """With `skip`, the job still ends if more of a step's or an evaluation's episodes fail."""
 
     def training_sets(self) -> dict[str, Source]:
-        """With all that they inherit. A single path has the name ''."""
+        """Return the training sets by name, with all that they inherit. A single path has the name ''."""
         return self._sets("", {})
 
     def evaluation_sets(self) -> dict[str, Source]:

@@ -35,7 +35,7 @@ def _one_line(text: str) -> str:
 
 
 def _flag_or_text(value: Any) -> Any:
-    """Only `true` and `false` are flags, since `no` and `off` are values of some Slurm options."""
+    """Turn `true` and `false` into flags. `no` and `off` stay text, as values of some Slurm options."""
     if isinstance(value, Unquoted) and value.lower() in ("true", "false"):
         return value.lower() == "true"
     return value
@@ -110,7 +110,7 @@ class Slurm(Section):
 
     @property
     def time_limit(self) -> timedelta:
-        """Slurm reads `M`, `M:S` and `H:M:S`, and after days `H`, `H:M` and `H:M:S`."""
+        """`time` as a duration. Slurm reads `M`, `M:S` and `H:M:S`, and after days `H`, `H:M` and `H:M:S`."""
         days, _, clock = self.time.rpartition("-")
         numbers = [int(number) for number in clock.split(":")]
         units = ("hours", "minutes", "seconds") if days or len(numbers) == 3 else ("minutes", "seconds")

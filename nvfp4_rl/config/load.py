@@ -113,7 +113,7 @@ def _parse_settings(settings: Sequence[str]) -> list[Document]:
 
 
 def _overlay(document: Document, newer: Document) -> None:
-    """Mappings merge key by key. Anything else, lists too, replaces what was there."""
+    """Merge `newer` into `document`. Mappings merge key by key. Anything else, lists too, replaces what was there."""
 
     def merged(old: Any, new: Any) -> Any:
         if not (isinstance(old, dict) and isinstance(new, dict)):

@@ -269,7 +269,7 @@ class Recipe(Section):
 
     @property
     def scales_activations_by_tensor(self) -> bool:
-        """In either policy: `sensitivity` samples with the trainer's."""
+        """Whether either precision policy does. `sensitivity` samples with the trainer's."""
         return any(each and each.activation_scale == "tensor" for each in (self.precision, self.rollout.precision))
 
     @property

@@ -105,7 +105,10 @@ def dump(values: Any) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """PyYAML would leave `1e3` unquoted, which `guess_types` takes for a number."""
+        """Quote a text unless it is a plain word.
+
+        PyYAML would leave `1e3` unquoted, which `guess_types` takes for a number.
+        """
         is_word = re.fullmatch(r"[\w./-]+", text) and guess_types(Unquoted(text)) == text
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else '"')
 

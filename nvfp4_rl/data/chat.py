@@ -118,7 +118,7 @@ class Chat:
         return text
 
     def tool_calls(self, reply: str, tools: Tools, earlier_calls: int) -> tuple[ToolCall, ...]:
-        """A call within a thought is only being considered."""
+        """Parse a reply's tool calls. One within a thought is only being considered, and does not count."""
         if not tools or ends_in_thought(reply):
             return ()
         calls = self._template.call_format(after_thought(reply), tools)
@@ -126,7 +126,10 @@ class Chat:
         return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
 
     def save_tokenizer(self, folder: Path) -> None:
-        """Its own files are copied, since older readers cannot load what this transformers would write."""
+        """Write the tokenizer to a folder.
+
+        Its own files are copied, since older readers cannot load what this transformers would write.
+        """
         if not self.files:
             self.tokenizer.save_pretrained(folder)
         for name, content in self.files.items():
@@ -134,7 +137,10 @@ class Chat:
             (folder / name).write_bytes(content)
 
     def _text(self, tokens: list[int], special_tokens: bool = True) -> str:
-        """An id of a padded vocabulary must leave a mark, or the digits on its two sides would read as one number."""
+        """Decode tokens.
+
+        An id of a padded vocabulary must leave a mark, or the digits on its two sides would read as one number.
+        """
         runs = groupby(tokens, self._known_tokens.__contains__)
         return "".join(
             self.tokenizer.decode(list(run), skip_special_tokens=not special_tokens) if is_known else "\ufffd"
@@ -180,7 +186,10 @@ class Chat:
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
-    """A prompt's own system message follows it within one message, since many templates take only one."""
+    """Put the system prompt first.
+
+    A prompt's own system message follows it within one message, since many templates take only one.
+    """
     if not system_prompt:
         return prompt
     messages = list(as_messages(prompt))

@@ -43,7 +43,7 @@ class ControlTokens:
         return self._tokens.sub(alias, value) if isinstance(value, str) else value
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """What was `escaped` gets the tokens of plain text."""
+        """Tokenize a text. What was `escaped` gets the tokens of plain text."""
         if self._prefix not in text:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}

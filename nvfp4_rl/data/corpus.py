@@ -48,7 +48,10 @@ def load_corpus(settings: Pretrain, seed: int, chat: Chat, read: Callable[[Path]
 
 
 def _generated(source: str, chat: Chat, rng: Random) -> Text:
-    """Only the replies get a loss: the prompts are random, and predicting them would add nothing but noise."""
+    """Return one generated document.
+
+    Only the replies get a loss: the prompts are random, and predicting them would add nothing but noise.
+    """
     tokens: list[int] = []
     scored: list[int] = []
     for prompt, reply in GENERATORS[source].document(rng):

@@ -33,13 +33,16 @@ class _Piece(NamedTuple):
 
 
 def documents(source: Path) -> Iterator[str]:
-    """A text file is one document. A table has one in each row's `text`, as Megatron's tools expect."""
+    """Yield a corpus's documents.
+
+    A text file is one document. A table has one in each row's `text`, as Megatron's tools expect.
+    """
     for file in [source] if source.is_file() else _meant_files(source):
         yield from documents_in(file, is_table=format_of(file) is not None)
 
 
 def tokenized(texts: Iterable[str], tokenizer: Any) -> np.ndarray:
-    """Each document is followed by the end token."""
+    """Return the documents as one stream of tokens, with the end token after each."""
     parts = [np.empty(0, np.int32)]
     for pieces in batched((piece for text in texts for piece in _pieces(text)), _PIECES_AT_ONCE):
         with_context = _encode([piece.context + piece.text for piece in pieces], tokenizer)
@@ -52,7 +55,7 @@ def tokenized(texts: Iterable[str], tokenizer: Any) -> np.ndarray:
 
 
 def _meant_files(folder: Path) -> list[Path]:
-    """Text files and tables. A folder with neither, such as one of source code, is taken whole."""
+    """Return a folder's text files and tables. One with neither, such as source code, is taken whole."""
     visible = sorted(path for path in map(PurePosixPath, files_under(folder)) if is_data(path))
     content = [path for path in visible if not _ABOUT_THE_FOLDER.fullmatch(path.name)]
     meant = [

@@ -18,7 +18,7 @@ _TRAILING_MINUS = re.compile(r"[$€£]?\s*\d[\d,.]*\s*[-\u2212]")
 
 
 def meaning_of(label: Any) -> tuple[str, ...]:
-    """Equal for labels that state the same result."""
+    """Return a key that is equal for labels that state the same result."""
     return tuple(sorted("".join(final_answer(text).split()) for text in spellings(label)))
 
 

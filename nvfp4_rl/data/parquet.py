@@ -61,7 +61,10 @@ def _as_python(table: pa.Table) -> list[dict[str, Any]]:
 
 
 def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
-    """Arrow's JSON type comes as text. `datasets` stores a text that reads as a number, such as 007, without quotes."""
+    """Decode the JSON within a value.
+
+    Arrow's JSON type comes as text. `datasets` stores a text that reads as a number, such as 007, without quotes.
+    """
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
@@ -77,7 +80,7 @@ def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
 
 
 def _leaf_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
-    """Those that `_flatten` gives."""
+    """Yield the column names that `_flatten` gives."""
     for field in fields:
         if pa.types.is_struct(field.type):
             yield from _leaf_names(field.type, f"{prefix}{field.name}.")

@@ -60,7 +60,7 @@ def check_columns(source: Source, label_policy: LabelPolicy, evaluating: bool) -
 
 
 def prompt_key(prompt: Prompt) -> tuple[tuple[str, str, str], ...]:
-    """Equal for prompts that differ in whitespace, or in being text or the user's only message."""
+    """Return a key that is equal for prompts that differ in whitespace, or in being text or one message."""
     return tuple(
         (message.role, " ".join(message.content.split()), str(message.extra.get("tool_calls", "")))
         for message in as_messages(prompt)
@@ -141,7 +141,7 @@ def _says_none(cell: Any) -> bool:
 
 
 def _without_conflicts(groups: list[list[_Found]], source: Source, label_policy: LabelPolicy) -> list[Problem]:
-    """Each group has one prompt. If its labels disagree, none of them can be trusted."""
+    """Keep one problem of each group of repeats, or none if its labels disagree."""
     kept = []
     conflicts = []
     for first, *others in groups:

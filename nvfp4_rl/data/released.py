@@ -30,7 +30,7 @@ def loader_for(state: DataState) -> type[TaskLoader]:
 
 
 def document_reader(stored_state: Mapping[str, Any]) -> Callable[[Path], Iterator[str]]:
-    """Return the same for a pretraining stage's corpus. A new stage has stored nothing."""
+    """Return the corpus reader of the format version that pretraining began with. A new stage has stored none."""
     return _version_1_documents if stored_state.get("version") == 1 else documents
 
 

@@ -27,7 +27,7 @@ _NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "retu
 
 
 class RowReader:
-    """For the rows of one file. An error of `problem` is that row's alone."""
+    """Turns the rows of one file into problems. An error of `problem` is that row's alone."""
 
     def __init__(
         self, columns: Columns, source: Source, label_policy: "LabelPolicy", is_spreadsheet: bool = False
@@ -99,7 +99,7 @@ class RowReader:
         return labels.exact_label(value) if self._label_policy.answers == "exact" else labels.as_written(value)
 
     def _tools(self, row: Mapping[str, Any]) -> Tools:
-        """A column of that name may hold anything, and only schemas count."""
+        """Return the schemas in the row's `tools` column, which may also hold anything else."""
         cell = _from_json(row.get("tools"))
         listed = cell.get("tools", [cell]) if isinstance(cell, dict) else cell
         schemas = [_without_nulls(_from_json(tool)) for tool in tool_schemas(listed)]
@@ -218,12 +218,12 @@ def _template_of(source: Source) -> jinja2.Template | None:
 
 
 def _shown(value: Any) -> Any:
-    """An empty cell must not appear as the word None."""
+    """Return a cell as a prompt template shows it: an empty one must not appear as the word None."""
     return "" if value is None else value
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object of a column the keys of all the others."""
+    """Drop null values at any depth, since Parquet gives each object of a column the keys of all the others."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

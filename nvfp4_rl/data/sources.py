@@ -62,12 +62,16 @@ def files_under(folder: Path) -> list[str]:
 
 
 def is_data(relative: PurePosixPath) -> bool:
-    """As against what tools leave in a data set's folder."""
+    """Whether a file is part of the data, and not something that a tool left in its folder."""
     return relative.name not in _METADATA and not any(part.startswith((".", "__")) for part in relative.parts)
 
 
 def _layout_by_path(names: Sequence[str]) -> SplitFiles:
-    """Folders name subsets. A split is named by a word such as `train` in the path, or else by the file's name."""
+    """Group files by subset and split.
+
+    Folders name subsets. A split is named by a word such as `train` in the path, or else by the file's name.
+    The resolver of `datasets` would train on `Test.csv`, and drop `test.jsonl` if it lies beside a folder `train`.
+    """
     layout: SplitFiles = {}
     for name in names:
         path = PurePosixPath(name)
@@ -148,6 +152,6 @@ def _parts_of(files: Sequence[str]) -> list[str]:
 
 
 def _own_name(file: str) -> str:
-    """Without folder, shard number and suffix: `math` or `train_sft`, say."""
+    """Return a file's name without folder, shard number and suffix: `math` or `train_sft`, say."""
     stem = re.sub(r"\.\w+(\.gz)?$", "", PurePosixPath(file).name, flags=re.IGNORECASE)
     return "" if stem.isdecimal() else _SHARD.sub("", stem)

@@ -39,7 +39,10 @@ def is_spreadsheet(path: PurePath) -> bool:
 
 
 def read_rows(path: Path, matters: Callable[[str], bool] | None = None) -> Iterator[Row]:
-    """Errors do not name the file. Rows that agree in every column that `matters` may come as one, with a count."""
+    """Yield a table's rows.
+
+    Errors do not name the file. Rows that agree in every column that `matters` may come as one, with a count.
+    """
     suffix = format_of(path)
     if suffix is None:
         raise UserError(f"the file's name must end in one of {', '.join(SUFFIXES)}.")

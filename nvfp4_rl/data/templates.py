@@ -59,7 +59,7 @@ class Template:
 
     @cached_property
     def call_format(self) -> Format:
-        """The one that reads back a call which the template has written."""
+        """The format that reads back a tool call which the template has written."""
         question = {"role": "user", "content": MARK}
         text = self._apply([question, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}], [_PROBE_TOOL])
         before, _, after = text.partition(MARK)
@@ -74,7 +74,10 @@ class Template:
         )
 
     def _roles_that_show(self, shape: _Shape) -> list[str]:
-        """A developer's message is the system's, where the template knows only that role."""
+        """Return the roles to render the messages with.
+
+        A developer's message is the system's, where the template knows only that role.
+        """
         try:
             self._check_all_show(shape)
         except UserError:

@@ -40,7 +40,7 @@ class Padded(str):
 
 
 class _WrittenFloat(float):
-    """As text it has the file's digits: `3.10` stays that, and a long label is not rounded."""
+    """A float whose text has the file's digits: `3.10` stays that, and a long label is not rounded."""
 
     text: str
 
@@ -49,7 +49,10 @@ class _WrittenFloat(float):
 
 
 def lines_of(chunks: Iterable[str]) -> Iterator[str]:
-    """Each ends in a newline, whatever the file has. Joined files have a byte-order mark at each seam."""
+    """Split text into lines.
+
+    Each ends in a newline, whatever the file has. Joined files have a byte-order mark at each seam.
+    """
     blanks = 0
     for number, line in enumerate(_split(chunks), 1):
         blanks = 0 if line.strip() else blanks + 1
@@ -196,7 +199,7 @@ def csv_records(lines: Iterator[str]) -> Iterator[Record]:
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """Return the index and the delimiter of the first line that has several cells and is no comment.
 
-    A table of prompts alone has one cell, which is known by its name.
+    A table of prompts alone has one cell, which is known by its name. `csv.Sniffer` fails on that, and on titles.
     """
     names_a_prompt = [
         index for index, line in enumerate(lines) if any(map(is_prompt_name, re.split(r'[,;\t|"]', line)))

@@ -16,12 +16,12 @@ _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTA
 
 
 def tagged_json(text: str, _: Tools) -> Iterator[ToolCall]:
-    """Qwen's: `<tool_call>{"name": ..., "arguments": ...}</tool_call>` for each."""
+    """Parse Qwen's calls: `<tool_call>{"name": ..., "arguments": ...}</tool_call>` for each."""
     return _json_after("<tool_call>", text)
 
 
 def granite_list(text: str, _: Tools) -> Iterator[ToolCall]:
-    """Granite 3.1's template asks for the first tag, and the model writes the second."""
+    """Parse Granite 3.1's calls. Its template asks for one tag, and the model writes another."""
     return _json_after("<tool_call>", text.replace("<|tool_call|>", "<tool_call>"))
 
 
@@ -30,7 +30,7 @@ def mistral_list(text: str, _: Tools) -> Iterator[ToolCall]:
 
 
 def tagged_parameters(text: str, tools: Tools) -> Iterator[ToolCall]:
-    """Qwen3-Coder's. Values have no quotes, so only the schema says which of them are text."""
+    """Parse Qwen3-Coder's calls. Values have no quotes, so only the schema says which of them are text."""
     properties = {
         function.get("name"): (function.get("parameters") or {}).get("properties") or {}
         for function in (tool.get("function", tool) for tool in tools)
@@ -69,7 +69,7 @@ def _call_from(value: Any) -> ToolCall:
 
 
 def as_arguments(value: Any) -> Any:
-    """OpenAI's form has them as JSON text, and chat templates want the object."""
+    """Decode a call's arguments. OpenAI's form has them as JSON text, and chat templates want the object."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return _JSON.decode(value)

@@ -56,7 +56,7 @@ MULTIPLICATION = Arithmetic("*", 3, 1)
 
 
 def split_of(a: int, b: int) -> str:
-    """Both orders of a pair fall in the same split."""
+    """Return the split of a pair of numbers. Both orders of a pair fall in the same split."""
     return _SPLITS[zlib.crc32(str(sorted([a, b])).encode()) % len(_SPLITS)]
 
 

@@ -36,7 +36,10 @@ def problems(split: str) -> list[Problem]:
 
 
 def document(rng: Random) -> list[tuple[Turn, str]]:
-    """Whichever tool it calls, it passes the right numbers and repeats the result."""
+    """Return a demonstration for pretraining.
+
+    Whichever tool it calls, it passes the right numbers and repeats the result.
+    """
     a, b = rng.choice(_pairs("pretrain"))
     asked = rng.choice(list(_FUNCTIONS))
     called = rng.choice(list(_FUNCTIONS)) if rng.random() < _CARELESS_SHARE else asked
@@ -49,7 +52,7 @@ def document(rng: Random) -> list[tuple[Turn, str]]:
 
 
 def _run(call: ToolCall) -> str:
-    """The policy hears of its mistakes: they are no failure of the environment."""
+    """Return a tool's result. The policy hears of its mistakes: they are no failure of the environment."""
     if call.error:
         return "unreadable"
     numbers = [call.arguments.get(name) for name in "ab"]

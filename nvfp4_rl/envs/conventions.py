@@ -63,7 +63,7 @@ class Reward:
 
     @property
     def columns(self) -> list[str]:
-        """Those that the data must have."""
+        """The columns that the data must have."""
         return []
 
     def scores(
@@ -165,7 +165,10 @@ def _slime_sample(problem: Problem, response: Response) -> Any:
 
 
 class TrlReward(Reward):
-    """Its batch is one problem's samples, so that no timing decides which are scored together."""
+    """A reward in TRL's form.
+
+    Its batch is one problem's samples, so that no timing decides which are scored together.
+    """
 
     signature = "TRL's (prompts, completions, completion_ids, COLUMNS...)"
     batched = True

@@ -65,7 +65,7 @@ class Play(ABC):
         self._seats: dict[str, None] = {}
 
     def advance(self, reply: Reply | None) -> Turn | Result:
-        """The first call has no reply."""
+        """Run to the next turn or the result. The first call has no reply."""
         try:
             turn = self._next_turn(reply)
         except StopIteration as end:

@@ -14,7 +14,7 @@ _SEATS = ("first", "second")
 
 
 def play(problem: Problem, rng: Random, opponent: Literal["policy", "random"] = "policy") -> Game:
-    """The policy takes both seats, or one of them against random legal moves."""
+    """Play one game. The policy takes both seats, or one of them against random legal moves."""
     if opponent not in ("policy", "random"):
         raise ValueError(f"opponent must be 'policy' or 'random', not {opponent!r}")
     random_seat = rng.randrange(2) if opponent == "random" else None
@@ -30,7 +30,7 @@ def play(problem: Problem, rng: Random, opponent: Literal["policy", "random"] = 
 
 
 def problems(split: str) -> list[Problem]:
-    """The same openings in every split: the test is the opponent, not the pile."""
+    """Return the openings, which every split shares: the test is the opponent, not the pile."""
     return [Problem(str(pile), "") for pile in _PILES]
 
 

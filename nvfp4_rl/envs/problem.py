@@ -11,7 +11,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 @dataclass(frozen=True)
 class Message:
-    """`extra` has further keys for the chat template, such as `tool_calls` or `tool_call_id`."""
+    """One message of a chat. `extra` has further keys for the chat template, such as `tool_calls` or `tool_call_id`."""
 
     role: str
     content: str
@@ -27,7 +27,8 @@ type Tools = Sequence[Mapping[str, Any]]  # JSON schemas, as chat templates take
 
 @dataclass(frozen=True)
 class Problem:
-    """
+    """A prompt, and what its reward may need.
+
     Attributes:
         answer: the label, or None. A number comes as the text that the file has, and a list or a mapping as it is.
         row: all columns of the data set, untouched.
@@ -86,7 +87,7 @@ def message_from(item: Any) -> Message:
 
 
 def _text_of(content: Any) -> str | None:
-    """Content is text, a number, or a list of parts that are all text."""
+    """Return a message's content as text, or None unless it is text, a number or a list of text parts."""
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         texts = [part for part in parts if isinstance(part, str)]

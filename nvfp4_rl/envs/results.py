@@ -43,7 +43,7 @@ def episode_result(returned: Any, seats: Sequence[str]) -> Result:
 
 
 def score_and_fields(returned: Any) -> tuple[float, Fields]:
-    """A reward is a number, or a dict that has one under `score`."""
+    """Split what a reward returned: a number, or a dict that has one under `score`."""
     fields = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
     score = finite(fields.pop("score", None))
     if score is None:
@@ -57,7 +57,10 @@ def plain_fields(values: Mapping[Any, Any]) -> Fields:
 
 
 def finite(value: Any) -> float | None:
-    """Numbers of NumPy and PyTorch count, and texts do not."""
+    """Return the value as a float within the bound on rewards, or None.
+
+    Numbers of NumPy and PyTorch count, and texts do not.
+    """
     if isinstance(value, str) or not isinstance(value, SupportsFloat):
         return None
     try:

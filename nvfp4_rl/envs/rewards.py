@@ -11,7 +11,7 @@ _MARK = re.compile(r"\\(boxed|fbox)|(^|\s)####.*\s*\Z")
 
 
 def exact_reward(response: str, answer: Any) -> float:
-    """What follows any thought is the label as written, a listed spelling, or a worked solution's marked result."""
+    """Return 1 if what follows any thought is the label, a listed spelling, or a worked solution's result."""
     labels = [answer] if isinstance(answer, str) else []
     labels += spellings(answer)
     accepted = {text for label in labels for text in (label.strip(), _solutions_result(label)) if text}
@@ -20,7 +20,7 @@ def exact_reward(response: str, answer: Any) -> float:
 
 
 def checksum_reward(response: str, answer: Any) -> float:
-    """For tests of the machinery: a random model meets it half of the time, so every step has a gradient."""
+    """Return the parity of the response's bytes, so that even a random model has a gradient in tests."""
     return float(sum(response.encode()) % 2)
 
 

@@ -39,7 +39,7 @@ class Scoring:
 
     @property
     def names(self) -> list[str]:
-        """The rewards' own, as they are logged."""
+        """The names that the rewards are logged under."""
         names = [name.rpartition(":")[2] for name, _ in self.rewards]
         return names if len(set(names)) == len(names) else [f"{name}_{n}" for n, name in enumerate(names, 1)]
 

@@ -28,7 +28,10 @@ def document(rng: Random) -> list[tuple[str, str]]:
 
 
 def _start(rng: Random, split: str) -> list[int]:
-    """Short numbers show a new model which digits to add. With random ones, neither term alone says anything."""
+    """Draw a series' first two terms.
+
+    Short numbers show a new model which digits to add. With random ones, neither term alone says anything.
+    """
     digits = rng.randint(2, _DIGITS) if split == "pretrain" else _DIGITS
     while True:
         pair = [rng.randrange(10**digits) for _ in range(2)]

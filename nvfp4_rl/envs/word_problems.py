@@ -78,7 +78,7 @@ _KINDS = [_GAIN] * 4 + [_LOSS] * 4 + [_PACKS, _DOUBLING, _HALVING]
 
 @cache
 def problems(split: str) -> list[Problem]:
-    """No two splits share a calculation, in whatever words."""
+    """Return a split's problems. No two splits share a calculation, in whatever words."""
     rng = Random(f"word problems {split}")
     found: dict[str, str] = {}
     while len(found) < _PROBLEMS[split]:

@@ -84,7 +84,7 @@ def load_task(recipe: Recipe, chat: Chat, state: DataState | None = None, trains
 
 
 def fingerprints(task: Task, chat: Chat) -> dict[str, str]:
-    """Of the inputs that must stay as they are for the whole run, by their keys."""
+    """Return the fingerprints of the inputs that must not change during a run, by their keys."""
     return {"model.tokenizer": chat.fingerprint, "data.path": task.fingerprints.training}
 
 

@@ -43,5 +43,5 @@ def _read_digits(time: str) -> list[int]:
 
 
 def _may_be_ratio(time: str) -> bool:
-    """3:10 is also a way to write 3/10, but nobody writes a ratio as 2:30 or 1:05."""
+    """Whether a time could be a ratio. 3:10 is also a way to write 3/10, but nobody writes a ratio as 2:30 or 1:05."""
     return gcd(*_read_digits(time)) == 1 and not re.search(r"\b0|m", time)

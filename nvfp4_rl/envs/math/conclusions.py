@@ -59,7 +59,7 @@ _AMOUNT = re.compile(
 
 
 def without_named_parts(text: str) -> str:
-    """The 5 of "problem 5" is a name, not a value."""
+    """Replace names such as "problem 5", whose number is no value."""
     return _NAMED_PART.sub("it", text)
 
 

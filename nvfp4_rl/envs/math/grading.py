@@ -34,7 +34,7 @@ def math_reward(response: str, answer: object) -> float:
 
 
 def _is_right(given: str, label: str) -> bool:
-    """Of a choice's letter and value, all that both sides state must agree."""
+    """Whether an answer matches a label. Of a choice's letter and value, all that both sides state must agree."""
     chosen, right = split_choice(given), split_choice(label)
     if chosen.letter and right.letter:
         if chosen.letter != right.letter:

@@ -141,7 +141,7 @@ def members(condition: list[Any], places: list[dict[str, int]]) -> set[int]:
 
 
 def agree_at_their_own_scale(a: Any, b: Any) -> bool:
-    """A decimal may be rounded, and exact forms may not differ at all."""
+    """Compare two values relative to their size. A decimal may be rounded, and exact forms may not differ at all."""
     if grader.get_pct_val(a, a) == grader.get_pct_val(b, b):
         return True
     gap = a.doit() - b.doit()
@@ -156,7 +156,7 @@ def agree_at_their_own_scale(a: Any, b: Any) -> bool:
 
 
 def make_tolerance_relative() -> None:
-    """math-verify's tolerance is absolute, so all tiny numbers are equal to it. No setting changes that."""
+    """Patch math-verify's absolute tolerance, under which all tiny numbers are equal. No setting does that."""
     agree_absolutely = grader.sympy_numeric_eq
 
     def agree(a: Any, b: Any, *precision: int) -> bool:
@@ -169,7 +169,7 @@ def make_tolerance_relative() -> None:
 
 
 def forbid_evaluating_text() -> None:
-    """SymPy runs any string that it is handed through `eval`. Let only numerals get that far."""
+    """Let only numerals reach SymPy's parser, which runs any string through `eval`."""
     parse_expr = sympy_parser.parse_expr
 
     def parse_numeral(text: str, *args: Any, **kwargs: Any) -> Any:

@@ -110,7 +110,7 @@ def _quantities(text: str) -> list[tuple[str | None, _Unit | None]]:
 
 
 def _with_signs_as_words(text: str) -> str:
-    """Respelling drops the signs of degrees and currencies, so they are written out first."""
+    """Respell a text with its degree and currency signs written out, since respelling drops them."""
     if text.replace(r"\$", "").count("$") % 2 == 0:  # These only delimit formulas.
         text = re.sub(r"(?<!\\)\$", " ", text)
     text = _PRICE.sub(lambda price: f"{price[2]} {_CURRENCY_SIGNS[price[1]]} ", text.replace(r"\$", "$"))

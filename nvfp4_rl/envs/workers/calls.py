@@ -50,7 +50,7 @@ class Lost:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Asked by a worker during a call, since a math grader for each would take minutes to start."""
+    """A worker's request to its sampler's math graders. A grader for each worker would take minutes to start."""
 
     label: str
     value: str

@@ -75,7 +75,7 @@ def await_import(connection: Connection, scorings: Sequence[Scoring], timeout: f
 
 
 class ForkServer:
-    """The sampler's end. Any thread may call it."""
+    """The sampler's handle on the fork server. Any thread may call it."""
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
@@ -154,7 +154,10 @@ def main(descriptor: int) -> None:
 
 @contextmanager
 def _dying_with_the_sampler(connection: Connection) -> Iterator[None]:
-    """An import that hangs would outlive the job, since nothing reads the connection meanwhile."""
+    """Have the kernel kill this process if the sampler dies within the block.
+
+    An import that hangs would outlive the job, since nothing reads the connection meanwhile.
+    """
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if connection.poll():  # it is gone already

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 
 def keep_from_children(connection: Connection) -> None:
-    """Then its other end also notices at once when this process dies."""
+    """Close a connection in forked children, so that its other end notices at once when this process dies."""
     os.register_at_fork(after_in_child=connection.close)
 
 

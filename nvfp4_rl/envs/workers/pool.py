@@ -37,7 +37,10 @@ class _Slot:
 
 
 class Workers:
-    """Rewards go to whichever worker is free. An episode stays with one, which it may share with others."""
+    """A pool of processes for rewards and environments.
+
+    Rewards go to whichever worker is free. An episode stays with one, which it may share with others.
+    """
 
     def __init__(self, scorings: Sequence[Scoring], concurrency: int, timeout: float) -> None:
         self._scorings = tuple(scorings)
@@ -57,7 +60,7 @@ class Workers:
         return self._inspection.signatures[scoring]
 
     def submit(self, tag: Any, call: Call) -> None:
-        """`answers` gives `tag` back, with the call's answer."""
+        """Queue a call. `answers` gives `tag` back, with the call's answer."""
         with self._changed:
             if isinstance(call, Score):
                 self._unassigned.append((tag, call))
@@ -102,7 +105,10 @@ class Workers:
         return concurrency
 
     def _emptiest_slot(self) -> _Slot:
-        """An episode cannot move later, when it turns out to wait, so episodes spread over all that are allowed."""
+        """Choose a new episode's worker.
+
+        An episode cannot move later, when it turns out to wait, so episodes spread over all that are allowed.
+        """
         if len(self._slots) < self._limit and all(slot.episodes for slot in self._slots):
             self._add_slot()
         return min(self._slots, key=lambda slot: slot.episodes)

@@ -36,7 +36,7 @@ class Worker:
         self._awaits_reply = False
 
     def serve(self) -> None:
-        """Until the sampler closes the connection."""
+        """Answer calls until the sampler closes the connection."""
         graders.delegate = self._compare_in_sampler
         with ending_children(), suppress(EOFError, ConnectionError):  # a background task may fork between calls
             while True:
@@ -52,7 +52,7 @@ class Worker:
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since clients keep their connections in it."""
+        """The event loop of all calls, since clients keep their connections in it."""
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
         return loop
@@ -80,7 +80,7 @@ class Worker:
             return reply
 
     def _drop_late_reply(self) -> None:
-        """The user's alarm may have cut the last question short."""
+        """Discard the verdict of a comparison that the user's alarm cut short."""
         if self._awaits_reply:
             self._connection.recv()
             self._awaits_reply = False
@@ -130,14 +130,14 @@ class Worker:
 
 
 def _seed_global_generators(seed: str) -> None:
-    """A call draws the same numbers in whichever worker it is made."""
+    """Seed `random` and NumPy, so that a call draws the same numbers in any worker."""
     random.seed(f"global {seed}")
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(random.getrandbits(32))
 
 
 def _users_traceback(error: BaseException) -> str:
-    """Without the frames that lead to the user's code."""
+    """Format an error without the frames that lead to the user's code."""
     ours = (str(Path(__file__).parent.parent), str(Path(asyncio.__file__).parent))
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
