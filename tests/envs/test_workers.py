@@ -46,12 +46,13 @@ def reward(tmp_path):
     return reward
 
 
-def test_as_many_calls_wait_at_once_as_are_allowed(reward, tmp_path):
-    meeting = reward("""
+@pytest.mark.parametrize("meanwhile", ["time.sleep(0.05)", "pass"], ids=["waiting", "computing"])
+def test_as_many_slow_calls_run_at_once_as_are_allowed(reward, tmp_path, meanwhile):
+    meeting = reward(f"""
     def f(response, answer):
-        Path(answer, f"arrived {response}").touch()
+        Path(answer, "arrived " + response).touch()
         while len(list(Path(answer).glob("arrived *"))) < 8:
-            time.sleep(0.05)
+            {meanwhile}
         return os.getpid()
     """)
     assert len(set(scores(meeting, list("abcdefghijklmnop"), str(tmp_path)))) == 8
