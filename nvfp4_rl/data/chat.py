@@ -12,8 +12,8 @@ from typing import Any
 
 from nvfp4_rl.data.control_tokens import ControlTokens
 from nvfp4_rl.data.templates import MARK, Template
-from nvfp4_rl.envs.math.final_answer import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
+from nvfp4_rl.envs.thoughts import after_thought, ends_in_thought, open_thought
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.text import well_formed
 
@@ -40,7 +40,6 @@ class Chat:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # the model's, kept only for its exports
     stop_strings: Sequence[str] = ()
     stop_in_thoughts: bool = False
-    keeps_typed_tokens: bool = False  # to count a prompt's tokens as format versions 1 and 2 did
     today: datetime.date | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # that the tokenizer was read from, by their names
 
@@ -119,7 +118,7 @@ class Chat:
         return text
 
     def tool_calls(self, reply: str, tools: Tools, earlier_calls: int) -> tuple[ToolCall, ...]:
-        """A call within a thought is only being considered."""
+        """Parse a reply's tool calls. One within a thought is only being considered, and does not count."""
         if not tools or ends_in_thought(reply):
             return ()
         calls = self._template.call_format(after_thought(reply), tools)
@@ -127,7 +126,10 @@ class Chat:
         return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
 
     def save_tokenizer(self, folder: Path) -> None:
-        """Its own files are copied, since older readers cannot load what this transformers would write."""
+        """Write the tokenizer to a folder.
+
+        Its own files are copied, since older readers cannot load what this transformers would write.
+        """
         if not self.files:
             self.tokenizer.save_pretrained(folder)
         for name, content in self.files.items():
@@ -135,7 +137,10 @@ class Chat:
             (folder / name).write_bytes(content)
 
     def _text(self, tokens: list[int], special_tokens: bool = True) -> str:
-        """An id of a padded vocabulary must leave a mark, or the digits on its two sides would read as one number."""
+        """Decode tokens.
+
+        An id of a padded vocabulary must leave a mark, or the digits on its two sides would read as one number.
+        """
         runs = groupby(tokens, self._known_tokens.__contains__)
         return "".join(
             self.tokenizer.decode(list(run), skip_special_tokens=not special_tokens) if is_known else "\ufffd"
@@ -155,19 +160,20 @@ class Chat:
         return Template(self.tokenizer, self.template_kwargs, self.today)
 
     def _render(self, prompt: Prompt, tools: Tools = (), variables: Variables = None) -> str:
-        """Without a template, prompts come rendered, and only a tool's result is plain text."""
         escaped = self._control.escaped
-        messages = [
-            Message(each.role, *escaped([each.content, each.extra], is_reply=each.role == "assistant"))
-            if (self.template or each.role == "tool") and not self.keeps_typed_tokens
-            else each
-            for each in as_messages(prompt)
-        ]
+        messages = list(map(self._escaped, as_messages(prompt)))
         if self.template:
             return well_formed(self._template.render(messages, escaped(tools), escaped(variables or {})))
         if tools or any("tool_calls" in message.extra for message in messages):
             raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
         return well_formed("\n".join(message.content for message in messages))
+
+    def _escaped(self, message: Message) -> Message:
+        """Make text of its control tokens. Without a template, prompts come rendered, and only a tool's are text."""
+        if not self.template and message.role != "tool":
+            return message
+        is_reply = message.role == "assistant"
+        return Message(message.role, *self._control.escaped([message.content, message.extra], is_reply=is_reply))
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int | None) -> list[int]:
         if limit is not None and len(text) > _PIECE_CHARACTERS:
@@ -180,7 +186,10 @@ class Chat:
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
-    """A prompt's own system message follows it within one message, since many templates take only one."""
+    """Put the system prompt first.
+
+    A prompt's own system message follows it within one message, since many templates take only one.
+    """
     if not system_prompt:
         return prompt
     messages = list(as_messages(prompt))

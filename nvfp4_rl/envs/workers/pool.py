@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import signal
 import threading
 import time
@@ -14,13 +13,10 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import psutil
-
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.math.equivalence import MAX_WORKERS, are_equal
+from nvfp4_rl.envs.math.equivalence import MAX_GRADERS, are_equal
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
-from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Claim, Comparison, Failure, Score
-from nvfp4_rl.envs.workers.claims import FileClaims
+from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Comparison, Failure, Score
 from nvfp4_rl.envs.workers.fork_server import ForkServer, await_import, inspect_functions
 from nvfp4_rl.errors import UserError
 
@@ -41,7 +37,10 @@ class _Slot:
 
 
 class Workers:
-    """Rewards go to whichever worker is free. An episode stays with one, which it may share with others."""
+    """A pool of processes for rewards and environments.
+
+    Rewards go to whichever worker is free. An episode stays with one, which it may share with others.
+    """
 
     def __init__(self, scorings: Sequence[Scoring], concurrency: int, timeout: float) -> None:
         self._scorings = tuple(scorings)
@@ -51,19 +50,17 @@ class Workers:
         self._fork_server: ForkServer | None = None
         self._starting = threading.Lock()
         self._changed = threading.Condition()
-        self._claims = FileClaims()
         self._closed = False
         self._slots: list[_Slot] = []
         self._homes: dict[int, _Slot] = {}
         self._unassigned: deque[tuple[Any, Call]] = deque()
         self._answers: SimpleQueue[tuple[Any, Call, Answer | Exception]] = SimpleQueue()
-        self._next_growth = 0.0
 
     def signature(self, scoring: Scoring) -> RewardSignature:
         return self._inspection.signatures[scoring]
 
     def submit(self, tag: Any, call: Call) -> None:
-        """`answers` gives `tag` back, with the call's answer."""
+        """Queue a call. `answers` gives `tag` back, with the call's answer."""
         with self._changed:
             if isinstance(call, Score):
                 self._unassigned.append((tag, call))
@@ -99,7 +96,7 @@ class Workers:
 
     def _most_workers(self, concurrency: int) -> int:
         if all(scoring.is_shipped for scoring in self._scorings):  # none of them waits for anything
-            return min(concurrency, MAX_WORKERS)
+            return min(concurrency, MAX_GRADERS)
         if self._inspection.uses_gpu and concurrency > 1:
             logger.warning("Importing the reward starts CUDA, so one process makes all calls, one after another.")
             return 1
@@ -108,33 +105,21 @@ class Workers:
         return concurrency
 
     def _emptiest_slot(self) -> _Slot:
-        """An episode cannot move later, when it turns out to wait, so episodes spread over all that are allowed."""
+        """Choose a new episode's worker.
+
+        An episode cannot move later, when it turns out to wait, so episodes spread over all that are allowed.
+        """
         if len(self._slots) < self._limit and all(slot.episodes for slot in self._slots):
             self._add_slot()
         return min(self._slots, key=lambda slot: slot.episodes)
 
     def _grow(self) -> None:
-        """Double the workers while rewards queue behind slow calls, unless those keep every core busy as it is."""
-        now = time.monotonic()
+        """Double the workers, up to the limit, while rewards queue behind slow calls."""
         room = min(len(self._slots), len(self._unassigned), self._limit - len(self._slots))
         starts = [slot.busy_since for slot in self._slots]
-        if not room or now < self._next_growth or None in starts or now - min(filter(None, starts)) < _SLOW_SECONDS:
-            return
-        cores = len(os.sched_getaffinity(0))
-        if len(self._slots) < cores or self._computing() < cores:
+        if room and all(starts) and time.monotonic() - min(filter(None, starts)) >= _SLOW_SECONDS:
             for _ in range(room):
                 self._add_slot()
-        # Looking at processes takes time from decoding, so do it the less often the longer it takes.
-        self._next_growth = now + min(max(_SLOW_SECONDS, 5 * (time.monotonic() - now)), 1)
-
-    def _computing(self) -> int:
-        assert self._fork_server
-        count = 0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._fork_server.process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    count += process.status() == psutil.STATUS_RUNNING
-        return count
 
     def _add_slot(self) -> None:
         self._slots.append(slot := _Slot())
@@ -153,7 +138,6 @@ class Workers:
             except Exception as error:  # no worker could start: that is the job's failure, and not one episode's
                 answer = error
             slot.busy_since = None
-            self._claims.release(slot)
             self._answers.put((tag, call, answer))
         if slot.connection:
             slot.connection.close()
@@ -178,21 +162,17 @@ class Workers:
         return Failure(f"it did not return within data.timeout, {self._timeout:g} s.")
 
     def _await_answer(self, connection: Connection, slot: _Slot) -> Answer | None:
-        """Return None at the time-out. The time that its questions take here does not count towards that."""
+        """Return the worker's answer, or None at the time-out. Math comparisons made for it here do not count."""
         left = self._timeout
         while True:
             start = time.monotonic()
             if not connection.poll(max(left, 0)):
                 return None
             left -= time.monotonic() - start
-            match connection.recv():
-                case Comparison(label, value):
-                    connection.send(are_equal(label, value))
-                case Claim(path):
-                    self._claims.claim(path, slot)
-                    connection.send(None)
-                case answer:
-                    return answer
+            message = connection.recv()
+            if not isinstance(message, Comparison):
+                return message
+            connection.send(are_equal(message.label, message.value))
 
     def _start(self, slot: _Slot) -> Connection:
         with self._starting:

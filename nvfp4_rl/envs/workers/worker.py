@@ -19,7 +19,7 @@ from nvfp4_rl.envs.environments import Play, Turn
 from nvfp4_rl.envs.math.equivalence import graders
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
-from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Claim, Comparison, Failure, Lost, Resume, Score
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Comparison, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.forks import ending_children
 from nvfp4_rl.errors import UserError
 
@@ -36,9 +36,8 @@ class Worker:
         self._awaits_reply = False
 
     def serve(self) -> None:
-        """Until the sampler closes the connection."""
-        graders.delegate = lambda label, value: self._ask(Comparison(label, value))
-        sys.addaudithook(self._claim_rewritten_file)
+        """Answer calls until the sampler closes the connection."""
+        graders.delegate = self._compare_in_sampler
         with ending_children(), suppress(EOFError, ConnectionError):  # a background task may fork between calls
             while True:
                 call = self._next_call()
@@ -53,7 +52,7 @@ class Worker:
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since clients keep their connections in it."""
+        """The event loop of all calls, since clients keep their connections in it."""
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
         return loop
@@ -66,31 +65,25 @@ class Worker:
             self._loop.remove_reader(self._connection.fileno())
         return self._connection.recv()
 
-    def _ask(self, question: Comparison | Claim) -> Any:
-        """Return None between two calls, and in a process that the user's code has forked."""
+    def _compare_in_sampler(self, label: str, value: str) -> bool | None:
+        """Return the verdict of the sampler's math graders, or None between calls and in a fork of this process."""
         if os.getpid() != self._pid:
             return None
         with self._asking:
             if not self._in_call:
                 return None
             self._drop_late_reply()
-            self._connection.send(question)
+            self._connection.send(Comparison(label, value))
             self._awaits_reply = True
             reply = self._connection.recv()
             self._awaits_reply = False
             return reply
 
     def _drop_late_reply(self) -> None:
-        """The user's alarm may have cut the last question short."""
+        """Discard the verdict of a comparison that the user's alarm cut short."""
         if self._awaits_reply:
             self._connection.recv()
             self._awaits_reply = False
-
-    def _claim_rewritten_file(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_TRUNC:
-            path = Path(os.fsdecode(arguments[0])).absolute()
-            if not path.is_char_device():
-                self._ask(Claim(str(path)))
 
     def _pickled_answer(self, call: Call) -> bytes:
         try:
@@ -137,14 +130,14 @@ class Worker:
 
 
 def _seed_global_generators(seed: str) -> None:
-    """A call draws the same numbers in whichever worker it is made."""
+    """Seed `random` and NumPy, so that a call draws the same numbers in any worker."""
     random.seed(f"global {seed}")
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(random.getrandbits(32))
 
 
 def _users_traceback(error: BaseException) -> str:
-    """Without the frames that lead to the user's code."""
+    """Format an error without the frames that lead to the user's code."""
     ours = (str(Path(__file__).parent.parent), str(Path(asyncio.__file__).parent))
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
