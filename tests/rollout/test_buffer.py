@@ -79,7 +79,7 @@ def test_staleness_and_work_in_flight_are_bounded_and_no_problem_is_lost(duratio
         groups, _ = buffer.collect(samplers.version)
         assert len(groups) >= 4
         assert len(groups) + len(buffer.state()["unused"]) <= in_flight
-        assert all(samplers.version - group.trajectories[0].versions[0] <= bound for group in groups)
+        assert all(samplers.version - min(group.trajectories[0].versions) <= bound for group in groups)
         used += numbers(groups)
     assert sorted(used + buffer.state()["unused"]) == list(range(buffer.state()["next"]))
 
@@ -136,7 +136,7 @@ class InRounds(Scripted):
 
     def _receive(self):
         self.rounds.append(len(self.running))
-        return [group for _ in range(self.rounds[-1]) for group in Scripted.wait(self)]
+        return [group for _ in range(self.rounds[-1]) for group in Scripted._receive(self)]
 
 
 @given(st.sets(st.integers(0, 40)), st.integers(1, 3))
@@ -153,7 +153,7 @@ def test_spare_refills_change_no_step(uniform, refills):
                 expected.append(number)
         groups, counts = buffer.collect(samplers.version)
         assert (numbers(groups), counts["dropped_groups"]) == (expected, dropped)
-        assert {group.trajectories[0].versions[0] for group in groups} == {samplers.version}
+        assert {min(group.trajectories[0].versions) for group in groups} == {samplers.version}
         assert buffer.state() == {"next": expected[-1] + 1, "unused": []}
     assert max(samplers.rounds) == 4
 

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Optimizer, Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer
@@ -62,20 +64,43 @@ def whole_gradients(world, trainer):
     return gradients
 
 
+def weighted(scores, micro):
+    return (scores["logprobs"] * micro.columns["weight"]).sum(), {}
+
+
+def trainer_of(world, model, **megatron):
+    runner = MicroBatchRunner(world, micro_batch_tokens=32)
+    return Trainer(model, runner, Optimizer(lr=1e-2, clip_grad=0), megatron_settings(megatron))
+
+
+def added_up(world, overlap, ends_with_last):
+    """The gradient of the second of two updates, which is given in three calls. The first changes no weight."""
+    trainer = trainer_of(world, CASES["qwen3"](world), overlap_grad_reduce=overlap)
+    data = list(samples())
+    trainer.step(data[:1], weighted, lr_scale=0)
+    trainer.forward_backward(data[:2], weighted)
+    trainer.forward_backward(data[2:3], weighted)
+    trainer.forward_backward(data[3:], weighted, is_last=ends_with_last)
+    trainer.optim_step()
+    return whole_gradients(world, trainer)
+
+
 def measure(world, model):
-    trainer = Trainer(model, MicroBatchRunner(world, micro_batch_tokens=32), Optimizer(lr=1e-2, clip_grad=0))
-    metrics = trainer.step(list(samples()), lambda s, micro: ((s["logprobs"] * micro.columns["weight"]).sum(), {}))
+    trainer = trainer_of(world, model)
+    metrics = trainer.step(list(samples()), weighted)
     gradients = whole_gradients(world, trainer)
 
     (group,) = sampler_for(world, model).generate([Request([1 + world.rank, 2], [1, 2], 12)])
     completions = world.gather(group)
     scores = trainer.runner.score(model, [Sample(np.array(c.tokens), np.arange(2, 14)) for c in completions])
-    gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in zip(scores, completions, strict=True))
+    pairs = [(scores[number], completion) for number, completion in enumerate(completions)]
+    gap = max((s["logprobs"] - torch.tensor(c.logprobs)).abs().max() for s, c in pairs)
     return {"gradients": gradients, "loss": metrics["loss"], "grad_norm": metrics["grad_norm"], "gap": gap.item()}
 
 
 if __name__ == "__main__":
     with start_world(Rendezvous.of_job(), Parallel(**json.loads(sys.argv[1])), sys.argv[3]) as world:
         results = {name: measure(world, build(world)) for name, build in CASES.items()}
+        results["qwen3"]["added up"] = [added_up(world, *how) for how in product([False, True], repeat=2)]
         if world.rank == 0:
             torch.save(results, Path(sys.argv[2]))

@@ -45,6 +45,8 @@ def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone,
         assert result["gradients"].keys() == expected["gradients"].keys()
         for name, gradient in result["gradients"].items():
             assert_near(gradient, expected["gradients"][name])
+            for of_several_calls in result.get("added up", []):
+                assert_near(of_several_calls[name], gradient)
         name = "decoder.layers.0.mlp.experts.linear_fc1.weight"
         per_expert = result["gradients"][f"{name}.lora_b" if "adapter" in case else name].view(4, -1)
         assert per_expert.any(1).tolist() == [True, True, True, False]
