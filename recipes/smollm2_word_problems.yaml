@@ -1,7 +1,7 @@
 # A pretrained model learns to work through word problems, in minutes on one GPU. GSM8K is a second, harder test.
 extends: precision/nvfp4_rl.yaml
 output_dir: runs/smollm2-word-problems
-steps: 100
+steps: 60
 
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 
@@ -14,5 +14,4 @@ data:
 optimizer: {lr: 3e-5, warmup_steps: 5}
 rollout: {prompts: 32, samples: 16, max_tokens: 192, temperature: 0.7, max_batch: 512}
 trainer: {micro_batch_tokens: 32768}
-eval: {every: 20, prompts: 500, save_responses: true}
-checkpoint: {every: 100}
+eval: {every: 10, prompts: 500, save_responses: true}

@@ -87,18 +87,21 @@ class Progress:
 
     def __init__(self, stage: str, done: int, steps: int) -> None:
         self._stage = stage
-        self._done = done
         self._steps = steps
-        self._start = time.monotonic()
+        self._since = done, time.monotonic()
+        self._first = done + 1
         self._shown = -math.inf
 
     def show(self, step: int, figures: dict[str, float | None]) -> None:
         now = time.monotonic()
+        pace = (now - self._since[1]) / (step - self._since[0])
+        if step == self._first:  # it has compiled the kernels, and followed an evaluation
+            self._since = step, now
         if now - self._shown < _QUIET_SECONDS and step < self._steps:
             return
         self._shown = now
         filled = 20 * step // self._steps
-        left = timedelta(seconds=round((now - self._start) / (step - self._done) * (self._steps - step)))
+        left = timedelta(seconds=round(pace * (self._steps - step)))
         shown = "  ".join(f"{name} {'-' if value is None else f'{value:.3g}':<6}" for name, value in figures.items())
         counter = f"{step:>{len(str(self._steps))}}/{self._steps}"
         logger.info(f"{self._stage} [{'#' * filled:.<20}] {counter}  {shown}  {left} left")
