@@ -15,3 +15,4 @@ optimizer: {lr: 3e-5, warmup_steps: 5}
 rollout: {prompts: 32, samples: 16, max_tokens: 192, temperature: 0.7, max_batch: 512}
 trainer: {micro_batch_tokens: 32768}
 eval: {every: 10, prompts: 500, save_responses: true}
+checkpoint: {every: 60}
