@@ -12,18 +12,42 @@ from nvfp4_rl.families.spec import Rope
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
 HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64)])
+FEWER_QUERIES = pytest.mark.parametrize(
+    ("queries", "lengths"),
+    [([3, 70, 1, 20, 66], [PAGE + 1, 70, 2 * PAGE, CHUNK + 9, 200]), ([1, 1, 1], [CHUNK + 1, 1, PAGE])],
+    ids=["several", "one each"],
+)
 
 
 def sequences_of(queries, lengths, device, pages=None):
-    starts, lengths = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([0, *accumulate(queries)], lengths))
-    return Sequences(starts, lengths, queries, pages)
+    query_starts, key_starts, key_lengths = (
+        torch.tensor(values, dtype=torch.int32, device=device)
+        for values in ([0, *accumulate(queries)], [0, *accumulate(lengths)], lengths)
+    )
+    if pages is None:
+        return Sequences(query_starts, key_lengths, queries, key_starts=key_starts, keys=lengths)
+    return Sequences(query_starts, key_lengths, queries, pages)
+
+
+def last_rows(queries, lengths):
+    """Return where the queries are among the tokens of sequences that lie end to end."""
+    return torch.cat([torch.arange(end - count, end) for end, count in zip(accumulate(lengths), queries, strict=True)])
+
+
+def textbook_scores(q, k, scale):
+    """The queries are the last tokens."""
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) * scale
+    return scores.masked_fill(torch.ones(len(q), len(k)).triu(1 + len(k) - len(q)).bool(), -torch.inf)
 
 
 def textbook_attention(q, k, v, scale):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
-    scores = scores.masked_fill(torch.ones(len(q), len(k)).triu(1).bool(), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+    weights = textbook_scores(q, k, scale).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(q.shape[1] // v.shape[1], 1))
+
+
+def textbook_of_each(q, k, v, queries, lengths, scale):
+    parts = zip(q.split(queries), k.split(lengths), v.split(lengths), strict=True)
+    return torch.cat([textbook_attention(*part, scale) for part in parts])
 
 
 @HEADS
@@ -45,6 +69,26 @@ def test_both_kinds_of_backward_with_scores_far_below_zero(gpu, lengths):
     check_against_the_textbook(gpu, lengths, 8, 1, 128, shift=-120)
 
 
+@HEADS
+@FEWER_QUERIES
+def test_fewer_queries_than_keys_and_their_gradients(backend, queries, lengths, heads, groups, size):
+    check_against_the_textbook(backend, lengths, heads, groups, size, queries=queries)
+
+
+@pytest.mark.gpu
+def test_fewer_queries_than_keys_in_a_sequence_that_is_long_enough_for_cudnn(gpu):
+    check_against_the_textbook(gpu, [2600], 8, 1, 128, queries=[2100])
+
+
+@HEADS
+@FEWER_QUERIES
+def test_fewer_queries_than_keys_keep_their_bits(backend, device, queries, lengths, heads, groups, size):
+    q, k, v = (randn(sum(lengths), count, size, device=device, scale=2) for count in (heads, groups, groups))
+    whole = backend.attention(q, k, v, sequences_of(lengths, lengths, device), size**-0.5)
+    rows = last_rows(queries, lengths)
+    assert_same_bits(backend.attention(q[rows], k, v, sequences_of(queries, lengths, device), size**-0.5), whole[rows])
+
+
 def test_the_reference_with_scores_far_below_zero(reference):
     check_against_the_textbook(reference, [150, 3], 8, 1, 128, shift=-120)
 
@@ -53,16 +97,16 @@ def test_cudnn_gets_only_whole_tiles():
     assert attention_backward._CUDNN_BUCKET % 128 == 0
 
 
-def check_against_the_textbook(backend, lengths, heads, groups, size, shift=0):
-    device = backend.device
-    qkv = [randn(sum(lengths), count, size, device=device) for count in (heads, groups, groups)]
+def check_against_the_textbook(backend, lengths, heads, groups, size, shift=0, queries=None):
+    device, queries = backend.device, queries or lengths
+    shapes = [(sum(queries), heads), (sum(lengths), groups), (sum(lengths), groups)]
+    qkv = [randn(*shape, size, device=device) for shape in shapes]
     if shift:  # a small column of the keys, or it would magnify the rounding in the queries' gradient
         qkv[0].data[..., 0] = shift * size**0.5
         qkv[1].data[..., 0] = 1
     wide = wide_copies(*qkv)
-    parts = zip(*(x.split(lengths) for x in wide), strict=True)
-    expected = torch.cat([textbook_attention(*part, size**-0.5) for part in parts])
-    actual = backend.attention(*qkv, sequences_of(lengths, lengths, device), size**-0.5)
+    expected = textbook_of_each(*wide, queries, lengths, size**-0.5)
+    actual = backend.attention(*qkv, sequences_of(queries, lengths, device), size**-0.5)
     assert_same_function([actual], qkv, [expected], wide)
 
 

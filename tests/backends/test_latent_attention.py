@@ -5,7 +5,7 @@ from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu import common
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.mixers import PAGE
-from tests.backends.test_attention import sequences_of, textbook_attention
+from tests.backends.test_attention import FEWER_QUERIES, last_rows, sequences_of, textbook_attention, textbook_of_each
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
 SHAPES = pytest.mark.parametrize(("heads", "rank", "rotary"), [(128, 512, 64), (20, 512, 64), (4, 64, 16)])
@@ -22,12 +22,27 @@ def test_it_equals_the_textbook(backend, device, heads, rank, rotary):
     assert_near(actual.values, expected)
 
 
+@SHAPES
+@FEWER_QUERIES
+@torch.no_grad()
+def test_fewer_queries_than_keys_keep_their_bits(backend, device, queries, lengths, heads, rank, rotary):
+    if isinstance(backend, Reference):
+        heads = min(heads, 2)
+    q = randn(sum(lengths), heads, rank + rotary, device=device)
+    latents = randn(sum(lengths), rank + rotary, device=device)
+    whole = backend.latent_attention(q, latents, rank, sequences_of(lengths, lengths, device), 0.1)
+    rows = last_rows(queries, lengths)
+    last = backend.latent_attention(q[rows], latents, rank, sequences_of(queries, lengths, device), 0.1)
+    assert_same_bits(last.values, whole.values[rows])
+
+
+@pytest.mark.parametrize("queries", [[1, 150, 64], [1, 70, 3], [1, 1, 1]], ids=str)
 @pytest.mark.parametrize(("plain", "rotary", "value"), [(128, 64, 128), (192, 64, 256), (32, 16, 64)])
-def test_an_absorbed_forward_has_the_gradients_of_the_expanded_form(backend, device, plain, rotary, value):
+def test_an_absorbed_forward_has_the_gradients_of_the_expanded_form(backend, device, plain, rotary, value, queries):
     lengths = [1, 150, 64]
-    sequences = sequences_of(lengths, lengths, device)
+    sequences = sequences_of(queries, lengths, device)
     scale = (plain + rotary) ** -0.5
-    q = randn(215, 4, plain + rotary, device=device)
+    q = randn(sum(queries), 4, plain + rotary, device=device)
     with torch.no_grad():
         latents = randn(215, 64 + rotary, device=device)
         to_keys, to_values = randn(4, plain + value, 64, device=device, scale=1 / 8).split([plain, value], 1)
@@ -40,8 +55,7 @@ def test_an_absorbed_forward_has_the_gradients_of_the_expanded_form(backend, dev
         result = result._replace(values=backend.matmul_by_head(result.values, to_values))
     qkv = [q, k.requires_grad_(), v.requires_grad_()]
     wide = wide_copies(*qkv)
-    parts = zip(*(x.split(lengths) for x in wide), strict=True)
-    expected = torch.cat([textbook_attention(*part, scale) for part in parts])
+    expected = textbook_of_each(*wide, queries, lengths, scale)
     assert_same_function([as_attention(backend, result, *qkv, sequences, scale)], qkv, [expected], wide)
 
 
