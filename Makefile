@@ -2,14 +2,21 @@
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
 
-.PHONY: quickstart test test-install test-slurm lint constraints
+.PHONY: quickstart test test-long test-gpu test-install test-slurm lint constraints
 
 quickstart: .venv/installed
 	$(BIN)/nemo-run launch recipes/quickstart.yaml
 
 # Two workers with one thread each: threads that share a core spend their time waiting for each other.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not long"
+
+test-long: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m long
+
+# A test that cannot run fails. Leave some out by their markers, as in `make test-gpu ONLY="not te"`.
+test-gpu: .venv/installed
+	$(BIN)/pytest --require-gpu -m "$(ONLY)"
 
 # Without constraints.txt, so on the newest PyTorch that pyproject.toml allows. It builds from a copy, since setuptools
 # would leave a build folder here, and take stale files from it the next time.

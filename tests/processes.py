@@ -15,7 +15,9 @@ from torch.distributed.checkpoint import FileSystemReader, load
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
 TINY = str(Path(__file__).parent / "tiny.yaml")
-HANG_SECONDS = 3600  # no test is timed: this only ends one that would never end
+# No test is timed: this only ends one that would never end. A GPU's job may compile first, and Slurm's is requeued.
+# Counting GPUs, unlike `is_available`, leaves CUDA usable in a fork.
+HANG_SECONDS = 3600 if torch.cuda.device_count() or "NVFP4_RL_THROWAWAY_SLURM" in os.environ else 300
 
 # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own. They talk through loopback.
 _SHARING_ONE_GPU = (

@@ -1,19 +1,13 @@
 import pytest
 import torch
 
-from nvfp4_rl.backends.gpu.chips import kernels_for
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.selection import GPU_BACKENDS
-from nvfp4_rl.errors import SettingError
 
 ON_A_GPU = [pytest.param(kernels, marks=pytest.mark.gpu) for kernels in GPU_BACKENDS]
 
 
 def gpu_backend(kernels):
-    try:
-        kernels_for(torch.cuda.get_device_capability()[0], kernels)
-    except SettingError as refusal:
-        pytest.skip(str(refusal))
     return GPU_BACKENDS[kernels](torch.device("cuda"))
 
 

@@ -71,15 +71,18 @@ def test_plain_pytorch_gives_the_same_bytes_on_a_gpu():
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_operand_times_row_scale_is_the_dequantized_row(backend, reference, device, scheme):
-    if backend.packs_operands and isinstance(scheme, NVFP4Scheme):
-        pytest.skip("its operands are bytes, which the tests of its GEMM check")
     x = torch.randn(5, 768).bfloat16()
     q = backend.quantize(x.to(device), scheme)
     source, expert = (torch.tensor(v, dtype=torch.int32, device=device) for v in ([4, 0, 4], [0, 1, 1]))
     values, row_scale = backend.gemm_operand(
         q, source, RowWeights(torch.tensor([1.0, 2.0], device=device), expert), x.dtype
     )
-    expected = reference.quantize(x, scheme).dequantize()[[4, 0, 4]]
+    on_cpu = reference.quantize(x, scheme)
+    if backend.packs_operands and isinstance(scheme, NVFP4Scheme):
+        codes, scales, _ = formats.to_parts(on_cpu)
+        assert_same_bits(values, torch.cat([codes, scales], 1)[[4, 0, 4]])
+        values = formats.unscaled(on_cpu)[[4, 0, 4]].to(x.dtype)
+    expected = on_cpu.dequantize()[[4, 0, 4]]
     assert_near(values.cpu() * row_scale.cpu()[:, None], expected * torch.tensor([[1], [2], [2]]), 1e-6)
     assert_same_bits(backend.dequantize(q, source, x.dtype), expected.bfloat16())
 

@@ -13,7 +13,10 @@ def trained(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "sensitivity", "rehearse", "export"])
+@pytest.mark.parametrize(
+    "command",
+    ["train", *(pytest.param(name, marks=pytest.mark.long) for name in ("eval", "sensitivity", "rehearse", "export"))],
+)
 def test_no_warning_of_megatrons_buries_the_result(trained, tmp_path, command):
     arguments = {
         "train": [TINY, f"output_dir={tmp_path / 'run'}", "steps=1"],

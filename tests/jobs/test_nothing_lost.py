@@ -171,10 +171,10 @@ def test_every_rank_hears_of_a_shard_that_one_finds_damaged(tmp_path):
         ("raise", "RuntimeError: the judge is down"),
         ("nan", "needs a finite number"),
         ("exit", "SystemExit: 0"),
-        ("cancel", "CancelledError"),
-        ("interrupt", "KeyboardInterrupt"),
-        ("vanish", "its process exited with status 0"),
-        ("hang", "did not return within data.timeout, 5 s"),
+        pytest.param("cancel", "CancelledError", marks=pytest.mark.long),
+        pytest.param("interrupt", "KeyboardInterrupt", marks=pytest.mark.long),
+        pytest.param("vanish", "its process exited with status 0", marks=pytest.mark.long),
+        pytest.param("hang", "did not return within data.timeout, 5 s", marks=pytest.mark.long),
     ],
 )
 def test_a_reward_that_fails_in_step_3_saves_step_2_and_fails_the_job(tmp_path, fault, message):

@@ -10,6 +10,7 @@ from tests.processes import records, train
 STORED = json.loads(Path(__file__).with_name("quickstart_curve.json").read_text())
 
 
+@pytest.mark.long
 def test_the_quickstart_keeps_its_curve_and_learns(tmp_path):
     train(tmp_path, "launch.device=cpu", recipe="quickstart.yaml")
     losses, steps = [row["loss"] for row in records(tmp_path, "pretrain")], records(tmp_path)

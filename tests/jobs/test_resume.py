@@ -60,6 +60,7 @@ def test_two_steps_and_two_more_equal_four(copy, tmp_path):
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["step_00000003", "step_00000004"]
 
 
+@pytest.mark.long
 def test_a_run_that_is_killed_at_any_of_ten_moments_ends_the_same(tmp_path):
     settings = [TINY, *EVERYTHING, "steps=3", "pretrain.checkpoint_every=1", "checkpoint.keep=1"]
     command = python_command("-m", "tests.jobs.kill_worker", tmp_path, *settings)

@@ -57,6 +57,7 @@ def run_the_newest_job(tmp_path, place):
     subprocess.run(["bash", script], env=environment, cwd="/", check=True)
 
 
+@pytest.mark.long
 def test_a_job_asks_the_hub_nothing_and_a_run_keeps_its_commits(tmp_path, place, hub, model_files, submit):
     commits = hub.push("school/model", model_files), hub.push("school/sums", problems(20))
     assert "Slurm refused the job: only a test" in submit("steps=1")

@@ -54,6 +54,7 @@ def last_step_is_saved(folder):
     return (folder / f"checkpoints/step_{records(folder)[-1]['step']:08}").is_dir()
 
 
+@pytest.mark.long
 def test_a_lost_terminal_ends_nothing_and_ctrl_c_saves_and_leaves_no_process(tmp_path, place):
     launcher = Launcher([TINY, "output_dir=run", "steps=100000", "parallel.expert=auto", "launch.processes=2"], place)
     try:
@@ -96,6 +97,7 @@ def test_a_job_keeps_its_ports_and_secrets_to_itself_and_saves_on_sigterm(tmp_pa
     assert not [path for path in (folder, *copies) if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.long
 def test_after_the_launcher_is_killed_the_next_one_names_the_job(tmp_path, place):
     arguments = [TINY, "output_dir=run", "steps=100000"]
     launcher = Launcher(arguments, place)
