@@ -6,6 +6,7 @@ Where a test elsewhere runs the use on a CPU already, `HOMES` names that test.
 import ast
 import inspect
 import re
+from contextlib import suppress
 from unittest.mock import Mock
 
 import pytest
@@ -24,6 +25,7 @@ from nvfp4_rl.train.megatron_internals import gradient_buffers, reduced_span
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.trainer import Trainer
 from tests import forked
+from tests.backends.test_attention import sequences_of
 from tests.helpers import assert_near
 from tests.models import random_model
 from tests.processes import ROOT
@@ -105,9 +107,8 @@ def test_flash_attentions_backward_takes_what_we_give_it():
     # Our own forward stands in for this one, and its backward makes up the generator's state.
     assert (log_sum.shape, log_sum.dtype) == ((4, 16), torch.float32)
     assert (rng_state.shape, rng_state.dtype) == ((2,), torch.uint64)
-    grads = Hopper(q.device).attention_gradients(
-        out, q, k, k, Attended(out, log_sum), Sequences(starts, starts[1:], [9, 7]), 1
-    )
+    sequences = sequences_of([9, 7], [9, 7], q.device)
+    grads = Hopper(q.device).attention_gradients(out, q, k, k, Attended(out, log_sum), sequences, 1)
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
@@ -118,24 +119,36 @@ def test_cudnns_backward_takes_what_we_give_it():
     _, theirs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
     assert (theirs.shape, theirs.dtype) == ((1, 4, 5000, 1), torch.float32)
     log_sum = theirs[0, :, :, 0]
-    grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), Sequences(q, q, [4096, 904]), 1)
+    sequences = Sequences(q, q, [4096, 904])  # with no `keys`, which FlashAttention's would need
+    grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), sequences, 1)
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
+def binds(function, *arguments):
+    """Say whether the bindings take these arguments, whatever the call then makes of a machine without a GPU."""
+    try:
+        with suppress(RuntimeError, ValueError):
+            function(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+@pytest.mark.no_gpu  # with one, tests/jobs/test_nccl.py runs the real thing
 def test_an_nccl_back_end_is_built_and_used_as_gloos_is(monkeypatch):
-    """Only a GPU can run it, so this holds our call to the signatures that its bindings give."""
     nccl = dist.ProcessGroupNCCL
     recorder = Mock(Options=nccl.Options)
     for name in [name for name, value in vars(dist).items() if value is nccl]:
         monkeypatch.setattr(dist, name, recorder)
-    ranks = Rendezvous.alone()
-    transport._backend(ranks, torch.device("cuda", 3))
-    _, _, _, options, *device = recorder.call_args.args
+    ranks, device = Rendezvous.alone(), torch.device("cuda", 3)
+    transport._backend(ranks, device)
+    store, rank, size, options, *given_device = recorder.call_args.args
     assert (type(options), options._timeout) == (nccl.Options, ranks.timeout)
-    signature = re.search(r"store: [^,]+, rank: [^,]+, size: [^,]+, options: [^,)]+(, device)?", nccl.__init__.__doc__)
-    assert device == ([torch.device("cuda", 3)] if signature[1] else [])
-    assert re.search(r"tensors: [^,]+, opts: \S+BroadcastOptions", nccl.broadcast.__doc__)
-    assert re.match(r"abort\(self: [^,]+\) -> None", nccl.abort.__doc__)
+    assert binds(nccl, *recorder.call_args.args)
+    assert not binds(nccl, store, rank, size, "no options")
+    assert given_device == ([device] if binds(nccl, store, rank, size, options, device) else [])
+    for method in ("broadcast", "abort"):  # which the tests of overlap run with Gloo
+        assert inspect.getattr_static(nccl, method) is inspect.getattr_static(dist.ProcessGroupGloo, method)
 
 
 def test_the_rehearsals_ranks_replace_private_methods_that_a_process_group_has():
@@ -203,9 +216,8 @@ def test_megatron_adds_autograds_gradient_only_for_a_weight_with_a_second_use(wo
     assert weight.main_grad.unique().tolist() == [3.0 if has_second_use else 2.0]
 
 
+@pytest.mark.no_gpu  # only a CPU's world is patched
 def test_only_megatron_is_told_that_a_cpu_tensor_is_on_a_gpu(world):
-    if world.device.type != "cpu":
-        pytest.skip("only a CPU's world is patched")
     answers = [eval("x.type()", {"__name__": name, "x": torch.ones(1)}) for name in ("megatron.core", "another")]
     assert answers == ["torch.cuda.FloatTensor", "torch.FloatTensor"]
 

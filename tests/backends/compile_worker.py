@@ -64,7 +64,8 @@ def pose_for_humming(chip, compiled):
         kernel.kernel_id = 0
         if isinstance(kernel, HummingKernel):  # which is its own three configs
             assert estimate_smem_size_config(kernel, kernel, kernel) <= SHARED_KIB[chip] << 10
-        compiled.setdefault(type(kernel).__name__, set()).add(Path(kernel.kernel_filename).read_bytes())
+        assert Path(kernel.kernel_filename).read_bytes()
+        compiled.append(type(kernel).__name__)
 
     card = SimpleNamespace(
         index=0,
@@ -96,6 +97,10 @@ def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def unpaged(tokens):
+    return Sequences(int32(0, tokens), int32(tokens), [tokens], key_starts=int32(0, tokens), keys=[tokens])
+
+
 def forward_and_backward(*outputs):
     torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
 
@@ -104,7 +109,7 @@ def attention_kernels(backend):
     rotary = Rotary(torch.zeros(4, 128), 128, bf16(128), bf16(128), 1e-6)
     q, k, v = backend.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
-    backend.attention(q, k, v, Sequences(int32(0, 16), int32(16), [16]), 1.0)
+    backend.attention(q, k, v, unpaged(16), 1.0)
     backend.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), [1], int32(*range(128))[None]), 1.0)
 
 
@@ -112,7 +117,7 @@ def latent_attention_kernels(backend):
     """At DeepSeek-V3's widths."""
     backend.matmul_by_head(bf16(1, 128, 128), bf16(128, 128, 512).mT)
     backend.matmul_by_head(bf16(128, 128, 128), bf16(128, 128, 512).mT)
-    backend.latent_attention(bf16(64, 128, 576), bf16(64, 576), 512, Sequences(int32(0, 64), int32(64), [64]), 1.0)
+    backend.latent_attention(bf16(64, 128, 576), bf16(64, 576), 512, unpaged(64), 1.0)
     paged = Sequences(int32(0, 1), int32(64), [1], int32(0)[None])
     backend.latent_attention(bf16(1, 128, 576), bf16(64, 576), 512, paged, 1.0)
 
@@ -164,7 +169,7 @@ def packed_gemms(backend, scheme, row_counts, experts=2):
 
 if __name__ == "__main__":
     out, chip, *names = sys.argv[1:]
-    triton_kernels, humming_kernels = {}, {}
+    triton_kernels, humming_kernels, by_format = {}, [], {}
     pose_for_triton(int(chip), triton_kernels)
     pose_for_humming(int(chip), humming_kernels)
     torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
@@ -172,8 +177,9 @@ if __name__ == "__main__":
         backend = GPU_BACKENDS[name](torch.device("cpu"))  # nothing runs, so the tensors may lie anywhere
         for kernels in (attention_kernels, latent_attention_kernels, token_kernels, expert_kernels):
             kernels(backend)
-        packed_gemms(backend, SCHEMES[0], (4, 12, 24, 128, 512))
-        packed_gemms(backend, SCHEMES[0], (4,), experts=1)
-        packed_gemms(backend, SCHEMES[1], (4, 512))
-    counts = {name: len(cubins) for name, cubins in humming_kernels.items()}
-    Path(out).write_text(json.dumps({"triton": triton_kernels, "humming": counts}))
+        for scheme, *sizes in [(SCHEMES[0], (4, 12, 24, 128, 512)), (SCHEMES[0], (4,), 1), (SCHEMES[1], (4, 512))]:
+            humming_kernels.clear()
+            packed_gemms(backend, scheme, *sizes)
+            kind = type(scheme).__name__
+            by_format[kind] = sorted({*humming_kernels, *by_format.get(kind, [])})
+    Path(out).write_text(json.dumps({"triton": triton_kernels, "humming": by_format}))

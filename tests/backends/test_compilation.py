@@ -8,6 +8,7 @@ import pytest
 from tests.processes import ENVIRONMENT, ROOT, python_command, run
 
 NATIVE = "block_scaled._matmul_kernel"
+GEMM_MODULES = {"attention", "block_scaled", "grouped", "latent_attention", "linear"}
 
 
 def launched_triton_kernels():
@@ -24,20 +25,28 @@ def compiled_for(chip, backends, folder):
     compiled = json.loads((folder / "out.json").read_text())
     unused = set() if "blackwell" in backends else {NATIVE}
     assert set(compiled["triton"]) == set(launched_triton_kernels()) - unused
-    return compiled
+    gemm_and_repacking = ["HummingKernel", "RepackWeightKernel"]
+    assert compiled["humming"] == {"NVFP4Scheme": gemm_and_repacking, "FP8Scheme": gemm_and_repacking}
+    return compiled["triton"]
+
+
+def products(compiled):
+    """Return the tensor-core instructions of each kernel that has some, which every GEMM must."""
+    found = {name: instructions for name, instructions in compiled.items() if instructions}
+    assert set(found) == {name for name in compiled if name.split(".")[0] in GEMM_MODULES} - {"attention._fold_kernel"}
+    return found
 
 
 def test_hopper(tmp_path):
-    assert compiled_for(90, ["hopper"], tmp_path)["humming"] == {"HummingKernel": 8, "RepackWeightKernel": 2}
+    attention = products(compiled_for(90, ["hopper"], tmp_path))["attention._attention_kernel"]
+    assert any(instruction.startswith("wgmma.") for instruction in attention)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("chip", "family"), [(80, "mma"), (89, "mma"), (100, "tcgen05"), (120, "mma")])
 def test_other_chips_have_one_instruction_for_all_tiles_and_blackwell_has_its_fp4_one(tmp_path, chip, family):
     compiled = compiled_for(chip, ["portable", "blackwell"] if chip >= 100 else ["portable"], tmp_path)
-    assert compiled["humming"] == {"HummingKernel": 7, "RepackWeightKernel": 2}
-    products = {name: found for name, found in compiled["triton"].items() if found}
-    assert len(products) == (8 if chip >= 100 else 7)
-    for name, (instruction, *others) in products.items():
+    for name, (instruction, *others) in products(compiled).items():
         assert not others, name
         assert instruction.startswith(f"{family}."), name
         assert ("kind::mxf4nvf4.block_scale" in instruction) == (name == NATIVE)
