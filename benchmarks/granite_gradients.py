@@ -10,7 +10,7 @@ from benchmarks.tables import Row
 from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.distributed.dispatch import Feed
-from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection
+from nvfp4_rl.model.projection import ExpertProjection, QuantizedProjection
 from nvfp4_rl.train.packing import micro_batch
 from nvfp4_rl.train.samples import Sample
 
@@ -43,7 +43,7 @@ def _gradient(subject: Subject, text: list[Sample]) -> list[Tensor]:
 def _unquantized_gradient(subject: Subject, text: list[Sample]) -> list[Tensor]:
     model = subject.model
     for weight, quantized in subject.projections.items():
-        plain = Bf16Projection(model.blueprint, weight, model.pg_collection)
+        plain = ExpertProjection(model.blueprint, weight, model.pg_collection)
         plain.weight = quantized.weight
         model.set_submodule(weight.name.removesuffix(".weight"), plain)
     gradient = _gradient(subject, text)

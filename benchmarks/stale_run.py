@@ -46,7 +46,9 @@ def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
     balancer = build_load_balancer(recipe, job.chat, 1)
     steps = []
     evaluations = []
-    with closing(_Eager(world, job.runner(job.sampler()), balancer, job.plans.frozen, StopSignal())) as samplers:
+    with closing(
+        _Eager(world, job.episode_runner(job.sampler()), balancer, job.plans.frozen, StopSignal())
+    ) as samplers:
         policy = job.policy(model_folder(recipe), samplers)
         learner = job.learner(policy, model_folder(recipe))
         settle_input_profiles(recipe, policy.model, world, samplers, task, None)

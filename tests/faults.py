@@ -126,13 +126,13 @@ def never_refresh():
 
 
 def lose_the_experts_gradients():
-    from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection
+    from nvfp4_rl.model.projection import ExpertProjection, QuantizedProjection
     from nvfp4_rl.train.learner import Learner
 
     prepare = Learner.prepare
 
     def prepare_and_break(*arguments, **options):
-        Bf16Projection._add_weight_gradient = QuantizedProjection._add_weight_gradient = lambda *_: None
+        ExpertProjection.add_weight_gradient = QuantizedProjection.add_weight_gradient = lambda *_: None
         return prepare(*arguments, **options)
 
     Learner.prepare = prepare_and_break

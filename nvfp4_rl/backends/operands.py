@@ -40,6 +40,9 @@ class Sequences:
     key_starts: Tensor | None = None  # [B + 1]
     keys: Sequence[int] = ()
 
+    def __post_init__(self) -> None:
+        assert (self.pages is None) == (self.key_starts is not None) == bool(self.keys), "say where the keys are"
+
     @cached_property
     def most_queries(self) -> int:
         return max(self.queries)

@@ -1,16 +1,16 @@
-"""The books of what the layers keep of each sequence. No tensors here: `states.py` has those.
+"""Which slots of the cache belong to which sequence. No tensors here: `states.py` has those.
 
 The scheduler speaks only of tokens. That a state is paged, and so can be shared and computed again, is known here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nvfp4_rl.engine.pages import Match, Pages, pages_for
 from nvfp4_rl.engine.requests import Completion
 from nvfp4_rl.families.mixers import PAGE
 
-type Copies = list[tuple[int, int]]  # (from, to): pages to copy before a pass, all at once
+type Copies = list[tuple[int, int]]  # (from, to): pages to copy before a step, all at once
 
 
 @dataclass
@@ -26,7 +26,7 @@ class CacheManager:
         self.pages = Pages(pages_for(tokens))
         self._entries: dict[Completion, _Entry] = {}
         self._copies: Copies = []
-        self._unwritten: set[int] = set()  # pages that can be found, and that the pass being scheduled writes
+        self._unwritten: set[int] = set()  # pages that can be found, and that the step being scheduled writes
 
     @property
     def capacity(self) -> int:
@@ -42,7 +42,7 @@ class CacheManager:
         return self.pages.unused >= needed + others
 
     def is_ready(self, match: Match) -> bool:
-        """Whether it can be used in this pass. Whole pages can, since a layer writes all keys before it reads any."""
+        """Whether it can be used in this step. Whole pages can, since a layer writes all keys before it reads any."""
         return match.partial not in self._unwritten
 
     def open(self, sequence: Completion, match: Match, end: int) -> None:
@@ -53,14 +53,13 @@ class CacheManager:
             self._copies.append((match.partial, own[0]))
         self._entries[sequence] = _Entry(match.whole + own)
 
-    def reserve(self, sequence: Completion, end: int) -> bool:
-        """Give it slots up to `end`, or return False and change nothing."""
-        pages = self._entries[sequence].pages
-        if end <= len(pages) * PAGE:
-            return True
-        if (missing := pages_for(end) - len(pages)) > self.pages.unused:
+    def reserve(self, ends: Mapping[Completion, int]) -> bool:
+        """Give each sequence slots up to its end, or return False and change nothing."""
+        short = [(pages, end) for each, end in ends.items() if end > len(pages := self._entries[each].pages) * PAGE]
+        if sum(pages_for(end) - len(pages) for pages, end in short) > self.pages.unused:
             return False
-        pages += [self.pages.take() for _ in range(missing)]
+        for pages, end in short:
+            pages += [self.pages.take() for _ in range(pages_for(end) - len(pages))]
         return True
 
     def commit(self, sequence: Completion, end: int, fork: int | None = None) -> None:
@@ -92,7 +91,7 @@ class CacheManager:
         return self._entries[sequence].pages
 
     def finish_step(self) -> Copies:
-        """Call when a pass is scheduled. Return what is to be copied before it."""
+        """Call when a step is scheduled. Return what is to be copied before it."""
         copies, self._copies = self._copies, []
         self._unwritten.clear()
         return copies

@@ -30,8 +30,9 @@ class PendingStep(NamedTuple):
     """A step that the device has been given."""
 
     work: list[Work]
+    draws: int
     slots: np.ndarray
-    outputs: Outputs  # the next pass may overwrite them
+    outputs: Outputs  # the next step may overwrite them
     drawn: Tensor  # this and `routes` are the host's copies, and are valid once `fetched` has happened
     routes: Tensor | None
     fetched: torch.cuda.Event | None
@@ -56,29 +57,27 @@ class Executor:
             self.states.copy(step.copies)
         tokens = None if after is None else after.outputs.drawn[0, : len(work)]
         width = sync.width if sync else step.width
+        # Where all members of an expert-parallel group decode, each pads its step to the largest.
         sequences = (sync.most_tokens // width if sync and width else len(work)) or 1
         if width and self._graph_pool is not None:
             shape = Shape.of_decoding(_graph_size(sequences), width, self._most_pages)
             inputs, outputs = self._replay_graph(shape, work, tokens)
         else:
-            pages = max((len(each.pages) for each in work), default=1)
-            draws = sequences + sum(len(each.drafts) for each in work)
-            uneven = Shape(step.tokens or 1, sequences, draws, pages)
-            inputs = Inputs(Shape.of_decoding(sequences, width, pages) if width else uneven, self._device)
+            inputs = Inputs(_shape_without_graph(step, sequences, width), self._device)
             inputs.fill(work, tokens)
             outputs = self._forward(inputs, fixed_size=bool(width))
         drawn = outputs.drawn.to("cpu", non_blocking=True, copy=True)
         routes = None if outputs.routes is None else outputs.routes.to("cpu", non_blocking=True, copy=True)
         fetched = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return PendingStep(work, inputs.slots.copy(), outputs, drawn, routes, fetched)
+        return PendingStep(work, step.draws, inputs.slots.copy(), outputs, drawn, routes, fetched)
 
     def collect(self, launched: PendingStep) -> list[list[float]]:
-        """Wait for a pass, and return the tokens that it drew and their log-probabilities."""
+        """Wait for a step, and return the tokens that it drew and their log-probabilities."""
         if launched.fetched is not None:
             launched.fetched.synchronize()
         if self.states.routes is not None and launched.routes is not None:
             self.states.routes[launched.slots] = launched.routes.numpy()
-        return launched.drawn[:, : sum(1 + len(each.drafts) for each in launched.work)].tolist()
+        return launched.drawn[:, : launched.draws].tolist()
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
@@ -130,6 +129,14 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _shape_without_graph(step: Step, sequences: int, width: int | None) -> Shape:
+    """An idle step still runs one token, since its rank's experts serve the others."""
+    pages = max((len(each.pages) for each in step.work), default=1)
+    if width:
+        return Shape.of_decoding(sequences, width, pages)
+    return Shape(step.tokens or 1, sequences, step.draws or 1, pages)
 
 
 def _graph_size(sequences: int) -> int:

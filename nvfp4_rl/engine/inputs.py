@@ -1,4 +1,4 @@
-"""The inputs of one sampler pass, laid out in a single buffer so that one copy takes them to the GPU."""
+"""The inputs of one sampler step, laid out in a single buffer so that one copy takes them to the GPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class InputFields[Array: (np.ndarray, Tensor)]:
 
 
 class Shape(NamedTuple):
-    """The sizes of a pass. Beyond its work, it has harmless sequences of `width` tokens."""
+    """A step's tensor sizes, and the key of its CUDA graph. It is padded with sequences of `width` tokens."""
 
     tokens: int
     sequences: int
@@ -75,23 +75,28 @@ class Inputs:
         counts = np.full_like(host.lengths, self._width)
         draws = counts.copy()
         host.lengths[:] = counts
-        counts[:used] = [each.queries for each in work]
-        draws[:used] = [1 + len(each.drafts) for each in work]
-        host.starts[1:] = counts.cumsum()
-        host.rows[:] = np.arange(len(host.rows)) + (host.starts[1:] - draws.cumsum()).repeat(draws)
-        host.lengths[:used] = [each.end + len(each.drafts) for each in work]
-        tokens = [token for each in work for token in (*each.completion.tokens[each.start : each.end], *each.drafts)]
+        tokens: list[int] = []
+        for row, (completion, pages, start, end, drafts) in enumerate(work):
+            tokens += completion.tokens[start:end]
+            tokens += drafts
+            host.pages[row, : len(pages)] = pages
+        if work:
+            completions, _, starts, ends, guesses = zip(*work, strict=True)
+            draws[:used] = 1 + np.fromiter(map(len, guesses), np.int32, used)
+            host.lengths[:used] = draws[:used] - 1 + ends
+            counts[:used] = host.lengths[:used] - starts
+            owner = np.arange(used).repeat(draws[:used])  # of each draw
+            host.seeds[: len(owner)] = np.array([each.seed for each in completions])[owner]
+            temperatures = [each.request.sampling.temperature for each in completions]
+            host.temperatures[: len(owner)] = np.array(temperatures)[owner]
         host.tokens[: len(tokens)] = tokens
         host.tokens[len(tokens) :] = 0
-        for row, each in enumerate(work):
-            host.pages[row, : len(each.pages)] = each.pages
         host.pages[used:, 0] = SCRATCH_PAGE
+        host.starts[1:] = counts.cumsum()
+        host.rows[:] = np.arange(len(host.rows)) + (host.starts[1:] - draws.cumsum()).repeat(draws)
         sequence = np.arange(len(counts)).repeat(counts)
         host.positions[:] = np.arange(len(sequence)) + (host.lengths - host.starts[1:])[sequence]
         host.slots[:] = host.pages[sequence, host.positions // PAGE] * PAGE + host.positions % PAGE
-        own = draws[:used]
-        host.seeds[: own.sum()] = np.repeat([each.completion.seed for each in work], own)
-        host.temperatures[: own.sum()] = np.repeat([each.completion.request.sampling.temperature for each in work], own)
         self.queries = counts.tolist()
         # A pinned copy of its own, since the next `fill` may come before the device has read this one.
         source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer

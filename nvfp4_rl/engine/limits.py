@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PREFILL_TOKENS = 8192  # in one pass; a longer prompt takes several
+PREFILL_TOKENS = 8192  # in one step; a longer prompt takes several
 
 
 @dataclass(frozen=True)

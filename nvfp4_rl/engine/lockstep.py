@@ -1,4 +1,4 @@
-"""Samplers of one expert-parallel group step together: if one of them has work, all run a pass."""
+"""Samplers of one expert-parallel group step together: if one of them has work, all run a step."""
 
 from typing import Any, NamedTuple
 
@@ -20,5 +20,6 @@ def sync_step(group: Any, device: torch.device, step: Step, waits: bool) -> Step
     """Exchange the steps' sizes. Every member must call this, and all get the same answer."""
     own = torch.tensor([[step.tokens, step.width or 0, waits]], device=device)
     tokens, widths, waiting = all_gather(own, group).T.tolist()
-    distinct = {width for width, count in zip(widths, tokens, strict=True) if count}
-    return StepSync(max(tokens), min(distinct) or None if len(distinct) == 1 else None, all(waiting))
+    busy = [width for width, count in zip(widths, tokens, strict=True) if count]
+    is_even = len(set(busy)) == 1 and busy[0] > 0
+    return StepSync(max(tokens), busy[0] if is_even else None, all(waiting))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float | None = None
 
-    @property
+    @cached_property
     def truncates(self) -> bool:
         return bool(self.temperature and (self.top_k or self.top_p))
 

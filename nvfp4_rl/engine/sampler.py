@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.lockstep import StepSync, sync_step
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Scheduler, Step, Work
+from nvfp4_rl.engine.scheduler import Scheduler, Step
 from nvfp4_rl.engine.top_k_top_p import draw_truncated
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
@@ -26,7 +25,7 @@ class Sampler:
     """A whole replica of the model, or in an expert-parallel group all but the other members' experts.
 
     It has no weights until `weight_updates` gives it the trainer's. A member of such a group must keep calling `step`
-    or `run_idle_step`, until it calls `wait_for_group`.
+    or `run_idle_step`, until it calls `wait_for_peers`.
     """
 
     def __init__(
@@ -67,7 +66,7 @@ class Sampler:
         groups = [self.submit(request) for request in requests]
         while self.busy:
             self.step()
-        self.wait_for_group()
+        self.wait_for_peers()
         return groups
 
     def submit(self, request: Request) -> list[Completion]:
@@ -77,9 +76,9 @@ class Sampler:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Run one pass: the next tokens of all that decode, and a chunk for newcomers. Return those that finished.
+        """Run one step: the next tokens of all that decode, and a chunk for newcomers. Return those that finished.
 
-        Where it can be foreseen, the next pass is launched before this one's tokens are read.
+        Where it can be foreseen, the next step is launched before this one's tokens are read.
         """
         if self.version is None:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
@@ -93,7 +92,7 @@ class Sampler:
         finished = self._add_tokens(current, self.version)
         for completion in finished:
             self.scheduler.remove(completion)
-        if not self.scheduler.running:  # the pass ahead has only finished rows, and later passes overwrite its keys
+        if not self.scheduler.running:  # the step ahead has only finished rows, and later steps overwrite its keys
             self._ahead = None
         return finished
 
@@ -101,7 +100,7 @@ class Sampler:
         """Lend this rank's experts to the other members' step. Return whether any had work."""
         return self.shares_experts and self._lend_experts(waits=False).most_tokens > 0
 
-    def wait_for_group(self) -> None:
+    def wait_for_peers(self) -> None:
         """Run idle steps until all members have called this. Sequences that are under way stay as they are."""
         while self.shares_experts and not self._lend_experts(waits=True).all_wait:
             pass
@@ -139,37 +138,32 @@ class Sampler:
         return sync
 
     def _add_tokens(self, launched: PendingStep, version: int) -> list[Completion]:
-        """Give the completions what a pass drew for them, and return those that it finished."""
+        """Give the completions what a step drew for them, and return those that it finished."""
         tokens, logprobs = self._executor.collect(launched)
         if not math.isfinite(sum(logprobs)):
             raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
-        firsts = accumulate((1 + len(work.drafts) for work in launched.work), initial=0)
-        extending = [(work, first) for work, first in zip(launched.work, firsts, strict=False) if work.extends]
-        again = {
-            first + offset: (work.completion, work.end - 1 + offset)
-            for work, first in extending
-            if work.completion.request.sampling.truncates
-            for offset in range(1 + len(work.drafts))
-        }
+        extending = []  # each with the row of its first draw
+        again: dict[int, tuple[Completion, int]] = {}  # the rows that top-k or top-p draw anew
+        row = 0
+        for work in launched.work:
+            draws = 1 + len(work.drafts)
+            if work.extends:
+                extending.append((work, row))
+                if work.completion.request.sampling.truncates:
+                    again |= {row + offset: (work.completion, work.end - 1 + offset) for offset in range(draws)}
+            row += draws
         for row, token, logprob in draw_truncated(self.model, launched.outputs.hidden, again):
             tokens[row] = token
             logprobs[row] = logprob
-        for work, first in extending:
-            draws = slice(first, first + 1 + len(work.drafts))
-            self._extend(work, tokens[draws], logprobs[draws], version)
-        return [work.completion for work, _ in extending if work.completion.finished]
-
-    def _extend(self, work: Work, tokens: list[float], logprobs: list[float], version: int) -> None:
-        """Add its draws up to the first that is not the next draft. The later ones followed a wrong guess."""
-        completion = work.completion
-        accepted = 0
-        for token, logprob, draft in zip(tokens, logprobs, (*work.drafts, None), strict=True):
-            completion.add(int(token), logprob, version)
-            if completion.finished or token != draft:
-                break
-            accepted += 1
-        if accepted:
-            self.scheduler.accept(work, accepted)
+        for work, row in extending:
+            work.completion.add(int(tokens[row]), logprobs[row], version)
+            for later, draft in enumerate(work.drafts, row + 1):
+                if work.completion.finished or draft != tokens[later - 1]:  # the later draws followed a wrong guess
+                    break
+                self.scheduler.accept_draft(work.completion)
+                work.completion.add(int(tokens[later]), logprobs[later], version)
         states = self._executor.states
-        if states.routes is not None:  # one that was preempted keeps the routes that it was sampled with
-            completion.routes.extend(states.routes_at(work.pages, range(len(completion.routes), work.end + accepted)))
+        for work, _ in extending if states.routes is not None else ():
+            known = work.completion.routes  # one that was preempted keeps the routes that it was sampled with
+            known.extend(states.routes_at(work.pages, range(len(known), len(work.completion.tokens) - 1)))
+        return [work.completion for work, _ in extending if work.completion.finished]

@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens of which sequences the next pass computes. No tensors here.
+"""Continuous batching: which tokens of which sequences the next step computes. No tensors here.
 
 There is one kind of step. A sequence that is up to date computes its newest token and any drafts. A newcomer computes
 all that the cache lacks, in as many chunks as the budget makes of them.
@@ -38,17 +38,22 @@ class Work(NamedTuple):
 class Step:
     work: list[Work] = field(default_factory=list)
     copies: Copies = field(default_factory=list)
-    tokens: int = 0
+    tokens: int = 0  # that go in
+    draws: int = 0
 
     def add(self, work: Work) -> None:
         self.work.append(work)
         self.tokens += work.queries
+        self.draws += 1 + len(work.drafts)
 
     @property
     def width(self) -> int | None:
         """The tokens of each sequence, if all decode and have as many drafts. Only such a step has a CUDA graph."""
-        widths = {1 + len(each.drafts) for each in self.work}
-        return min(widths) if len(widths) == 1 and self.tokens == min(widths) * len(self.work) else None
+        if not self.work or self.tokens != self.draws:
+            return None
+        width = self.draws // len(self.work)
+        is_even = self.draws == len(self.work) or all(work.queries == width for work in self.work)
+        return width if is_even else None
 
 
 @dataclass
@@ -103,13 +108,14 @@ class Scheduler:
         may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_room
         if self.drafter or may_admit or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
             return None
-        if not all(self.cache.reserve(each.completion, each.end + 1) for each in pending):
+        if not self.cache.reserve({each.completion: each.end + 1 for each in pending}):
             return None
-        return Step([self._advance(each.completion, each.end + 1) for each in pending], tokens=len(pending))
+        work = [self._advance(each.completion, each.end + 1) for each in pending]
+        return Step(work, tokens=len(work), draws=len(work))
 
-    def accept(self, work: Work, drafts: int) -> None:
-        """Keep the state of its first `drafts`. Later passes overwrite that of the others."""
-        self.running[work.completion].computed += drafts
+    def accept_draft(self, completion: Completion) -> None:
+        """Keep the state of its next draft. Later steps overwrite that of the drafts that are not accepted."""
+        self.running[completion].computed += 1
 
     def take_back(self, ahead: list[Work]) -> None:
         """Undo `schedule_ahead`."""
@@ -137,12 +143,14 @@ class Scheduler:
             return ()
         most = min(completion.request.max_tokens - len(completion.logprobs) - 1, MAX_DRAFTS)
         drafts = tuple(self.drafter.propose(completion, most)[:most])
-        return drafts if self.cache.reserve(completion, len(completion.tokens) + len(drafts)) else ()
+        return drafts if self.cache.reserve({completion: len(completion.tokens) + len(drafts)}) else ()
 
     def _make_room(self) -> None:
         """Give each running sequence slots for all its tokens. If those run out, the youngest waits again."""
+        if self.cache.reserve({completion: len(completion.tokens) for completion in self.running}):
+            return
         for completion in list(self.running):
-            while completion in self.running and not self.cache.reserve(completion, len(completion.tokens)):
+            while completion in self.running and not self.cache.reserve({completion: len(completion.tokens)}):
                 self._preempt_youngest()
                 self.preemptions += 1
 
@@ -187,5 +195,7 @@ def _goes_on(work: Work) -> bool:
 
     With top-k or top-p it is not: the sampler draws again afterwards.
     """
-    request = work.completion.request
-    return work.extends and len(work.completion.logprobs) + 1 < request.max_tokens and not request.sampling.truncates
+    completion = work.completion
+    request = completion.request
+    is_caught_up = work.end == len(completion.tokens) and not completion.stopped
+    return is_caught_up and len(completion.logprobs) + 1 < request.max_tokens and not request.sampling.truncates

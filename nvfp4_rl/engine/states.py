@@ -32,5 +32,5 @@ class States:
 
     def routes_at(self, pages: list[int], positions: range) -> np.ndarray:
         assert self.routes is not None
-        places = np.array(positions, dtype=int)
+        places = np.arange(positions.start, positions.stop)
         return self.routes[np.array(pages)[places // PAGE] * PAGE + places % PAGE]

@@ -1,4 +1,4 @@
-"""Top-k and top-p, for evaluations. They draw again after the sampler's pass, outside its CUDA graphs."""
+"""Top-k and top-p, for evaluations. They draw again after the sampler's step, outside its CUDA graphs."""
 
 from collections.abc import Iterator, Mapping
 from itertools import batched

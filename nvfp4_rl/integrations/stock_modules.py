@@ -23,7 +23,7 @@ from nvfp4_rl.backends.operands import ExpertRows, Scaled
 from nvfp4_rl.distributed.dispatch import Feed, InPlace
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.projection import Bf16Projection, QuantizedProjection, TrainableProjection
+from nvfp4_rl.model.projection import ExpertProjection, QuantizedProjection, TrainableProjection
 from nvfp4_rl.precision.schemes import quantization
 
 
@@ -132,7 +132,7 @@ def _projection(blueprint: Blueprint, name: str, pg_collection: Any) -> Trainabl
     choice = blueprint.plan.choices[name]
     if how := quantization(choice.format, blueprint.plan.precision):
         return _SelfRefreshing(blueprint, choice.weight, pg_collection, how)
-    return Bf16Projection(blueprint, choice.weight, pg_collection)
+    return ExpertProjection(blueprint, choice.weight, pg_collection)
 
 
 def _initialize(weight: Tensor, method: Callable[[Tensor], Any], config: Any, *stream_name: str) -> None:

@@ -39,7 +39,7 @@ def blueprint_of(config: Any, precision: Precision, kernels: Kernels) -> Bluepri
         try:
             check_kernels(blueprint.backend, Probes(spec, blueprint.plan, device).of_experts())
         except KernelFault as fault:
-            raise UserError(fault.finding + (" PendingStep kernels='portable'." if fault.is_native else "")) from fault
+            raise UserError(fault.finding + (" Pass kernels='portable'." if fault.is_native else "")) from fault
     return blueprint
 
 

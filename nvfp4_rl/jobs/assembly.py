@@ -27,7 +27,7 @@ from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import trained_parameters
 from nvfp4_rl.precision.plan import PrecisionPlan
-from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer, Players
+from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer, GroupSource
 from nvfp4_rl.rollout.episodes import Assignment
 from nvfp4_rl.rollout.evaluation import Evaluation
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
@@ -75,7 +75,7 @@ class Assembly:
         return model
 
     def policy(
-        self, weights: Path | None, samplers: Samplers, runner: type[MicroBatchRunner] = MicroBatchRunner
+        self, weights: Path | None, samplers: Samplers, micro_batches: type[MicroBatchRunner] = MicroBatchRunner
     ) -> Policy:
         """Return the one that RL trains."""
         recipe = self.recipe
@@ -85,7 +85,7 @@ class Assembly:
                 parameter.requires_grad_(weight.name not in self.plans.frozen)
         trainer = Trainer(
             model,
-            runner(self.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
+            micro_batches(self.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
             recipe.optimizer,
             megatron_settings(recipe.megatron),
             value_lr=recipe.algorithm.value.lr,
@@ -104,7 +104,7 @@ class Assembly:
         return Policy(trainer, self.chat)
 
     def learner(self, policy: Policy, start: Path | None) -> Learner:
-        """`start` has the weights that RL began with, which a KL term compares with."""
+        """Return the learner. With a KL term it has a frozen reference, whose weights are in `start`."""
         recipe = self.recipe
         reference = None
         if recipe.algorithm.kl:  # an adapter's is the policy itself, with the adapter taken off
@@ -123,7 +123,7 @@ class Assembly:
             borrows_weights=recipe.sampler_borrows_weights,
         )
 
-    def runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
+    def episode_runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
         recipe = self.recipe
         data = recipe.data
         settings = recipe.eval
@@ -142,7 +142,7 @@ class Assembly:
         self, sampler: Sampler | None = None, evaluation: Rules | None = None, stop: StopSignal | None = None
     ) -> ColocatedSamplers:
         """Return a sampler on every rank. Without `stop`, no signal is minded."""
-        runner = self.runner(sampler or self.sampler(), evaluation)
+        runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
         return ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
 
@@ -187,10 +187,8 @@ def sharing_a_prompt(recipe: Recipe, samples: int, prompt_tokens: int) -> int:
     return -(-prompt_tokens * samples // recipe.data.max_prompt_tokens)
 
 
-def build_buffer(recipe: Recipe, task: Task, players: Players, state: BufferState | None = None) -> GroupBuffer:
-    return GroupBuffer(
-        players, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state
-    )
+def build_buffer(recipe: Recipe, task: Task, source: GroupSource, state: BufferState | None = None) -> GroupBuffer:
+    return GroupBuffer(source, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state)
 
 
 def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:

@@ -54,10 +54,10 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
                 with samplers.sampler.updating(version=0) as model:
                     load_weights(model, read_nvfp4_export(weights, model))
             else:
-                policy = _model(job, saved, weights)
-                settle_input_profiles(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
-                samplers.update(policy, version=0)
-                del policy  # the sampler has all that it needs
+                model = _model(job, saved, weights)
+                settle_input_profiles(recipe, model, world, samplers, task, saved or Saved.that_holds(weights))
+                samplers.update(model, version=0)
+                del model  # the sampler has all that it needs
             evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
             by_set = evaluation.play(samplers.sample, saved.step if saved else 0)
         check_names_a_figure(recipe.eval.correct, by_set)
@@ -79,10 +79,10 @@ def _model(job: Assembly, saved: Saved | None, weights: Path) -> LanguageModel:
         return freeze(job.model(blueprint, weights))
     if (base := base_folder(recipe, saved)) and not base.is_dir():
         raise recipe.error("output_dir", f"the adapter's base was in {base}, which is gone.")
-    policy = job.model(blueprint, base)
-    checked_base(policy, world, saved)
-    load_adapters(policy, weights, world)
-    return freeze(policy)
+    model = job.model(blueprint, base)
+    checked_base(model, world, saved)
+    load_adapters(model, weights, world)
+    return freeze(model)
 
 
 def _run_on_this_data(recipe: Recipe, weights: Path) -> Saved | None:

@@ -64,7 +64,7 @@ def _be_a_sampler(
 ) -> None:
     with start_world(group, Parallel(expert=group.size), device_type) as world:
         job = Assembly(recipe, spec, world)
-        serve(job.runner(job.sampler()), Bridge(bridge_ranks, world.device))
+        serve(job.episode_runner(job.sampler()), Bridge(bridge_ranks, world.device))
 
 
 def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:

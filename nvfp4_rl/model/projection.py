@@ -1,6 +1,6 @@
 """Every matrix within a layer: attention's, a router's, and this rank's experts' in BF16, quantized or only packed.
 
-All that train share one autograd function, and one way to an adapter.
+All that train share one autograd function, and one path to an adapter.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> "Pr
     choice = blueprint.plan.choices[name]
     how = quantization(choice.format, blueprint.plan.precision)
     if how is None:
-        return Bf16Projection(blueprint, choice.weight, pg_collection)
+        return ExpertProjection(blueprint, choice.weight, pg_collection)
     if blueprint.packed_only:
         return PackedProjection(blueprint.backend, _local_shape(choice.weight, pg_collection), how)
     return QuantizedProjection(blueprint, choice.weight, pg_collection, how)
@@ -79,10 +79,10 @@ class PackedProjection(Projection):
         self.packed.load(formats.from_parts(parts, self.quantization.weights))
 
 
-class TrainableProjection[Way](Projection, ABC):
+class TrainableProjection[Call](Projection, ABC):
     """Holds BF16 weights, which train whole or by an `adapter`. Then `weight` is its frozen base, in host memory.
 
-    A subclass says how to multiply inputs that come its `Way`, and which operands the backward uses.
+    A subclass says how to multiply, and which operands the backward uses. `Call` is a call's other argument.
     """
 
     def __init__(self, blueprint: Blueprint, weight: Weight, shape: tuple[int, ...]) -> None:
@@ -112,34 +112,34 @@ class TrainableProjection[Way](Projection, ABC):
         if self.adapter:
             self._merged = self.adapter.merge(self.weight.data, self._merged)
 
-    def project(self, x: Tensor, way: Way, onto: Tensor | None = None) -> Scaled:
-        return Scaled(*_Project.apply(x, onto, self, way, *trained_parameters(self)))
+    def project(self, x: Tensor, call: Call, onto: Tensor | None = None) -> Scaled:
+        return Scaled(*_Project.apply(x, onto, self, call, *trained_parameters(self)))
 
-    def parameter_gradients(self, grad: Tensor, saved: Sequence[Tensor], way: Way) -> list[Tensor]:
-        x, offsets = self.input_rows(saved, way)
+    def parameter_gradients(self, grad: Tensor, saved: Sequence[Tensor], call: Call, /) -> list[Tensor]:
+        x, offsets = self.input_rows(saved, call)
         if self.adapter:
             return self.adapter.gradients(grad, x, offsets)
         total = gradients.accumulator(self.weight)
-        self.add_weight_gradient(total.view(self.shape), grad, x, way)
+        self.add_weight_gradient(total.view(self.shape), grad, x, call)
         return [gradients.for_autograd(self.weight, total)]
 
     @abstractmethod
-    def multiply(self, x: Tensor, way: Way, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+    def multiply(self, x: Tensor, call: Call, onto: Tensor | None, /) -> tuple[Scaled, list[Tensor]]:
         """Return the product, and what `input_rows` is to get as `saved`. Only a `Linear` adds it `onto` something."""
 
     @abstractmethod
-    def input_gradient(self, grad: Tensor, way: Way) -> Tensor: ...
+    def input_gradient(self, grad: Tensor, call: Call, /) -> Tensor: ...
 
     @abstractmethod
-    def input_rows(self, saved: Sequence[Tensor], way: Way) -> tuple[Tensor, Tensor | None]:
+    def input_rows(self, saved: Sequence[Tensor], call: Call, /) -> tuple[Tensor, Tensor | None]:
         """Return the rows that were multiplied, and where each expert's begin, if there are experts."""
 
     @abstractmethod
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Way) -> None: ...
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, call: Call, /) -> None: ...
 
 
 class Linear(TrainableProjection[torch.dtype]):
-    """One BF16 matrix that all rows meet, so its way is only the product's dtype. `name` is the module's."""
+    """One BF16 matrix that all rows meet, so a call brings only the product's dtype. `name` is the module's."""
 
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         weight = blueprint.plan.choices[f"{name}.weight"].weight
@@ -148,20 +148,20 @@ class Linear(TrainableProjection[torch.dtype]):
     def forward(self, x: Tensor, dtype: torch.dtype | None = None, onto: Tensor | None = None) -> Tensor:
         return self.project(x, dtype or x.dtype, onto).values
 
-    def multiply(self, x: Tensor, way: torch.dtype, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
-        return Scaled(self.backend.matmul(x, self.current(), way, onto)), [x]
+    def multiply(self, x: Tensor, dtype: torch.dtype, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+        return Scaled(self.backend.matmul(x, self.current(), dtype, onto)), [x]
 
-    def input_gradient(self, grad: Tensor, way: torch.dtype) -> Tensor:
+    def input_gradient(self, grad: Tensor, dtype: torch.dtype) -> Tensor:
         return self.backend.input_gradient(grad, self.current())
 
-    def input_rows(self, saved: Sequence[Tensor], way: torch.dtype) -> tuple[Tensor, None]:
+    def input_rows(self, saved: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, None]:
         return saved[0], None
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: torch.dtype) -> None:
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, dtype: torch.dtype) -> None:
         self.backend.add_weight_gradient(total, grad, x)
 
 
-class Bf16Projection(TrainableProjection[Feed]):
+class ExpertProjection(TrainableProjection[Feed]):
     """A matrix for each of this rank's experts, as `[E, N, K]`."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any) -> None:
@@ -178,20 +178,20 @@ class Bf16Projection(TrainableProjection[Feed]):
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return self.project(x, feed)
 
-    def multiply(self, x: Tensor, way: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
-        arrived = way.send(x)
+    def multiply(self, x: Tensor, feed: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+        arrived = feed.send(x)
         weights = self.current().view(self.shape)
-        product = self.backend.grouped_matmul(way.sort(arrived), weights, way.layout.offsets, way.layout.usual_rows)
+        product = self.backend.grouped_matmul(feed.sort(arrived), weights, feed.layout.offsets, feed.layout.usual_rows)
         return Scaled(product), [arrived]
 
-    def input_gradient(self, grad: Tensor, way: Feed) -> Tensor:
-        return way.return_gradient(self._row_gradients(grad, way.layout.offsets))
+    def input_gradient(self, grad: Tensor, feed: Feed) -> Tensor:
+        return feed.return_gradient(self._row_gradients(grad, feed.layout.offsets))
 
-    def input_rows(self, saved: Sequence[Tensor], way: Feed) -> tuple[Tensor, Tensor]:
-        return way.sort(saved[0]), way.layout.offsets
+    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> tuple[Tensor, Tensor]:
+        return feed.sort(saved[0]), feed.layout.offsets
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Feed) -> None:
-        self.backend.add_grouped_weight_gradient(total, grad, x, way.layout.offsets)
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, feed: Feed) -> None:
+        self.backend.add_grouped_weight_gradient(total, grad, x, feed.layout.offsets)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         if not self._is_routed:
@@ -202,7 +202,7 @@ class Bf16Projection(TrainableProjection[Feed]):
         return self.backend.grouped_input_gradient(grad, self.current().data.view(self.shape), offsets)
 
 
-class QuantizedProjection(Bf16Projection):
+class QuantizedProjection(ExpertProjection):
     """The same with quantized operands. Gradients pass straight through the quantizers."""
 
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
@@ -226,37 +226,37 @@ class QuantizedProjection(Bf16Projection):
         self.quantized = self.quantize_as(self.quantization.weights)
         self.packed.load(self.quantized)
 
-    def multiply(self, x: Tensor, way: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
+    def multiply(self, x: Tensor, feed: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
         if self.is_bypassed:
-            return super().multiply(x, way, onto)
+            return super().multiply(x, feed, onto)
         how = self.quantization
         sent: Tensor | Quantized
         if how.activations is None:
-            sent = way.send(x)
+            sent = feed.send(x)
             saved = [sent]
         else:  # the packed bytes travel, and the backward reads them
             own = self.backend.quantize(x, how.activations, runs=None if how.per_token else 1)
-            sent = way.send_quantized(own, how.activations)
+            sent = feed.send_quantized(own, how.activations)
             saved = formats.to_parts(sent) if how.backward == "dequantized" else [x]
-        return quantized_product(self.backend, sent, way.source, way.layout, self.packed, how, x.dtype), saved
+        return quantized_product(self.backend, sent, feed.source, feed.layout, self.packed, how, x.dtype), saved
 
-    def input_rows(self, saved: Sequence[Tensor], way: Feed) -> tuple[Tensor, Tensor]:
-        """Every rank of the expert group must call this: an input that was saved unsent is sent now."""
+    def input_rows(self, saved: Sequence[Tensor], feed: Feed) -> tuple[Tensor, Tensor]:
+        """Return the rows in BF16. An input that was saved unsent is sent now, so every expert rank must call this."""
         how = self.quantization
         if how.activations is None:
-            return super().input_rows(saved, way)
+            return super().input_rows(saved, feed)
         if how.backward != "dequantized":
-            return super().input_rows([way.send(saved[0])], way)
+            return super().input_rows([feed.send(saved[0])], feed)
         q = formats.from_parts(saved, how.activations)
-        return self.backend.dequantize(q, way.source, self.weight.dtype), way.layout.offsets
+        return self.backend.dequantize(q, feed.source, self.weight.dtype), feed.layout.offsets
 
-    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, way: Feed) -> None:
+    def add_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, feed: Feed) -> None:
         mode = self.quantization.backward
         if isinstance(mode, QuantizedBackward):
-            for expert, rows in occupied(way.layout.offsets):
+            for expert, rows in occupied(feed.layout.offsets):
                 total[expert] += mode.weight_gradient(grad[rows], x[rows])
         else:
-            super().add_weight_gradient(total, grad, x, way)
+            super().add_weight_gradient(total, grad, x, feed)
 
     def _row_gradients(self, grad: Tensor, offsets: Tensor) -> Tensor:
         mode = self.quantization.backward
@@ -275,12 +275,12 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, onto: Tensor | None, projection: TrainableProjection, way: Any, *parameters: Tensor
+        ctx: Any, x: Tensor, onto: Tensor | None, projection: TrainableProjection, call: Any, *parameters: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        (values, row_scale), saved = projection.multiply(x, way, onto)
+        (values, row_scale), saved = projection.multiply(x, call, onto)
         ctx.save_for_backward(*saved)
         ctx.projection = projection
-        ctx.way = way
+        ctx.call = call
         ctx.dtype = x.dtype
         if row_scale is not None:
             ctx.mark_non_differentiable(row_scale)
@@ -292,10 +292,10 @@ class _Project(torch.autograd.Function):
         saved = ctx.saved_tensors  # first, since this may recompute the layer with its collectives
         for_x, for_onto, _, _, *for_parameters = ctx.needs_input_grad
         rounded = grad.to(ctx.dtype)
-        grad_x = projection.input_gradient(rounded, ctx.way) if for_x else None
+        grad_x = projection.input_gradient(rounded, ctx.call) if for_x else None
         grad_parameters = [None] * len(for_parameters)
         if any(for_parameters):
-            grad_parameters = projection.parameter_gradients(rounded, saved, ctx.way)
+            grad_parameters = projection.parameter_gradients(rounded, saved, ctx.call)
         return grad_x, grad if for_onto else None, None, None, *grad_parameters
 
 

@@ -1,8 +1,9 @@
 """Where the keys of stock Megatron's checkpoints differ from our attribute names."""
 
 from collections.abc import Container
+from typing import assert_never
 
-from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention, MixerSpec
 from nvfp4_rl.families.spec import DenseMLP, LayerSpec
 
 _RENAMED = {
@@ -18,12 +19,20 @@ _OF_LATENTS = {
     "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
     "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
 }
-_OF_MIXERS = {GroupedAttention: _BEFORE_QKV, LatentAttention: _OF_LATENTS}
 
 
 def stock_names(layer: LayerSpec) -> dict[str, str]:
     """Those of Transformer Engine's spec, by ours, within one layer."""
-    return _RENAMED | _OF_MIXERS[type(layer.mixer)] | (_BEFORE_A_DENSE_MLP if isinstance(layer.ffn, DenseMLP) else {})
+    return _RENAMED | _of_mixer(layer.mixer) | (_BEFORE_A_DENSE_MLP if isinstance(layer.ffn, DenseMLP) else {})
+
+
+def _of_mixer(mixer: MixerSpec) -> dict[str, str]:
+    match mixer:
+        case GroupedAttention():
+            return _BEFORE_QKV
+        case LatentAttention():
+            return _OF_LATENTS
+    assert_never(mixer)
 
 
 def stored_key(key: str, stored: Container[str]) -> str:

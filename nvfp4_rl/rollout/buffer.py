@@ -14,7 +14,7 @@ from nvfp4_rl.rollout.failures import Failures
 logger = logging.getLogger(__name__)
 
 
-class Players(Protocol):
+class GroupSource(Protocol):
     """What the buffer needs of a policy, or of its samplers."""
 
     def start(self, assignments: Sequence[Assignment]) -> None: ...
@@ -32,7 +32,7 @@ class GroupBuffer:
 
     def __init__(
         self,
-        players: Players,
+        source: GroupSource,
         task: Task,
         rollout: Rollout,
         algorithm: Algorithm,
@@ -40,7 +40,7 @@ class GroupBuffer:
         max_failed_share: float,
         state: BufferState | None = None,
     ) -> None:
-        self._players = players
+        self._source = source
         self._task = task
         self._rollout = rollout
         self._algorithm = algorithm
@@ -115,7 +115,7 @@ class GroupBuffer:
                     self._accept([group])
         if assignments and dropped and not self._rollout.max_staleness:
             assignments += self._spare_assignments(len(assignments), max(kept, 1) / (kept + dropped), version)
-        self._players.start(assignments)
+        self._source.start(assignments)
 
     def _spare_assignments(self, needed: int, kept_share: float, version: int) -> list[Assignment]:
         """Return the next problems, to play along with refills in case those drop too. A round waits for its longest.
@@ -138,7 +138,7 @@ class GroupBuffer:
         )
 
     def _receive(self) -> None:
-        groups = sorted(self._players.wait(), key=lambda group: group.assignment.number)
+        groups = sorted(self._source.wait(), key=lambda group: group.assignment.number)
         self._prefilled += sum(group.prefilled for group in groups)
         self._accept([group for group in groups if group.assignment.number not in self._spares])
         self._spares |= {group.assignment.number: group for group in groups if group.assignment.number in self._spares}

@@ -20,7 +20,7 @@ from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.runner import EpisodeRunner
-from nvfp4_rl.rollout.samplers import PLAY_FAILURES, Announcer, LoadBalancer, Samplers, strands_its_group
+from nvfp4_rl.rollout.samplers import PLAY_FAILURES, Announcer, LoadBalancer, Samplers, strands_its_peers
 from nvfp4_rl.rollout.weight_updates import empty_parts, gather_on_first_rank, load_weights
 
 _POLL_SECONDS = 0.002
@@ -119,7 +119,7 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
             if kind == "play":
                 assignments.append(content)
                 continue
-            sampler.wait_for_group()  # whose members all get this message, and act on it after the same pass
+            sampler.wait_for_peers()  # whose members all get this message, and act on it after the same pass
             if kind == "stop":
                 return
             _receive_weights(runner, bridge, *content)
@@ -134,7 +134,7 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
                 bridge.send(0, group)
         except PLAY_FAILURES as error:
             bridge.send(0, error)
-            if strands_its_group(sampler, error):
+            if strands_its_peers(sampler, error):
                 raise
             failed = True
 

@@ -19,7 +19,7 @@ from nvfp4_rl.rollout.weight_updates import update_sampler
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
 
 
-def strands_its_group(sampler: Sampler, failure: Exception) -> bool:
+def strands_its_peers(sampler: Sampler, failure: Exception) -> bool:
     """Whether the other members of its expert-parallel group are left waiting: memory runs out within a pass."""
     return sampler.shares_experts and isinstance(failure, torch.OutOfMemoryError)
 
@@ -176,10 +176,10 @@ class ColocatedSamplers(Samplers):
             while self._runner.busy and not self._stop.received:
                 groups += self._runner.step()
         except PLAY_FAILURES as error:
-            if strands_its_group(self.sampler, error):
+            if strands_its_peers(self.sampler, error):
                 raise
             failure = error
-        self.sampler.wait_for_group()
+        self.sampler.wait_for_peers()
         self._stop.check(self._world, failure)
         return self._balancer.joined(self._announcer.announce(groups))
 

@@ -77,23 +77,23 @@ class MicroBatchRunner:
 
     def _run(
         self,
-        runner: Any,
+        wrapped: Any,
         samples: Samples,
         finish: Callable[[Scores, MicroBatch], tuple[Tensor, Any]],
         forward_only: bool,
         scorer: Scorer | None = None,
     ) -> list[Any]:
-        model: LanguageModel = getattr(runner, "module", runner)
+        model: LanguageModel = getattr(wrapped, "module", wrapped)
         ranks = self.world.pg_collection.dp
         lengths = [header.length - 1 for header in samples.headers]
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
         fetched = self._fetched(samples, bins)
         scores_of = scorer or partial(self._scores, model)
 
-        def forward_step(members: Iterator[list[int]], runner: Any) -> tuple[Tensor, Callable[..., Any]]:
+        def forward_step(members: Iterator[list[int]], wrapped: Any) -> tuple[Tensor, Callable[..., Any]]:
             micro = micro_batch(fetched, next(members), self.world.device)
             share = sum(lengths[number] for number in micro.members) / sum(lengths)
-            hidden = runner(replace(micro.batch, balance_weight=self.balance_loss * share))
+            hidden = wrapped(replace(micro.batch, balance_weight=self.balance_loss * share))
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 loss, result = finish(scores_of(hidden[:, 0].index_select(0, micro.rows), micro), micro)
@@ -104,7 +104,7 @@ class MicroBatchRunner:
         return get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=iter(bins),
-            model=runner,
+            model=wrapped,
             num_microbatches=len(bins),
             seq_length=self.micro_batch_tokens,
             micro_batch_size=1,

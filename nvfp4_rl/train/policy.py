@@ -1,4 +1,4 @@
-"""The object that a training loop drives. It hides the ranks, and the turns that trainer and samplers take."""
+"""The object that a training loop drives. It lets the trainer and the samplers take turns."""
 
 import json
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Policy:
     """Every training rank makes the same calls. Sampling always uses the newest weights.
 
     Attributes:
-        version: how often the samplers have been given weights that were trained in between, since RL began.
+        version: how many times the samplers have received newly trained weights. In RL, the steps that are done.
     """
 
     def __init__(
@@ -94,6 +94,7 @@ class Policy:
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Go on from a checkpoint. The model must have been built with its weights, unless they are an adapter's."""
+        self.pause_sampling()
         if self.model.blueprint.adapters:
             load_adapters(self.model, saved.weights, self.world)
         verify(saved, saved.files(saved.folder / "training"), self.world)

@@ -74,7 +74,7 @@ class Trainer:
 
         Ranks sum their gradients once for each update. Knowing which call `is_last` lets that overlap its backward.
         """
-        assert not self._is_reduced, "the last call was the last of its update"
+        assert not self._is_reduced, "a call with is_last=True must be followed by optim_step"
         if self._loss is None:
             self.restore_gradients()
             self.ddp.zero_grad_buffer()

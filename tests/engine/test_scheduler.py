@@ -68,7 +68,7 @@ class Simulation:
                 completion.add(STOP if stops else completion.index % 2, 0.0, self.version)
                 if completion.finished or completion.tokens[-1] != draft:
                     break
-                self.scheduler.accept(work, 1)
+                self.scheduler.accept_draft(completion)
             if completion.finished:
                 self.scheduler.remove(completion)
                 self.finished.append(completion)
@@ -157,6 +157,18 @@ def test_it_runs_ahead_while_a_request_waits_for_pages():
     for _ in range(5):
         simulation.step()
     assert (len(first.response), len(second.response)) == (5, 1)
+
+
+def test_a_step_ahead_that_lacks_a_page_takes_none():
+    simulation = Simulation(pages=3, max_batch=4, budget=8192, runs_ahead=True)
+    for token in (1, 2):
+        simulation.scheduler.add(Request([token] * PAGE, [0], 5))
+    simulation.step()
+    assert (len(simulation.scheduler.running), simulation.ahead, simulation.scheduler.cache.pages.unused) == (
+        2,
+        None,
+        1,
+    )
 
 
 def test_a_request_for_no_tokens_is_refused():
