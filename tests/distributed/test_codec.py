@@ -18,7 +18,7 @@ from nvfp4_rl.data import text_tables
 from nvfp4_rl.distributed.codec import decode, encode
 from nvfp4_rl.envs.problem import Message, Problem
 from nvfp4_rl.errors import SettingError, UserError
-from nvfp4_rl.rollout.episodes import Assignment, Group, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Payload, Segment, SegmentSize, Trajectory
 from nvfp4_rl.train.guards import Verdict
 
 KEYS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -76,7 +76,9 @@ def test_our_own_classes_need_no_list():
     number = text_tables._WrittenFloat(3.1)
     number.text = "3.10"
     problem = Problem([Message("user", "Hi")], row={"number": number, "text": Unquoted("no")})
-    group = Group(Assignment(1, problem, 2, 1.0, 0, piece=range(1)), [Trajectory("a", [1], reward=1.0).held_by(1)])
+    header = Trajectory("a", 0, [SegmentSize(2, 1)], Counter([3]), reward=1.0, owner=1)
+    payloads = {header.key: Payload([Segment([5, 6], [1], [-0.5], [3])])}
+    group = Group(Assignment(1, problem, 2, 1.0, 0, shard=range(1)), [header], payloads=payloads)
     arrived = sent(group)
     assert arrived == group
     row = arrived.assignment.problem.row

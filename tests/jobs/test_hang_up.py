@@ -11,6 +11,7 @@ from tests.processes import TINY, records, wait_until
 
 
 def on_terminal(name):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.setsid()
     terminal = os.open(name, os.O_RDWR)
     fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)

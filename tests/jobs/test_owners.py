@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from nvfp4_rl.rollout.episodes import Trajectory
+from nvfp4_rl.rollout.episodes import Payload
 from nvfp4_rl.train.samples import Sample
 from tests import forked
 from tests.processes import records
@@ -21,7 +21,7 @@ OVERLAP = ["rollout.max_staleness=1", "rollout.sampler_ranks=1"]
 
 
 class _Search(pickle.Pickler):
-    """Finds the bulk in a message, however deep it lies."""
+    """Finds samples and payloads in a message, however deep it lies."""
 
     def __init__(self):
         super().__init__(io.BytesIO())
@@ -30,15 +30,15 @@ class _Search(pickle.Pickler):
     def reducer_override(self, item):
         if isinstance(item, Sample) and len(item.loss_positions):
             self.found.append(item.tokens.tolist())
-        if isinstance(item, Trajectory) and any((item.tokens, item.logprobs, item.routes, item.replies)):
-            self.found.append(item.tokens)
+        if isinstance(item, Payload):
+            self.found += [segment.tokens for segment in item.segments]
         return NotImplemented
 
 
 def record_traffic(folder):
     """Note the sequences that arrive from other trainer ranks, and those that this one runs, with the pass's number."""
     from nvfp4_rl.distributed import world
-    from nvfp4_rl.train import passes
+    from nvfp4_rl.train import micro_batches
 
     done = []
 
@@ -60,8 +60,12 @@ def record_traffic(folder):
         done.append(1)
         return result
 
-    originals = {"decode": world.decode, "micro_batch": passes.micro_batch, "run": passes.MicroBatchRunner._run}
-    passes.micro_batch, passes.MicroBatchRunner._run = micro_batch, run
+    originals = {
+        "decode": world.decode,
+        "micro_batch": micro_batches.micro_batch,
+        "run": micro_batches.MicroBatchRunner._run,
+    }
+    micro_batches.micro_batch, micro_batches.MicroBatchRunner._run = micro_batch, run
     world.decode = lambda content: arrived(originals["decode"](content))
 
 
