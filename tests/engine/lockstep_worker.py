@@ -33,6 +33,11 @@ def sampled(sampler, rank):
     return [(each.tokens, each.logprobs, [route.tolist() for route in each.routes]) for each in completions]
 
 
+class Repeating:
+    def propose(self, completion, most):
+        return completion.tokens[-1:] * 2
+
+
 def experts_held(sampler):
     projections = [module for weight, module in sampler.model.named_weights() if weight.is_routed]
     return sum((each.packed if isinstance(each, PackedProjection) else each).shape[0] for each in projections)
@@ -46,7 +51,10 @@ if __name__ == "__main__":
             alone = sampler_of()
             with closing(sampler_of(ep_size=ep_size)) as together:
                 assert experts_held(together) * ep_size == experts_held(alone)
-                assert sampled(together, world.rank) == sampled(alone, world.rank)
+                expected = sampled(alone, world.rank)
+                assert sampled(together, world.rank) == expected
+                together.scheduler.drafter = Repeating()
+                assert sampled(together, world.rank) == expected
                 assert bool(together._executor._graphs) == (device == "cuda")
         group = world.sampler_groups(ep_size).ep._get_backend(world.device)
         assert group.options._timeout == timedelta(minutes=7)
