@@ -13,9 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nvfp4_rl.backends.gpu import attention_backward
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gradients import accumulator, for_autograd
-from nvfp4_rl.backends.operands import Attended, Sequences
+from nvfp4_rl.backends.operands import Attended
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.distributed import transport
 from nvfp4_rl.distributed.world import Rendezvous
@@ -112,14 +113,15 @@ def test_flash_attentions_backward_takes_what_we_give_it():
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
-def test_cudnns_backward_takes_what_we_give_it():
+def test_cudnns_backward_takes_what_we_give_it(monkeypatch):
+    monkeypatch.delattr(attention_backward, "_flash_backward")
     q = torch.empty(5000, 4, 32, dtype=torch.bfloat16, device="meta")
     k = q.new_empty(5000, 2, 32)
     heads_first = [x.transpose(0, 1)[None] for x in (q, k, k)]
     _, theirs, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True)
     assert (theirs.shape, theirs.dtype) == ((1, 4, 5000, 1), torch.float32)
     log_sum = theirs[0, :, :, 0]
-    sequences = Sequences(q, q, [4096, 904])  # with no `keys`, which FlashAttention's would need
+    sequences = sequences_of([4096, 904], [4096, 904], q.device)
     grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), sequences, 1)
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 

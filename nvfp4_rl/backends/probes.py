@@ -255,8 +255,8 @@ class Probes:
 
     def _sequence(self, queries: int, keys: int, pages: Tensor | None = None) -> Sequences:
         as_int32 = partial(torch.tensor, dtype=torch.int32, device=self._device)
-        key_starts = as_int32([0, keys]) if pages is None else None
-        return Sequences(as_int32([0, queries]), as_int32([keys]), [queries], pages, key_starts, [keys])
+        sequence = partial(Sequences, as_int32([0, queries]), as_int32([keys]), [queries])
+        return sequence(key_starts=as_int32([0, keys]), keys=[keys]) if pages is None else sequence(pages=pages)
 
     def _passes(self, tokens: int) -> list[tuple[slice, Sequences]]:
         """The whole batch is the trainer's. A smaller one is a sampler's prefill, and then one step of decoding."""
