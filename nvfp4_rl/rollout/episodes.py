@@ -81,6 +81,7 @@ class Trajectory:
     sample: int = 0  # the episode's number in its group
     segments: list[SegmentSize] = field(default_factory=list)
     versions: Counter[int] = field(default_factory=Counter)  # how many tokens each version of the weights chose
+    logprob: float = 0.0  # summed over those tokens
     longest_reply: int = 0
     truncated: bool = False
     prefilled: int = 0
@@ -120,6 +121,7 @@ class Recording:
         segments[-1].add(completion)
         header.segments = [SegmentSize(len(each.tokens), len(each.loss_positions)) for each in segments]
         header.versions.update(completion.versions)
+        header.logprob += math.fsum(completion.logprobs)
         header.prefilled += completion.prefilled
         header.longest_reply = max(header.longest_reply, len(completion.logprobs))
         header.truncated |= not completion.stopped

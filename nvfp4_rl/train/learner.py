@@ -35,6 +35,19 @@ class Experience:
     samples: Samples
     prompts: Tensor  # for each sample, the number of its group
     trajectories: Tensor  # for each sample, the place of its trajectory among the step's
+    fresh_tokens: Tensor  # for each sample, how many of its trajectory's tokens the trainer's weights chose
+    has_gradient: Tensor  # for each sample, False if it is known to add none
+
+    def to_run(self, chosen: Tensor) -> Tensor:
+        """Return which of the `chosen` samples an update runs: those with a gradient.
+
+        If those have no fresh token, or there are none, one more trajectory runs, so that the gap is still checked.
+        """
+        needed = chosen & self.has_gradient
+        if self.fresh_tokens[needed].any() or (needed.any() and not self.fresh_tokens[chosen].any()):
+            return needed
+        freshest = self.fresh_tokens.where(chosen, -1).argmax()
+        return needed | (self.trajectories == self.trajectories[freshest])
 
 
 @dataclass(frozen=True)
@@ -53,17 +66,22 @@ class Learner:
         algorithm = self.algorithm
         peers = [(group, seat) for group in groups for seat in group.by_seat()]
         played = [(group, trajectory) for group, seat in peers for trajectory in seat]
-        segments = torch.tensor([len(trajectory.segments) for _, trajectory in played])
-        prompts = torch.tensor([group.assignment.number for group, _ in played]).repeat_interleave(segments)
-        experience = Experience(Samples.of_segments(played), prompts, torch.repeat_interleave(segments))
-        self._add_scores(experience.samples, version, all(set(each.versions) == {version} for _, each in played))
+        trajectories = torch.repeat_interleave(torch.tensor([len(each.segments) for _, each in played]))
+        prompts = torch.tensor([group.assignment.number for group, _ in played])[trajectories]
+        fresh_tokens = torch.tensor([each.versions[version] for _, each in played])[trajectories]
+        samples = Samples.of_segments(played)
+        has_gradient = torch.ones(len(samples), dtype=torch.bool)
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
+        if algorithm.name == "grpo":
+            by_seat = [advantages.group_advantages(each, algorithm.baseline, algorithm.normalize) for each in rewards]
+            samples.set_column("advantage", by_sample := torch.cat(by_seat)[trajectories])
+            if not (algorithm.kl or algorithm.entropy):
+                has_gradient = by_sample != 0
+        experience = Experience(samples, prompts, trajectories, fresh_tokens, has_gradient)
+        self._add_scores(experience, version, all(set(each.versions) == {version} for _, each in played))
         if algorithm.name == "ppo":
             self._add_gae(experience, torch.cat(rewards))
-        else:
-            each = [advantages.group_advantages(r, algorithm.baseline, algorithm.normalize) for r in rewards]
-            experience.samples.set_column("advantage", torch.cat(each)[experience.trajectories])
         return experience
 
     def update(self, experience: Experience, step: int) -> dict[str, Any]:
@@ -74,7 +92,7 @@ class Learner:
         policy.trainer.seed_rounding(self.seed, step)
         objective = partial(loss, self.algorithm)
         updates = [
-            policy.forward_backward(batch, objective, is_last=True) | policy.optim_step(scale)
+            _with_outside_share(policy.forward_backward(batch, objective, is_last=True)) | policy.optim_step(scale)
             for batch in self._mini_batches(experience, step)
         ]
         audited = self._audit(experience.samples) if self.rollout.audit else None
@@ -83,6 +101,7 @@ class Learner:
         return {
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
             "lr": scale * settings.lr,
+            "trained_tokens": int(experience.samples.loss_tokens[experience.has_gradient].sum()),
             "logprob_gap_mean": gap["gap_sum"] / gap["gap_tokens"] if gap["gap_tokens"] else None,
             "logprob_gap_max": gap["gap_max"] if gap["gap_tokens"] else None,
             "logprob_gap_tokens": int(gap["gap_tokens"]),
@@ -90,16 +109,19 @@ class Learner:
             "spike": next((update["spike"] for update in updates if update["spike"]), None),
         }
 
-    def _add_scores(self, samples: Samples, version: int, all_are_fresh: bool) -> None:
+    def _add_scores(self, experience: Experience, version: int, all_are_fresh: bool) -> None:
         """Add the columns that compare the sampler, the trainer before its updates, and the reference."""
+        samples = experience.samples
         several_updates = self.algorithm.mini_batches * self.algorithm.epochs > 1
         sampler_knows_old = self.rollout.exact and all_are_fresh
         for sample in samples.own.values():
             sample.columns["fresh"] = sample.columns.pop("version") == version
-            if several_updates and sampler_knows_old:
+            if several_updates:
                 sample.columns["old"] = sample.columns["sampler_logprobs"]
         if self.algorithm.name == "ppo" or self.rollout.audit or (several_updates and not sampler_knows_old):
-            _keep_scores(samples, self.policy.score(samples), {"logprobs": "old", "values": "value"})
+            scored = samples if self.rollout.audit else _where(samples, experience.has_gradient)
+            if len(scored):
+                _keep_scores(scored, self.policy.score(scored), {"logprobs": "old", "values": "value"})
         if self.reference is not None:
             with self.reference.without_adapters():  # it may be the policy itself
                 _keep_scores(samples, self.policy.score(samples.bare(), self.reference), {"logprobs": "reference"})
@@ -139,18 +161,18 @@ class Learner:
         return torch.tensor([peer.reward for peer in peers], dtype=torch.float64) - penalties
 
     def _mini_batches(self, experience: Experience, step: int) -> Iterator[Samples]:
-        """Yield the samples of each update, with their weights. A prompt's samples stay together."""
+        """Yield the samples that each update runs. Their weights also count those that are left out."""
         algorithm = self.algorithm
         rng = Random(f"mini-batches {self.seed} {step}")
-        prompts = experience.prompts.unique().tolist()
+        prompts = experience.prompts.unique().tolist()  # a prompt's samples stay together
         for _ in range(algorithm.epochs):
             rng.shuffle(prompts)
             for part in range(algorithm.mini_batches):
                 chosen = torch.isin(experience.prompts, torch.tensor(prompts[part :: algorithm.mini_batches]))
-                batch = experience.samples.select(chosen.nonzero()[:, 0].tolist())
+                batch = _where(experience.samples, chosen)
                 units = experience.prompts[chosen], experience.trajectories[chosen]
                 batch.set_column("weight", losses.token_weights(batch.loss_tokens, *units, algorithm.average))
-                yield batch
+                yield _where(experience.samples, experience.to_run(chosen))
 
 
 def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
@@ -165,7 +187,7 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
     per_token, clipped = losses.policy_loss(
         log_ratio, columns["advantage"], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
     )
-    logged = {"entropy": scores["entropy"], "clipped_share": clipped}
+    logged = {"clipped_share": clipped}
 
     if importance.mode != "none":
         sequence = micro.sequence if importance.level == "sequence" else None
@@ -185,9 +207,20 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
         per_token = per_token + algorithm.value.weight * logged["value_loss"]
 
     metrics = {name: (values * columns["weight"]).sum() for name, values in logged.items()}
-    return (per_token * columns["weight"]).sum(), metrics | _gap(
-        logprobs, columns["sampler_logprobs"], columns["fresh"]
-    )
+    metrics |= _gap(logprobs, columns["sampler_logprobs"], columns["fresh"]) | {"weight": columns["weight"].sum()}
+    return (per_token * columns["weight"]).sum(), metrics
+
+
+def _with_outside_share(sums: dict[str, float]) -> dict[str, float]:
+    """Make it a share of the tokens that ran. The other figures are 0 for those left out, and so are means over all."""
+    weight = sums.pop("weight", 1.0)
+    if "importance_outside_share" in sums:
+        sums["importance_outside_share"] /= weight
+    return sums
+
+
+def _where(samples: Samples, mask: Tensor) -> Samples:
+    return samples.select(mask.nonzero()[:, 0].tolist())
 
 
 def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:

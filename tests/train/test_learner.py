@@ -1,5 +1,8 @@
 """From episodes to updates, on a real model and sampler."""
 
+import math
+from collections import Counter
+
 import pytest
 import torch
 
@@ -10,10 +13,11 @@ from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
-from nvfp4_rl.rollout.summaries import eval_metrics, pass_at
+from nvfp4_rl.rollout.summaries import eval_metrics, pass_at, rollout_metrics
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.policy import Policy
+from nvfp4_rl.train.samples import Samples
 from nvfp4_rl.train.trainer import Trainer
 from tests.data.files import PLAIN
 from tests.helpers import assert_near
@@ -137,6 +141,86 @@ def test_the_old_policy_pass_runs_only_when_the_sampler_cannot_stand_in(world, s
     assert len(calls) == passes
     assert metrics["logprob_gap_tokens"] in gap_tokens
     assert metrics["logprob_gap_max"] == (None if version else 0)
+
+
+def with_uniform_rewards(groups):
+    for trajectory in (each for group in groups for each in group.trajectories):
+        trajectory.reward = 1.0
+
+
+def tokens_run_by(model):
+    tokens = []
+    model.register_forward_pre_hook(lambda _, arguments: tokens.append(len(arguments[0].tokens)))
+    return tokens
+
+
+@pytest.mark.parametrize("average", ["token", "prompt", "sequence"])
+@pytest.mark.parametrize("more", ["", "algorithm.epochs=2 rollout.exact=false optimizer.lr=0"])
+def test_leaving_out_a_uniform_group_changes_no_gradient(world, average, more):
+    results = []
+    for leaves_out in (True, False):
+        learner, groups, model = set_up(world, f"algorithm.average={average}", *more.split())
+        with_uniform_rewards(groups[:1])
+        tokens = tokens_run_by(model)
+        experience = learner.prepare(groups, version=0)
+        experience.has_gradient.logical_or_(torch.tensor(not leaves_out))
+        metrics = learner.update(experience, step=1)
+        results.append((metrics, tokens, torch.cat([each.main_grad.flatten() for each in model.parameters()])))
+    (metrics, tokens, gradient), (of_all, all_tokens, expected) = results
+    assert (set(tokens), all_tokens[-1], metrics["trained_tokens"]) == ({6}, 10, 6)
+    assert metrics["loss"] == pytest.approx(of_all["loss"], abs=1e-6)
+    assert expected.any()
+    assert_near(gradient, expected, 2e-3)
+
+
+@pytest.mark.parametrize("term", ["algorithm.kl=0.1", "algorithm.entropy=0.1", "algorithm.name=ppo"])
+def test_with_another_term_in_the_loss_every_sample_is_trained_on(world, term):
+    learner, groups, _ = set_up(world, term)
+    with_uniform_rewards(groups)
+    metrics = learner.update(learner.prepare(groups, version=0), step=1)
+    assert metrics["trained_tokens"] == metrics["logprob_gap_tokens"] == 8
+    assert metrics["grad_norm"] > 0
+
+
+def test_a_step_without_a_gradient_still_checks_the_gap_and_runs_adam(world):
+    learner, groups, model = set_up(world, "optimizer.lr=1e-2")
+    learner.update(learner.prepare(groups, version=0), step=1)
+    before = model.output_layer.weight.clone()
+    with_uniform_rewards(groups)
+    metrics = learner.update(learner.prepare(groups, version=0), step=2)
+    assert (metrics["trained_tokens"], metrics["grad_norm"], metrics["logprob_gap_tokens"]) == (0, 0, 3)
+    assert metrics["logprob_gap_max"] > 0  # the groups claim these weights, and are from the earlier ones
+    assert not torch.equal(model.output_layer.weight, before)  # by momentum
+
+
+def test_the_gap_is_checked_where_only_a_uniform_group_is_fresh(world):
+    learner, groups, _ = set_up(world)
+    with_uniform_rewards(groups[:1])
+    for trajectory in groups[1].trajectories:
+        trajectory.versions = Counter({-1: 3})
+        groups[1].payloads[trajectory.key].segments[0].versions = [-1] * 3
+    metrics = learner.update(learner.prepare(groups, version=0), step=1)
+    assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (0, 1)
+
+
+def test_the_share_outside_the_importance_bounds_is_of_the_tokens_that_ran(world):
+    learner, groups, _ = set_up(world)
+    with_uniform_rewards(groups[:1])
+    groups[1].payloads[0, "policy"].segments[0].logprobs[0] += 5
+    metrics = learner.update(learner.prepare(groups, version=0), step=1)
+    assert metrics["importance_outside_share"] == pytest.approx(1 / 6)
+
+
+def test_the_logged_entropy_estimates_that_of_the_policy_over_every_sample(world):
+    model = random_model(world)
+    model.output_layer.weight.data *= 8  # so that its entropy is far from the uniform one
+    [completions] = sampler_for(world, model, max_batch=64).generate([Request([1], list(range(64)), 12)])
+    group = played(0, [[each] for each in completions])
+    samples = Samples.of_segments((group, each) for each in group.trajectories)
+    scores = MicroBatchRunner(world, 1000).score(model, samples).values()
+    exact = torch.cat([each["entropy"] for each in scores]).mean().item()
+    assert exact < math.log(67) - 0.5
+    assert rollout_metrics([group], version=0)["entropy"] == pytest.approx(exact, abs=0.15)
 
 
 def test_the_value_head_learns_the_return(world):
