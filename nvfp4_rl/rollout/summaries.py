@@ -23,7 +23,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
         **_means((f"set_reward/{g.assignment.origin.name}", t.reward) for g in named for t in g.trajectories),
         "uniform_share": fmean(group.uniform for group in groups),
         "tokens": versions.total(),
-        # An estimate from the sampled tokens, since the trainer runs only some of them.
+        # An estimate. The learner's exact figure replaces it, if the trainer has run every sample.
         "entropy": -sum(trajectory.logprob for trajectory in trajectories) / versions.total(),
         "response_length": versions.total() / len(trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),

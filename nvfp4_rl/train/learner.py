@@ -98,6 +98,8 @@ class Learner:
         audited = self._audit(experience.samples) if self.rollout.audit else None
         gap = audited or updates[0]
         averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
+        if not experience.has_gradient.all():  # groups with equal rewards, which are left out, have the least entropy
+            averaged = [name for name in averaged if name != "entropy"]
         return {
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
             "lr": scale * settings.lr,
@@ -187,7 +189,7 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
     per_token, clipped = losses.policy_loss(
         log_ratio, columns["advantage"], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
     )
-    logged = {"clipped_share": clipped}
+    logged = {"entropy": scores["entropy"], "clipped_share": clipped}
 
     if importance.mode != "none":
         sequence = micro.sequence if importance.level == "sequence" else None
@@ -212,7 +214,7 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
 
 
 def _with_outside_share(sums: dict[str, float]) -> dict[str, float]:
-    """Make it a share of the tokens that ran. The other figures are 0 for those left out, and so are means over all."""
+    """Make it a share of the tokens that ran. The loss and the clipped share are 0 for those left out."""
     weight = sums.pop("weight", 1.0)
     if "importance_outside_share" in sums:
         sums["importance_outside_share"] /= weight

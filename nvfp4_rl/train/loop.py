@@ -39,7 +39,7 @@ def take_step(
     policy.release_gradients()  # before the next phase, so that its peak of memory leaves them out
     with phase("weight_update"):
         policy.sync_weights()
-    return groups, metrics | rollout_metrics(groups, version) | counts | divergence | phase.metrics()
+    return groups, rollout_metrics(groups, version) | metrics | counts | divergence | phase.metrics()
 
 
 @dataclass(frozen=True)

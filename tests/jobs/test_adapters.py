@@ -47,6 +47,7 @@ def qwen3(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     forked.train(tmp_path / "run", *PPO_WITH_KL, "steps=2")
     forked.train(tmp_path / "run", *PPO_WITH_KL)

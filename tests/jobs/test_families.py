@@ -23,6 +23,7 @@ def recipe_for(folder, config, extends=TINY):
 @pytest.mark.parametrize(
     ("config", "ep_size"), [(GLM, 1), (GLM, 2), (DEEPSEEK, 2)], ids=["glm", "glm-shared", "deepseek-shared"]
 )
+@pytest.mark.long
 def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_path, config, ep_size):
     recipe, model = recipe_for(tmp_path, config)
     settings = ["parallel.pipeline=2", "parallel.expert=2", "megatron.num_layers_in_first_pipeline_stage=1"]

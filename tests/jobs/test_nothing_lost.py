@@ -253,6 +253,7 @@ def test_a_frozen_sampler_makes_the_trainer_save_and_fail(tmp_path, freeze):
     assert saved_steps(tmp_path) == [records(tmp_path)[-1]["step"]]
 
 
+@pytest.mark.long
 def test_a_trainer_that_waits_for_a_frozen_sampler_obeys_sigterm(tmp_path):
     trainer, sampler = forked.start_ranks(2, tmp_path, *OVERLAP, "steps=50", before=faults.freeze_for_ever)
     try:

@@ -19,6 +19,7 @@ from tests.processes import ROOT, records, train
 OVERLAP = ["rollout.max_staleness=40", "rollout.prompts=2", "rollout.samples=2", "rollout.max_tokens=2"]
 
 
+@pytest.mark.long
 def test_an_episode_outlasts_dozens_of_updates(tmp_path):
     settings = [f"data.environment={ROOT}/tests/rewards.py:one_long_episode", f"data.environment_kwargs.run={tmp_path}"]
     train(tmp_path, *OVERLAP, *settings, "steps=42", "data.concurrency=1", "rollout.max_episode_tokens=4000", ranks=2)

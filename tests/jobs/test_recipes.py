@@ -1,10 +1,13 @@
 """Short runs of the presets and stages, in real processes."""
 
+import pytest
+
 from nvfp4_rl.config.paths import SHIPPED
 from tests import forked
 from tests.processes import TINY, python_command, records, run
 
 
+@pytest.mark.long
 def test_every_preset_pretrains_and_reinforces(tmp_path):
     presets = sorted((SHIPPED / "precision").glob("*.yaml"))
     for preset in presets:

@@ -40,6 +40,7 @@ def test_a_group_that_takes_turns_with_the_trainer_samples_what_one_rank_does(tm
     assert [row["logprob_gap_max"] for row in records(tmp_path)] == [0, 0]
 
 
+@pytest.mark.long
 def test_a_group_that_overlaps_with_the_trainer_samples_what_one_rank_does(tmp_path, device, expected):
     overlap = [SHARED, "parallel.expert=2", "rollout.max_staleness=2", "rollout.sampler_ranks=2", "steps=4"]
     assert run_job(tmp_path, device, 4, *overlap) == expected

@@ -153,6 +153,7 @@ def test_the_nodes_meet_at_one_address_that_all_can_reach(tmp_path, addresses, h
     assert f"at {host} with timeout=900" in job.log
 
 
+@pytest.mark.long
 def test_the_scripts_of_two_nodes_make_one_job(tmp_path):
     settings = [f"output_dir={tmp_path}/run", "steps=1", "launch.nodes=2", "parallel.expert=2"]
     environment = ENVIRONMENT | {"TMPDIR": str(tmp_path), "SLURM_JOB_ID": "7", "RENDEZVOUS_HOST": "127.0.0.1"}

@@ -75,6 +75,7 @@ def test_a_job_asks_the_hub_nothing_and_a_run_keeps_its_commits(tmp_path, place,
     assert [row["step"] for row in records(tmp_path / "run")] == [1, 2]
 
 
+@pytest.mark.long
 def test_weights_that_do_not_fit_their_config_are_found_before_the_queue(hub, model_files, submit):
     config = json.loads(model_files["config.json"]) | {"num_hidden_layers": 3}
     hub.push("school/model", model_files | {"config.json": json.dumps(config).encode()})

@@ -32,6 +32,7 @@ def test_pretraining_hands_over_to_rl_with_relative_paths_and_text_intact(tmp_pa
     assert "Held-out accuracy:" in next(folder.glob("logs/job-*.log")).read_text()
 
 
+@pytest.mark.long
 def test_a_failing_job_gives_its_log_and_a_non_zero_status(place):
     result = run([*LAUNCH, TINY, "output_dir=run", "data.reward=tests.rewards:broken"], check=False, **place)
     assert result.returncode == 1
@@ -72,6 +73,7 @@ def test_a_lost_terminal_ends_nothing_and_ctrl_c_saves_and_leaves_no_process(tmp
     assert load_recipe(tmp_path / "run/recipe.yaml").parallel.expert == 2
 
 
+@pytest.mark.long
 def test_a_job_keeps_its_ports_and_secrets_to_itself_and_saves_on_sigterm(tmp_path, place):
     secret = "hidden-" + tmp_path.name
     (tmp_path / "mine.yaml").write_text(f"extends: {TINY}\nlaunch: {{env: {{HF_TOKEN: {secret}}}}}")

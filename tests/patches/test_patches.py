@@ -88,5 +88,6 @@ def test_the_optimizer_comes_from_apex_without_transformer_engine(with_apex):
     assert run(python_command("-c", OPTIMIZER_NAME), env=with_apex).stdout.endswith("FusedAdam from apex\n")
 
 
+@pytest.mark.long
 def test_a_cpu_job_leaves_the_gpu_optimizers_alone(with_apex, tmp_path):
     assert "trained with AdamW from torch" in run(train_command(tmp_path / "run", "steps=1"), env=with_apex).stdout

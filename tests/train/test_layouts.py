@@ -67,6 +67,7 @@ def train_on_two_nodes(folder, *settings):
         list(nodes.map(lambda node: run([*torchrun, f"--node-rank={node}", *job], env=environment), range(2)))
 
 
+@pytest.mark.long
 def test_a_run_with_experts_on_two_nodes_samples_what_one_process_does(tmp_path):
     settings = ["algorithm.name=ppo", "algorithm.kl=0.1", "steps=2"]
     forked.train(tmp_path / "one", *settings, "trainer.micro_batch_tokens=1000")

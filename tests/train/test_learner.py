@@ -169,6 +169,7 @@ def test_leaving_out_a_uniform_group_changes_no_gradient(world, average, more):
     (metrics, tokens, gradient), (of_all, all_tokens, expected) = results
     assert (set(tokens), all_tokens[-1], metrics["trained_tokens"]) == ({6}, 10, 6)
     assert metrics["loss"] == pytest.approx(of_all["loss"], abs=1e-6)
+    assert "entropy" in of_all and "entropy" not in metrics
     assert expected.any()
     assert_near(gradient, expected, 2e-3)
 
