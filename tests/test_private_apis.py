@@ -4,9 +4,12 @@ Where a test elsewhere runs the use on a CPU already, `HOMES` names that test.
 """
 
 import ast
+import faulthandler
 import inspect
+import os
 import re
-from contextlib import suppress
+import resource
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -127,13 +130,15 @@ def test_cudnns_backward_takes_what_we_give_it(monkeypatch):
 
 
 def binds(function, *arguments):
-    """Say whether the bindings take these arguments, whatever the call then makes of a machine without a GPU."""
-    try:
-        with suppress(RuntimeError, ValueError):
+    """Say whether the bindings take these arguments. A child calls them: without a GPU, the call may abort."""
+    if not (child := os.fork()):
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        try:
             function(*arguments)
-    except TypeError:
-        return False
-    return True
+        finally:
+            os._exit(int(sys.exc_info()[0] is TypeError))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != 1
 
 
 @pytest.mark.no_gpu  # with one, tests/jobs/test_nccl.py runs the real thing
