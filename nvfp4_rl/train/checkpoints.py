@@ -104,8 +104,9 @@ class Checkpoints:
 
     def consider(self, evaluations: Mapping[int, Mapping[str, Any]]) -> None:
         """Rank those of these steps that can still be had."""
+        on_disk = checkpoint_folders(self.parent)
         for step, figures in evaluations.items():
-            if step in (0, self.step) or self.folder(step) in checkpoint_folders(self.parent):
+            if step in (0, self.step) or self.folder(step) in on_disk:
                 self.best.add(step, figures)
         if self.step and self.best.step == self.step:
             self.save()
