@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 from triton import cdiv, next_power_of_2
 
+from nvfp4_rl.backends.cuda import attention, few_rows
+from nvfp4_rl.backends.differentiable import as_attention
+from nvfp4_rl.backends.gpu import few_rows_tiles
 from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
 from nvfp4_rl.backends.gpu.chips import are_measured
 from nvfp4_rl.backends.gpu.common import GPUBackend
+from nvfp4_rl.backends.gpu.packed import HummingWeights
+from nvfp4_rl.backends.interface import PackedWeights
 from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.backends.triton import grouped
-from nvfp4_rl.backends.triton.attention import AttentionTile
+from nvfp4_rl.backends.triton.attention import CHUNK, AttentionTile, most_rows
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.quant.formats import Scheme
@@ -48,9 +53,29 @@ _CUDNN_MEAN_LENGTH = 2048  # a shorter sequence leaves the card idle
 class Hopper(GPUBackend):
     needs_start_check = not are_measured(torch.__version__, triton.__version__)
 
+    def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+        if few_rows.takes(x, weight, dtype) and (tile := few_rows_tiles.plain(len(x), 1, len(weight))):
+            return few_rows.matmul(x, weight[None], None, tile, dtype, onto)
+        return super().matmul(x, weight, dtype, onto)
+
+    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
+        kind = _NVFP4Weights if isinstance(scheme, NVFP4Scheme) else HummingWeights
+        return kind(shape, scheme, self.device, self.packed_schedule)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+        if q.shape[2] not in attention.HEAD_SIZES:
+            return super().attention(q, k, v, sequences, scale)
+        if sequences.pages is None:
+            return as_attention(self, attention.attend(q, k, v, sequences, scale), q, k, v, sequences, scale)
+        if most_rows(q, k, sequences) <= 64 and 2 * q.nbytes * cdiv(sequences.most_keys, CHUNK) <= 1 << 27:
+            return attention.attend_by_chunks(q, k, v, sequences, scale)
+        return attention.attend(q, k, v, sequences, scale).values
+
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
         rows = usual_rows or len(x)
+        if few_rows.takes(x, weights, x.dtype) and (few := few_rows_tiles.plain(rows, *weights.shape[:2])):
+            return few_rows.matmul(x, weights, offsets, few, x.dtype)
         if rows > 16 * len(weights):
             return grouped_mm(x, weights.mT, offs=offsets[1:])
         if rows > 8 * len(weights):
@@ -132,3 +157,12 @@ class Hopper(GPUBackend):
             return tiles | {"num_ctas_per_sm": 2}
         overlapped = {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
         return tiles | overlapped | {"use_warp_spec": True, "use_tma": True, "raster_group_m": 4}
+
+
+class _NVFP4Weights(HummingWeights):
+    """Few rows go to our own kernel, which reads the same bytes and gives the same bits."""
+
+    def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
+        if len(x) and (tile := few_rows_tiles.packed(usual_rows or len(x), *self.shape[:2])):
+            return few_rows.packed_matmul(x, self.operands["weight"], self.operands["weight_scale"], offsets, tile)
+        return super().forward(x, offsets, usual_rows)

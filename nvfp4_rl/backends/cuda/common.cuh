@@ -1,0 +1,45 @@
+// What all kernels use.
+#pragma once
+
+#include "ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+
+constexpr int cdiv(int a, int b) { return (a + b - 1) / b; }
+
+inline int own_lane() { return threadIdx.x % 32; }
+
+// Through a shuffle, so that the compiler knows that all lanes have the same.
+inline int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+inline float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
+
+// Buffers that some warps fill while others read. Both sides number the fillings alike, and never start over.
+template <class Buffer, int COUNT>
+struct Ring {
+  Buffer buffers[COUNT];
+  Barrier filled[COUNT];
+  Barrier emptied[COUNT];
+
+  void initialize(int filling_arrivals, int reading_warps) {
+    if (threadIdx.x < COUNT) {
+      filled[threadIdx.x].initialize(filling_arrivals);
+      emptied[threadIdx.x].initialize(reading_warps);
+    }
+  }
+  Buffer& await_empty(u32 number) {
+    emptied[number % COUNT].await(~(number / COUNT) & 1);
+    return buffers[number % COUNT];
+  }
+  Barrier& filling(u32 number) { return filled[number % COUNT]; }
+  Buffer& await_filled(u32 number) {
+    filling(number).await(number / COUNT & 1);
+    return buffers[number % COUNT];
+  }
+  void release(u32 number) {
+    __syncwarp();
+    if (own_lane() == 0) emptied[number % COUNT].arrive();
+  }
+};
