@@ -21,6 +21,7 @@ struct alignas(1024) Tile {
 struct Shared {
   Ring<Tile, BUFFERS> ring;  // each tile's keys, then its values
   float4 folded[SPLIT ? 1 : SIZE / 8][SPLIT ? 1 : WARPGROUPS * 128];  // each thread's, for want of registers
+  volatile float unread;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -247,14 +248,13 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
     ring.release(number);
     rows.softmax(task.first_tile, scale, decay);
     rows.round_weights();
-    Tile* values = &ring.await_filled(number + 1);
     number += 2;
 
     for (int tile = task.first_tile + 1; tile < task.end_tile; ++tile, number += 2) {
       const Tile& keys = ring.await_filled(number);
       turns.take();
       rows.start_scoring(keys);
-      rows.start_weighing(*values);
+      rows.start_weighing(ring.await_filled(number - 1));
       turns.pass();
       await_products<1>(rows.scores);
       ring.release(number);
@@ -262,8 +262,7 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
       const Sums before[2] = {rows.sums[0], rows.sums[1]};
       if (begins_chunk) rows.sums[0] = rows.sums[1] = {};
       rows.softmax(tile, scale, decay);
-      pin(rows.scores);
-      values = &ring.await_filled(number + 1);  // here, or the assembler would move the next wait above the softmax
+      if (HOLD) shared.unread = rows.sums[0].total + rows.sums[1].total;  // or the assembler waits before the softmax
       await_products<0>(rows.weighted);
       ring.release(number - 1);
       if (begins_chunk) {
@@ -274,8 +273,9 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
       rows.round_weights();
     }
 
-    clear_from(task.keys - (task.end_tile - 1) * KEYS, *values, warp / 4);
-    rows.start_weighing(*values);
+    Tile& last_values = ring.await_filled(number - 1);
+    clear_from(task.keys - (task.end_tile - 1) * KEYS, last_values, warp / 4);
+    rows.start_weighing(last_values);
     await_products<0>(rows.weighted);
     ring.release(number - 1);
     if (SPLIT) {

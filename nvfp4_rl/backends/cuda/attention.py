@@ -13,7 +13,7 @@ from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
 
 HEAD_SIZES = (64, 128)
-TUNE = {"TURNS": 1, "persistent": True, "split_buffers": 6}
+TUNE = {"TURNS": 1, "HOLD": 1, "persistent": True, "split_buffers": 6}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Attended:
@@ -56,6 +56,7 @@ def _launch(
         "WARPGROUPS": warpgroups,
         "BUFFERS": TUNE["split_buffers"] if is_split else 5,
         "SHARED_BYTES": shared_bytes,
+        "HOLD": TUNE["HOLD"],
         "TURNS": TUNE["TURNS"],
     }
     count = len(sequences.queries)

@@ -99,9 +99,10 @@ def _encode(tensor_map: TensorMap) -> Any:
     from cuda.bindings import driver
 
     address, item_size, shape, strides, box, is_swizzled = tensor_map
+    swizzles = driver.CUtensorMapSwizzle
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_size}"],
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_size}"),
             3,
             address,
             [driver.cuuint64_t(size) for size in reversed(shape)],
@@ -109,7 +110,7 @@ def _encode(tensor_map: TensorMap) -> Any:
             [driver.cuuint32_t(size) for size in reversed(box)],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{'128B' if is_swizzled else 'NONE'}"],
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -119,7 +119,7 @@ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n
 template <int COUNT>
 void pin(float (&sums)[COUNT]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
 
 template <int COUNT>
