@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from nvfp4_rl.envs.math.grading import math_reward
     from nvfp4_rl.envs.math.labels import final_answer
     from nvfp4_rl.envs.problem import Message, Problem, Reply, ToolCall
-    from nvfp4_rl.quant.fake import fake_quantize
-    from nvfp4_rl.quant.nvfp4 import NVFP4Tensor, quantize
+    from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
+    from nvfp4_rl.quantizers import fake_quantize, quantize
 
 __version__ = "0.2.0"
 
@@ -38,8 +38,8 @@ _HOMES = {
     "Episode": "envs.environments",
     "Turn": "envs.environments",
     "NVFP4Tensor": "quant.nvfp4",
-    "quantize": "quant.nvfp4",
-    "fake_quantize": "quant.fake",
+    "quantize": "quantizers",
+    "fake_quantize": "quantizers",
     "final_answer": "envs.math.labels",
     "math_reward": "envs.math.grading",
 }

@@ -22,6 +22,7 @@ ORDER = [
     "data",
     "precision",
     "backends",
+    "quantizers",
     "distributed",
     "model",
     "integrations",

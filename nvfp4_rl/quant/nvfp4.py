@@ -70,52 +70,12 @@ class NVFP4Scheme:
 
 
 @torch.no_grad()
-def quantize(
-    x: Tensor,
-    scale: Literal["token", "tensor"] = "token",
-    block: Literal["1x16", "16x16"] = "1x16",
-    four_over_six: Literal["mse", "mae"] | None = None,
-    bound: int = 448,
-    fast_error: bool = False,
-    scale_search: bool = False,
-) -> NVFP4Tensor:
-    """Quantize `x` to NVFP4. Without `scale_search`, that is bit for bit as Transformer Engine's reference does.
-
-    A NaN or infinity goes into `amax`, so every value under that scale decodes as non-finite.
-
-    Args:
-        x: floating-point `[..., K]`, with `K` a multiple of 16. Leading dimensions become the `M` rows.
-        scale: one FP32 scale for each row, or one for the whole tensor.
-        block: the values that share an E4M3 scale. "16x16" needs `scale="tensor"`.
-        four_over_six: map each block's maximum to 4 or to 6, whichever has less of this error.
-        bound: the largest block scale of the 6-candidate: 448, or 256 under four-over-six.
-        fast_error: compare the two candidates before the FP32 scale is undone, not after.
-        scale_search: also try the next E4M3 value on each side of both candidates, by the same error.
-    """
-    _check_choice("scale", scale, ("token", "tensor"))
-    _check_choice("block", block, ("1x16", "16x16"))
-    _check_choice("four_over_six", four_over_six, (None, "mse", "mae"))
-    _check_choice("bound", bound, (448, 256))
-    _check_choice("scale_search", scale_search, (False, True))
-    if four_over_six is None and (bound != 448 or fast_error or scale_search):
-        raise ValueError(
-            "bound=256, fast_error=True and scale_search=True only apply with four_over_six='mse' or 'mae'"
-        )
-    if not x.is_floating_point():
-        raise TypeError(f"x must be a floating-point tensor, not {x.dtype}")
-    if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % BLOCK:
-        raise ValueError(f"x's width must be a positive multiple of {BLOCK}; its shape is {list(x.shape)}")
-    rows = x.reshape(-1, x.shape[-1])
-    if block == "16x16" and scale == "token":
-        raise ValueError("block='16x16' spans 16 tokens, so it needs scale='tensor'")
-    if block == "16x16" and len(rows) % BLOCK:
-        raise ValueError(f"block='16x16' needs a multiple of {BLOCK} rows; x has {len(rows)}")
-
-    amax = rows.abs().amax(1).float()
-    if scale == "tensor":
-        amax = amax.amax(0, keepdim=True) if len(rows) else amax.new_zeros(1)
-    block_rows = BLOCK if block == "16x16" else 1
-    return encode(rows, amax, NVFP4Scheme(four_over_six, bound, fast_error, block_rows, search=scale_search))
+def quantize(x: Tensor, scheme: NVFP4Scheme, per_token: bool = True) -> NVFP4Tensor:
+    """Quantize `[M, K]` under each row's largest magnitude, or under that of them all."""
+    amax = x.abs().amax(1).float()
+    if not per_token:
+        amax = amax.amax(0, keepdim=True) if len(x) else amax.new_zeros(1)
+    return encode(x, amax, scheme)
 
 
 def encode(x: Tensor, amax: Tensor, scheme: NVFP4Scheme) -> NVFP4Tensor:
@@ -200,8 +160,3 @@ def _scale_blocks(codes: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     for out, some_codes, some_factors in zip(*(x.split(step) for x in (blocks, codes, factors)), strict=True):
         out.copy_(unpack_e2m1(some_codes).view(out.shape).mul_(some_factors[..., None]))
     return blocks.flatten(1)
-
-
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -18,6 +18,7 @@ from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
 from nvfp4_rl.backends.selection import GPU_BACKENDS
+from nvfp4_rl.backends.triton.quantize import fake_quantize
 from nvfp4_rl.families.spec import MoE, SigmoidRouter
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
@@ -144,6 +145,7 @@ def expert_kernels(backend):
     search = NVFP4Scheme("mse", 256, search=True)
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, search, weights)
     backend.quantize(bf16(2, HIDDEN), search, 1, random_profile(1, HIDDEN))
+    fake_quantize(bf16(2, HIDDEN), SCHEMES[0], per_token=True)
     backend.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
     if not isinstance(backend, Hopper):  # on Hopper these are PyTorch's
         backend.grouped_matmul(bf16(1024, EXPERT_SIZE), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)

@@ -64,7 +64,7 @@ def test_the_weight_search_equals_the_reference(gpu, reference, rows, width, sch
 @pytest.mark.gpu
 def test_plain_pytorch_gives_the_same_bytes_on_a_gpu():
     x = hard_rows(512, 256)
-    on_gpu, on_cpu = (quantize(rows, four_over_six="mse", bound=256) for rows in (x.cuda(), x))
+    on_gpu, on_cpu = (quantize(rows, NVFP4Scheme("mse", 256)) for rows in (x.cuda(), x))
     assert_same_bits(on_gpu.codes, on_cpu.codes)
     assert_same_bits(on_gpu.scales, on_cpu.scales)
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,3 +25,29 @@ def test_a_product_has_the_backward_of_its_dequantized_operands():
     (fake_quantize(x).mul_(1) @ fake_quantize(weight, "tensor").T).backward(grad)
     torch.testing.assert_close(x.grad, grad @ quantize(weight, "tensor").dequantize())
     torch.testing.assert_close(weight.grad, grad.T @ quantize(x).dequantize())
+
+
+@pytest.mark.parametrize("scale", ["token", "tensor"])
+def test_both_compile_into_one_graph_with_the_same_results(device, scale):
+    def both(x):
+        q = quantize(x, scale)
+        return fake_quantize(x, scale), q.codes, q.scales, q.amax
+
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    for rows in (3, 5):  # the second has a symbolic shape
+        x = torch.randn(2, rows, 2048, dtype=torch.bfloat16, device=device, requires_grad=True)
+        values, *parts = compiled(x)
+        for actual, expected in zip((values, *parts), both(x), strict=True):
+            assert_same_bits(actual, expected)
+        grad = torch.randn_like(x)
+        assert_same_bits(*torch.autograd.grad(values, x, grad), grad)
+
+
+@pytest.mark.parametrize("scale", ["token", "tensor"])
+def test_a_tracer_is_told_the_true_shapes(scale):
+    def layouts(x):
+        q = quantize(x, scale)
+        return [(each.shape, each.stride(), each.dtype) for each in (fake_quantize(x), q.codes, q.scales, q.amax)]
+
+    x = torch.randn(32, 3).T
+    assert layouts(x.to("meta")) == layouts(x)

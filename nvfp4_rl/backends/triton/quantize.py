@@ -1,8 +1,10 @@
-"""One fused kernel from a row to its token scale, block scales and packed codes.
+"""One fused kernel from a row to its token scale, block scales and packed codes, and one to the values of those.
 
-It repeats `quant/nvfp4.py` operation for operation. Floating-point fusion is off, since a fused
+They repeat `quant/nvfp4.py` operation for operation. Floating-point fusion is off, since a fused
 multiply-add would round differently.
 """
+
+from functools import cache
 
 import torch
 import triton
@@ -17,6 +19,8 @@ from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme, NVFP4Tensor
 
 _FP32_MAX = tl.constexpr(3.4028234663852886e38)
 _E4M3_MAX_BITS = tl.constexpr(E4M3_MAX_BITS)
+_E4M3_NAN = tl.constexpr(480.0)  # the value that its bits would have
+_WIDEST = 16384  # a program holds its row in registers
 
 
 def has_kernel(scheme: Scheme) -> bool:
@@ -34,7 +38,7 @@ def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
         "rows_per_amax": rows // len(q.amax),
         "AMAX_GIVEN": runs is not None,
         "WIDTH": columns,
-        "num_warps": min(max(blocks // 64, 1), 8),
+        "num_warps": _warps(blocks),
         "enable_fp_fusion": False,
     }
     if isinstance(q, NVFP4Tensor) and isinstance(scheme, NVFP4Scheme):
@@ -59,6 +63,53 @@ def quantize(x: Tensor, scheme: Scheme, runs: int | None) -> Quantized:
     return q
 
 
+def quantize_any_width(x: Tensor, scheme: NVFP4Scheme, per_token: bool) -> NVFP4Tensor:
+    pieces, runs = _in_pieces(x, per_token)
+    q = quantize(pieces, scheme, runs)
+    assert isinstance(q, NVFP4Tensor)
+    return NVFP4Tensor(q.codes.view(len(x), -1), q.scales.view(len(x), -1), q.amax, q.bound)
+
+
+def fake_quantize(x: Tensor, scheme: NVFP4Scheme, per_token: bool) -> Tensor:
+    """Return what `quantize_any_width` gives, dequantized to the type of `x`."""
+    pieces, runs = _in_pieces(x, per_token)
+    rows, columns = pieces.shape
+    out = x.new_empty(x.shape)
+    blocks = triton.next_power_of_2(columns // BLOCK)
+    _fake_kernel[(rows,)](
+        x_ptr=pieces,
+        out_ptr=out,
+        amax_ptr=formats.amax_of_runs(pieces, runs) if runs else None,
+        rows_per_amax=rows // (runs or rows),
+        AMAX_GIVEN=runs is not None,
+        WIDTH=columns,
+        BLOCKS=blocks,
+        PEAK=scheme.peak,
+        ERROR=scheme.four_over_six or "none",
+        SEARCH=scheme.search,
+        num_warps=_warps(blocks),
+        enable_fp_fusion=False,
+    )
+    return out
+
+
+def _in_pieces(x: Tensor, per_token: bool) -> tuple[Tensor, int | None]:
+    """Return rows that fit a program, and how many runs of them have an `amax`, unless each has its own."""
+    pieces = x.contiguous().view(-1, _piece_width(x.shape[1]))
+    if not per_token:
+        return pieces, 1
+    return pieces, None if len(pieces) == len(x) else len(x)
+
+
+@cache
+def _piece_width(width: int) -> int:
+    return next(piece for piece in range(min(width, _WIDEST), 0, -BLOCK) if width % piece == 0)
+
+
+def _warps(blocks: int) -> int:
+    return min(max(blocks // 64, 1), 8)
+
+
 @triton.jit(do_not_specialize=["rows_per_amax"])
 def _nvfp4_kernel(
     x_ptr: tl.tensor,
@@ -74,17 +125,37 @@ def _nvfp4_kernel(
     SEARCH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    block = tl.arange(0, BLOCKS)
-    inside = block < WIDTH // 16
-    # Two loads of 8 leave a whole block in one thread, so nothing but the row's maximum crosses threads.
-    starts = x_ptr + row * WIDTH + block[:, None] * 16 + tl.arange(0, 8)
-    left = tl.load(starts, mask=inside[:, None], other=0.0).to(tl.float32)
-    right = tl.load(starts + 8, mask=inside[:, None], other=0.0).to(tl.float32)
+    left, right = _load_halves(x_ptr + row * WIDTH, WIDTH, BLOCKS)
     block_max = block_maxima(left, right)
     amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
     scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
+    scale = tl.where(amax == amax, scale, _E4M3_NAN)  # PyTorch's clamps keep a NaN, which our minima drop
     codes_row, scales_row = codes_ptr + row * (WIDTH // 8), scales_ptr + row * (WIDTH // 16)
     store_packed(codes_row, scales_row, left * multiplier, right * multiplier, scale, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows_per_amax"])
+def _fake_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
+    rows_per_amax: tl.tensor,
+    AMAX_GIVEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PEAK: tl.constexpr,
+    ERROR: tl.constexpr,
+    SEARCH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    left, right = _load_halves(x_ptr + row * WIDTH, WIDTH, BLOCKS)
+    block_max = block_maxima(left, right)
+    amax = _row_amax(block_max, amax_ptr, row, rows_per_amax, AMAX_GIVEN)
+    scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
+    factor = (scale * amax) * (1 / PEAK)
+    starts, inside = _left_halves(out_ptr + row * WIDTH, WIDTH, BLOCKS)
+    tl.store(starts, unscaled(left * multiplier, factor), inside)
+    tl.store(starts + 8, unscaled(right * multiplier, factor), inside)
 
 
 @triton.jit(do_not_specialize=["rows_per_amax"])
@@ -105,6 +176,20 @@ def _fp8_kernel(
     sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
     codes = e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
     tl.store(codes_ptr + row * WIDTH + column, codes, column < WIDTH)
+
+
+@triton.jit
+def _left_halves(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the addresses of each block's first 8 values, and their mask."""
+    block = tl.arange(0, BLOCKS)[:, None]
+    return row_ptr + block * 16 + tl.arange(0, 8), block < WIDTH // 16
+
+
+@triton.jit
+def _load_halves(row_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two loads of 8 leave a whole block in one thread, so nothing but the row's maximum crosses threads."""
+    starts, inside = _left_halves(row_ptr, WIDTH, BLOCKS)
+    return tl.load(starts, inside, 0.0).to(tl.float32), tl.load(starts + 8, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -154,10 +239,11 @@ def store_packed(
     scale: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Store one row, whose values are in the range of the codes already."""
+    """Store one row, whose values are in the range of the codes already. Under a NaN scale the codes are 0."""
     block = tl.arange(0, scale.shape[0])
     inside = block < WIDTH // 16
-    words = tl.join(pack_e2m1(left), pack_e2m1(right))
+    is_number = scale != _E4M3_NAN
+    words = tl.join(tl.where(is_number, pack_e2m1(left), 0), tl.where(is_number, pack_e2m1(right), 0))
     tl.store(words_ptr + block[:, None] * 2 + tl.arange(0, 2), words, inside[:, None])
     tl.store(scales_ptr + block, e4m3_bits(scale), inside)
 
@@ -181,7 +267,8 @@ def _row_amax(
         amax = tl.load(amax_ptr + row.to(tl.int32) // rows_per_amax)
     else:
         amax = tl.reduce(magnitudes, 0, max_or_nan)
-        tl.store(amax_ptr + row, amax)
+        if amax_ptr is not None:
+            tl.store(amax_ptr + row, amax)
     return amax
 
 
@@ -201,8 +288,8 @@ def _round(magnitude: tl.tensor, LARGEST: tl.constexpr, NORMAL: tl.constexpr, BI
     """Round to `BITS` mantissa bits, by adding a number so large that FP32 itself drops the rest."""
     limited = tl.minimum(magnitude, LARGEST)
     binade = (limited.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    large = tl.maximum(binade, NORMAL) * 2.0 ** (23 - BITS)
-    return (limited + large) - large
+    unit = tl.maximum(binade, NORMAL)  # its products are exact, so fusing them changes no bit
+    return tl.fma(unit, -(2.0 ** (23 - BITS)), tl.fma(unit, 2.0 ** (23 - BITS), limited))
 
 
 @triton.jit
