@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.against_vllm import against_vllm
 from benchmarks.decode import decode, decode_families, decode_presets, transformers_generate, weight_search, weights
+from benchmarks.interfaces import checkpoints, portable, public_quantizers, start_up, top_p
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
 from benchmarks.stock_megatron import stock_megatron
@@ -29,6 +30,11 @@ _ALL = [
     rl_step,
     transformers_generate,
     stock_megatron,
+    public_quantizers,
+    top_p,
+    portable,
+    checkpoints,
+    start_up,
 ]
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import interfaces
 from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Runs
@@ -29,6 +30,16 @@ def test_the_studys_rollouts_are_all_equally_old(world):
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
     assert [each["step"] for each in result["evaluations"]] == [0, 3, 5]
+
+
+@pytest.mark.long
+@pytest.mark.no_gpu
+def test_the_checkpoint_that_is_timed_loads_and_exports(world, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(interfaces, "_RECIPE", TINY)
+    monkeypatch.setattr(interfaces, "_TO_SAVE", [])
+    whole, _, weights, _ = (row["GB"] for row in interfaces.checkpoints(world))
+    assert whole > 5 * weights  # FP32 weights and two moments, beside the BF16 weights
 
 
 def study_result(accuracies, rewards, norms):
