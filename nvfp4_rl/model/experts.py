@@ -1,5 +1,6 @@
 """The experts' MLP: two projections, each in the format that the plan gives it."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,10 +8,13 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import combine
+from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import Scaled
 from nvfp4_rl.distributed.dispatch import Dispatch, InPlace
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.projection import build_projection
+
+_MOST_KEPT_TOKENS = 512
 
 
 class _MLP(MegatronModule):
@@ -36,5 +40,15 @@ class LoneExpert(_MLP):
     """A dense MLP or a shared expert. Every token passes through it, on its own rank."""
 
     def forward(self, x: Tensor, gate: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
-        everyone = Dispatch(self.backend, x.new_zeros(len(x), 1, dtype=torch.int64), 1, self.own_group)
-        return self._run(x, x.new_ones(len(x), 1, dtype=torch.float32) if gate is None else gate, everyone, onto)
+        plan = _kept_plan if len(x) <= _MOST_KEPT_TOKENS else _plan
+        everyone, ones = plan(self.backend, self.own_group, len(x))
+        return self._run(x, ones if gate is None else gate, everyone, onto)
+
+
+def _plan(backend: Backend, group: Any, tokens: int) -> tuple[Dispatch, Tensor]:
+    """Send every token to the one expert, with a weight of 1."""
+    chosen = torch.zeros(tokens, 1, dtype=torch.int64, device=backend.device)
+    return Dispatch(backend, chosen, 1, group), torch.ones(tokens, 1, device=backend.device)
+
+
+_kept_plan = cache(_plan)  # which saves a decoding layer three launches. Graphs read these, so none may be dropped

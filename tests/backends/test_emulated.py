@@ -59,15 +59,15 @@ def test_bf16_experts():
     assert_rounded_from(product, by_expert(x, weights))
 
 
-@pytest.mark.parametrize(("rows", "warps", "strips"), [(8, 4, 1), (16, 4, 2), (32, 2, 4)])
-def test_nvfp4_experts(reference, rows, warps, strips):
+@pytest.mark.parametrize(("rows", "warps", "strips", "wg", "tma"), [(8, 4, 1, 1, 0), (16, 4, 2, 1, 1), (32, 2, 4, 0, 0)])
+def test_nvfp4_experts(reference, rows, warps, strips, wg, tma):
     experts, outputs, inputs = len(COUNTS), 192, 384
     weights = with_uneven_blocks(experts * outputs, inputs)
     weights[5] *= 2**-40  # which gives scales of 0 to codes that are not
     q = reference.quantize(weights, NVFP4Scheme("mse", 256), experts)
     q.scales.view(torch.uint8)[7] %= 8  # a column that has only subnormal ones
     x = torch.randn(sum(COUNTS), inputs).bfloat16()
-    tile = FewRowsTile(rows, warps, strips, depth=128, blocks=1, shared_kib=40)
+    tile = FewRowsTile(rows, warps, strips, depth=128, blocks=1, shared_kib=40, by_warpgroup=wg, x_by_tma=tma)
     product = few_rows.packed_matmul(x, *as_humming_stores(q, experts), offsets_of(COUNTS, "cpu"), tile)
     expected = by_expert(x, formats.unscaled(q).view(experts, outputs, inputs))
     assert_rounded_from(product, expected, slack=1e-6)
@@ -99,3 +99,11 @@ def test_attention_by_chunks_has_the_bits_of_attention_in_one_walk():
     assert_rounded_from(result.values, expected, slack=2**-9)
     torch.testing.assert_close(result.log_sum.double(), log_sum, rtol=1e-5, atol=1e-5)
     assert_same_bits(attention.attend_by_chunks(*arguments), result.values)
+
+
+def test_decoding_with_more_sequences_than_a_warp_has_lanes():
+    lengths = [CHUNK + 1, *range(1, 33), 2 * PAGE + 1]
+    arguments, expected, _ = attention_case([1] * len(lengths), lengths, 2, 1, 64, is_paged=True)
+    decoded = attention.attend_by_chunks(*arguments)
+    assert_rounded_from(decoded, expected, slack=2**-9)
+    assert_same_bits(decoded, attention.attend(*arguments).values)

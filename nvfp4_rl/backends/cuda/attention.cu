@@ -4,13 +4,14 @@
 // each multiple of CHUNK, and folds the chunks from left to right. So it changes no bit whether one block takes all its
 // chunks, or they are SPLIT among many and `attention_fold.cu` folds them.
 //
-// One thread requests keys and values, and each warpgroup has 64 rows. It takes a tile's softmax while the tensor cores
-// weigh the values of the tile before, and two warpgroups take turns with them. That order is FlashAttention-3's.
+// One warp requests keys and values, and each warpgroup has 64 rows. It takes a tile's softmax while the tensor cores
+// weigh the values of the tile before, as in FlashAttention-3.
 #include "attention_sums.cuh"
 
 constexpr int KEYS = 2 * PAGE;
 constexpr int HEADS = KV_HEADS * GROUP;
 constexpr int ROWS = WARPGROUPS * 64;
+constexpr int OWN_ROWS = FEW_ROWS ? 1 : 2;  // of a thread. With up to 8 rows, no thread has a second one
 constexpr int PANELS = SIZE / 64;
 
 // Of keys or of values.
@@ -35,50 +36,51 @@ struct Task {
   int sequence, first_token, queries, keys;
   int kv_head, first_row, first_tile, end_tile;
 
+  int row_tiles() const { return cdiv(queries * GROUP, ROWS); }
   int position(int row) const { return keys - queries + min(row / GROUP, queries - 1); }
 };
 
-// Deals the tasks to the blocks in turn.
 template <class Work>
 void for_own_tasks(const Sequences& sequences, Work work) {
-  u32 place = blockIdx.x;
-  for (int sequence = 0; sequence < sequences.count; ++sequence) {
+  const auto of_sequence = [&](int sequence) {
     const int start = sequences.query_starts[sequence];
-    Task task = {sequence, start, sequences.query_starts[sequence + 1] - start, sequences.key_lengths[sequence]};
-    const u32 row_tiles = cdiv(task.queries * GROUP, ROWS);
-    const u32 places = row_tiles * KV_HEADS * (SPLIT ? cdiv(task.keys, CHUNK) : 1);
-    for (; place < places; place += gridDim.x) {
-      task.first_row = (row_tiles - 1 - place % row_tiles) * ROWS;  // the longest first
-      task.kv_head = place / row_tiles % KV_HEADS;
-      task.first_tile = place / row_tiles / KV_HEADS * (CHUNK / KEYS);
-      task.end_tile = SPLIT ? min(task.first_tile + CHUNK / KEYS, cdiv(task.keys, KEYS))
-                            : task.position(task.first_row + ROWS - 1) / KEYS + 1;
-      work(task);
-    }
-    place -= places;
-  }
+    return Task{sequence, start, sequences.query_starts[sequence + 1] - start, sequences.key_lengths[sequence]};
+  };
+  const auto count = [&](int sequence) {
+    const Task task = of_sequence(sequence);
+    return task.row_tiles() * KV_HEADS * (SPLIT ? cdiv(task.keys, CHUNK) : 1);
+  };
+  for_own_places(sequences.count, count, [&](int sequence, u32 place) {
+    Task task = of_sequence(sequence);
+    const u32 row_tiles = task.row_tiles();
+    task.first_row = (row_tiles - 1 - place % row_tiles) * ROWS;  // the longest first
+    task.kv_head = place / row_tiles % KV_HEADS;
+    task.first_tile = place / row_tiles / KV_HEADS * (CHUNK / KEYS);
+    task.end_tile = SPLIT ? min(task.first_tile + CHUNK / KEYS, cdiv(task.keys, KEYS))
+                          : task.position(task.first_row + ROWS - 1) / KEYS + 1;
+    work(task);
+  });
 }
 
+// Each of the first lanes requests one panel of one page.
 void request_tiles(Shared& shared, const Sequences& sequences, const TensorMap& keys, const TensorMap& values) {
+  const int half = own_lane() / PANELS, panel = own_lane() % PANELS;
   u32 number = 0;
   for_own_tasks(sequences, [&](const Task& task) {
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
-      int slots[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int page = min(2 * tile + half, (task.keys - 1) / PAGE);
-        slots[half] = PAGED ? sequences.pages[task.sequence * sequences.pages_stride + page] * PAGE
-                            : sequences.key_starts[task.sequence] + page * PAGE;
-      }
+      const int page = min(2 * tile + half, (task.keys - 1) / PAGE);
+      const int slot = PAGED ? sequences.pages[task.sequence * sequences.pages_stride + page] * PAGE
+                             : sequences.key_starts[task.sequence] + page * PAGE;
       if (!PAGED || (tile + 1) * KEYS > task.position(0)) await_inputs();  // earlier steps wrote the others
       UNROLL for (int part = 0; part < 2; ++part, ++number) {
         Tile& buffer = shared.ring.await_empty(number);
         Barrier& arrived = shared.ring.filling(number);
-        arrived.arrive_expecting(sizeof(Tile));
-        UNROLL for (int box = 0; box < 2 * PANELS; ++box) {
-          const int half = box / PANELS, panel = box % PANELS;
+        if (half < 2) {
+          arrived.arrive_expecting(sizeof(Tile) / (2 * PANELS));
           void* target = buffer.panels[panel][half * PAGE];
-          copy_box(target, part ? values : keys, 0, slots[half], task.kv_head * PANELS + panel, arrived);
+          copy_box(target, part ? values : keys, 0, slot, task.kv_head * PANELS + panel, arrived);
         }
+        __syncwarp();
       }
     }
   });
@@ -110,6 +112,7 @@ struct TwoRows {
   int token(int which) const { return task.first_token + min(row(which) / GROUP, task.queries - 1); }
   int head(int which) const { return task.kv_head * GROUP + row(which) % GROUP; }
   u64 place(int which) const { return u64(token(which)) * HEADS + head(which); }
+  static constexpr bool is_used(int i) { return i / 2 % 2 < OWN_ROWS; }
   static int column(int i) { return i / 4 * 8 + own_lane() % 4 * 2 + i % 2; }
 
   void load_queries(const bf16* q) {
@@ -119,29 +122,32 @@ struct TwoRows {
   }
 
   void start_scoring(const Tile& keys) {
-    begin_products(scores);
+    pin(scores);
+    begin_products();
     UNROLL for (int step = 0; step < SIZE / 16; ++step) {
-      wgmma<false>(scores, queries + 4 * step, &keys.panels[step / 4][0][step % 4 * 2], 0, step > 0);
+      wgmma(scores, queries + 4 * step, &keys, step / 4 * sizeof(keys.panels[0]) + step % 4 * 32, step > 0);
     }
     commit_products();
   }
 
   void start_weighing(const Tile& values) {
-    begin_products(weighted);
+    pin(weighted);
+    begin_products();
     UNROLL for (int step = 0; step < KEYS / 16; ++step) {
-      wgmma<true>(weighted, weights + 4 * step, values.panels[0][step * 16], sizeof(values.panels[0]), true);
+      wgmma<true>(weighted, weights + 4 * step, &values, step * 16 * 128, true, sizeof(values.panels[0]));
     }
     commit_products();
   }
 
   // Turns the scores into weights, and says by how much the earlier ones have decayed.
   void softmax(int tile, float scale, float (&decay)[2]) {
+    const float MINUS_INFINITY = __uint_as_float(0xFF800000);
     if ((tile + 1) * KEYS - 1 > task.position(task.first_row)) {
       UNROLL for (int i = 0; i < KEYS / 2; ++i) {
-        if (tile * KEYS + column(i) > task.position(row(i / 2 % 2))) scores[i] = __uint_as_float(0xFF800000);  // -inf
+        if (is_used(i) && tile * KEYS + column(i) > task.position(row(i / 2 % 2))) scores[i] = MINUS_INFINITY;
       }
     }
-    UNROLL for (int which = 0; which < 2; ++which) {
+    UNROLL for (int which = 0; which < OWN_ROWS; ++which) {
       float highest = scores[2 * which];
       UNROLL for (int i = 2 * which; i < KEYS / 2; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
       UNROLL for (int other = 1; other < 4; other *= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, other));
@@ -150,7 +156,9 @@ struct TwoRows {
       sums[which] = {highest, sums[which].total * decay[which]};
     }
     UNROLL for (int i = 0; i < KEYS / 2; ++i) {
-      scores[i] = exp2_approx(fmaf(scores[i], scale, -sums[i / 2 % 2].highest));
+      scores[i] = fmaf(scores[i], scale, -sums[i / 2 % 2].highest);
+      if (!is_used(i)) continue;
+      scores[i] = exp2_approx(scores[i]);
       sums[i / 2 % 2].total += scores[i];
     }
   }
@@ -205,18 +213,6 @@ struct TwoRows {
   }
 };
 
-// Two warpgroups take turns to start their products, so that one's softmax falls into the other's turn.
-struct Turns {
-  int own;
-
-  void take() const {
-    if (WARPGROUPS > 1 && TURNS) meet(1 + own, 256);
-  }
-  void pass() const {
-    if (WARPGROUPS > 1 && TURNS) pass_by(2 - own, 256);
-  }
-};
-
 // Slots past a sequence's end may hold anything, and a weight of 0 would not remove a NaN.
 void clear_from(int key, Tile& values, int warpgroup) {
   if (key >= KEYS) return;
@@ -224,13 +220,11 @@ void clear_from(int key, Tile& values, int warpgroup) {
     UNROLL for (auto& panel : values.panels) panel[piece / 8][piece % 8] = {};
   }
   publish_stores();
-  meet(3 + warpgroup, 128);
+  meet(1 + warpgroup, 128);
 }
 
 void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q, float scale, const Outputs& out) {
   auto& ring = shared.ring;
-  const Turns turns = {warp / 4};
-  if (warp / 4 == 1) turns.pass();
   u32 number = 0;  // of the next keys. Their values are one later
   for_own_tasks(sequences, [&](const Task& task) {
     await_inputs();
@@ -240,43 +234,41 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
       UNROLL for (auto& each : shared.folded) each[threadIdx.x] = {};
     }
     float decay[2];
-    const Tile& first_keys = ring.await_filled(number);
-    turns.take();
-    rows.start_scoring(first_keys);
-    turns.pass();
-    await_products<0>(rows.scores);
+    rows.start_scoring(ring.await_filled(number));
+    await_products<0>();
+    pin(rows.scores);
     ring.release(number);
     rows.softmax(task.first_tile, scale, decay);
     rows.round_weights();
     number += 2;
 
     for (int tile = task.first_tile + 1; tile < task.end_tile; ++tile, number += 2) {
-      const Tile& keys = ring.await_filled(number);
-      turns.take();
-      rows.start_scoring(keys);
+      rows.start_scoring(ring.await_filled(number));
       rows.start_weighing(ring.await_filled(number - 1));
-      turns.pass();
-      await_products<1>(rows.scores);
+      await_products<1>();
+      pin(rows.scores);
       ring.release(number);
       const bool begins_chunk = !SPLIT && tile % (CHUNK / KEYS) == 0;
       const Sums before[2] = {rows.sums[0], rows.sums[1]};
       if (begins_chunk) rows.sums[0] = rows.sums[1] = {};
       rows.softmax(tile, scale, decay);
-      if (HOLD) shared.unread = rows.sums[0].total + rows.sums[1].total;  // or the assembler waits before the softmax
-      await_products<0>(rows.weighted);
+      shared.unread = rows.sums[0].total + rows.sums[1].total;  // or the assembler waits before the softmax
+      await_products<0>();
+      pin(rows.weighted);
       ring.release(number - 1);
       if (begins_chunk) {
         rows.fold_chunk(before, shared);
         decay[0] = decay[1] = 0;
       }
-      UNROLL for (int i = 0; i < SIZE / 2; ++i) rows.weighted[i] *= decay[i / 2 % 2];
+      UNROLL for (int i = 0; i < SIZE / 2; ++i) rows.weighted[i] *= decay[i / 2 % OWN_ROWS];
       rows.round_weights();
     }
 
     Tile& last_values = ring.await_filled(number - 1);
     clear_from(task.keys - (task.end_tile - 1) * KEYS, last_values, warp / 4);
     rows.start_weighing(last_values);
-    await_products<0>(rows.weighted);
+    await_products<0>();
+    pin(rows.weighted);
     ring.release(number - 1);
     if (SPLIT) {
       rows.store_chunk(out);
@@ -288,7 +280,7 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
 }
 
 // A sequence's keys are in `pages` if PAGED, and otherwise begin at its entry in `key_starts`.
-extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 1) void attention(
+extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) void attention(
     const __grid_constant__ TensorMap keys,
     const __grid_constant__ TensorMap values,
     const bf16* q,
@@ -304,16 +296,17 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 1) void attentio
     float* chunk_values,
     Sums* chunk_sums,
     int tokens) {
+  let_next_kernel_start();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Sequences sequences = {query_starts, key_lengths, key_starts, pages, count, pages_stride};
-  shared.ring.initialize(1, WARPGROUPS * 4);
+  shared.ring.initialize(2 * PANELS, WARPGROUPS * 4);
   __syncthreads();
   const int warp = own_warp();
   if (warp < WARPGROUPS * 4) {
-    if (WARPGROUPS > 1) take_registers<240>();
+    take_registers<WARPGROUPS == 1 ? 232 : 240>();
     attend(shared, sequences, warp, q, scale, {out, log_sums, chunk_values, chunk_sums, tokens});
   } else {
-    if (WARPGROUPS > 1) give_registers<24>();
-    if (threadIdx.x == WARPGROUPS * 128) request_tiles(shared, sequences, keys, values);
+    give_registers<24>();
+    if (warp == WARPGROUPS * 4) request_tiles(shared, sequences, keys, values);
   }
 }

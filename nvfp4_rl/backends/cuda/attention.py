@@ -13,7 +13,7 @@ from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
 
 HEAD_SIZES = (64, 128)
-TUNE = {"TURNS": 1, "HOLD": 1, "persistent": True, "split_buffers": 6}
+TUNE = {"split_buffers": 3, "blocks": 1}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Attended:
@@ -30,7 +30,7 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scal
     sums = weighted.new_empty(chunks, tokens, heads, 2)
     _launch(q, k, v, sequences, scale, chunks, None, None, weighted, sums)
     out = torch.empty_like(q)
-    fold = Kernel("attention_fold", (("HEADS", heads), ("SIZE", size), ("CHUNK", CHUNK)), threads=size)
+    fold = Kernel("attention_fold", (("HEADS", heads), ("SIZE", size), ("CHUNK", CHUNK), ("AT_ONCE", 17 if chunks <= 17 else 32), ("EARLY", launching.TUNE["EARLY"])), threads=size)
     blocks = (sequences.most_queries * heads, len(sequences.queries))
     fold.launch(blocks, sequences.query_starts, sequences.key_lengths, tokens, weighted, sums, out)
     return out
@@ -44,7 +44,7 @@ def _launch(
     pages = sequences.pages
     is_split = outputs[0] is None
     warpgroups = 1 if is_split else 2
-    shared_bytes = 200 << 10 if is_split else MOST_SHARED_BYTES  # with room for the fold to start beside it
+    shared_bytes = (32 * TUNE["split_buffers"] + 2) << 10 if is_split else MOST_SHARED_BYTES  # with room for the fold to start beside it
     constants = {
         "KV_HEADS": kv_heads,
         "GROUP": heads // kv_heads,
@@ -56,13 +56,13 @@ def _launch(
         "WARPGROUPS": warpgroups,
         "BUFFERS": TUNE["split_buffers"] if is_split else 5,
         "SHARED_BYTES": shared_bytes,
-        "HOLD": TUNE["HOLD"],
-        "TURNS": TUNE["TURNS"],
+        "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
+        "EARLY": launching.TUNE["EARLY"],
     }
     count = len(sequences.queries)
-    tasks = count * kv_heads * chunks * cdiv(most_rows(q, k, sequences), 64 * warpgroups)
+    tasks = kv_heads * chunks * sum(cdiv(each * heads // kv_heads, 64 * warpgroups) for each in sequences.queries)
     Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes).launch(
-        (min(tasks, launching.processors()) if TUNE["persistent"] else tasks, 1),
+        (min(tasks, TUNE["blocks"] * launching.processors()) if is_split else tasks, 1),
         *(TensorMap.of_panels(each.flatten(1), panels=1, rows=PAGE) for each in (k, v)),
         q.contiguous(),
         sequences.query_starts,

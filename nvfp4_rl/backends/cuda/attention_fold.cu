@@ -1,10 +1,10 @@
 // Folds the chunks that `attention.cu` has stored when it is SPLIT. A block has one row, and a thread one column.
+// It loads several chunks AT_ONCE, since it would wait as long for one.
 #include "attention_sums.cuh"
 
-constexpr int AT_ONCE = 16;  // chunks whose loads overlap
-
-extern "C" __global__ __launch_bounds__(SIZE) void attention_fold(
+extern "C" __global__ __launch_bounds__(SIZE, 1) void attention_fold(
     const int* query_starts, const int* key_lengths, int tokens, const float* weighted, const Sums* sums, bf16* out) {
+  let_next_kernel_start();
   const int start = query_starts[blockIdx.y], stop = query_starts[blockIdx.y + 1];
   const int chunks = cdiv(key_lengths[blockIdx.y], CHUNK);
   const int row = start * HEADS + blockIdx.x;

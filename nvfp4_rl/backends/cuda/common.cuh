@@ -16,6 +16,27 @@ inline int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 inline float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
 
+// Item `i` has `count(i)` places. This deals the places of all items to the blocks in turn, and calls
+// `work(item, place)` for this block's. Each warp works that out for itself, 32 items at a time.
+template <class Count, class Work>
+void for_own_places(int items, Count count, Work work) {
+  const int lane = own_lane();
+  u32 place = blockIdx.x;
+  for (int base = 0; base < items; base += 32) {
+    u32 end = base + lane < items ? count(base + lane) : 0;
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+      const u32 earlier = __shfl_up_sync(ALL_LANES, end, distance);
+      if (lane >= distance) end += earlier;
+    }
+    const u32 places = __reduce_max_sync(ALL_LANES, end);
+    for (; place < places; place += gridDim.x) {
+      const int item = base + __popc(__ballot_sync(ALL_LANES, end <= place));
+      work(item, place - __reduce_max_sync(ALL_LANES, end <= place ? end : 0));
+    }
+    place -= places;
+  }
+}
+
 // Buffers that some warps fill while others read. Both sides number the fillings alike, and never start over.
 template <class Buffer, int COUNT>
 struct Ring {

@@ -27,7 +27,7 @@ def machine_code(name: str, constants: Constants) -> bytes:
     from cuda.bindings import nvrtc
 
     text = source(name, constants)
-    files = [path.read_text() for path in sorted(SOURCES.glob("*.cu*"))]
+    files = [path.read_text() for path in (SOURCES / f"{name}.cu", *sorted(SOURCES.glob("*.cuh")))]
     cache = get_cache_manager(sha256(repr([text, files, _OPTIONS, nvrtc.nvrtcVersion()]).encode()).hexdigest())
     if path := cache.get_file(f"{name}.cubin"):
         return Path(path).read_bytes()

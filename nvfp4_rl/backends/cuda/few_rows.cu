@@ -9,9 +9,9 @@
 constexpr int OCTETS = ROWS / 8;
 constexpr int COLUMN_TILES = cdiv(OUTPUTS, COLUMNS);
 
-struct Buffer {
+struct alignas(1024) Buffer {
+  uint4 rows[DEPTH / 64][ROWS][8];  // swizzled
   WEIGHTS weights;
-  bf16 rows[ROWS][DEPTH + 8];  // padded, so that eight rows lie in different banks
 };
 
 constexpr int BUFFERS = (SHARED_BYTES - 4 * EXPERTS - 2 * 1024) / sizeof(Buffer);
@@ -26,29 +26,13 @@ struct Tile {
   int expert, row, rows, column;
 };
 
-// Deals the tiles of all experts to the blocks in turn. Every warp works that out for itself, 32 experts at a time.
 template <class Work>
 void for_own_tiles(const int* offsets, Work work) {
-  const int lane = own_lane();
-  int place = blockIdx.x;
-  for (int base = 0; base < EXPERTS; base += 32) {
-    const int first = offsets[min(base + lane, EXPERTS)], stop = offsets[min(base + lane + 1, EXPERTS)];
-    const int count = cdiv(stop - first, ROWS);
-    int end = count;  // of this expert's tiles, in the 32's
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane >= distance) end += earlier;
-    }
-    const int places = __shfl_sync(ALL_LANES, end, 31) * COLUMN_TILES;
-    for (; place < places; place += gridDim.x) {
-      const int row_tile = place / COLUMN_TILES;
-      const int owner = __popc(__ballot_sync(ALL_LANES, end <= row_tile));
-      const int row = __shfl_sync(ALL_LANES, first + (row_tile - end + count) * ROWS, owner);
-      const int rows = min(__shfl_sync(ALL_LANES, stop, owner) - row, ROWS);
-      work(Tile{base + owner, row, rows, place % COLUMN_TILES * COLUMNS});
-    }
-    place -= places;
-  }
+  const auto count = [&](int expert) { return cdiv(offsets[expert + 1] - offsets[expert], ROWS) * COLUMN_TILES; };
+  for_own_places(EXPERTS, count, [&](int expert, u32 place) {
+    const int row = offsets[expert] + place / COLUMN_TILES * ROWS;
+    work(Tile{expert, row, min(offsets[expert + 1] - row, ROWS), int(place % COLUMN_TILES * COLUMNS)});
+  });
 }
 
 void request_weights(Shared& shared, const TensorMap& values, const TensorMap& scales) {
@@ -66,44 +50,69 @@ void request_weights(Shared& shared, const TensorMap& values, const TensorMap& s
   });
 }
 
-void request_rows(Shared& shared, const bf16* x) {
+void request_rows(Shared& shared, const bf16* x, const TensorMap& x_map) {
   constexpr u32 PIECES = DEPTH / 8;
   u32 number = 0;
   for_own_tiles(shared.offsets, [&](Tile tile) {
     await_inputs();
     for (int depth = 0; depth < INPUTS; depth += DEPTH, ++number) {
       Buffer& buffer = shared.ring.await_empty(number);
-      const bf16* corner = x + u64(tile.row) * INPUTS + depth;
-      UNROLL for (u32 first = 0; first < ROWS * PIECES; first += 32) {
-        const u32 row = (first + own_lane()) / PIECES, column = (first + own_lane()) % PIECES * 8;
-        if (row < tile.rows) copy_16_bytes(&buffer.rows[row][column], corner + row * INPUTS + column);
+      Barrier& arrived = shared.ring.filling(number);
+      if (X_BY_TMA) {
+        if (own_lane() == 0) {
+          arrived.arrive_expecting(sizeof(buffer.rows));
+          copy_box(buffer.rows, x_map, 0, tile.row, depth / 64, arrived);
+        }
+        __syncwarp();
+        continue;
       }
-      shared.ring.filling(number).arrive_after_own_copies();
+      const bf16* corner = x + u64(tile.row) * INPUTS + depth;
+      for (u32 place = own_lane(); place < tile.rows * PIECES; place += 32) {
+        const u32 row = place / PIECES, piece = place % PIECES;
+        copy_16_bytes(&buffer.rows[piece / 8][row][(piece ^ row) % 8], corner + row * INPUTS + piece * 8);
+      }
+      arrived.arrive_after_own_copies();
     }
   });
   await_inputs();  // even without a tile, or the next kernel could overtake the one before
   await_own_copies();
 }
 
-using Sums = float[STRIPS][OCTETS][4];
+using Sums = float[STRIPS][ROWS / 2];
 
 // Rows past the tile's hold anything. Their sums are not stored.
 void add_products(Sums& sums, const Buffer& buffer, int warp) {
   const int lane = own_lane();
-  UNROLL for (int pair = 0; pair < STEPS; pair += 2) {
-    u32 rows[OCTETS][4];
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-      load_matrices(rows[octet], &buffer.rows[octet * 8 + lane % 8][pair * 16 + lane / 8 * 8]);
-    }
-    UNROLL for (int step = 0; step < 2; ++step) {
-      u32 weights[STRIPS][4];
-      buffer.weights.read(weights, warp, pair + step);
-      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+  if (BY_WARPGROUP && !X_BY_TMA) publish_stores();
+  UNROLL for (int panel = 0; panel < DEPTH / 64; ++panel) {
+    Operands weights;
+    buffer.weights.read(weights, warp, panel);
+    if constexpr (BY_WARPGROUP) {
+      begin_products();
+      UNROLL for (int step = 0; step < 4; ++step) {
+        UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+          wgmma(sums[strip], weights[step][strip], buffer.rows, panel * sizeof(buffer.rows[0]) + 32 * step);
+        }
+      }
+      commit_products();
+      await_products<1>();
+    } else {
+      UNROLL for (int pair = 0; pair < 2; ++pair) {
         UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-          mma(sums[strip][octet], weights[strip], rows[octet][2 * step], rows[octet][2 * step + 1]);
+          u32 rows[4];
+          load_matrices(rows, &buffer.rows[panel][8 * octet + lane % 8][(4 * pair + lane / 8) ^ lane % 8]);
+          UNROLL for (int step = 0; step < 2; ++step) {
+            UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+              mma(&sums[strip][4 * octet], weights[2 * pair + step][strip], rows[2 * step], rows[2 * step + 1]);
+            }
+          }
         }
       }
     }
+  }
+  if (BY_WARPGROUP) {
+    await_products<0>();
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip]);
   }
 }
 
@@ -115,7 +124,7 @@ void for_outputs(Sums& sums, Tile tile, int warp, Visit visit) {
       UNROLL for (int i = 0; i < 4; ++i) {
         const int row = octet * 8 + own_lane() % 4 * 2 + i % 2;
         const int column = tile.column + WEIGHTS::column(warp, strip) + i / 2 * 8;
-        if (row < tile.rows && column < OUTPUTS) visit(sums[strip][octet][i], u64(tile.row + row) * OUTPUTS + column);
+        if (row < tile.rows && column < OUTPUTS) visit(sums[strip][4 * octet + i], u64(tile.row + row) * OUTPUTS + column);
       }
     }
   }
@@ -148,13 +157,15 @@ void multiply(Shared& shared, int warp, const OUT* onto, OUT* out) {
 extern "C" __global__ __launch_bounds__((WARPS + 2) * 32, BLOCKS) void few_rows(
     const __grid_constant__ TensorMap values,
     const __grid_constant__ TensorMap scales,
+    const __grid_constant__ TensorMap x_map,
     const bf16* x,
     const int* offsets,
     int rows,
     const OUT* onto,
     OUT* out) {
+  let_next_kernel_start();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  shared.ring.initialize(1 + 32, WARPS);
+  shared.ring.initialize(1 + (X_BY_TMA ? 1 : 32), WARPS);
   for (int expert = threadIdx.x; expert <= EXPERTS; expert += blockDim.x) {
     shared.offsets[expert] = offsets ? offsets[expert] : expert * rows;
   }
@@ -165,6 +176,6 @@ extern "C" __global__ __launch_bounds__((WARPS + 2) * 32, BLOCKS) void few_rows(
   } else if (warp == WARPS) {
     request_weights(shared, values, scales);
   } else {
-    request_rows(shared, x);
+    request_rows(shared, x, x_map);
   }
 }

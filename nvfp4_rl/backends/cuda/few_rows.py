@@ -21,6 +21,8 @@ class FewRowsTile(NamedTuple):
     depth: int  # of one buffer
     blocks: int  # that share a processor
     shared_kib: int  # for each of those, which its buffers fill
+    by_warpgroup: bool = False
+    x_by_tma: bool = False
 
     @property
     def columns(self) -> int:
@@ -85,6 +87,9 @@ def _launch(
         "WARPS": tile.warps,
         "STRIPS": tile.strips,
         "DEPTH": tile.depth,
+        "BY_WARPGROUP": tile.by_warpgroup,
+        "X_BY_TMA": tile.x_by_tma,
+        "EARLY": launching.TUNE["EARLY"],
         "BLOCKS": tile.blocks,
         "SHARED_BYTES": tile.shared_kib << 10,
     }
@@ -92,5 +97,6 @@ def _launch(
     blocks = min(row_tiles * cdiv(outputs, tile.columns), tile.blocks * launching.processors())
     kernel = Kernel("few_rows", tuple(constants.items()), 32 * (tile.warps + 2), tile.shared_kib << 10)
     onto = None if onto is None else onto.contiguous()
-    kernel.launch((blocks, 1), values, scales, x.contiguous(), offsets, rows, onto, out)
+    x = x.contiguous()
+    kernel.launch((blocks, 1), values, scales, TensorMap.of_panels(x, tile.depth // 64, tile.rows), x, offsets, rows, onto, out)
     return out

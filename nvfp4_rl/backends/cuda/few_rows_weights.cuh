@@ -5,12 +5,14 @@
 #include "common.cuh"
 
 constexpr int COLUMNS = WARPS * STRIPS * 16;
-constexpr int STEPS = DEPTH / 16;
+
+// What a warp gives the tensor core for a panel of 64 inputs, which takes four steps.
+using Operands = u32[4][STRIPS][4];
 
 struct alignas(1024) PlainWeights {
   static constexpr float FACTOR = 1;  // that the sums lack
 
-  char panels[DEPTH / 64][COLUMNS][128];
+  uint4 panels[DEPTH / 64][COLUMNS][8];
 
   void request(const TensorMap& values, const TensorMap&, int expert, int column, int depth, Barrier& arrived) {
     copy_box(panels, values, 0, expert * OUTPUTS + column, depth / 64, arrived);
@@ -19,16 +21,18 @@ struct alignas(1024) PlainWeights {
   // The column of this lane's first sums. Its other sums are 8 columns later.
   static int column(int warp, int strip) { return (warp * STRIPS + strip) * 16 + own_lane() / 4; }
 
-  void read(u32 (&operands)[STRIPS][4], int warp, int step) const {
+  void read(Operands& operands, int warp, int panel) const {
     const int lane = own_lane();
-    const int piece = (step % 4 * 2 + lane / 16) ^ (lane % 8);
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-      load_matrices(operands[strip], &panels[step / 4][(warp * STRIPS + strip) * 16 + lane % 16][piece * 16]);
+    UNROLL for (int step = 0; step < 4; ++step) {
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+        const int row = (warp * STRIPS + strip) * 16 + lane % 16;
+        load_matrices(operands[step][strip], &panels[panel][row][(2 * step + lane / 16) ^ lane % 8]);
+      }
     }
   }
 };
 
-// Humming's layout, so that its kernel for many rows reads the same bytes. For 16 inputs and 64 columns, each lane has
+// Humming's layout, so that its kernel for many rows reads the same bytes. For 16 inputs and a band of 64 columns, each lane has
 // a word of codes for each of the four strips, and each quad of lanes has two block scales for each.
 struct alignas(128) PackedWeights {
   static constexpr float FACTOR = 128;
@@ -37,10 +41,10 @@ struct alignas(128) PackedWeights {
   struct alignas(STRIPS * sizeof(T)) OwnStrips {
     T of[STRIPS];
   };
-  static constexpr int PANELS = cdiv(COLUMNS, 64), WARPS_A_PANEL = 4 / STRIPS;
+  static constexpr int BANDS = cdiv(COLUMNS, 64), WARPS_A_BAND = 4 / STRIPS;
 
-  OwnStrips<u32> codes[STEPS][PANELS][32][WARPS_A_PANEL];
-  OwnStrips<unsigned short> scales[STEPS][PANELS][8][WARPS_A_PANEL];
+  OwnStrips<u32> codes[DEPTH / 16][BANDS][32][WARPS_A_BAND];
+  OwnStrips<unsigned short> scales[DEPTH / 16][BANDS][8][WARPS_A_BAND];
 
   void request(const TensorMap& of_codes, const TensorMap& of_scales, int expert, int column, int depth, Barrier& arrived) {
     const int step = expert * (INPUTS / 16) + depth / 16;
@@ -49,30 +53,34 @@ struct alignas(128) PackedWeights {
   }
 
   // Quads take different strips, or their loads would meet in the same banks. Columns are independent, so any will do.
-  static int share(int warp) { return (warp + own_lane() / 8) % WARPS_A_PANEL; }
+  static int share(int warp) { return (warp + own_lane() / 8) % WARPS_A_BAND; }
 
   static int column(int warp, int strip) {
-    return warp / WARPS_A_PANEL * 64 + (share(warp) * STRIPS + strip) * 16 + own_lane() / 4;
+    return warp / WARPS_A_BAND * 64 + (share(warp) * STRIPS + strip) * 16 + own_lane() / 4;
   }
 
-  void read(u32 (&operands)[STRIPS][4], int warp, int step) const {
-    const auto own_codes = codes[step][warp / WARPS_A_PANEL][own_lane()][share(warp)];
-    const auto own_scales = scales[step][warp / WARPS_A_PANEL][own_lane() / 4][share(warp)];
-    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-      const u32 word = own_codes.of[strip], scale = widen_scales(own_scales.of[strip]);
-      operands[strip][0] = multiply_bf16(widen_codes<0>(word), scale, 0);
-      operands[strip][2] = multiply_bf16(widen_codes<4>(word), scale, 0);
-      operands[strip][1] = multiply_bf16(widen_codes<0>(word >> 8), scale, 1);
-      operands[strip][3] = multiply_bf16(widen_codes<4>(word >> 8), scale, 1);
+  void read(Operands& operands, int warp, int panel) const {
+    const int lane = own_lane(), band = warp / WARPS_A_BAND;
+    const auto own_scales = scales[4 * panel + lane % 4][band][lane / 4][share(warp)];  // a quad's lanes share the work
+    UNROLL for (int step = 0; step < 4; ++step) {
+      const auto words = codes[4 * panel + step][band][lane][share(warp)];
+      UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+        const u32 word = words.of[strip];
+        const u32 scale = __shfl_sync(ALL_LANES, widen_scales(own_scales.of[strip]), step, 4);
+        const u32 upper_row = spread(word << 8, word << 2), lower_row = spread(word, word >> 6);
+        operands[step][strip][0] = multiply_bf16(upper_row << 4 & E2M1_IN_BF16, scale, 0);
+        operands[step][strip][2] = multiply_bf16(upper_row & E2M1_IN_BF16, scale, 0);
+        operands[step][strip][1] = multiply_bf16(lower_row << 4 & E2M1_IN_BF16, scale, 1);
+        operands[step][strip][3] = multiply_bf16(lower_row & E2M1_IN_BF16, scale, 1);
+      }
     }
   }
 
-  // Returns the E2M1 code at `BIT` of each half as BF16, times 2^-126. One product puts a copy of it in two places:
-  // one gives the sign, and one the exponent and mantissa.
-  template <int BIT>
-  static u32 widen_codes(u32 word) {
-    return (word & 0x000F000F << BIT) * (0x1040 >> BIT) & 0x81C081C0;
-  }
+  // With its sign at bit 15 and its other bits at 8 to 6, a code is a BF16 of 2^-126 times its value.
+  static constexpr u32 E2M1_IN_BF16 = 0x81C081C0;
+
+  // Leaves one code of each half in those places, and another four bits lower.
+  static u32 spread(u32 signs, u32 magnitudes) { return select_bits(0x88008800, signs, magnitudes); }
 
   // Returns two E4M3 scales as BF16, times 2^119. Multiplying, unlike adding to the exponent, is right for subnormals.
   static u32 widen_scales(u32 bytes) {

@@ -15,6 +15,7 @@ from torch import Tensor
 from nvfp4_rl.backends.cuda.compiling import Constants, checked, machine_code
 
 MOST_SHARED_BYTES = 227 << 10
+TUNE = {"EARLY": 1, "L2": 128}
 
 
 class TensorMap(NamedTuple):
@@ -111,7 +112,7 @@ def _encode(tensor_map: TensorMap) -> Any:
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{TUNE['L2']}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

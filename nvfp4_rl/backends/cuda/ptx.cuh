@@ -18,8 +18,12 @@ inline char* shared_memory() {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Waits until all earlier kernels have ended, and lets the next one start. See `launching.py` for what may come first.
-inline void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+// See `triton/dependent_launch.py` for these two.
+inline void let_next_kernel_start() { if (EARLY) asm volatile("griddepcontrol.launch_dependents;"); }
+inline void await_inputs() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (!EARLY) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Numbers
 
@@ -47,6 +51,11 @@ inline u32 multiply_bf16(u32 a, u32 b, int half) {
   return multiply_bf16(a, b);
 }
 
+inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xCA;" : "+r"(mask) : "r"(where_set), "r"(elsewhere));
+  return mask;
+}
+
 // Barriers
 
 // A phase ends when all have arrived, and all expected bytes have too.
@@ -72,7 +81,6 @@ struct Barrier {
 };
 
 inline void meet(int name, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(name), "r"(threads) : "memory"); }
-inline void pass_by(int name, int threads) { asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(threads) : "memory"); }
 
 // Makes this thread's stores to shared memory visible to `wgmma` and to TMA.
 inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -100,7 +108,7 @@ inline void load_matrices(u32 (&out)[4], const void* row) {
 }
 
 // sums[16, 8] += a[16, 16] @ b[16, 8]
-inline void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -122,41 +130,34 @@ void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
 
-template <int COUNT>
-void begin_products(float (&sums)[COUNT]) {
-  pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all commits but the last few, which may still be `PENDING`.
-template <int PENDING, int COUNT>
-void await_products(float (&sums)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-  pin(sums);
-}
+template <int PENDING>
+void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define DECADE(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
-#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(adds)), "n"(int(ROWS_ARE_INNER))
+#define WGMMA(COLUMNS, SUMS, A_AND_B, ADDS, TRANSPOSES, ...)                                                       \
+  if constexpr (2 * COUNT == COLUMNS)                                                                              \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS      \
+               "k16.f32.bf16.bf16 {" SUMS "}, " A_AND_B ", adds, 1, 1, " TRANSPOSES "; }"                          \
+               : __VA_ARGS__                                                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(adds)), "n"(+ROWS_ARE_INNER))
 
-// Starts sums[64, 2 * COUNT] (+)= a[64, 16] @ b. In shared memory `b` is swizzled rows of 64 values, which run along
+// Starts sums[64, 2 * COUNT] (+)= a[64, 16] @ b. `b` begins at a `byte` of a `tile`: swizzled rows of 64 values, which run along
 // the inner dimension. If instead its `ROWS_ARE_INNER`, its next 64 columns begin `panel_bytes` later.
-template <bool ROWS_ARE_INNER, int COUNT>
-void wgmma(float (&sums)[COUNT], const u32* a, const void* b, int panel_bytes, bool adds) {
+template <bool ROWS_ARE_INNER = false, int COUNT>
+void wgmma(float (&sums)[COUNT], const u32* a, const void* tile, int byte, bool adds = true, int panel_bytes = 0) {
+  static_assert(128 % COUNT == 0 && 4 <= COUNT && COUNT <= 64);
   constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS = u64(1024 / 16) << 32;
-  const u64 descriptor = SWIZZLED | EIGHT_ROWS | (panel_bytes / 16 << 16) + (shared_address(b) & 0x3FFFF) / 16;
-  if constexpr (COUNT == 32) {
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-                 DECADE() DECADE(1) DECADE(2) "%30, %31}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
-                 : SUMS_16(0), SUMS_16(16) : OPERANDS);
-  } else {
-    static_assert(COUNT == 64);
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-                 DECADE() DECADE(1) DECADE(2) DECADE(3) DECADE(4) DECADE(5)
-                 "%60, %61, %62, %63}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"
-                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : OPERANDS);
-  }
+  const u64 descriptor = SWIZZLED | EIGHT_ROWS | (shared_address(tile) & 0x3FFFF) / 16 + (byte / 16 + (panel_bytes / 16 << 16));
+  WGMMA(8, "%0, %1, %2, %3", "{%4, %5, %6, %7}, %8", "%9", "%10", SUMS_4(0));
+  WGMMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", "{%8, %9, %10, %11}, %12", "%13", "%14", SUMS_4(0), SUMS_4(4));
+  WGMMA(32, DECADE() "%10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20", "%21", "%22", SUMS_16(0));
+  WGMMA(64, DECADE() DECADE(1) DECADE(2) "%30, %31", "{%32, %33, %34, %35}, %36", "%37", "%38", SUMS_16(0), SUMS_16(16));
+  WGMMA(128, DECADE() DECADE(1) DECADE(2) DECADE(3) DECADE(4) DECADE(5) "%60, %61, %62, %63",
+        "{%64, %65, %66, %67}, %68", "%69", "%70", SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));
 }

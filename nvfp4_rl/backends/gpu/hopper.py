@@ -104,7 +104,7 @@ class Hopper(GPUBackend):
         return next(
             tile
             for tile, fewest in _MATMUL_TILES.items()
-            if tile.rows < 2 * max(rows, 16)
+            if tile.rows < 2 * max(rows, 33 if rows > 16 else 16)
             and tile.columns < 2 * max(columns, 32)
             and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= fewest
         )

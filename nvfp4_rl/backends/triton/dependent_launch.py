@@ -11,14 +11,20 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 
+import os
+_EARLY = tl.constexpr(int(os.environ.get("EARLY", 1)))
+
+
 @cache
 def can_overlap() -> bool:
     return bool(cuda_capability_geq(9))
 
 
 @triton.jit
-def await_inputs() -> None:
-    """Wait until all earlier kernels have ended, and let the next one start."""
+def await_inputs(HOLDS_BACK: tl.constexpr = False) -> None:
+    """Wait until all earlier kernels have ended. The next one may start at once, unless this `HOLDS_BACK` till then."""
     if cuda_capability_geq(9):
-        tl.extra.cuda.gdc_wait()
+        if HOLDS_BACK or not _EARLY:
+            tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()

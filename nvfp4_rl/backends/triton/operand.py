@@ -72,7 +72,7 @@ def _operand_kernel(
     ERROR: tl.constexpr,
     SEARCH: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(HOLDS_BACK=not GATED)  # the GEMMs read the experts' offsets before they wait
     row = tl.program_id(0).to(tl.int64)
     source = row if source_ptr is None else tl.load(source_ptr + row).to(tl.int64)
     weight = tl.load(weight_ptr + tl.load(expert_ptr + row))

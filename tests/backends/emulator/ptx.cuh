@@ -38,6 +38,7 @@ static std::deque<Products> committed[1024];
 }  // namespace emulator
 
 inline char* shared_memory() { return emulator::shared; }
+inline void let_next_kernel_start() {}
 inline void await_inputs() {}
 inline float exp2_approx(float x) { return exp2f(x); }
 
@@ -53,6 +54,8 @@ inline u32 multiply_bf16(u32 a, u32 b, int half = -1) {
   using emulator::half_of;
   return round_to_bf16(half_of(a, 0) * half_of(b, half == 1), half_of(a, 1) * half_of(b, half != 0));
 }
+
+inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) { return mask & where_set | ~mask & elsewhere; }
 
 struct Barrier {
   long arrivals : 12, missing : 12, bytes : 24, parity : 2;
@@ -70,8 +73,7 @@ struct Barrier {
   void await(int of_phase) { emulator::wait_until([&] { return parity != of_phase; }); }
 };
 
-inline void meet(int name, int threads) { emulator::arrive(emulator::named[name], threads, true); }
-inline void pass_by(int name, int threads) { emulator::arrive(emulator::named[name], threads, false); }
+inline void meet(int name, int threads) { emulator::arrive(emulator::named[name], threads); }
 inline void publish_stores() {}
 
 inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Barrier& arrived) {
@@ -97,7 +99,7 @@ inline void load_matrices(u32 (&out)[4], const void* row) {
   for (int i = 0; i < 4; ++i) out[i] = static_cast<const u32*>(rows[8 * i + threadIdx.x % 32 / 4])[threadIdx.x % 4];
 }
 
-inline void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   const auto rows = emulator::own_rows(a);
   const auto* b = emulator::exchange(std::array{b0, b1});
   for (int i = 0; i < 4; ++i) {
@@ -109,28 +111,28 @@ inline void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 inline void pin(float*) {}
-inline void begin_products(float*) {}
+inline void begin_products() {}
 
 inline void commit_products() {
   emulator::committed[threadIdx.x].push_back(std::exchange(emulator::begun[threadIdx.x], {}));
 }
 
 template <int PENDING>
-void await_products(float*) {
+void await_products() {
   for (auto& commits = emulator::committed[threadIdx.x]; commits.size() > PENDING; commits.pop_front()) {
     for (const auto& product : commits.front()) product();
   }
 }
 
-template <bool ROWS_ARE_INNER, int COUNT>
-void wgmma(float (&sums)[COUNT], const u32* a, const void* b, int panel_bytes, bool adds) {
+template <bool ROWS_ARE_INNER = false, int COUNT>
+void wgmma(float (&sums)[COUNT], const u32* a, const void* tile, int start, bool adds = true, int panel_bytes = 0) {
   emulator::begun[threadIdx.x].push_back([=, &sums, rows = emulator::own_rows(a)] {
     for (int i = 0; i < COUNT; ++i) {
       const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       float sum = adds ? sums[i] : 0;
       for (int k = 0; k < 16; ++k) {
         const int byte = ROWS_ARE_INNER ? column / 64 * panel_bytes + k * 128 + column % 64 * 2 : column * 128 + k * 2;
-        const bf16 value = emulator::read<bf16>(emulator::swizzled(static_cast<const char*>(b) + byte));
+        const bf16 value = emulator::read<bf16>(emulator::swizzled(static_cast<const char*>(tile) + start + byte));
         sum += rows[i / 2 % 2][k] * emulator::half_of(value, 0);
       }
       sums[i] = sum;

@@ -55,10 +55,10 @@ void wait_until(Condition is_met) {
   ++progress;
 }
 
-inline void arrive(Meeting& meeting, int count, bool waits) {
+inline void arrive(Meeting& meeting, int count) {
   const u32 round = meeting.round;
   if (++meeting.arrived == count) meeting = {0, round + 1};
-  wait_until([&] { return !waits || meeting.round != round; });
+  wait_until([&] { return meeting.round != round; });
 }
 
 // Returns what each of the warp's lanes has brought. A fast lane's next value goes to the other table.
@@ -67,7 +67,7 @@ const T* exchange(const T& own) {
   static T tables[2][1024];
   T* table = tables[threads[threadIdx.x].exchanges++ % 2];
   table[threadIdx.x] = own;
-  arrive(of_warps[threadIdx.x / 32], 32, true);
+  arrive(of_warps[threadIdx.x / 32], 32);
   return table + threadIdx.x / 32 * 32;
 }
 
@@ -131,11 +131,13 @@ bool run(void (*kernel)(Arguments...), Index grid, u32 block, void** arguments) 
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::arrive(emulator::named[0], blockDim.x, true); }
+inline void __syncthreads() { emulator::arrive(emulator::named[0], blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 
 template <class T>
-T __shfl_sync(u32, T value, int lane) { return emulator::exchange(value)[lane % 32]; }
+T __shfl_sync(u32, T value, int lane, int width = 32) {
+  return emulator::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
+}
 
 template <class T>
 T __shfl_xor_sync(u32 mask, T value, int bits) { return __shfl_sync(mask, value, threadIdx.x ^ bits); }
@@ -150,6 +152,11 @@ inline u32 __ballot_sync(u32, bool vote) {
   u32 bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= u32(votes[lane]) << lane;
   return bits;
+}
+
+inline u32 __reduce_max_sync(u32, u32 value) {
+  const u32* values = emulator::exchange(value);
+  return *std::max_element(values, values + 32);
 }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
