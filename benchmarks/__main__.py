@@ -6,7 +6,15 @@ import sys
 import torch
 
 from benchmarks.against_vllm import against_vllm
-from benchmarks.decode import decode, decode_families, decode_presets, transformers_generate, weight_search, weights
+from benchmarks.decode import (
+    decode,
+    decode_batches,
+    decode_families,
+    decode_presets,
+    transformers_generate,
+    weight_search,
+    weights,
+)
 from benchmarks.interfaces import checkpoints, portable, public_quantizers, start_up, top_p
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
@@ -22,6 +30,7 @@ _ALL = [
     quantizer,
     experts,
     decode,
+    decode_batches,
     decode_families,
     decode_presets,
     weights,

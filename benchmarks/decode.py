@@ -72,6 +72,13 @@ def decode_families(world: World) -> Iterator[Row]:
         free_memory()
 
 
+def decode_batches(world: World) -> Iterator[Row]:
+    """Where a kernel's tile is wrong for a batch, that costs as much as a larger one."""
+    sampler = full_sampler(world, FLAGSHIP, Limits(256, 8256, 65_536))
+    for batch in (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256):
+        yield {"batch": batch, "ms": _step_seconds(sampler, batch, context=128) * 1e3}
+
+
 def decode_presets(world: World) -> Iterator[Row]:
     """What the scale search and BF16 activations cost or save."""
     for preset in ("nvfp4_rl", "nvfp4_search", "nvfp4_weight_only"):

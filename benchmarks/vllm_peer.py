@@ -1,4 +1,4 @@
-"""Time vLLM's decoding of Qwen3-30B-A3B with random weights. Run this in vLLM's own environment."""
+"""Time vLLM's sampling of Qwen3-30B-A3B with random weights. Run this in vLLM's own environment."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import vllm
 
-from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS, POINTS, step_milliseconds
+from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS, POINTS, all_milliseconds
 
 _CONFIG = Path(__file__).parent.parent / "recipes/models/Qwen/Qwen3-30B-A3B.json"
 _LAYERS = range(48)
@@ -40,8 +40,9 @@ def main() -> None:
 
 def start(format: str, folder: Path) -> Any:
     config = json.loads(_CONFIG.read_text())
-    if format in _QUANTIZATION:
-        config["quantization_config"] = _QUANTIZATION[format]
+    weights = format.removesuffix("-fp8-cache")
+    if weights in _QUANTIZATION:
+        config["quantization_config"] = _QUANTIZATION[weights]
     (folder / "config.json").write_text(json.dumps(config))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that `apply_model` can take a function
     llm = vllm.LLM(
@@ -51,7 +52,8 @@ def start(format: str, folder: Path) -> Any:
         max_model_len=MAX_LENGTH,
         max_num_seqs=MAX_BATCH,
         max_num_batched_tokens=16384,
-        kv_cache_memory_bytes=15 << 30,
+        kv_cache_dtype="auto" if weights == format else "fp8",
+        kv_cache_memory_bytes=(15 if weights == format else 8) << 30,
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
         compilation_config={"cudagraph_capture_sizes": sorted({sequences for sequences, _ in POINTS})},
     )
@@ -68,7 +70,7 @@ def measure(llm: Any, format: str) -> None:
     result = {
         "version": vllm.__version__,
         "card": str(torch.cuda.get_device_properties().uuid),
-        "milliseconds": [step_milliseconds(generate, *point) for point in POINTS],
+        "milliseconds": all_milliseconds(generate),
     }
     PEER_RESULTS.mkdir(parents=True, exist_ok=True)
     (PEER_RESULTS / f"{format}.json").write_text(json.dumps(result))

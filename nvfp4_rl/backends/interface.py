@@ -142,8 +142,13 @@ class Backend(ABC):
         return self.quantized_operand(self.swiglu(gate_up), None, scheme, weights)
 
     @abstractmethod
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
-        """With `bf16_inputs` they multiply unquantized rows, and not those of `gemm_operand`."""
+    def packed_weights(
+        self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
+    ) -> PackedWeights:
+        """With `bf16_inputs` they multiply unquantized rows, and not those of `gemm_operand`.
+
+        One that `is_dense` is a single matrix on every rank, so a back end may sum its products in another order.
+        """
 
     # Attention
 

@@ -22,7 +22,7 @@ from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.input_profile import random_profile
 
 TOKENS = 640
-BATCHES = (1, 33, 90, 600)  # between them they reach every tile, and attention's second chunk
+BATCHES = (1, 16, 33, 90, 600)  # between them they reach every kernel, and attention's second chunk
 
 _EXPERTS = 4
 _COLUMNS = 2560  # enough for the largest tile, and the most that a probe's matrix has
@@ -216,7 +216,9 @@ class Probes:
 
         def multiply(backend: Backend, n: int) -> list[Tensor]:
             """The whole batch goes the trainer's way, and the smaller ones the sampler's."""
-            packed = backend.packed_weights((experts, outputs, inputs), scheme, bf16_inputs=how.activations is None)
+            packed = backend.packed_weights(
+                (experts, outputs, inputs), scheme, how.activations is None, is_dense=experts == 1
+            )
             packed.load(q)
             layout = self._layout(backend, n, experts)
             rows = backend.quantize(x, how.activations) if how.activations and n == TOKENS else x[:n]

@@ -86,7 +86,9 @@ class Reference(Backend):
         values = formats.unscaled(q).to(dtype)
         return Scaled(values if source is None else values[source], weights.row_scale(q, source))
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
+    def packed_weights(
+        self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
+    ) -> PackedWeights:
         return _DecodedWeights(self, shape, scheme)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

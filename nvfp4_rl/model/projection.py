@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends import gradients
 from nvfp4_rl.backends.differentiable import swiglu
-from nvfp4_rl.backends.interface import Backend
+from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.distributed.dispatch import Feed, InPlace
@@ -32,7 +32,7 @@ def build_projection(blueprint: Blueprint, name: str, pg_collection: Any) -> "Pr
     if how is None:
         return ExpertProjection(blueprint, choice.weight, pg_collection)
     if blueprint.packed_only:
-        return PackedProjection(blueprint.backend, _local_shape(choice.weight, pg_collection), how)
+        return PackedProjection(blueprint.backend, choice.weight, pg_collection, how)
     return QuantizedProjection(blueprint, choice.weight, pg_collection, how)
 
 
@@ -59,11 +59,11 @@ class Projection(torch.nn.Module):
 class PackedProjection(Projection):
     """A sampler's. It keeps no BF16 original, and is given the trainer's bytes."""
 
-    def __init__(self, backend: Backend, shape: tuple[int, int, int], how: Quantization) -> None:
+    def __init__(self, backend: Backend, weight: Weight, pg_collection: Any, how: Quantization) -> None:
         super().__init__()
         self.backend = backend
         self.quantization = how
-        self.packed = backend.packed_weights(shape, how.weights, bf16_inputs=how.activations is None)
+        self.packed = _packed_weights(backend, weight, pg_collection, how)
 
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return quantized_product(self.backend, feed.send(x), feed.source, feed.layout, self.packed, self.quantization)
@@ -208,9 +208,7 @@ class QuantizedProjection(ExpertProjection):
     def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
         super().__init__(blueprint, weight, pg_collection)
         self.quantization = how
-        self.packed = self.backend.packed_weights(
-            _local_shape(weight, pg_collection), how.weights, bf16_inputs=how.activations is None
-        )
+        self.packed = _packed_weights(self.backend, weight, pg_collection, how)
         self.quantized: Quantized | None = None
         self.is_bypassed = False  # for a forward in BF16, which has no backward
 
@@ -312,6 +310,11 @@ def _shard(
         key, data, *layer_offsets, *offsets, replica_id=(0, 0, replicas.rank()), prepend_axis_num=len(layer_offsets)
     )
     return {key: shard}
+
+
+def _packed_weights(backend: Backend, weight: Weight, pg_collection: Any, how: Quantization) -> PackedWeights:
+    shape = _local_shape(weight, pg_collection)
+    return backend.packed_weights(shape, how.weights, how.activations is None, is_dense=not weight.is_routed)
 
 
 def _local_shape(weight: Weight, pg_collection: Any) -> tuple[int, int, int]:

@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from nvfp4_rl.backends.cuda import compiling, launching
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
@@ -83,11 +84,21 @@ def pose_for_humming(chip, compiled):
     from_pip = [tree for tree in humming.utils.cuda.find_all_cuda_paths() if tree["source"] == "pypi"]
     humming.utils.cuda.find_all_cuda_paths = lambda: from_pip
     humming.device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda _: card)
-    humming.ops.gemm.launch_kernel = lambda **_: None
+    humming.ops.gemm.launch_kernel = lambda inputs, **_: inputs.new_zeros(len(inputs), HIDDEN)
     HummingKernel.register_kernel = RepackWeightKernel.__call__ = record
     torch.cuda.current_device = lambda: 0
     torch.cuda.device = lambda _: nullcontext()
     torch.Tensor.get_device = lambda _: 0
+
+
+def pose_for_cuda(chip, compiled):
+    def compile_only(kernel, *_):
+        assert chip == 90
+        if kernel not in compiled:
+            compiled[kernel] = compiling.compile_text(compiling.source(kernel.name, kernel.constants))[1]
+
+    launching.Kernel.launch = compile_only
+    launching.processors = lambda: 132
 
 
 def bf16(*shape):
@@ -110,8 +121,13 @@ def attention_kernels(backend):
     rotary = Rotary(torch.zeros(4, 128), 128, bf16(128), bf16(128), 1e-6)
     q, k, v = backend.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
-    backend.attention(q, k, v, unpaged(16), 1.0)
-    backend.attention(q[:1], k, v, Sequences(int32(0, 1), int32(16), [1], int32(*range(128))[None]), 1.0)
+    for size in (128, 32) if isinstance(backend, Hopper) else (128,):  # its own kernel does not take heads of 32
+        q, k, v = (each[..., :size].contiguous() for each in (q, k, v))
+        backend.attention(q, k, v, unpaged(16), 1.0)
+        for count in (1, 4):
+            backend.attention(
+                q[:count], k, v, Sequences(int32(0, count), int32(16), [count], int32(*range(128))[None]), 1.0
+            )
 
 
 def latent_attention_kernels(backend):
@@ -125,6 +141,7 @@ def latent_attention_kernels(backend):
 
 def token_kernels(backend):
     backend.matmul(bf16(16, HIDDEN), bf16(5120, HIDDEN), torch.bfloat16, onto=bf16(16, 5120))
+    backend.matmul(bf16(1, HIDDEN), bf16(EXPERTS, HIDDEN), torch.float32)
     backend.matmul(bf16(1024, HIDDEN), bf16(5120, HIDDEN), torch.float32)
     forward_and_backward(backend.rms_norm(bf16(16, HIDDEN), bf16(HIDDEN), 1e-6))
     logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
@@ -147,6 +164,7 @@ def expert_kernels(backend):
     backend.quantize(bf16(2, HIDDEN), search, 1, random_profile(1, HIDDEN))
     fake_quantize(bf16(2, HIDDEN), SCHEMES[0], per_token=True)
     backend.grouped_matmul(bf16(16, EXPERT_SIZE), bf16(16, HIDDEN, EXPERT_SIZE), layout.offsets)
+    backend.grouped_matmul(bf16(16, 200), bf16(16, HIDDEN, 200), layout.offsets)
     if not isinstance(backend, Hopper):  # on Hopper these are PyTorch's
         backend.grouped_matmul(bf16(1024, EXPERT_SIZE), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)
         backend.grouped_input_gradient(bf16(1024, HIDDEN), bf16(2, HIDDEN, EXPERT_SIZE), layout.offsets)
@@ -160,28 +178,34 @@ def expert_kernels(backend):
     backend.add_grouped_weight_gradient(total, bf16(16, HIDDEN), bf16(16, EXPERT_SIZE), layout.offsets)
 
 
-def packed_gemms(backend, scheme, row_counts, experts=2):
+def packed_gemms(backend, scheme, row_counts, experts=2, inputs=EXPERT_SIZE):
     """Each count of rows for one expert has a schedule of its own."""
-    weights = backend.packed_weights((experts, HIDDEN, EXPERT_SIZE), scheme)
+    weights = backend.packed_weights((experts, HIDDEN, inputs), scheme, is_dense=experts == 1)
     for rows in row_counts:
-        q = formats.empty(experts * rows, EXPERT_SIZE, experts * rows, scheme, backend.device)
+        q = formats.empty(experts * rows, inputs, experts * rows, scheme, backend.device)
         met = RowWeights(weights.outer_scale, torch.zeros(experts * rows, dtype=torch.int32))
         weights(backend.gemm_operand(q, None, met, torch.bfloat16).values, int32(*range(0, experts * rows + 1, rows)))
 
 
 if __name__ == "__main__":
     out, chip, *names = sys.argv[1:]
-    triton_kernels, humming_kernels, by_format = {}, [], {}
+    triton_kernels, humming_kernels, cuda_kernels, by_format = {}, [], {}, {}
     pose_for_triton(int(chip), triton_kernels)
     pose_for_humming(int(chip), humming_kernels)
+    pose_for_cuda(int(chip), cuda_kernels)
     torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
     for name in names:
         backend = GPU_BACKENDS[name](torch.device("cpu"))  # nothing runs, so the tensors may lie anywhere
         for kernels in (attention_kernels, latent_attention_kernels, token_kernels, expert_kernels):
             kernels(backend)
-        for scheme, *sizes in [(SCHEMES[0], (4, 12, 24, 128, 512)), (SCHEMES[0], (4,), 1), (SCHEMES[1], (4, 512))]:
+        for scheme, *sizes in [
+            (SCHEMES[0], (4, 12, 24, 128, 512)),
+            (SCHEMES[0], (4, 64, 512), 1, 4096),
+            (SCHEMES[1], (4, 512)),
+        ]:
             humming_kernels.clear()
             packed_gemms(backend, scheme, *sizes)
             kind = type(scheme).__name__
             by_format[kind] = sorted({*humming_kernels, *by_format.get(kind, [])})
-    Path(out).write_text(json.dumps({"triton": triton_kernels, "humming": by_format}))
+    reports = [(kernel.name, report) for kernel, report in cuda_kernels.items()]
+    Path(out).write_text(json.dumps({"triton": triton_kernels, "humming": by_format, "cuda": reports}))

@@ -10,13 +10,12 @@ from triton import cdiv
 from nvfp4_rl.backends.gpu import common
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gpu.portable import Portable
-from nvfp4_rl.backends.triton.attention import CHUNK, AttentionTile, attend, attend_in_shares
+from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares
 from nvfp4_rl.families.mixers import PAGE
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.test_attention import sequences_of, textbook_of_each, textbook_scores
 
 SIZE, RANK, SCALE = 32, 64, 0.2
-TILE = AttentionTile(rows=64, warps=4, buffers=3)
 
 # Queries, then keys. A sequence's first query stands on each side of the edges of pages and chunks.
 PREFILL = [1, 2 * PAGE + 5, PAGE, 7], [1, 2 * PAGE + 5, PAGE, 7]
@@ -56,7 +55,7 @@ def textbook_log_sum(q, k, queries, lengths):
 def test_grouped_attention(case, heads, groups, is_paged):
     q, k, v, expected = grouped_case(*case, heads, groups)
     cache, sequences = laid_out([k, v], *case, is_paged)
-    out, log_sum = attend(q, *cache, sequences, SCALE, TILE)
+    out, log_sum = attend(q, *cache, sequences, SCALE)
     assert_close(out, expected)
     assert_close(log_sum, textbook_log_sum(q, k, *case))
 
@@ -71,7 +70,7 @@ def test_decoding_with_more_chunks_than_programs():
     case = [1, 1], [2 * CHUNK + 1, PAGE + 1]
     q, k, v, expected = grouped_case(*case, 4, 2)
     cache, sequences = laid_out([k, v], *case, is_paged=True)
-    assert_close(attend_in_shares(q, *cache, sequences, SCALE, TILE, shares=2), expected)
+    assert_close(attend_in_shares(q, *cache, sequences, SCALE, shares=2), expected)
 
 
 def test_a_back_end_attends_with_several_queries_for_each_long_paged_sequence():

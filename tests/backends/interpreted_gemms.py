@@ -7,6 +7,7 @@ from nvfp4_rl.backends.gpu.blackwell import Blackwell
 from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.backends.triton.block_scaled import block_scaled_matmul
+from nvfp4_rl.backends.triton.combine import sum_pieces
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -44,7 +45,7 @@ def test_the_native_gemm_equals_the_product_of_the_dequantized_operands(referenc
     assert_near(product * row_scale[:, None], expected, 1e-6)
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(64, SCHEME), (192, SCHEME), (192, SEARCH)])
+@pytest.mark.parametrize(("width", "scheme"), [(64, SCHEME), (192, SCHEME), (192, SEARCH), (3456, SCHEME)])
 def test_the_samplers_packed_operand_is_the_trainers(reference, width, scheme):
     backend = Blackwell(CPU)
     source, expert = torch.randint(5, (2, 7), dtype=torch.int32)
@@ -85,6 +86,11 @@ def test_the_dense_gemms():
     expected = torch.einsum("thk,hnk->thn", x.double(), weights.double())
     assert_close(Portable(CPU).matmul_by_head(x, weights), expected)
     assert_close(Portable(CPU).matmul(x[:, 0], weights[0], torch.float32, onto), expected[:, 0] + onto)
+
+
+def test_summing_pieces():
+    pieces = torch.randn(4, 5, 300)
+    assert_same_bits(sum_pieces(pieces), pieces[0] + pieces[1] + pieces[2] + pieces[3])
 
 
 def test_the_grouped_weight_gradient():

@@ -124,7 +124,7 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
     if length > 2 * CHUNK:
         edges = [CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 1, length]
         cases += [([1] * 6 * copies, edges * copies) for copies in (1, 3, 8, 50)]  # ever fewer programs for each
-        cases += [([count] * 6, edges) for count in (2, 9, 300)]
+        cases += [([count] * 6, edges) for count in (2, 8, 9, 16, 17, 300)]
     for queries, ends in cases:
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))

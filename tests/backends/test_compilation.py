@@ -8,6 +8,7 @@ import pytest
 from tests.processes import ENVIRONMENT, ROOT, python_command, run
 
 NATIVE = "block_scaled._matmul_kernel"
+ONLY_IN = {NATIVE: "blackwell", "combine._pieces_kernel": "hopper"}
 GEMM_MODULES = {"attention", "block_scaled", "grouped", "latent_attention", "linear"}
 
 
@@ -23,11 +24,11 @@ def compiled_for(chip, backends, folder):
     command = python_command("-m", "tests.backends.compile_worker", folder / "out.json", chip, *backends)
     run(command, env=no_programs | caches)
     compiled = json.loads((folder / "out.json").read_text())
-    unused = set() if "blackwell" in backends else {NATIVE}
+    unused = {kernel for kernel, backend in ONLY_IN.items() if backend not in backends}
     assert set(compiled["triton"]) == set(launched_triton_kernels()) - unused
     gemm_and_repacking = ["HummingKernel", "RepackWeightKernel"]
     assert compiled["humming"] == {"NVFP4Scheme": gemm_and_repacking, "FP8Scheme": gemm_and_repacking}
-    return compiled["triton"]
+    return compiled
 
 
 def products(compiled):
@@ -38,15 +39,20 @@ def products(compiled):
 
 
 def test_hopper(tmp_path):
-    attention = products(compiled_for(90, ["hopper"], tmp_path))["attention._attention_kernel"]
-    assert any(instruction.startswith("wgmma.") for instruction in attention)
+    compiled = compiled_for(90, ["hopper"], tmp_path)
+    assert any(each.startswith("wgmma.") for each in products(compiled["triton"])["linear._matmul_kernel"])
+    assert {name for name, _ in compiled["cuda"]} == {path.stem for path in ROOT.glob("nvfp4_rl/backends/cuda/*.cu")}
+    for _, report in compiled[
+        "cuda"
+    ]:  # a small edit can cost a kernel its registers or its overlap, and half its speed
+        assert " 0 bytes stack frame" in report and "Performance Loss" not in report, report
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("chip", "family"), [(80, "mma"), (89, "mma"), (100, "tcgen05"), (120, "mma")])
 def test_other_chips_have_one_instruction_for_all_tiles_and_blackwell_has_its_fp4_one(tmp_path, chip, family):
     compiled = compiled_for(chip, ["portable", "blackwell"] if chip >= 100 else ["portable"], tmp_path)
-    for name, (instruction, *others) in products(compiled).items():
+    for name, (instruction, *others) in products(compiled["triton"]).items():
         assert not others, name
         assert instruction.startswith(f"{family}."), name
         assert ("kind::mxf4nvf4.block_scale" in instruction) == (name == NATIVE)

@@ -46,7 +46,7 @@ def as_humming_stores(q, experts):
 
 def test_one_matrix_with_a_ragged_edge_and_a_sum_to_add_to():
     x, weight, onto = (torch.randn(shape).bfloat16() for shape in [(21, 640), (1, 100, 640), (21, 100)])
-    tile = FewRowsTile(rows=16, warps=3, strips=1, depth=256, blocks=1, shared_kib=56)
+    tile = FewRowsTile(rows=16, warps=3, strips=1, depth=256, blocks=4)
     product = few_rows.matmul(x, weight, None, tile, torch.float32)
     torch.testing.assert_close(product.double(), x.double() @ weight[0].double().T, rtol=1e-4, atol=1e-4)
     assert_same_bits(few_rows.matmul(x, weight, None, tile, torch.bfloat16, onto), onto + product.bfloat16())
@@ -54,24 +54,34 @@ def test_one_matrix_with_a_ragged_edge_and_a_sum_to_add_to():
 
 def test_bf16_experts():
     x, weights = torch.randn(sum(COUNTS), 192).bfloat16(), torch.randn(len(COUNTS), 72, 192).bfloat16()
-    tile = FewRowsTile(rows=8, warps=2, strips=2, depth=128, blocks=2, shared_kib=32)
-    product = few_rows.matmul(x, weights, offsets_of(COUNTS, "cpu"), tile, torch.bfloat16)
+    tile = FewRowsTile(rows=8, warps=2, strips=2, depth=128, blocks=4)
+    product = few_rows.matmul(x, weights, offsets_of(COUNTS, "cpu"), tile)
     assert_rounded_from(product, by_expert(x, weights))
 
 
-@pytest.mark.parametrize(("rows", "warps", "strips", "wg", "tma"), [(8, 4, 1, 1, 0), (16, 4, 2, 1, 1), (32, 2, 4, 0, 0)])
-def test_nvfp4_experts(reference, rows, warps, strips, wg, tma):
+@pytest.mark.parametrize(("rows", "warps", "strips"), [(8, 4, 1), (16, 4, 2), (32, 2, 4)])
+def test_nvfp4_experts(reference, rows, warps, strips):
     experts, outputs, inputs = len(COUNTS), 192, 384
     weights = with_uneven_blocks(experts * outputs, inputs)
     weights[5] *= 2**-40  # which gives scales of 0 to codes that are not
     q = reference.quantize(weights, NVFP4Scheme("mse", 256), experts)
     q.scales.view(torch.uint8)[7] %= 8  # a column that has only subnormal ones
     x = torch.randn(sum(COUNTS), inputs).bfloat16()
-    tile = FewRowsTile(rows, warps, strips, depth=128, blocks=1, shared_kib=40, by_warpgroup=wg, x_by_tma=tma)
+    tile = FewRowsTile(rows, warps, strips, depth=128, blocks=5)
     product = few_rows.packed_matmul(x, *as_humming_stores(q, experts), offsets_of(COUNTS, "cpu"), tile)
     expected = by_expert(x, formats.unscaled(q).view(experts, outputs, inputs))
     assert_rounded_from(product, expected, slack=1e-6)
     assert_rounded_from(product[:3, [5, 7]], expected[:3, [5, 7]])
+
+
+def test_one_nvfp4_matrix_in_pieces(reference):
+    pieces, outputs, inputs = 4, 64, 128
+    q = reference.quantize(torch.randn(pieces * outputs, inputs), NVFP4Scheme(), 1)
+    x = torch.randn(11, pieces, inputs).bfloat16()
+    tile = FewRowsTile(rows=8, warps=4, strips=1, depth=256, blocks=1)
+    products = few_rows.packed_matmul(x.flatten(1), *as_humming_stores(q, pieces), None, tile)
+    expected = x.double().transpose(0, 1) @ formats.unscaled(q).double().view(pieces, outputs, inputs).mT
+    assert_rounded_from(products, expected.flatten(0, 1))
 
 
 def attention_case(queries, lengths, heads, groups, size, is_paged):

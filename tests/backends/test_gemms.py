@@ -40,7 +40,7 @@ def test_matmul_is_batch_invariant(backend, device, outputs, dtype):
     rows, depth = (4096, 2048) if device.type == "cuda" else (200, 256)
     x, weight = randn(rows, depth, device=device).detach(), randn(outputs, depth, device=device).detach()
     whole = backend.matmul(x, weight, dtype)
-    for count in (1, 17, 64, 130, 500):
+    for count in (1, 8, 9, 17, 32, 33, 64, 128, 130, 500):
         assert_same_bits(backend.matmul(x[-count:], weight, dtype), whole[-count:])
 
 
@@ -67,7 +67,7 @@ def test_all_kernels_and_tiles_for_bf16_experts_give_the_same_bits(gpu, shape):
     device = gpu.device
     weights, x = randn(*shape, device=device).detach(), randn(experts, 300, inputs, device=device).detach()
     whole = gpu.grouped_matmul(x.flatten(0, 1), weights, offsets_of([300] * experts, device)).view(experts, 300, -1)
-    for count in (1, 8, 9, 16, 17):
+    for count in (1, 2, 3, 8, 9, 16, 17, 32, 33):
         rows, offsets = x[:, :count].flatten(0, 1).contiguous(), offsets_of([count] * experts, device)
         assert_same_bits(gpu.grouped_matmul(rows, weights, offsets), whole[:, :count].flatten(0, 1))
 
@@ -99,7 +99,7 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(gpu, scheme,
     if isinstance(gpu, Hopper):  # elsewhere they may be different instructions, and no job mixes the two
         assert_same_bits(whole, of_decoded)
     assert_near(whole, of_decoded, 2**-9)
-    for count in (1, 4, 5, 8, 9, 16, 17, 100):
+    for count in (1, 4, 5, 10, 11, 32, 33, 100, 129):
         offsets = offsets_of([count] * experts, device)
         assert_same_bits(packed(first(operand, count), offsets), first(whole, count))
         rows = first(formats.unscaled(x), count)
@@ -107,13 +107,13 @@ def test_packed_and_decoded_weights_give_the_same_bits_in_any_batch(gpu, scheme,
 
 
 @pytest.mark.parametrize("scheme", [NVFP4Scheme("mse", 256), FP8Scheme()], ids=str)
-@pytest.mark.parametrize("shape", [(4, 1536, 2048), (4, 2048, 768), (1, 576, 1536)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 1536, 2048), (4, 2048, 768), (1, 576, 1536), (1, 320, 4352)], ids=str)
 def test_packed_weights_take_unquantized_rows_in_any_batch(backend, device, scheme, shape):
     """Their full mantissas show any change in the order of a sum."""
     experts, outputs, inputs = shape
     most = 600 if device.type == "cuda" else 20
     q = backend.quantize(randn(experts * outputs, inputs, device=device).detach(), scheme, experts)
-    packed = backend.packed_weights(shape, scheme, bf16_inputs=True)
+    packed = backend.packed_weights(shape, scheme, bf16_inputs=True, is_dense=experts == 1)
     packed.load(q)
     x = randn(experts, most, inputs, device=device).detach()
 
@@ -123,8 +123,27 @@ def test_packed_weights_take_unquantized_rows_in_any_batch(backend, device, sche
 
     whole = product(most)
     assert_near(whole * packed.outer_scale[:, None, None], x.float() @ q.dequantize().view(shape).mT, 2**-8)
-    for count in (1, 4, 5, 8, 9, 16, 17, most // 6):
+    for count in (1, 4, 5, 8, 9, 16, 17, most // 18, most // 6, most // 4):
         assert_same_bits(product(count), whole[:, :count])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(128, 1536, 2048), (128, 2048, 768)], ids=str)
+def test_unevenly_routed_rows_keep_their_bits_in_any_batch(gpu, shape):
+    """Most experts are idle, and the first has more rows than a tile."""
+    experts, outputs, inputs = shape
+    packed = gpu.packed_weights(shape, NVFP4Scheme(), bf16_inputs=True)
+    packed.load(gpu.quantize(randn(experts * outputs, inputs, device=gpu.device).detach(), NVFP4Scheme(), experts))
+    x = randn(8192, inputs, device=gpu.device).detach()
+    chosen = (torch.rand(8192, 1, device=gpu.device) ** 4 * experts).long()
+
+    def product(count):
+        layout = gpu.group_by_expert(chosen[:count], experts)
+        return packed(x[layout.source], layout.offsets)[layout.rows[:, 0]]
+
+    whole = product(len(x))
+    for count in (1, 8, 16, 40, 48, 512, 513, 1280, 1281, 4096, 4097):
+        assert_same_bits(product(count), whole[:count])
 
 
 @pytest.mark.parametrize(("name", "x_mode", "w_mode"), [("gemm0", "off", "off"), ("gemm1", "mse256", "mse256")])

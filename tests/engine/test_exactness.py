@@ -232,6 +232,18 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world):
 
 
 @pytest.mark.gpu
+def test_no_gap_at_a_dense_models_real_widths(world):
+    """Qwen3-8B's, whose down projection Hopper multiplies in pieces."""
+    widths = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+    last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
+    model = random_model(world, DENSE | widths | {"head_dim": 128, "initializer_range": 0.02}, last_in_bf16)
+    sampler = sampler_for(world, model, max_batch=160, cache_tokens=32768)
+    groups = sampler.generate(Request(random_tokens(1 + length % 23), [length], length) for length in range(2, 152))
+    assert largest_gap(model, groups) == 0
+    assert largest_gap(model, groups[:1]) == 0
+
+
+@pytest.mark.gpu
 def test_no_gap_at_deepseeks_real_widths_past_4k_tokens(world):
     """With a quarter of the experts, so that the test fits beside others."""
     config = json.loads((SHIPPED / "models/deepseek-ai/DeepSeek-V3.json").read_text())

@@ -78,7 +78,7 @@ void request_tiles(Shared& shared, const Sequences& sequences, const TensorMap& 
         if (half < 2) {
           arrived.arrive_expecting(sizeof(Tile) / (2 * PANELS));
           void* target = buffer.panels[panel][half * PAGE];
-          copy_box(target, part ? values : keys, 0, slot, task.kv_head * PANELS + panel, arrived);
+          copy_box(target, part ? values : keys, 0, slot, task.kv_head * PANELS + panel, arrived, SPLIT);
         }
         __syncwarp();
       }
@@ -291,11 +291,11 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) 
     int count,
     int pages_stride,
     float scale,
+    int tokens,
     bf16* out,
     float* log_sums,
     float* chunk_values,
-    Sums* chunk_sums,
-    int tokens) {
+    Sums* chunk_sums) {
   let_next_kernel_start();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Sequences sequences = {query_starts, key_lengths, key_starts, pages, count, pages_stride};

@@ -13,12 +13,13 @@ from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
 
 HEAD_SIZES = (64, 128)
-TUNE = {"split_buffers": 3, "blocks": 1}
+WARPGROUP_ROWS = 64
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Attended:
-    result = Attended(torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
-    _launch(q, k, v, sequences, scale, 1, *result, None, None)
+    result = Attended(q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
+    kernel = _kernel(q, k, sequences, is_split=False)
+    kernel.launch((_row_tiles(q, k, sequences, 2), 1), *_inputs(q, k, v, sequences, scale), *result, None, None)
     return result
 
 
@@ -28,50 +29,57 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scal
     chunks = cdiv(sequences.most_keys, CHUNK)
     weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
     sums = weighted.new_empty(chunks, tokens, heads, 2)
-    _launch(q, k, v, sequences, scale, chunks, None, None, weighted, sums)
-    out = torch.empty_like(q)
-    fold = Kernel("attention_fold", (("HEADS", heads), ("SIZE", size), ("CHUNK", CHUNK), ("AT_ONCE", 17 if chunks <= 17 else 32), ("EARLY", launching.TUNE["EARLY"])), threads=size)
-    blocks = (sequences.most_queries * heads, len(sequences.queries))
-    fold.launch(blocks, sequences.query_starts, sequences.key_lengths, tokens, weighted, sums, out)
+    blocks = min(chunks * _row_tiles(q, k, sequences, 1), launching.processors())
+    kernel = _kernel(q, k, sequences, is_split=True)
+    kernel.launch((blocks, 1), *_inputs(q, k, v, sequences, scale), None, None, weighted, sums)
+
+    out = q.new_empty(q.shape)
+    at_once = 20 if chunks <= 20 else 32  # one round for the usual 8k tokens and a prompt, or what the registers hold
+    constants = {"HEADS": heads, "SIZE": size, "CHUNK": CHUNK, "AT_ONCE": at_once, "HINT": 0}
+    fold = Kernel("attention_fold", tuple(constants.items()), threads=size)
+    grid = (sequences.most_queries * heads, len(sequences.queries))
+    fold.launch(grid, sequences.query_starts, sequences.key_lengths, tokens, weighted, sums, out)
     return out
 
 
-def _launch(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, chunks: int, *outputs: Tensor | None
-) -> None:
-    tokens, heads, size = q.shape
-    kv_heads = k.shape[1]
-    pages = sequences.pages
-    is_split = outputs[0] is None
+def _kernel(q: Tensor, k: Tensor, sequences: Sequences, is_split: bool) -> Kernel:
+    _, heads, size = q.shape
     warpgroups = 1 if is_split else 2
-    shared_bytes = (32 * TUNE["split_buffers"] + 2) << 10 if is_split else MOST_SHARED_BYTES  # with room for the fold to start beside it
+    shared_bytes = 130 << 10 if is_split else MOST_SHARED_BYTES  # decoding leaves room for the kernels around it
     constants = {
-        "KV_HEADS": kv_heads,
-        "GROUP": heads // kv_heads,
+        "KV_HEADS": k.shape[1],
+        "GROUP": heads // k.shape[1],
         "SIZE": size,
         "PAGE": PAGE,
         "CHUNK": CHUNK,
-        "PAGED": pages is not None,
+        "PAGED": sequences.pages is not None,
         "SPLIT": is_split,
-        "WARPGROUPS": warpgroups,
-        "BUFFERS": TUNE["split_buffers"] if is_split else 5,
-        "SHARED_BYTES": shared_bytes,
         "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
-        "EARLY": launching.TUNE["EARLY"],
+        "WARPGROUPS": warpgroups,
+        "BUFFERS": (4 if is_split else 5) * 128 // size,
+        "SHARED_BYTES": shared_bytes,
+        "HINT": launching.TUNE["HINT"],
     }
-    count = len(sequences.queries)
-    tasks = kv_heads * chunks * sum(cdiv(each * heads // kv_heads, 64 * warpgroups) for each in sequences.queries)
-    Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes).launch(
-        (min(tasks, TUNE["blocks"] * launching.processors()) if is_split else tasks, 1),
-        *(TensorMap.of_panels(each.flatten(1), panels=1, rows=PAGE) for each in (k, v)),
+    return Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes)
+
+
+def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> list[launching.Argument]:
+    pages = sequences.pages
+    return [
+        *(TensorMap.of_panels(each.view(len(each), -1), panels=1, rows=PAGE) for each in (k, v)),
         q.contiguous(),
         sequences.query_starts,
         sequences.key_lengths,
         sequences.key_starts,
         pages,
-        count,
+        len(sequences.queries),
         0 if pages is None else pages.stride(0),
         scale * math.log2(math.e),
-        *outputs,
-        tokens,
-    )
+        len(q),
+    ]
+
+
+def _row_tiles(q: Tensor, k: Tensor, sequences: Sequences, warpgroups: int) -> int:
+    kv_heads = k.shape[1]
+    rows = (count * q.shape[1] // kv_heads for count in sequences.queries)
+    return kv_heads * sum(-(-each // (warpgroups * WARPGROUP_ROWS)) for each in rows)

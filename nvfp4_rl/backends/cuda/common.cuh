@@ -14,8 +14,6 @@ inline int own_lane() { return threadIdx.x % 32; }
 // Through a shuffle, so that the compiler knows that all lanes have the same.
 inline int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-inline float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
-
 // Item `i` has `count(i)` places. This deals the places of all items to the blocks in turn, and calls
 // `work(item, place)` for this block's. Each warp works that out for itself, 32 items at a time.
 template <class Count, class Work>

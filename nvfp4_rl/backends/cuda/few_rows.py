@@ -1,4 +1,8 @@
-"""The GEMMs of decoding, on BF16 or NVFP4 weights, with one matrix or with one for each expert."""
+"""The GEMMs of decoding, on BF16 or NVFP4 weights, with one matrix or with one for each expert.
+
+Without `offsets`, the experts are the pieces of one matrix along its inner dimension, and their products come one
+after the other.
+"""
 
 from math import gcd
 from typing import NamedTuple
@@ -12,6 +16,7 @@ from nvfp4_rl.backends.cuda.launching import Kernel, TensorMap
 from nvfp4_rl.backends.triton.grouped import most_row_tiles
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "float"}
+_SHARED_KIB = 208  # of a processor's 227, so that brief kernels fit beside its blocks
 
 
 class FewRowsTile(NamedTuple):
@@ -19,14 +24,18 @@ class FewRowsTile(NamedTuple):
     warps: int
     strips: int  # of 16 columns, for each warp
     depth: int  # of one buffer
-    blocks: int  # that share a processor
-    shared_kib: int  # for each of those, which its buffers fill
-    by_warpgroup: bool = False
-    x_by_tma: bool = False
+    blocks: int  # that share a processor's memory
 
     @property
     def columns(self) -> int:
         return 16 * self.strips * self.warps
+
+
+class _Weights(NamedTuple):
+    kind: str  # its type in `few_rows_weights.cuh`
+    shape: tuple[int, ...]
+    values: TensorMap
+    scales: TensorMap
 
 
 def takes(x: Tensor, weights: Tensor, dtype: torch.dtype) -> bool:
@@ -40,63 +49,53 @@ def matmul(
     weights: Tensor,
     offsets: Tensor | None,
     tile: FewRowsTile,
-    dtype: torch.dtype,
+    dtype: torch.dtype = torch.bfloat16,
     onto: Tensor | None = None,
 ) -> Tensor:
-    """Multiply by BF16 weights `[E, N, K]`. Without `offsets` there is one expert."""
-    tile = _fitted(tile, x)
+    """Multiply by BF16 weights `[E, N, K]`."""
+    tile = tile._replace(depth=gcd(tile.depth, weights.shape[2]))
     values = TensorMap.of_panels(weights.flatten(0, 1), tile.depth // 64, tile.columns)
-    out = x.new_empty(len(x), weights.shape[1], dtype=dtype)
-    return _launch("PlainWeights", values, values, len(weights), x, offsets, tile, onto, out)
+    return _launch(x, _Weights("PlainWeights", weights.shape, values, values), offsets, tile, dtype, onto)
 
 
-def packed_matmul(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor, tile: FewRowsTile) -> Tensor:
+def packed_matmul(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | None, tile: FewRowsTile) -> Tensor:
     """Multiply by NVFP4 weights as Humming lays them out: int32 `[E, K / 16, 2 N]`, and `[E, K / 16, N or more]`."""
-    tile = _fitted(tile, x)
-    box = (tile.depth // 16, tile.columns // 64)
-    of_codes = TensorMap.of(codes.flatten(0, 1).unflatten(1, (-1, 128)), (*box, 128))
-    of_scales = TensorMap.of(scales.flatten(0, 1).unflatten(1, (-1, 64)), (*box, 64))
-    out = x.new_empty(len(x), codes.shape[2] // 2)
-    return _launch("PackedWeights", of_codes, of_scales, len(codes), x, offsets, tile, None, out)
-
-
-def _fitted(tile: FewRowsTile, x: Tensor) -> FewRowsTile:
-    return tile._replace(depth=gcd(tile.depth, x.shape[1]))
+    shape = (len(codes), codes.shape[2] // 2, codes.shape[1] * 16)
+    tile = tile._replace(depth=gcd(tile.depth, shape[2]))
+    maps = [
+        TensorMap.of(part.flatten(0, 1).unflatten(1, (-1, band)), (tile.depth // 16, tile.columns // 64, band))
+        for part, band in ((codes, 128), (scales, 64))
+    ]
+    return _launch(x, _Weights("PackedWeights", shape, *maps), offsets, tile, x.dtype, None)
 
 
 def _launch(
-    kind: str,
-    values: TensorMap,
-    scales: TensorMap,
-    experts: int,
-    x: Tensor,
-    offsets: Tensor | None,
-    tile: FewRowsTile,
-    onto: Tensor | None,
-    out: Tensor,
+    x: Tensor, weights: _Weights, offsets: Tensor | None, tile: FewRowsTile, dtype: torch.dtype, onto: Tensor | None
 ) -> Tensor:
-    rows, outputs = out.shape
-    constants = {
-        "WEIGHTS": kind,
-        "OUT": _TYPES[out.dtype],
+    experts, outputs, inputs = weights.shape
+    x, onto = x.contiguous(), None if onto is None else onto.contiguous()
+    rows = len(x)
+    out = x.new_empty(experts * rows if offsets is None else rows, outputs, dtype=dtype)
+    shared_bytes = _SHARED_KIB // tile.blocks << 10
+    constants: dict[str, int | str] = {
+        "WEIGHTS": weights.kind,
+        "OUT": _TYPES[dtype],
         "ADDS": onto is not None,
         "EXPERTS": experts,
         "OUTPUTS": outputs,
-        "INPUTS": x.shape[1],
+        "INPUTS": inputs,
         "ROWS": tile.rows,
         "WARPS": tile.warps,
         "STRIPS": tile.strips,
         "DEPTH": tile.depth,
-        "BY_WARPGROUP": tile.by_warpgroup,
-        "X_BY_TMA": tile.x_by_tma,
-        "EARLY": launching.TUNE["EARLY"],
         "BLOCKS": tile.blocks,
-        "SHARED_BYTES": tile.shared_kib << 10,
+        "SHARED_BYTES": shared_bytes,
+        "HINT": launching.TUNE["HINT"],
     }
-    row_tiles = cdiv(rows, tile.rows) if experts == 1 else most_row_tiles(rows, experts, tile.rows)
+    is_one_matrix = offsets is None or experts == 1
+    row_tiles = experts * cdiv(rows, tile.rows) if is_one_matrix else most_row_tiles(rows, experts, tile.rows)
     blocks = min(row_tiles * cdiv(outputs, tile.columns), tile.blocks * launching.processors())
-    kernel = Kernel("few_rows", tuple(constants.items()), 32 * (tile.warps + 2), tile.shared_kib << 10)
-    onto = None if onto is None else onto.contiguous()
-    x = x.contiguous()
-    kernel.launch((blocks, 1), values, scales, TensorMap.of_panels(x, tile.depth // 64, tile.rows), x, offsets, rows, onto, out)
+    of_x = TensorMap.of_panels(x, tile.depth // 64, tile.rows)
+    kernel = Kernel("few_rows", tuple(constants.items()), 32 * (tile.warps + 2), shared_bytes)
+    kernel.launch((blocks, 1), weights.values, weights.scales, of_x, offsets, rows, onto, out)
     return out

@@ -6,6 +6,10 @@
 
 constexpr int COLUMNS = WARPS * STRIPS * 16;
 
+struct Maps {
+  const TensorMap &values, &scales;
+};
+
 // What a warp gives the tensor core for a panel of 64 inputs, which takes four steps.
 using Operands = u32[4][STRIPS][4];
 
@@ -14,8 +18,8 @@ struct alignas(1024) PlainWeights {
 
   uint4 panels[DEPTH / 64][COLUMNS][8];
 
-  void request(const TensorMap& values, const TensorMap&, int expert, int column, int depth, Barrier& arrived) {
-    copy_box(panels, values, 0, expert * OUTPUTS + column, depth / 64, arrived);
+  void request(const Maps& maps, int expert, int column, int depth, Barrier& arrived) {
+    copy_box(panels, maps.values, 0, expert * OUTPUTS + column, depth / 64, arrived, true);
   }
 
   // The column of this lane's first sums. Its other sums are 8 columns later.
@@ -46,10 +50,10 @@ struct alignas(128) PackedWeights {
   OwnStrips<u32> codes[DEPTH / 16][BANDS][32][WARPS_A_BAND];
   OwnStrips<unsigned short> scales[DEPTH / 16][BANDS][8][WARPS_A_BAND];
 
-  void request(const TensorMap& of_codes, const TensorMap& of_scales, int expert, int column, int depth, Barrier& arrived) {
+  void request(const Maps& maps, int expert, int column, int depth, Barrier& arrived) {
     const int step = expert * (INPUTS / 16) + depth / 16;
-    copy_box(codes, of_codes, 0, column / 64, step, arrived);
-    copy_box(scales, of_scales, 0, column / 64, step, arrived);
+    copy_box(codes, maps.values, 0, column / 64, step, arrived, true);
+    copy_box(scales, maps.scales, 0, column / 64, step, arrived, true);
   }
 
   // Quads take different strips, or their loads would meet in the same banks. Columns are independent, so any will do.

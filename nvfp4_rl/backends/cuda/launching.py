@@ -1,8 +1,9 @@
 """Starting a kernel on PyTorch's stream.
 
-Inside a CUDA graph it starts while the kernel before it still runs, as `triton/dependent_launch.py` describes, and
-reads some things before it waits: weights, the experts' offsets, where sequences lie, and the keys of earlier steps.
-So in a graph, the kernel just before must not write those. Outside one there is no overlap, and no such rule.
+Inside a CUDA graph it starts while earlier kernels still run, and reads some things before it waits for them: weights,
+the experts' offsets, where sequences lie, and the keys of earlier steps. So if a graph writes one of those, a kernel
+must come between that lets no later one start early: any of PyTorch's, or one of Triton's that is not brief (see
+`triton/dependent_launch.py`). Outside a graph there is no overlap, and no such rule.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ from torch import Tensor
 from nvfp4_rl.backends.cuda.compiling import Constants, checked, machine_code
 
 MOST_SHARED_BYTES = 227 << 10
-TUNE = {"EARLY": 1, "L2": 128}
+TUNE = {"HINT": 1}
 
 
 class TensorMap(NamedTuple):
@@ -112,7 +113,7 @@ def _encode(tensor_map: TensorMap) -> Any:
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_128B if is_swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
-            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{TUNE['L2']}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

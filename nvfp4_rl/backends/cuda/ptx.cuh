@@ -18,12 +18,9 @@ inline char* shared_memory() {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// See `triton/dependent_launch.py` for these two.
-inline void let_next_kernel_start() { if (EARLY) asm volatile("griddepcontrol.launch_dependents;"); }
-inline void await_inputs() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (!EARLY) asm volatile("griddepcontrol.launch_dependents;");
-}
+// Inside a graph, kernels overlap: see `launching.py`.
+inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Numbers
 
@@ -71,9 +68,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
   }
-  void arrive_after_own_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(shared_address(this)) : "memory");
-  }
   void await(int parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
                  :: "r"(shared_address(this)), "r"(parity) : "memory");
@@ -85,19 +79,18 @@ inline void meet(int name, int threads) { asm volatile("bar.sync %0, %1;" :: "r"
 // Makes this thread's stores to shared memory visible to `wgmma` and to TMA.
 inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Copies
+// Copies by TMA
 
-inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Barrier& arrived) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-      :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&arrived)) : "memory");
+inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+// What `is_read_once` leaves the L2 cache first, so that code and activations stay there.
+inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Barrier& arrived, bool is_read_once) {
+  constexpr u64 EVICT_FIRST = 0x12F0000000000000, EVICT_NORMALLY = 0x1000000000000000;
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&arrived)),
+                  "l"(is_read_once && HINT ? EVICT_FIRST : EVICT_NORMALLY) : "memory");
 }
-
-inline void copy_16_bytes(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address(target)), "l"(source) : "memory");
-}
-
-inline void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A warp's tensor core
 

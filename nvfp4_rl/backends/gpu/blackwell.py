@@ -22,7 +22,9 @@ class Blackwell(Portable):
         rows = torch.cat([codes, scales], 1)
         return Scaled(rows if source is None else rows[source], weights.row_scale(q, source))
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
+    def packed_weights(
+        self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
+    ) -> PackedWeights:
         if isinstance(scheme, NVFP4Scheme) and not bf16_inputs:
             return _BlockScaledWeights(shape, scheme, self.device)
         return super().packed_weights(shape, scheme)

@@ -26,7 +26,7 @@ from nvfp4_rl.backends.triton import (
     sampling,
     weight_search,
 )
-from nvfp4_rl.backends.triton.attention import AttentionTile, attend, attend_in_shares, most_chunks, most_rows
+from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, attend_to_latents
@@ -100,16 +100,16 @@ class GPUBackend(Backend):
             return operand.activated_operand(gate_up, scheme, weights, self.packs_operands)
         return super().activated_operand(gate_up, scheme, weights)
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
+    def packed_weights(
+        self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
+    ) -> PackedWeights:
         return HummingWeights(shape, scheme, self.device, self.packed_schedule)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        programs = len(sequences.key_lengths) * k.shape[1]
-        shares = _attention_shares(programs, sequences)
-        tile = self.attention_tile(most_rows(q, k, sequences), programs, shares)
+        shares = _attention_shares(len(sequences.key_lengths) * k.shape[1], sequences)
         if shares > 1:
-            return attend_in_shares(q, k, v, sequences, scale, tile, shares)
-        result = Attended(*attend(q, k, v, sequences, scale, tile))
+            return attend_in_shares(q, k, v, sequences, scale, shares)
+        result = Attended(*attend(q, k, v, sequences, scale))
         return as_attention(self, result, q, k, v, sequences, scale) if sequences.pages is None else result.values
 
     def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
@@ -135,10 +135,6 @@ class GPUBackend(Backend):
     @staticmethod
     @abstractmethod
     def by_head_tile(rows: int) -> MatmulTile: ...
-
-    @staticmethod
-    @abstractmethod
-    def attention_tile(rows: int, programs: int, shares: int) -> AttentionTile: ...
 
     @staticmethod
     @abstractmethod

@@ -15,17 +15,18 @@ from nvfp4_rl.backends.gpu import few_rows_tiles
 from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
 from nvfp4_rl.backends.gpu.chips import are_measured
 from nvfp4_rl.backends.gpu.common import GPUBackend
-from nvfp4_rl.backends.gpu.packed import HummingWeights
+from nvfp4_rl.backends.gpu.hopper_weights import NVFP4Weights, PiecewiseWeights
 from nvfp4_rl.backends.interface import PackedWeights
 from nvfp4_rl.backends.operands import Attended, Sequences
 from nvfp4_rl.backends.triton import grouped
-from nvfp4_rl.backends.triton.attention import CHUNK, AttentionTile, most_rows
+from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
-_PROCESSORS = 132
+_MOST_CHUNK_BYTES = 128 << 20  # a batch that would need more has enough sequences to fill the card
+_RAGGED_TILE = MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)  # for inputs that are no multiple of 64
 
 # From the most to the least work per program, each with the fewest programs that it pays for.
 _MATMUL_TILES = {
@@ -46,7 +47,6 @@ _MIXING_TILES = [
 ]
 _BUSY_PROGRAMS = 120
 _PACKED_ROW_TILES = ((4, 8), (12, 16), (24, 32), (128, 80))  # (up to this many rows per expert on average, tile)
-_LONE_OUTPUTS = 2 * _PROCESSORS * 128  # of all programs that the card runs at once
 _CUDNN_MEAN_LENGTH = 2048  # a shorter sequence leaves the card idle
 
 
@@ -54,12 +54,31 @@ class Hopper(GPUBackend):
     needs_start_check = not are_measured(torch.__version__, triton.__version__)
 
     def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
-        if few_rows.takes(x, weight, dtype) and (tile := few_rows_tiles.plain(len(x), 1, len(weight))):
+        if few_rows.takes(x, weight, dtype) and (tile := few_rows_tiles.of_bf16_matrix(len(x), len(weight))):
             return few_rows.matmul(x, weight[None], None, tile, dtype, onto)
         return super().matmul(x, weight, dtype, onto)
 
-    def packed_weights(self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False) -> PackedWeights:
-        kind = _NVFP4Weights if isinstance(scheme, NVFP4Scheme) else HummingWeights
+    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
+        """Our kernels for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
+        rows = usual_rows or len(x)
+        experts, outputs, _ = weights.shape
+        if few_rows.takes(x, weights, x.dtype) and (tile := few_rows_tiles.of_bf16_experts(rows, experts, outputs)):
+            return few_rows.matmul(x, weights, offsets, tile)
+        if rows > 16 * experts:
+            return grouped_mm(x, weights.mT, offs=offsets[1:])
+        return grouped.grouped_matmul(x, weights, offsets, _RAGGED_TILE)
+
+    def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        if not len(grad):
+            return grad.new_empty(0, weights.shape[2])
+        return grouped_mm(grad, weights, offs=offsets[1:])
+
+    def packed_weights(
+        self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
+    ) -> PackedWeights:
+        if not isinstance(scheme, NVFP4Scheme):
+            return super().packed_weights(shape, scheme)
+        kind = PiecewiseWeights if is_dense and PiecewiseWeights.pays_for(*shape[1:]) else NVFP4Weights
         return kind(shape, scheme, self.device, self.packed_schedule)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
@@ -67,27 +86,10 @@ class Hopper(GPUBackend):
             return super().attention(q, k, v, sequences, scale)
         if sequences.pages is None:
             return as_attention(self, attention.attend(q, k, v, sequences, scale), q, k, v, sequences, scale)
-        if most_rows(q, k, sequences) <= 64 and 2 * q.nbytes * cdiv(sequences.most_keys, CHUNK) <= 1 << 27:
+        chunk_bytes = 4 * q.numel() * cdiv(sequences.most_keys, CHUNK)
+        if most_rows(q, k, sequences) <= 2 * attention.WARPGROUP_ROWS and chunk_bytes <= _MOST_CHUNK_BYTES:
             return attention.attend_by_chunks(q, k, v, sequences, scale)
         return attention.attend(q, k, v, sequences, scale).values
-
-    def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
-        """Our kernel for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""
-        rows = usual_rows or len(x)
-        if few_rows.takes(x, weights, x.dtype) and (few := few_rows_tiles.plain(rows, *weights.shape[:2])):
-            return few_rows.matmul(x, weights, offsets, few, x.dtype)
-        if rows > 16 * len(weights):
-            return grouped_mm(x, weights.mT, offs=offsets[1:])
-        if rows > 8 * len(weights):
-            tile = MatmulTile(rows=32, columns=128, depth=128, warps=4, buffers=3)
-        else:
-            tile = MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)
-        return grouped.grouped_matmul(x, weights, offsets, tile)
-
-    def grouped_input_gradient(self, grad: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-        if not len(grad):
-            return grad.new_empty(0, weights.shape[2])
-        return grouped_mm(grad, weights, offs=offsets[1:])
 
     def attention_gradients(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
@@ -104,7 +106,7 @@ class Hopper(GPUBackend):
         return next(
             tile
             for tile, fewest in _MATMUL_TILES.items()
-            if tile.rows < 2 * max(rows, 33 if rows > 16 else 16)
+            if tile.rows <= (16 if rows <= 16 else max(2 * rows - 1, 64))
             and tile.columns < 2 * max(columns, 32)
             and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= fewest
         )
@@ -114,16 +116,6 @@ class Hopper(GPUBackend):
         if rows <= 32:
             return MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)
         return MatmulTile(rows=64, columns=128, depth=64, warps=4, buffers=4)
-
-    @staticmethod
-    def attention_tile(rows: int, programs: int, shares: int) -> AttentionTile:
-        if rows > 64:
-            return AttentionTile(rows=128, warps=8, buffers=4)
-        if programs * shares <= _PROCESSORS:  # a program that is alone on its processor reads further ahead
-            return AttentionTile(rows=64, warps=4, buffers=6)
-        if shares > 1 and rows <= 16:
-            return AttentionTile(rows=16, warps=2, buffers=5)
-        return AttentionTile(rows=64, warps=4, buffers=3)
 
     @staticmethod
     def latent_tiles(queries: int, heads: int, rank: int) -> LatentTiles:
@@ -136,33 +128,14 @@ class Hopper(GPUBackend):
 
     @staticmethod
     def packed_schedule(rows_per_expert: int, shape: tuple[int, int, int], scheme: Scheme) -> dict[str, Any]:
-        experts, outputs, inputs = shape
-        is_nvfp4 = isinstance(scheme, NVFP4Scheme)
-        largest = 176 if is_nvfp4 else 128  # what fits in shared memory
+        _, outputs, _ = shape
+        largest = 176 if isinstance(scheme, NVFP4Scheme) else 128  # what fits in shared memory
         rows = next((tile for most, tile in _PACKED_ROW_TILES if rows_per_expert <= most), largest)
         columns = 128 if rows <= 16 or outputs % 256 else 256
         tiles = {"block_shape": (rows, columns, 64), "warp_shape": (rows, 32, 64), "num_stages": 4}
-        by_mma = tiles | {"mma_type": "mma"}
-        is_lone = experts == 1 and is_nvfp4 and inputs % 128 == 0
-        if is_lone and cdiv(rows_per_expert, 16) * outputs <= _LONE_OUTPUTS:  # too few programs to hide any latency
-            return by_mma | {"block_shape": (16, 128, 128), "warp_shape": (16, 32, 128), "num_ctas_per_sm": 2}
-        if rows == 8 and is_nvfp4:  # decoding, which only waits for the weights
-            if inputs > 1024 or inputs % 128:
-                return by_mma | {"num_stages": 8, "num_ctas_per_sm": 4}
-            deep = {"block_shape": (8, 128, 128), "warp_shape": (8, 32, 128)}
-            return by_mma | deep | {"num_stages": 3, "num_ctas_per_sm": 5}
         if rows <= 16:  # many small programs hide the memory's latency best
-            return by_mma | {"num_ctas_per_sm": 4}
+            return tiles | {"mma_type": "mma", "num_ctas_per_sm": 4}
         if rows == 32:
             return tiles | {"num_ctas_per_sm": 2}
         overlapped = {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
         return tiles | overlapped | {"use_warp_spec": True, "use_tma": True, "raster_group_m": 4}
-
-
-class _NVFP4Weights(HummingWeights):
-    """Few rows go to our own kernel, which reads the same bytes and gives the same bits."""
-
-    def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
-        if len(x) and (tile := few_rows_tiles.packed(usual_rows or len(x), *self.shape[:2])):
-            return few_rows.packed_matmul(x, self.operands["weight"], self.operands["weight_scale"], offsets, tile)
-        return super().forward(x, offsets, usual_rows)

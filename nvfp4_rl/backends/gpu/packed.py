@@ -1,7 +1,8 @@
 """The experts' forward GEMM on quantized weights, by Humming's kernel on the packed bytes.
 
 Humming's `transform` module and the keys of its tuning JSON are no stable interface, and are used only here and
-in the chips' schedules. `tests/backends/test_compilation.py` notices when they change.
+in the chips' schedules. `tests/backends/test_compilation.py` notices when they change. Nor is its layout of NVFP4
+weights, which `cuda/few_rows_weights.cuh` reads too. That is why its version is pinned.
 """
 
 import json
@@ -27,16 +28,20 @@ class HummingWeights(PackedWeights):
         super().__init__(shape, scheme, device)
         self._schedule = schedule
 
+    @property
+    def gemm_shape(self) -> tuple[int, int, int]:
+        return self.shape
+
     def forward(self, x: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         if not len(x):
             return x.new_empty(0, self.shape[1])
         from humming.ops import humming_gemm
 
-        rows_per_expert = -(-(usual_rows or len(x)) // self.shape[0])
+        rows_per_expert = -(-(usual_rows or len(x)) // self.gemm_shape[0])
         return humming_gemm(
             layer_config=self._layer.to_str(),
             compute_config=_COMPUTE,
-            tuning_config=_tuning(self._schedule, rows_per_expert, self.shape, self.scheme),
+            tuning_config=_tuning(self._schedule, rows_per_expert, self.gemm_shape, self.scheme),
             inputs=x,
             expert_layout=offsets,
             **self.operands,
@@ -44,15 +49,15 @@ class HummingWeights(PackedWeights):
 
     @property
     def _layer(self) -> Any:
-        return _humming_config(self.shape, isinstance(self.scheme, NVFP4Scheme))
+        return _humming_config(self.gemm_shape, isinstance(self.scheme, NVFP4Scheme))
 
     def _as_operands(self, q: Quantized) -> dict[str, Tensor]:
         from humming.transform import transform_humming_tensors
 
-        stacked = (*self.shape[:2], -1)
+        stacked = (*self.gemm_shape[:2], -1)
         tensors = {"weight": q.codes.view(torch.int32).view(stacked)}
         if isinstance(q, NVFP4Tensor):
-            tensors |= {"weight_scale": q.scales.view(stacked), "weight_scale_2": torch.ones_like(q.amax)}
+            tensors |= {"weight_scale": q.scales.view(stacked), "weight_scale_2": q.amax.new_ones(stacked[0])}
         else:
             tensors["weight_scale"] = q.amax.new_ones(*self.shape[:2], 1, dtype=torch.bfloat16)
         return transform_humming_tensors(self._layer, tensors, already_padded=not self._layer.pad_shape_n)

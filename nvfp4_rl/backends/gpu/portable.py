@@ -11,7 +11,6 @@ from triton import cdiv
 
 from nvfp4_rl.backends.gpu.common import GPUBackend
 from nvfp4_rl.backends.triton import grouped
-from nvfp4_rl.backends.triton.attention import AttentionTile
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.quant.formats import Scheme
@@ -41,10 +40,6 @@ class Portable(GPUBackend):
     @staticmethod
     def by_head_tile(rows: int) -> MatmulTile:
         return _LARGE if rows > _SMALL.rows else _SMALL
-
-    @staticmethod
-    def attention_tile(rows: int, programs: int, shares: int) -> AttentionTile:
-        return AttentionTile(rows=64, warps=4, buffers=3)
 
     @staticmethod
     def latent_tiles(queries: int, heads: int, rank: int) -> LatentTiles:

@@ -1,15 +1,15 @@
 """Causal attention over packed sequences, with the same bits in training, prefill and decode.
 
-One kernel serves all three. A query walks its keys in tiles that begin at multiples of `PAGE`, so it meets the same
-tiles wherever it is computed. At each multiple of `CHUNK` it starts afresh, and the chunks' states are folded from left
-to right. So it changes no bit whether one program takes all chunks, or many share them and a second kernel folds.
+This is for the chips and heads that `cuda/attention.cu` does not cover. One kernel serves all three.
+A query walks its keys in tiles that begin at multiples of `PAGE`, so it meets the same tiles wherever it is computed.
+At each multiple of `CHUNK` it starts afresh, and the chunks' states are folded from left to right. So it changes no
+bit whether one program takes all chunks, or many share them and a second kernel folds.
 
 The softmax's denominator is summed by the tensor cores too, since the order of `tl.sum` would depend on the shape of
 the query tile.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -21,16 +21,11 @@ from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.families.mixers import PAGE
 
 CHUNK = 512  # keys
+_ROWS = 64  # with fewer, some chips would use another instruction
 
 # The highest score of no keys. Folding such a state changes nothing, where minus infinity less itself would be NaN.
 _NO_SCORE = tl.constexpr(-1e30)
 _LN_2 = tl.constexpr(math.log(2))
-
-
-class AttentionTile(NamedTuple):
-    rows: int
-    warps: int
-    buffers: int  # tiles that are read at a time, which Triton calls `num_stages`
 
 
 def most_rows(q: Tensor, k: Tensor, sequences: Sequences) -> int:
@@ -42,26 +37,22 @@ def most_chunks(pages: Tensor) -> int:
     return triton.cdiv(pages.shape[1] * PAGE, CHUNK)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, tile: AttentionTile
-) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> tuple[Tensor, Tensor]:
     """Return the output, and the log of the softmax's denominator as `[heads, tokens]`."""
     out = torch.empty_like(q)
     log_sum = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-    _launch(q, k, v, sequences, scale, tile, 1, out, log_sum)
+    _launch(q, k, v, sequences, scale, 1, out, log_sum)
     return out, log_sum
 
 
-def attend_in_shares(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, tile: AttentionTile, shares: int
-) -> Tensor:
+def attend_in_shares(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, shares: int) -> Tensor:
     """For one query of each paged sequence, whose chunks are dealt to `shares` programs, at least two."""
     assert sequences.pages is not None and sequences.most_queries == 1
     tokens, heads, size = q.shape
     chunks = most_chunks(sequences.pages)
     weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
     sums = weighted.new_empty(chunks, tokens, heads, 2)
-    _launch(q, k, v, sequences, scale, tile, shares, weighted, sums)
+    _launch(q, k, v, sequences, scale, shares, weighted, sums)
     out = torch.empty_like(q)
     _fold_kernel[(tokens, heads)](
         weighted_ptr=weighted,
@@ -84,7 +75,6 @@ def _launch(
     v: Tensor,
     sequences: Sequences,
     scale: float,
-    tile: AttentionTile,
     shares: int,
     out: Tensor,
     sums: Tensor,
@@ -92,9 +82,7 @@ def _launch(
     tokens, heads, size = q.shape
     kv_heads = k.shape[1]
     pages = sequences.pages
-    _attention_kernel[
-        (triton.cdiv(most_rows(q, k, sequences), tile.rows) * kv_heads, len(sequences.key_lengths), shares)
-    ](
+    _attention_kernel[(triton.cdiv(most_rows(q, k, sequences), _ROWS) * kv_heads, len(sequences.key_lengths), shares)](
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
@@ -110,12 +98,12 @@ def _launch(
         KV_HEADS=kv_heads,
         QUERIES=heads // kv_heads,
         SIZE=size,
-        ROWS=tile.rows,
+        ROWS=_ROWS,
         KEYS=PAGE,
         CHUNK_TILES=CHUNK // PAGE,
         FOLDS=shares == 1,
-        num_warps=tile.warps,
-        num_stages=tile.buffers,
+        num_warps=4,
+        num_stages=3,
         enable_fp_fusion=False,
         launch_pdl=can_overlap(),
     )

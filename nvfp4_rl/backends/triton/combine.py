@@ -31,6 +31,15 @@ def combine(outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Te
     return out
 
 
+def sum_pieces(pieces: Tensor) -> Tensor:
+    """Sum over the first axis: in FP32, and in order."""
+    out = torch.empty_like(pieces[0])
+    _pieces_kernel[(triton.cdiv(out.numel(), 1024),)](
+        pieces_ptr=pieces, out_ptr=out, size=out.numel(), COUNT=len(pieces), LANES=1024, launch_pdl=can_overlap()
+    )
+    return out
+
+
 def combine_gradients(values: Tensor, rows: Tensor, probs: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     grad_values = torch.empty_like(values)
     grad_probs = torch.empty_like(probs)
@@ -61,7 +70,7 @@ def _sum_kernel(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     total = tl.zeros((LANES,), tl.float32)
@@ -75,6 +84,20 @@ def _sum_kernel(
         onto = tl.load(onto_ptr + token * WIDTH + column, column < WIDTH)
         total = total.to(onto.dtype).to(tl.float32) + onto
     tl.store(out_ptr + token * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit
+def _pieces_kernel(
+    pieces_ptr: tl.tensor, out_ptr: tl.tensor, size: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    await_inputs(IS_BRIEF=True)
+    index = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    piece = pieces_ptr + index
+    total = tl.zeros((LANES,), tl.float32)
+    for _ in tl.static_range(COUNT):
+        total += tl.load(piece, index < size).to(tl.float32)
+        piece += size
+    tl.store(out_ptr + index, total, index < size)
 
 
 @triton.jit

@@ -67,7 +67,7 @@ def _forward_kernel(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     column = tl.arange(0, LANES)
     inside = column < WIDTH
     index = tl.program_id(0).to(tl.int64) * WIDTH + column

@@ -14,6 +14,9 @@ from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or
 from nvfp4_rl.backends.triton.swiglu import activate
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
 
+_FEW_ROWS = 64
+_WIDEST_PIECE = 3072
+
 
 def quantized_operand(
     x: Tensor, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, packed: bool
@@ -32,8 +35,9 @@ def _launch(
     width = x.values.shape[1] // 2 if gated else x.values.shape[1]
     size, dtype = (width // 2 + width // BLOCK, torch.uint8) if packed else (width, x.values.dtype)
     out = Scaled(x.values.new_empty(rows, size, dtype=dtype), x.values.new_empty(rows, dtype=torch.float32))
-    blocks = triton.next_power_of_2(width // BLOCK)
-    _operand_kernel[(rows,)](
+    pieces = _pieces(width) if rows <= _FEW_ROWS else 1
+    blocks = triton.next_power_of_2(width // pieces // BLOCK)
+    _operand_kernel[(rows, pieces)](
         x_ptr=x.values,
         x_scale_ptr=x.row_scale,
         source_ptr=source,
@@ -44,6 +48,7 @@ def _launch(
         GATED=gated,
         PACKED=packed,
         WIDTH=width,
+        PIECES=pieces,
         BLOCKS=blocks,
         PEAK=scheme.peak,
         ERROR=scheme.four_over_six or "none",
@@ -53,6 +58,12 @@ def _launch(
         launch_pdl=can_overlap(),
     )
     return out
+
+
+def _pieces(width: int) -> int:
+    """Return among how many programs a row is shared. With few rows, a wide one would keep the whole card waiting."""
+    fewest = triton.cdiv(width, _WIDEST_PIECE)
+    return next((count for count in range(fewest, 2 * fewest + 1) if width % (count * 64) == 0), 1)
 
 
 @triton.jit
@@ -67,32 +78,40 @@ def _operand_kernel(
     GATED: tl.constexpr,
     PACKED: tl.constexpr,
     WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
     BLOCKS: tl.constexpr,
     PEAK: tl.constexpr,
     ERROR: tl.constexpr,
     SEARCH: tl.constexpr,
 ) -> None:
-    await_inputs(HOLDS_BACK=not GATED)  # the GEMMs read the experts' offsets before they wait
+    await_inputs(IS_BRIEF=GATED)  # the first GEMM must not start before the rows are sorted
     row = tl.program_id(0).to(tl.int64)
     source = row if source_ptr is None else tl.load(source_ptr + row).to(tl.int64)
     weight = tl.load(weight_ptr + tl.load(expert_ptr + row))
     x_scale = 1.0 if x_scale_ptr is None else tl.load(x_scale_ptr + source)
+    PIECE: tl.constexpr = WIDTH // PIECES
+    first = tl.program_id(1) * PIECE
     block = tl.arange(0, BLOCKS)[:, None]
-    inside = block < WIDTH // 16
+    inside = block < PIECE // 16
     column = block * 16 + tl.arange(0, 8)
     starts = x_ptr + source * (2 * WIDTH if GATED else WIDTH) + column
-    left = _load(starts, inside, x_scale, GATED, WIDTH)
-    right = _load(starts + 8, inside, x_scale, GATED, WIDTH)
+    left = _load(starts + first, inside, x_scale, GATED, WIDTH)
+    right = _load(starts + first + 8, inside, x_scale, GATED, WIDTH)
     block_max = block_maxima(left, right)
-    amax = tl.reduce(block_max, 0, max_or_nan)
+    largest = block_max
+    for other in tl.static_range(1, PIECES):  # the token's scale needs the whole row
+        others = starts + (tl.program_id(1) + other) % PIECES * PIECE
+        halves = _load(others, inside, x_scale, GATED, WIDTH), _load(others + 8, inside, x_scale, GATED, WIDTH)
+        largest = max_or_nan(largest, block_maxima(*halves))
+    amax = tl.reduce(largest, 0, max_or_nan)
     scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
     if PACKED:
         out = out_ptr + row * (WIDTH // 2 + WIDTH // 16)
-        words = out.to(tl.pointer_type(tl.int32))
-        store_packed(words, out + WIDTH // 2, left * multiplier, right * multiplier, scale, WIDTH)
+        words = out.to(tl.pointer_type(tl.int32)) + first // 8
+        store_packed(words, out + (WIDTH // 2 + first // 16), left * multiplier, right * multiplier, scale, PIECE)
     else:
-        tl.store(out_ptr + row * WIDTH + column, unscaled(left * multiplier, scale), inside)
-        tl.store(out_ptr + row * WIDTH + column + 8, unscaled(right * multiplier, scale), inside)
+        tl.store(out_ptr + row * WIDTH + first + column, unscaled(left * multiplier, scale), inside)
+        tl.store(out_ptr + row * WIDTH + first + column + 8, unscaled(right * multiplier, scale), inside)
     tl.store(row_scale_ptr + row, (amax * (1 / PEAK)) * weight)
 
 

@@ -147,7 +147,7 @@ def _forward_kernel(
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     HEADS: tl.constexpr = KV_HEADS * (QUERIES + 2)
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, LANES)[:, None]

@@ -88,7 +88,7 @@ def _route_kernel(
     RANKS: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     token = tl.program_id(0)
     expert = tl.arange(0, LANES)
     ranks = tl.arange(0, RANKS)
@@ -122,7 +122,7 @@ def _sort_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """Each program counts the choices of lower experts, and then places those of its own."""
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     expert = tl.program_id(0)
     lane = tl.arange(0, LANES)
     lower = tl.zeros((LANES,), tl.int32)

@@ -96,7 +96,7 @@ def _route_kernel(
     RANKS: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     token = tl.program_id(0)
     expert = tl.arange(0, LANES)
     ranks = tl.arange(0, RANKS)

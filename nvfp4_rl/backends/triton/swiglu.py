@@ -54,7 +54,7 @@ def _swiglu_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """The forward, or the backward if there is a `grad_ptr`."""
-    await_inputs()
+    await_inputs(IS_BRIEF=True)
     index = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     row = index // WIDTH
     inside = row < rows

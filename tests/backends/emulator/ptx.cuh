@@ -69,14 +69,14 @@ struct Barrier {
   }
   void arrive() { count(1, 0); }
   void arrive_expecting(int bytes) { count(1, bytes); }
-  void arrive_after_own_copies() { arrive(); }
   void await(int of_phase) { emulator::wait_until([&] { return parity != of_phase; }); }
 };
 
 inline void meet(int name, int threads) { emulator::arrive(emulator::named[name], threads); }
 inline void publish_stores() {}
+inline void prefetch_map(const TensorMap&) {}
 
-inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Barrier& arrived) {
+inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Barrier& arrived, bool) {
   if (u64(target) % (map.is_swizzled ? 1024 : 128)) return;  // which shows as a deadlock
   char* next = static_cast<char*>(target);
   for (long i = z; i < z + map.box[0]; ++i) {
@@ -90,9 +90,6 @@ inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Ba
   }
   arrived.count(0, static_cast<char*>(target) - next);
 }
-
-inline void copy_16_bytes(void* target, const void* source) { memcpy(target, source, 16); }
-inline void await_own_copies() {}
 
 inline void load_matrices(u32 (&out)[4], const void* row) {
   const void* const* rows = emulator::exchange(row);
