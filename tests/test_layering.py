@@ -25,6 +25,7 @@ ORDER = [
     "quantizers",
     "distributed",
     "model",
+    "drafters",
     "integrations",
     "engine",
     "checkpoint",

@@ -94,6 +94,15 @@ class Pretrain(Section):
     """A preset's name, a file, or keys as in `precision`. The default is BF16."""
 
 
+class Speculation(Section):
+    method: Literal["none", "lookup", "drafter", "mtp"] = "none"
+    """Where [drafted tokens](drafts.md) come from. They save time, and with `exact` they change no token."""
+    drafter: str | None = None
+    """For the method `drafter`: a hub name or folder in the `speculators` format. Without it, one starts at random."""
+    max_drafts: Annotated[Positive, Field(le=15)] = 7
+    """The most for each sequence in a pass. The sampler takes fewer, or none, where it measures that to be faster."""
+
+
 class Rollout(Section):
     prompts: Positive = 32
     """Prompts per step, over all ranks."""
@@ -131,6 +140,7 @@ class Rollout(Section):
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None
     """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
+    speculation: Speculation = Speculation()
     release_memory: bool = False
     """Free the sampler's weights and cache while the trainer runs, and the gradients while the sampler does."""
 

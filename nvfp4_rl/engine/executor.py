@@ -5,45 +5,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.drafters.interface import Drafter, Pass
+from nvfp4_rl.engine.clock import Clock
 from nvfp4_rl.engine.inputs import Inputs, Shape
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.lockstep import StepSync
 from nvfp4_rl.engine.pages import pages_for
-from nvfp4_rl.engine.scheduler import Step, Work
+from nvfp4_rl.engine.scheduler import Step
 from nvfp4_rl.engine.states import States
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.language_model import LanguageModel
 
 
 class Outputs(NamedTuple):
-    drawn: Tensor  # [2, draws] float64: the tokens and their log-probabilities, to be fetched together
-    routes: Tensor | None  # [T, layers, top_k]
+    drawn: Tensor  # [3, draws] float64, fetched together: each draw's token and log-probability, and the token before
     hidden: Tensor  # [draws, H]: what the logits were computed from
+    last_tokens: Tensor  # [B]: where each sequence goes on from
+    accepted: Tensor | None  # [B]: how many of its drafts equal the draws
+    routes: tuple[Tensor, ...]  # if they are recorded: [T] slots, and [T, layers, top_k] experts
 
 
 class PendingStep(NamedTuple):
     """A step that the device has been given."""
 
-    work: list[Work]
-    draws: int
-    slots: np.ndarray
+    step: Step
     outputs: Outputs  # the next step may overwrite them
-    drawn: Tensor  # this and `routes` are the host's copies, and are valid once `fetched` has happened
-    routes: Tensor | None
-    fetched: torch.cuda.Event | None
+    fetched: list[Tensor]  # the host's copies of `drawn` and any `routes`, which are valid once the clock has stopped
+    clock: Clock
+    graph_size: int | None  # of a decoding step: its sequences, with the padding
+    is_first: bool  # of its shape, so that its time is not the usual one
 
 
 class Executor:
-    def __init__(self, model: LanguageModel, limits: Limits, record_routes: bool) -> None:
+    def __init__(self, model: LanguageModel, drafter: Drafter | None, limits: Limits, record_routes: bool) -> None:
         self._model = model
+        self._drafter = drafter
         self._device = model.blueprint.device
-        self._most_pages = pages_for(limits.max_length)
-        self.states = States(model.blueprint, limits.cache_tokens, record_routes)
+        # Near its end, a sequence can have the drafts of two steps beyond its last token.
+        self._most_pages = pages_for(limits.max_length + (2 * PAGE if drafter else 0))
+        self.states = States(model.blueprint, drafter.states if drafter else (), limits.cache_tokens, record_routes)
         self._graphs: dict[Shape, tuple[Inputs, torch.cuda.CUDAGraph, Outputs]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
 
@@ -52,73 +57,99 @@ class Executor:
 
         In an expert-parallel group the step may be empty, and `sync` decides its shape.
         """
-        work = step.work
         if step.copies:
             self.states.copy(step.copies)
-        tokens = None if after is None else after.outputs.drawn[0, : len(work)]
-        width = sync.width if sync else step.width
-        # Where all members of an expert-parallel group decode, each pads its step to the largest.
-        sequences = (sync.most_tokens // width if sync and width else len(work)) or 1
-        if width and self._graph_pool is not None:
-            shape = Shape.of_decoding(_graph_size(sequences), width, self._most_pages)
-            inputs, outputs = self._replay_graph(shape, work, tokens)
+        decodes = sync.all_decode if sync else step.only_decodes
+        has_graph = decodes and self._graph_pool is not None
+        shape = self._shape(step, sync, decodes, has_graph)
+        recorded = self._graphs.get(shape) if has_graph else None
+        inputs = recorded[0] if recorded else Inputs(shape, self._device)
+        inputs.fill(step.work)
+        if after:
+            used, accepted = len(step.work), after.outputs.accepted
+            inputs.follow(after.outputs.last_tokens[:used], None if accepted is None else accepted[:used])
+        clock = Clock(self._device)
+        if recorded:
+            _, graph, outputs = recorded
+            graph.replay()
         else:
-            inputs = Inputs(_shape_without_graph(step, sequences, width), self._device)
-            inputs.fill(work, tokens)
-            outputs = self._forward(inputs, fixed_size=bool(width))
-        drawn = outputs.drawn.to("cpu", non_blocking=True, copy=True)
-        routes = None if outputs.routes is None else outputs.routes.to("cpu", non_blocking=True, copy=True)
-        fetched = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return PendingStep(work, step.draws, inputs.slots.copy(), outputs, drawn, routes, fetched)
+            outputs = self._forward(
+                inputs, fixed_size=decodes
+            )  # this also compiles the kernels, which a capture cannot
+        fetched = [each.to("cpu", non_blocking=True, copy=True) for each in (outputs.drawn, *outputs.routes)]
+        clock.stop()
+        is_first = has_graph and not recorded
+        if is_first:
+            self._record(shape, inputs)
+        return PendingStep(step, outputs, fetched, clock, shape.sequences if decodes else None, is_first)
 
     def collect(self, launched: PendingStep) -> list[list[float]]:
-        """Wait for a step, and return the tokens that it drew and their log-probabilities."""
-        if launched.fetched is not None:
-            launched.fetched.synchronize()
-        if self.states.routes is not None and launched.routes is not None:
-            self.states.routes[launched.slots] = launched.routes.numpy()
-        return launched.drawn[:, : launched.draws].tolist()
+        """Wait for a step, and return the three rows of its `drawn`."""
+        launched.clock.wait()
+        drawn, *routes = launched.fetched
+        if self.states.routes is not None and routes:
+            slots, experts = routes
+            self.states.routes[slots.numpy()] = experts.numpy()
+        return drawn[:, : len(launched.step.work) * (1 + launched.step.drafts)].tolist()
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
 
-    def _replay_graph(self, shape: Shape, work: list[Work], tokens: Tensor | None) -> tuple[Inputs, Outputs]:
-        """Run a decoding step. The first of its shape runs without a graph, and records one."""
-        if shape in self._graphs:
-            inputs, graph, outputs = self._graphs[shape]
-            inputs.fill(work, tokens)
-            graph.replay()
-            return inputs, outputs
-        inputs = Inputs(shape, self._device)
-        inputs.fill(work, tokens)
-        outputs = self._forward(inputs, fixed_size=True)  # this also compiles the kernels, which a capture cannot
+    def _shape(self, step: Step, sync: StepSync | None, decodes: bool, has_graph: bool) -> Shape:
+        """Members of a group that all decode pad their steps to the largest. An idle one serves the others."""
+        pages = max((len(each.pages) for each in step.work), default=1)
+        if not decodes:
+            return Shape(step.tokens or 1, len(step.work) or 1, len(step.work) or 1, pages)
+        sequences = sync.most_sequences if sync else len(step.work)
+        if has_graph:
+            return Shape.of_decoding(_graph_size(sequences), 1 + step.drafts, self._most_pages)
+        return Shape.of_decoding(sequences, 1 + step.drafts, pages)
+
+    def _record(self, shape: Shape, inputs: Inputs) -> None:
         graph = torch.cuda.CUDAGraph()
         with _without_collection(), torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             self._graphs[shape] = inputs, graph, self._forward(inputs, fixed_size=True)
-        return inputs, outputs
 
     def _forward(self, inputs: Inputs, fixed_size: bool) -> Outputs:
-        model = self._model
-        given = inputs.on_device
-        sequences = Sequences(given.starts, given.lengths, inputs.queries, pages=given.pages)
-        chosen: list[Tensor] | None = None if self.states.routes is None else []
+        """Draft, run the policy, draw a token after each draft, and find how many drafts equal the draws."""
+        given, width, drafter = inputs.on_device, inputs.width, self._drafter
+        if drafter and width > 1:
+            given.tokens.view(-1, width)[:, 1:] = drafter.propose(inputs.anchors, width - 1, self.states.drafter)
         batch = Batch(
             given.tokens,
             given.positions,
-            sequences,
+            Sequences(given.starts, given.lengths, inputs.queries, pages=given.pages),
             states=self.states.layers,
             slots=given.slots,
-            chosen=chosen,
+            chosen=None if self.states.routes is None else [],
+            taps=dict.fromkeys(drafter.taps if drafter else ()),
             fixed_size=fixed_size,
         )
-        last = model(batch)[:, 0].index_select(0, given.rows)
-        logits = model.logits(last)
-        positions = given.positions.index_select(0, given.rows)
+        every = self._model(batch)[:, 0]
+        hidden, positions, before = (
+            each if fixed_size else each.index_select(0, given.rows) for each in (every, given.positions, given.tokens)
+        )
+        tokens, logprobs = self._draw(hidden, positions, given.temperatures, given.seeds)
+
+        last_rows, last_tokens, accepted = given.rows, tokens, None
+        if width > 1:
+            is_right = before.view(-1, width)[:, 1:] == tokens.view(-1, width)[:, :-1]
+            accepted = is_right.cumprod(1).sum(1, dtype=torch.int32)
+            last_rows = given.starts[:-1] + accepted
+            last_tokens = tokens[last_rows]
+        if drafter:
+            drafter.absorb(Pass(batch, every, given.owners, given.groups, last_rows, last_tokens), self.states.drafter)
+        routes = (given.slots, torch.stack(batch.chosen, 1).short()) if batch.chosen else ()
+        drawn = torch.stack([each.double() for each in (tokens, logprobs, before)])
+        return Outputs(drawn, hidden, last_tokens, accepted, routes)
+
+    def _draw(self, hidden: Tensor, positions: Tensor, temperatures: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        model = self._model
         backend = model.blueprint.backend
-        tokens = backend.sample(logits, model.logit_temperature(given.temperatures), given.seeds, positions)
-        scoring = model.logit_temperature(torch.where(given.temperatures > 0, given.temperatures, 1.0))
-        drawn = torch.stack([tokens.double(), backend.score(logits, tokens, scoring).logprob.double()])
-        return Outputs(drawn, torch.stack(chosen, 1).short() if chosen else None, last)
+        logits = model.logits(hidden)
+        tokens = backend.sample(logits, model.logit_temperature(temperatures), seeds, positions)
+        scoring = model.logit_temperature(torch.where(temperatures > 0, temperatures, 1.0))
+        return tokens, backend.score(logits, tokens, scoring).logprob
 
 
 @contextmanager
@@ -129,14 +160,6 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-def _shape_without_graph(step: Step, sequences: int, width: int | None) -> Shape:
-    """An idle step still runs one token, since its rank's experts serve the others."""
-    pages = max((len(each.pages) for each in step.work), default=1)
-    if width:
-        return Shape.of_decoding(sequences, width, pages)
-    return Shape(step.tokens or 1, sequences, step.draws or 1, pages)
 
 
 def _graph_size(sequences: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.drafters.interface import Anchors, slots_at
 from nvfp4_rl.engine.pages import SCRATCH_PAGE
 from nvfp4_rl.engine.scheduler import Work
 from nvfp4_rl.families.mixers import PAGE
@@ -23,13 +24,15 @@ class InputFields[Array: (np.ndarray, Tensor)]:
     tokens: Array  # [T]
     positions: Array  # [T]
     slots: Array  # [T]
+    owners: Array  # [T]: each token's sequence
     starts: Array  # [B + 1]
     lengths: Array  # [B]
+    groups: Array  # [B]
     pages: Array  # [B, P]
 
 
 class Shape(NamedTuple):
-    """A step's tensor sizes, and the key of its CUDA graph. It is padded with sequences of `width` tokens."""
+    """A step's tensor sizes, and the key of its CUDA graph. In a graph each sequence has `width` tokens."""
 
     tokens: int
     sequences: int
@@ -53,11 +56,13 @@ class Inputs:
             "tokens": shape.tokens,
             "positions": shape.tokens,
             "slots": shape.tokens,
+            "owners": shape.tokens,
             "starts": shape.sequences + 1,
             "lengths": shape.sequences,
+            "groups": shape.sequences,
             "pages": shape.sequences * shape.pages,
         }
-        self._width = shape.width
+        self.width = shape.width
         self._host_buffer = torch.zeros(sum(sizes.values()), dtype=torch.int32)
         self._device_buffer = torch.empty_like(self._host_buffer, device=device)
         self._on_host = InputFields(**{name: part.numpy() for name, part in _split(self._host_buffer, sizes).items()})
@@ -65,44 +70,56 @@ class Inputs:
         self.queries: list[int] = []
 
     @property
-    def slots(self) -> np.ndarray:
-        return self._on_host.slots
+    def anchors(self) -> Anchors:
+        given = self.on_device
+        first = slice(None, None, self.width)
+        tokens, positions, temperatures, seeds = (
+            each[first].contiguous() for each in (given.tokens, given.positions, given.temperatures, given.seeds)
+        )
+        return Anchors(tokens, positions, given.pages, given.groups, temperatures, seeds)
 
-    def fill(self, work: Sequence[Work], drawn: Tensor | None) -> None:
-        """Lay out the work. If it is scheduled ahead, the completions lack their tokens, and `drawn` has them."""
+    def fill(self, work: Sequence[Work]) -> None:
+        """Lay out the work. Drafts are left as 0, and so are the tokens of a step that is scheduled ahead."""
         host = self._on_host
-        used = len(work)
-        counts = np.full_like(host.lengths, self._width)
-        draws = counts.copy()
-        host.lengths[:] = counts
-        tokens: list[int] = []
-        for row, (completion, pages, start, end, drafts) in enumerate(work):
-            tokens += completion.tokens[start:end]
-            tokens += drafts
-            host.pages[row, : len(pages)] = pages
+        width, used = self.width, len(work)
+        counts = np.full_like(host.lengths, width)
+        host.lengths[:] = width
+        host.tokens[:] = 0
+        host.groups[:] = 0
         if work:
-            completions, _, starts, ends, guesses = zip(*work, strict=True)
-            draws[:used] = 1 + np.fromiter(map(len, guesses), np.int32, used)
-            host.lengths[:used] = draws[:used] - 1 + ends
+            completions, _, starts, ends = zip(*work, strict=True)
+            host.lengths[:used] = np.array(ends) + (width - 1)
             counts[:used] = host.lengths[:used] - starts
-            owner = np.arange(used).repeat(draws[:used])  # of each draw
-            host.seeds[: len(owner)] = np.array([each.seed for each in completions])[owner]
+            host.groups[:used] = [each.request.group for each in completions]
+            host.seeds[: used * width] = np.repeat([each.seed for each in completions], width)
             temperatures = [each.request.sampling.temperature for each in completions]
-            host.temperatures[: len(owner)] = np.array(temperatures)[owner]
-        host.tokens[: len(tokens)] = tokens
-        host.tokens[len(tokens) :] = 0
-        host.pages[used:, 0] = SCRATCH_PAGE
+            host.temperatures[: used * width] = np.repeat(temperatures, width)
         host.starts[1:] = counts.cumsum()
-        host.rows[:] = np.arange(len(host.rows)) + (host.starts[1:] - draws.cumsum()).repeat(draws)
-        sequence = np.arange(len(counts)).repeat(counts)
-        host.positions[:] = np.arange(len(sequence)) + (host.lengths - host.starts[1:])[sequence]
-        host.slots[:] = host.pages[sequence, host.positions // PAGE] * PAGE + host.positions % PAGE
+        for row, ((completion, pages, start, end), first) in enumerate(zip(work, host.starts.tolist(), strict=False)):
+            if tokens := completion.tokens[start:end]:
+                host.tokens[first : first + len(tokens)] = tokens
+            host.pages[row, : len(pages)] = pages
+        host.pages[used:, 0] = SCRATCH_PAGE
+        host.rows[:] = (host.starts[1:, None] + np.arange(-width, 0)).flatten()
+        host.owners[:] = owners = np.arange(len(counts)).repeat(counts)
+        host.positions[:] = np.arange(len(owners)) + (host.lengths - host.starts[1:])[owners]
+        host.slots[:] = host.pages[owners, host.positions // PAGE] * PAGE + host.positions % PAGE
         self.queries = counts.tolist()
         # A pinned copy of its own, since the next `fill` may come before the device has read this one.
         source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer
         self._device_buffer.copy_(source, non_blocking=True)
-        if drawn is not None:
-            self.on_device.tokens[:used] = drawn
+
+    def follow(self, drawn: Tensor, accepted: Tensor | None) -> None:
+        """Give a step that is scheduled ahead the tokens that the one before drew last, and move it past its drafts."""
+        given = self.on_device
+        used = len(drawn)
+        tokens, positions, slots = (
+            each.view(-1, self.width)[:used] for each in (given.tokens, given.positions, given.slots)
+        )
+        tokens[:, 0] = drawn
+        if accepted is not None:
+            given.lengths[:used].add_(accepted)
+            slots.copy_(slots_at(given.pages[:used], positions.add_(accepted[:, None])))
 
 
 def _split(buffer: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:

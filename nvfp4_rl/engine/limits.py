@@ -11,3 +11,4 @@ class Limits:
     max_length: int  # of a prompt with its response
     cache_tokens: int
     step_tokens: int = PREFILL_TOKENS
+    max_drafts: int = 7  # for each sequence in a step, if there is a drafter

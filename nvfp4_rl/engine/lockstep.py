@@ -11,15 +11,21 @@ from nvfp4_rl.engine.scheduler import Step
 class StepSync(NamedTuple):
     """What the members know of each other's step."""
 
-    most_tokens: int  # on any one rank
-    width: int | None  # that of every step with work, if they have the same
+    most_sequences: int  # on any one rank
+    all_decode: bool  # of those with work
+    drafts: int  # for each sequence of every member
     all_wait: bool  # for the others, which ends the waiting
 
 
-def sync_step(group: Any, device: torch.device, step: Step, waits: bool) -> StepSync:
-    """Exchange the steps' sizes. Every member must call this, and all get the same answer."""
-    own = torch.tensor([[step.tokens, step.width or 0, waits]], device=device)
-    tokens, widths, waiting = all_gather(own, group).T.tolist()
-    busy = [width for width, count in zip(widths, tokens, strict=True) if count]
-    is_even = len(set(busy)) == 1 and busy[0] > 0
-    return StepSync(max(tokens), busy[0] if is_even else None, all(waiting))
+def sync_step(group: Any, device: torch.device, step: Step, waits: bool, drafts: int | None = None) -> StepSync:
+    """Exchange the steps' sizes. Every member must call this, and all get the same answer.
+
+    `drafts` is how many this member would like, or None if it has no room for any. The first with work decides.
+    """
+    own = torch.tensor([[len(step.work), step.only_decodes, -1 if drafts is None else drafts, waits]], device=device)
+    members = all_gather(own, group).tolist()
+    all_wait = all(waiting for *_, waiting in members)
+    if not (busy := [member for member in members if member[0]]):
+        return StepSync(0, False, 0, all_wait)
+    sequences, decoding, wishes, _ = zip(*busy, strict=True)
+    return StepSync(max(sequences), all(decoding), wishes[0] if all(decoding) and min(wishes) >= 0 else 0, all_wait)

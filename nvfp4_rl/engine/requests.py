@@ -1,9 +1,8 @@
 """What goes into the sampler and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
@@ -31,6 +30,7 @@ class Request:
     sampling: SamplingParams = SamplingParams()
     stop_tokens: frozenset[int] = frozenset()
     stop_rule: Callable[[list[int], int], bool] | None = None  # is given the tokens, and where the response starts
+    group: int = 0  # below 2^31. Drafts are looked up in the text of the requests that share it
 
 
 @dataclass(eq=False)
@@ -44,6 +44,7 @@ class Completion:
     versions: list[int] = field(default_factory=list)  # of the weights that sampled each response token
     routes: list[np.ndarray] = field(default_factory=list)  # [layers, top_k] for each token but the last
     prefilled: int = 0  # tokens that were computed for it, other than by decoding
+    passes: int = 0  # of the model that drew its tokens: fewer than those, if drafts were accepted
     stopped: bool = False  # by a token or the request's rule, and not by its length
 
     def add(self, token: int, logprob: float, version: int) -> None:
@@ -66,8 +67,3 @@ class Completion:
     @property
     def finished(self) -> bool:
         return self.stopped or len(self.logprobs) >= self.request.max_tokens
-
-
-class Drafter(Protocol):
-    def propose(self, completion: Completion, most: int) -> Sequence[int]:
-        """Guess up to `most` of its next tokens. A wrong guess costs time, and changes no token."""

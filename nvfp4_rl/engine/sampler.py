@@ -1,20 +1,22 @@
 """The sampler: the trainer's own modules, with a paged KV cache and packed experts."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from nvfp4_rl.drafters.interface import Drafter
 from nvfp4_rl.engine.cache import CacheManager
+from nvfp4_rl.engine.draft_count import DraftCount
 from nvfp4_rl.engine.executor import Executor, PendingStep
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.lockstep import StepSync, sync_step
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Scheduler, Step
+from nvfp4_rl.engine.scheduler import Scheduler, Step, Work
 from nvfp4_rl.engine.top_k_top_p import draw_truncated
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
@@ -36,10 +38,16 @@ class Sampler:
         record_routes: bool = False,
         releasable: bool = False,
         borrows_weights: bool = False,
+        drafter: Callable[[LanguageModel], Drafter] | None = None,
     ) -> None:
-        """Allocate it. One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors."""
+        """Allocate it. One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors.
+
+        `drafter` builds one for the sampler's model.
+        """
         blueprint = replace(blueprint, packed_only=True, value_head=False, adapters={})
         self.model = LanguageModel(blueprint, pg_collection).requires_grad_(False).eval()
+        self.drafter = drafter(self.model).requires_grad_(False).eval() if drafter else None
+        self.draft_count = DraftCount(min(limits.max_drafts, self.drafter.most_drafts)) if self.drafter else None
         self.borrows_weights = borrows_weights
         weights = [*self.model.parameters(), *self.model.buffers()]
         if borrows_weights:
@@ -48,13 +56,14 @@ class Sampler:
         self.version: int | None = None
         self.limits = limits
         self.device = blueprint.device
-        self.scheduler = Scheduler(CacheManager(limits.cache_tokens), limits.max_batch)
+        self.scheduler = Scheduler(CacheManager(limits.cache_tokens), limits.max_batch, blueprint.spec.max_positions)
         self.runs_ahead = self.device.type == "cuda"  # a CPU would gain nothing
         self.shares_experts = pg_collection.ep.size() > 1
         self._group = pg_collection.ep
-        self._executor = Executor(self.model, limits, record_routes)
+        self._executor = Executor(self.model, self.drafter, limits, record_routes)
         self._ahead: PendingStep | None = None
-        tensors = [*self._executor.states.layers, *([] if borrows_weights else weights)]
+        tensors = [*self._executor.states.tensors, *([] if borrows_weights else weights)]
+        tensors += [*self.drafter.parameters(), *self.drafter.buffers()] if self.drafter else []
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._memory = ReleasableMemory(tensors) if releasable and self.device.type == "cuda" else None
 
@@ -82,13 +91,10 @@ class Sampler:
         """
         if self.version is None:
             raise RuntimeError("the sampler has no weights: it is new, or has released its memory")
-        if self.shares_experts:  # a sync waits for the device, so nothing can run ahead
-            step = self.scheduler.schedule(self.limits.step_tokens)
-            current = self._executor.launch(step, sync=sync_step(self._group, self.device, step, waits=False))
-        else:
-            current = self._ahead or self._executor.launch(self.scheduler.schedule(self.limits.step_tokens))
-            following = self.scheduler.schedule_ahead(current.work) if self.runs_ahead else None
-            self._ahead = None if following is None else self._executor.launch(following, after=current)
+        current = self._ahead or self._launch(self.scheduler.schedule(self.limits.step_tokens))
+        # A sync between the members of a group waits for the device, so nothing can run ahead of it.
+        following = self.scheduler.schedule_ahead(current.step) if self.runs_ahead and not self.shares_experts else None
+        self._ahead = None if following is None else self._launch(following, after=current)
         finished = self._add_tokens(current, self.version)
         for completion in finished:
             self.scheduler.remove(completion)
@@ -98,7 +104,7 @@ class Sampler:
 
     def run_idle_step(self) -> bool:
         """Lend this rank's experts to the other members' step. Return whether any had work."""
-        return self.shares_experts and self._lend_experts(waits=False).most_tokens > 0
+        return self.shares_experts and self._lend_experts(waits=False).most_sequences > 0
 
     def wait_for_peers(self) -> None:
         """Run idle steps until all members have called this. Sequences that are under way stay as they are."""
@@ -120,7 +126,7 @@ class Sampler:
     def updating(self, version: int) -> Iterator[LanguageModel]:
         """Lend the model for writing new weights. This may happen between any two tokens."""
         if self._ahead:
-            self.scheduler.take_back(self._ahead.work)
+            self.scheduler.take_back(self._ahead.step)
             self._ahead = None
         if self._memory:
             self._memory.restore()
@@ -133,37 +139,63 @@ class Sampler:
     @torch.no_grad()
     def _lend_experts(self, waits: bool) -> StepSync:
         sync = sync_step(self._group, self.device, Step(), waits)
-        if sync.most_tokens:
-            self._executor.launch(Step(), sync=sync)
+        if sync.most_sequences:
+            self._executor.launch(Step(drafts=sync.drafts), sync=sync)
         return sync
+
+    def _launch(self, step: Step, after: PendingStep | None = None) -> PendingStep:
+        wanted = self._drafts_for(step, after)
+        sync = sync_step(self._group, self.device, step, False, wanted) if self.shares_experts else None
+        step.drafts = sync.drafts if sync else wanted or 0
+        return self._executor.launch(step, after=after, sync=sync)
+
+    def _drafts_for(self, step: Step, after: PendingStep | None) -> int | None:
+        """Return how many to draft, or None if it can have none."""
+        if not (self.drafter and self.draft_count and step.only_decodes):
+            return None
+        slots = max(self.draft_count.most, self.drafter.reach) + (after.step.drafts if after else 0)
+        return self.draft_count.choose() if self.scheduler.reserve_beyond(step, slots) else None
 
     def _add_tokens(self, launched: PendingStep, version: int) -> list[Completion]:
         """Give the completions what a step drew for them, and return those that it finished."""
-        tokens, logprobs = self._executor.collect(launched)
-        if not math.isfinite(sum(logprobs)):
-            raise FloatingPointError("the sampler's logits are not finite: a weight or activation is NaN or inf")
-        extending = []  # each with the row of its first draw
-        again: dict[int, tuple[Completion, int]] = {}  # the rows that top-k or top-p draw anew
-        row = 0
-        for work in launched.work:
-            draws = 1 + len(work.drafts)
-            if work.extends:
-                extending.append((work, row))
-                if work.completion.request.sampling.truncates:
-                    again |= {row + offset: (work.completion, work.end - 1 + offset) for offset in range(draws)}
-            row += draws
-        for row, token, logprob in draw_truncated(self.model, launched.outputs.hidden, again):
-            tokens[row] = token
-            logprobs[row] = logprob
-        for work, row in extending:
-            work.completion.add(int(tokens[row]), logprobs[row], version)
-            for later, draft in enumerate(work.drafts, row + 1):
-                if work.completion.finished or draft != tokens[later - 1]:  # the later draws followed a wrong guess
+        step = launched.step
+        width = 1 + step.drafts
+        extending = {row * width: work for row, work in enumerate(step.work) if work.extends}  # by their first draws
+        tokens, logprobs, inputs = self._draws(launched, extending)
+        accepted = {}
+        for first, (completion, *_) in extending.items():
+            completion.passes += 1
+            for draw in range(first, first + width):
+                if not math.isfinite(logprobs[draw]):
+                    raise FloatingPointError(
+                        "the sampler's logits are not finite: a weight or activation is NaN or inf"
+                    )
+                completion.add(int(tokens[draw]), logprobs[draw], version)
+                # The later draws followed a wrong guess, unless the next input was this token.
+                if draw == first + step.drafts or inputs[draw + 1] != tokens[draw] or completion.finished:
                     break
-                self.scheduler.accept_draft(work.completion)
-                work.completion.add(int(tokens[later]), logprobs[later], version)
+            accepted[completion] = draw - first
+        if step.drafts:
+            self.scheduler.accept_drafts(accepted, self._ahead.step if self._ahead else None)
+        if self.draft_count and launched.graph_size:
+            seconds = None if launched.is_first else launched.clock.seconds
+            self.draft_count.observe(launched.graph_size, step.drafts, list(accepted.values()), seconds)
         states = self._executor.states
-        for work, _ in extending if states.routes is not None else ():
-            known = work.completion.routes  # one that was preempted keeps the routes that it was sampled with
-            known.extend(states.routes_at(work.pages, range(len(known), len(work.completion.tokens) - 1)))
-        return [work.completion for work, _ in extending if work.completion.finished]
+        for completion, pages, *_ in extending.values() if states.routes is not None else ():
+            known = completion.routes  # one that was preempted keeps the routes that it was sampled with
+            known.extend(states.routes_at(pages, range(len(known), len(completion.tokens) - 1)))
+        return [completion for completion in accepted if completion.finished]
+
+    def _draws(self, launched: PendingStep, extending: dict[int, Work]) -> list[list[float]]:
+        """Return each draw's token, its log-probability, and the token before it. Top-k and top-p draw anew."""
+        tokens, logprobs, inputs = self._executor.collect(launched)
+        again = {
+            first + draft: (work.completion, work.end - 1 + draft)
+            for first, work in extending.items()
+            if work.completion.request.sampling.truncates
+            for draft in range(1 + launched.step.drafts)
+        }
+        for draw, token, logprob in draw_truncated(self.model, launched.outputs.hidden, again):
+            tokens[draw] = token
+            logprobs[draw] = logprob
+        return [tokens, logprobs, inputs]

@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which sequences the next step computes. No tensors here.
 
-There is one kind of step. A sequence that is up to date computes its newest token and any drafts. A newcomer computes
-all that the cache lacks, in as many chunks as the budget makes of them.
+There is one kind of step. A sequence that is up to date computes its newest token. A newcomer computes all that the
+cache lacks, in as many chunks as the budget makes of them. If all only decode, the step may add drafts to each.
 """
 
 from collections import deque
@@ -9,51 +9,43 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvfp4_rl.engine.cache import CacheManager, Copies
-from nvfp4_rl.engine.requests import Completion, Drafter, Request
+from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.errors import UserError
-
-MAX_DRAFTS = 15
+from nvfp4_rl.families.mixers import PAGE
 
 
 class Work(NamedTuple):
-    """A sequence's tokens from `start` to `end`, then its `drafts`. A token is drawn after `end` and each draft."""
+    """A sequence's tokens from `start` to `end`. A token is drawn after the last of them, and after each draft."""
 
     completion: Completion
     pages: list[int]
     start: int
     end: int
-    drafts: tuple[int, ...] = ()
 
     @property
     def queries(self) -> int:
-        return self.end - self.start + len(self.drafts)
+        return self.end - self.start
 
     @property
     def extends(self) -> bool:
         """Whether its draws continue the sequence, which may have met a stop token after this was scheduled ahead."""
         return self.end == len(self.completion.tokens) and not self.completion.finished
 
+    def moved(self, tokens: int) -> "Work":
+        return Work(self.completion, self.pages, self.start + tokens, self.end + tokens)
+
 
 @dataclass
 class Step:
     work: list[Work] = field(default_factory=list)
     copies: Copies = field(default_factory=list)
-    tokens: int = 0  # that go in
-    draws: int = 0
+    tokens: int = 0  # that go in, beside any drafts
+    only_decodes: bool = True  # then it has a CUDA graph
+    drafts: int = 0  # for each sequence. The device guesses them, so the host knows only how many
 
     def add(self, work: Work) -> None:
         self.work.append(work)
         self.tokens += work.queries
-        self.draws += 1 + len(work.drafts)
-
-    @property
-    def width(self) -> int | None:
-        """The tokens of each sequence, if all decode and have as many drafts. Only such a step has a CUDA graph."""
-        if not self.work or self.tokens != self.draws:
-            return None
-        width = self.draws // len(self.work)
-        is_even = self.draws == len(self.work) or all(work.queries == width for work in self.work)
-        return width if is_even else None
 
 
 @dataclass
@@ -63,13 +55,13 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, max_batch: int) -> None:
+    def __init__(self, cache: CacheManager, max_batch: int, max_positions: int = 1 << 30) -> None:
         self.running: dict[Completion, _Running] = {}  # oldest first
         self.waiting: deque[Completion] = deque()
         self.cache = cache
-        self.drafter: Drafter | None = None
         self.preemptions = 0
         self._max_batch = max_batch
+        self._max_positions = max_positions  # of the model
         self._short_of_room = False  # the first in line cannot start before a running sequence ends
 
     def add(self, request: Request) -> list[Completion]:
@@ -92,7 +84,7 @@ class Scheduler:
         step = Step()
         for completion, state in self.running.items():
             if state.decoding:
-                step.add(self._advance(completion, len(completion.tokens), self._drafts(completion)))
+                step.add(self._advance(completion, len(completion.tokens)))
         for completion, state in self.running.items():
             if not state.decoding and step.tokens < token_budget:
                 self._prefill(completion, step, token_budget)
@@ -100,26 +92,35 @@ class Scheduler:
         step.copies = self.cache.finish_step()
         return step
 
-    def schedule_ahead(self, pending: list[Work]) -> Step | None:
+    def schedule_ahead(self, pending: Step) -> Step | None:
         """Return the step after one whose tokens are not known yet, if the host can foresee it.
 
-        It can if the same sequences go on with the token that each draws. A drafter would need to see that token.
+        It can if the same sequences go on with the last token that each draws. It lies where it would if no draft were
+        accepted. The device moves it on by those that are, and then `accept_drafts` does so here.
         """
         may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_room
-        if self.drafter or may_admit or len(pending) != len(self.running) or not all(map(_goes_on, pending)):
+        if may_admit or len(pending.work) != len(self.running) or not all(map(_goes_on, pending.work)):
             return None
-        if not self.cache.reserve({each.completion: each.end + 1 for each in pending}):
+        if not self.reserve_beyond(pending, pending.drafts + 1):
             return None
-        work = [self._advance(each.completion, each.end + 1) for each in pending]
-        return Step(work, tokens=len(work), draws=len(work))
+        work = [self._advance(each.completion, each.end + 1) for each in pending.work]
+        return Step(work, tokens=len(work))
 
-    def accept_draft(self, completion: Completion) -> None:
-        """Keep the state of its next draft. Later steps overwrite that of the drafts that are not accepted."""
-        self.running[completion].computed += 1
+    def reserve_beyond(self, step: Step, slots: int) -> bool:
+        """Give each of its sequences so many slots after its tokens, if that preempts nobody."""
+        ends = {each.completion: each.end + slots for each in step.work}
+        return max(ends.values(), default=0) <= self._max_positions and self.cache.reserve(ends)
 
-    def take_back(self, ahead: list[Work]) -> None:
+    def accept_drafts(self, accepted: dict[Completion, int], ahead: Step | None) -> None:
+        """Keep the state of so many drafts of each. Later steps overwrite that of the others."""
+        for completion, count in accepted.items():
+            self.running[completion].computed += count
+        if ahead:
+            ahead.work = [work.moved(accepted.get(work.completion, 0)) for work in ahead.work]
+
+    def take_back(self, ahead: Step) -> None:
         """Undo `schedule_ahead`."""
-        for each in ahead:
+        for each in ahead.work:
             if each.completion in self.running:
                 self.running[each.completion].computed = each.start
 
@@ -132,18 +133,10 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
 
-    def _advance(self, completion: Completion, end: int, drafts: tuple[int, ...] = ()) -> Work:
+    def _advance(self, completion: Completion, end: int) -> Work:
         state = self.running[completion]
         start, state.computed = state.computed, end
-        return Work(completion, self.cache.pages_of(completion), start, end, drafts)
-
-    def _drafts(self, completion: Completion) -> tuple[int, ...]:
-        """Return the drafter's guesses, if there is room for them. They preempt nobody."""
-        if self.drafter is None:
-            return ()
-        most = min(completion.request.max_tokens - len(completion.logprobs) - 1, MAX_DRAFTS)
-        drafts = tuple(self.drafter.propose(completion, most)[:most])
-        return drafts if self.cache.reserve({completion: len(completion.tokens) + len(drafts)}) else ()
+        return Work(completion, self.cache.pages_of(completion), start, end)
 
     def _make_room(self) -> None:
         """Give each running sequence slots for all its tokens. If those run out, the youngest waits again."""
@@ -179,6 +172,8 @@ class Scheduler:
         state = self.running[completion]
         work = self._advance(completion, min(len(completion.tokens), state.computed + token_budget - step.tokens))
         step.add(work)
+        # Another newcomer may share a page that this one completes, and a graph reads earlier keys too soon for that.
+        step.only_decodes &= work.queries == 1 and work.end % PAGE != 0
         completion.prefilled += work.queries
         state.decoding = work.end == len(completion.tokens)
         shared = len(completion.request.prompt) - 1  # with the other samples of its prompt

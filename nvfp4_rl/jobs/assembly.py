@@ -1,6 +1,6 @@
 """Building one rank's parts from a recipe. Each part is handed only its own settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,8 @@ from nvfp4_rl.data.sets import scorings_of
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.drafters.interface import Drafter
+from nvfp4_rl.drafters.lookup import Lookup
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
@@ -117,10 +119,16 @@ class Assembly:
         return Sampler(
             self.blueprint(plan or self.plans.sampler, exact=rollout.exact),
             self.world.sampler_groups(rollout.expert_parallel),
-            Limits(rollout.max_batch, recipe.longest_sampled_sequence, cache_tokens(recipe)),
+            Limits(
+                rollout.max_batch,
+                recipe.longest_sampled_sequence,
+                cache_tokens(recipe),
+                max_drafts=rollout.speculation.max_drafts,
+            ),
             record_routes=rollout.replay_routing and not rollout.exact,
             releasable=rollout.release_memory,
             borrows_weights=recipe.sampler_borrows_weights,
+            drafter=self._drafter_builder(),
         )
 
     def episode_runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
@@ -145,6 +153,12 @@ class Assembly:
         runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
         return ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
+
+    def _drafter_builder(self) -> Callable[[LanguageModel], Drafter] | None:
+        match self.recipe.rollout.speculation.method:
+            case "lookup":
+                return lambda model: Lookup(cache_tokens(self.recipe), model.blueprint.device)
+        return None
 
     def _trainers_model(self, weights: Path | None, value_head: bool) -> LanguageModel:
         recipe = self.recipe

@@ -1,7 +1,7 @@
 """What one forward pass is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ class Batch:
     slots: Tensor | None = None  # [T]: where in a paged state these tokens go
     routes: Tensor | None = None  # [T, routed layers, top_k]: experts to use instead of the routers' choice
     chosen: list[Tensor] | None = None  # receives each layer's [T, top_k] experts
+    # Receives the [T, H] inputs of the layers that it names, detached. One past the last names that layer's output.
+    taps: dict[int, Tensor | None] = field(default_factory=dict)
     fixed_size: bool = False  # whether the other ranks with a share of the experts have as many tokens, and few
     balance_weight: float = 0.0  # of the load-balancing loss that the backward adds
 

@@ -43,11 +43,13 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
     def forward(self, hidden_states: Tensor, packed_seq_params: Batch, **_: Any) -> tuple[Tensor, None]:
         """Map `[T, 1, H]` to `[T, 1, H]`. Megatron's block passes our batch along as `packed_seq_params`."""
         x = hidden_states.squeeze(1)
+        _tap(packed_seq_params, self.layer_number - 1, x)
         if self.recompute and torch.is_grad_enabled():
             # Megatron's recomputation gives no gradients to a layer whose input is frozen.
             x = checkpoint(self._layer, x, packed_seq_params, use_reentrant=False, preserve_rng_state=False)
         else:
             x = self._layer(x, packed_seq_params)
+        _tap(packed_seq_params, self.layer_number, x)
         return x.unsqueeze(1), None
 
     def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -67,6 +69,11 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         if self.residual_scale == 1:
             return block(*inputs, onto=x)  # the block's last kernel adds
         return x + block(*inputs) * self.residual_scale
+
+
+def _tap(batch: Batch, number: int, x: Tensor) -> None:
+    if number in batch.taps:
+        batch.taps[number] = x.detach()
 
 
 def _build_mixer(config: Any, blueprint: Blueprint, layer: int, spec: MixerSpec) -> MegatronModule:

@@ -73,6 +73,8 @@ def _training(runs: Sequence[Run]) -> Charts:
 def _costs(runs: Mapping[str, Run]) -> Charts:
     speeds = [Line([(step["step"], step["tokens"] / step["seconds"]) for step in run.steps]) for run in runs.values()]
     charts = {"Response tokens per second": speeds}
+    if any(step.get("tokens_per_pass", 1) > 1 for run in runs.values() for step in run.steps):
+        charts["Tokens per pass, with drafts"] = [Line(series(run.steps, "tokens_per_pass")) for run in runs.values()]
     for prefix, title in {"seconds_": "Seconds in each phase", "memory_gib_": "GPU memory in GiB"}.items():
         for name, run in runs.items():
             keys = dict.fromkeys(key for step in run.steps for key in step if key.startswith(prefix))

@@ -85,6 +85,7 @@ class Trajectory:
     longest_reply: int = 0
     truncated: bool = False
     prefilled: int = 0
+    passes: int = 0  # of the sampler that drew its tokens
     reward: float = math.nan
     opened: bool = True  # whether it had the episode's first turn
     fields: dict[str, float] = field(default_factory=dict)  # the numbers that the episode returned beside its rewards
@@ -122,6 +123,7 @@ class Recording:
         header.segments = [SegmentSize(len(each.tokens), len(each.loss_positions)) for each in segments]
         header.versions.update(completion.versions)
         header.logprob += math.fsum(completion.logprobs)
+        header.passes += completion.passes
         header.prefilled += completion.prefilled
         header.longest_reply = max(header.longest_reply, len(completion.logprobs))
         header.truncated |= not completion.stopped

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from random import Random
+from zlib import crc32
 
 from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
@@ -188,6 +189,7 @@ class EpisodeRunner:
             sampling=SamplingParams(episode.assignment.temperature, rules.top_k, rules.top_p),
             stop_tokens=chat.stop_tokens,
             stop_rule=partial(chat.has_stop_string, thought=episode.thought) if chat.stop_strings else None,
+            group=crc32(repr(episode.assignment.key).encode()) >> 1,
         )
         [completion] = self.sampler.submit(request)
         self._decoding[completion] = episode

@@ -27,6 +27,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
         "entropy": -sum(trajectory.logprob for trajectory in trajectories) / versions.total(),
         "response_length": versions.total() / len(trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
+        "tokens_per_pass": _tokens_per_pass(trajectories),
         "staleness_mean": version - fmean(versions.keys(), weights=versions.values()),
         "staleness_max": version - min(versions),
     }
@@ -84,6 +85,7 @@ def _set_metrics(groups: Sequence[Group], correct: str | None) -> dict[str, Any]
         **_rewards(trajectories),
         "response_length": fmean(trajectory.loss_tokens for trajectory in trajectories),
         "truncated_share": fmean(trajectory.truncated for trajectory in trajectories),
+        "tokens_per_pass": _tokens_per_pass(trajectories),
         "problems": len(groups),
         "failed_episodes": sum(len(group.failures) for group in groups),
     }
@@ -113,6 +115,10 @@ def _rewards(trajectories: Sequence[Trajectory]) -> dict[str, float]:
         **_means((f"reward/{name}", value) for name, value in fields),
         **_means((f"seat_reward/{t.seat}", t.reward) for t in trajectories if t.seat in seats),
     }
+
+
+def _tokens_per_pass(trajectories: Sequence[Trajectory]) -> float:
+    return sum(each.loss_tokens for each in trajectories) / max(sum(each.passes for each in trajectories), 1)
 
 
 def _several_seats(trajectories: Sequence[Trajectory]) -> list[str]:

@@ -12,6 +12,7 @@ from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.model.projection import PackedProjection
+from tests.engine.drafting import drafting_in_turn, lookup
 from tests.models import DEEPSEEK, QWEN3, adapted_model, random_model, random_tokens, sampler_for
 
 MODELS = [partial(adapted_model, config=QWEN3), partial(random_model, config=DEEPSEEK | {"num_hidden_layers": 2})]
@@ -33,11 +34,6 @@ def sampled(sampler, rank):
     return [(each.tokens, each.logprobs, [route.tolist() for route in each.routes]) for each in completions]
 
 
-class Repeating:
-    def propose(self, completion, most):
-        return completion.tokens[-1:] * 2
-
-
 def experts_held(sampler):
     projections = [module for weight, module in sampler.model.named_weights() if weight.is_routed]
     return sum((each.packed if isinstance(each, PackedProjection) else each).shape[0] for each in projections)
@@ -53,9 +49,10 @@ if __name__ == "__main__":
                 assert experts_held(together) * ep_size == experts_held(alone)
                 expected = sampled(alone, world.rank)
                 assert sampled(together, world.rank) == expected
-                together.scheduler.drafter = Repeating()
-                assert sampled(together, world.rank) == expected
                 assert bool(together._executor._graphs) == (device == "cuda")
+            with closing(sampler_of(ep_size=ep_size, drafter=lookup)) as drafting:
+                drafting_in_turn(drafting, [2 + world.rank, 0, 1])
+                assert sampled(drafting, world.rank) == expected
         group = world.sampler_groups(ep_size).ep._get_backend(world.device)
         assert group.options._timeout == timedelta(minutes=7)
         print("All the same")

@@ -31,6 +31,7 @@ from tests.models import (
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
+    at_qwen3s_widths,
     blueprint_for,
     random_model,
     random_tokens,
@@ -206,12 +207,7 @@ def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world, conf
 
 @pytest.mark.gpu
 def test_no_gap_at_the_real_widths_past_8k_tokens(world):
-    widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 9216, "initializer_range": 0.02}
-    last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
-    model = random_model(world, QWEN3 | widths | experts | rest, last_in_bf16)
-    model.embedding.word_embeddings.weight.data.normal_()  # so that tokens choose different experts
+    model = at_qwen3s_widths(world)
     sampler = sampler_for(world, model, max_batch=320, max_length=9216, cache_tokens=131072, step_tokens=3000)
     batches = set()
     launch = sampler._executor.launch

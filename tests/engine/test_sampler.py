@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.rollout.weight_updates import update_sampler
+from tests.engine.drafting import drafting_in_turn, lookup
 from tests.models import random_model, random_tokens, sampler_for
 
 LENGTHS = [1, 2, 63, 64, 65, 66, 128, 129, 150]
@@ -44,19 +45,24 @@ def test_responses_do_not_depend_on_batch_or_cache_size(world):
     assert responses(sampler_for(world, model, max_batch=2).generate(requests[::-1])) == expected[::-1]
 
 
-def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch):
+@pytest.mark.parametrize("drafter", [None, lookup], ids=["plain", "drafts"])
+def test_a_graphs_padding_and_stale_inputs_change_nothing(world, monkeypatch, drafter):
     """A CPU has no graphs, so one that computes again stands in."""
     model = random_model(world)
     requests = [Request(random_tokens(n), list(range(9)), n // 10) for n in (70, 30)]
     expected = responses(sampler_for(world, model).generate(requests))
-    sampler = sampler_for(world, model)
+    sampler = sampler_for(world, model, drafter=drafter)
     sampler.runs_ahead = True
+    if drafter:
+        drafting_in_turn(sampler, [2, 2, 0])
     executor = sampler._executor
 
     class Graph:
         def replay(self):
             [(inputs, _, outputs)] = (entry for entry in executor._graphs.values() if entry[1] is self)
-            outputs.drawn.copy_(executor._forward(inputs, fixed_size=True).drawn)
+            for kept, new in zip(outputs, executor._forward(inputs, fixed_size=True), strict=True):
+                if isinstance(kept, torch.Tensor):
+                    kept.copy_(new)
 
     if world.device.type == "cpu":
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

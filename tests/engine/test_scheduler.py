@@ -24,7 +24,7 @@ STOP = 99
 
 class Simulation:
     def __init__(self, pages, max_batch, budget, runs_ahead=False):
-        self.runs_ahead, self.ahead = runs_ahead, None
+        self.runs_ahead, self.ahead, self.drafts = runs_ahead, None, 0
         self.scheduler, self.max_batch, self.budget = (
             Scheduler(CacheManager(pages * PAGE), max_batch),
             max_batch,
@@ -44,14 +44,16 @@ class Simulation:
         return keys[1:]
 
     def step(self):
-        step = self.ahead or self.scheduler.schedule(self.budget)
-        self.ahead = self.scheduler.schedule_ahead(step.work) if self.runs_ahead else None
+        step = self.ahead or self.with_drafts(self.scheduler.schedule(self.budget), 0)
+        self.ahead = self.scheduler.schedule_ahead(step) if self.runs_ahead else None
+        if self.ahead:
+            self.with_drafts(self.ahead, step.drafts)
         assert step.work and len(self.scheduler.running) <= self.max_batch
-        decoding = len(step.work) + sum(len(work.drafts) for work in step.work)
-        assert step.tokens == sum(work.queries for work in step.work) <= max(self.budget, decoding)
+        assert step.tokens == sum(work.queries for work in step.work) <= max(self.budget, len(step.work))
         for target, content in [(target, list(self.cache[source])) for source, target in step.copies]:
             self.cache[target] = content
-        expected = [self.keys([*work.completion.tokens[: work.end], *work.drafts]) for work in step.work]
+        guesses = {work.completion: guessed(work.completion)[: step.drafts] for work in step.work}
+        expected = [self.keys(work.completion.tokens[: work.end] + guesses[work.completion]) for work in step.work]
         written = set()
         for work, keys in zip(step.work, expected, strict=True):
             for place in range(work.start, len(keys)):
@@ -61,35 +63,40 @@ class Simulation:
                 self.cache[page][offset] = keys[place]
         for work, keys in zip(step.work, expected, strict=True):
             assert [key for page in work.pages for key in self.cache[page]][: len(keys)] == keys
-        for work in [work for work in step.work if work.extends]:
-            completion = work.completion
-            for draft in (*work.drafts, None):
+        accepted = {work.completion: 0 for work in step.work if work.extends}
+        for completion in accepted:
+            for draft in (*guesses[completion], None):
                 stops = completion.index == 3 and len(completion.response) == 34
                 completion.add(STOP if stops else completion.index % 2, 0.0, self.version)
                 if completion.finished or completion.tokens[-1] != draft:
                     break
-                self.scheduler.accept_draft(completion)
+                accepted[completion] += 1
+        self.scheduler.accept_drafts(accepted, self.ahead)
+        for completion in accepted:
             if completion.finished:
                 self.scheduler.remove(completion)
                 self.finished.append(completion)
         if not self.scheduler.running:
             self.ahead = None
 
+    def with_drafts(self, step, pending):
+        if step.only_decodes and self.drafts and self.scheduler.reserve_beyond(step, self.drafts + pending):
+            step.drafts = self.drafts
+        return step
+
     def update(self):
         if self.ahead:
-            self.scheduler.take_back(self.ahead.work)
+            self.scheduler.take_back(self.ahead)
             self.ahead = None
         self.version += 1
         self.scheduler.cache.forget()
         self.scheduler.preempt_all()
 
 
-class Guessing:
-    """Its guesses are right up to a place that moves."""
-
-    def propose(self, completion, most):
-        right = len(completion.tokens) % 5
-        return [completion.index % 2] * right + [7, completion.index % 2]
+def guessed(completion):
+    """They are right up to a place that moves."""
+    right = len(completion.tokens) % 5
+    return [completion.index % 2] * right + [7] + [completion.index % 2] * 6
 
 
 SIZES = st.sampled_from([1, 2, 30, 63, 64, 65, 66, 128, 129])
@@ -102,12 +109,13 @@ EVENTS = st.tuples(st.sampled_from(["new", "turn", "steps", "steps", "update"]),
     st.integers(5, 12),
     st.integers(1, 6),
     BUDGETS,
-    st.sampled_from(["plain", "ahead", "drafts"]),
+    st.booleans(),
+    st.sampled_from([0, 2, 7]),
 )
 @settings(max_examples=300)
-def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget, mode):
-    simulation, completions = Simulation(pages, max_batch, budget, runs_ahead=mode != "plain"), []
-    simulation.scheduler.drafter = Guessing() if mode == "drafts" else None
+def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch, budget, runs_ahead, drafts):
+    simulation, completions = Simulation(pages, max_batch, budget, runs_ahead), []
+    simulation.drafts = drafts
     for kind, length, samples, new in events:
         earlier = simulation.finished[-1].tokens[: 60 * samples] if kind == "turn" and simulation.finished else []
         if kind in ("new", "turn"):
@@ -125,6 +133,16 @@ def test_no_schedule_reads_a_wrong_key_or_leaks_a_page(events, pages, max_batch,
         most = completion.request.max_tokens
         assert len(completion.response) == (min(most, 35) if completion.index == 3 else most)
     assert simulation.scheduler.cache.pages.unused == pages
+
+
+def test_a_step_in_which_one_newcomer_reads_the_key_that_another_writes_has_no_graph():
+    simulation, prompt = Simulation(pages=9, max_batch=2, budget=500), [5] * (2 * PAGE - 1)
+    simulation.scheduler.add(Request(prompt, [0], 1))
+    simulation.step()
+    for longer in ([6], [6, 7]):
+        simulation.scheduler.add(Request(prompt + longer, [0], 1))
+    step = simulation.scheduler.schedule(500)
+    assert [work.queries for work in step.work] == [1, 1] and not step.only_decodes
 
 
 def test_decoding_goes_on_beside_a_long_prompts_chunks():
