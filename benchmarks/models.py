@@ -57,9 +57,11 @@ def random_model(world: World, config: dict[str, Any], precision: Precision) -> 
     return model
 
 
-def full_sampler(world: World, precision: Precision, limits: Limits, config: dict[str, Any] = QWEN3) -> Sampler:
+def full_sampler(
+    world: World, precision: Precision, limits: Limits, config: dict[str, Any] = QWEN3, **options: Any
+) -> Sampler:
     """Each layer holds its own copy of one random layer, since no trainer of that size fits."""
-    sampler = Sampler(blueprint(world, config, precision), world.alone, limits)
+    sampler = Sampler(blueprint(world, config, precision), world.alone, limits, **options)
     with sampler.updating(version=0) as model:
         load_weights(model, repeated_weights(random_model(world, config | {"num_hidden_layers": 1}, BF16), model))
     return sampler

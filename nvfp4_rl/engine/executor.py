@@ -100,7 +100,7 @@ class Executor:
         pages = max((len(each.pages) for each in step.work), default=1)
         if not decodes:
             return Shape(step.tokens or 1, len(step.work) or 1, len(step.work) or 1, pages)
-        sequences = sync.most_sequences if sync else len(step.work)
+        sequences = sync.most_sequences if sync else len(step.work) or 1
         if has_graph:
             return Shape.of_decoding(_graph_size(sequences), 1 + step.drafts, self._most_pages)
         return Shape.of_decoding(sequences, 1 + step.drafts, pages)
