@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -10,22 +11,19 @@ from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS,
 from benchmarks.tables import Row
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.limits import Limits
-from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
+from nvfp4_rl.engine.sampler import Sampler
 
 
 def against_vllm(world: World) -> Iterator[Row]:
     """Milliseconds for a step or a prefill, the host's work included."""
-    peers = {format: _peer_milliseconds(format) for format in PEER_FORMATS}
+    peers = {format: peer_times(format, "milliseconds") for format in PEER_FORMATS}
     if missing := [format for format, times in peers.items() if not times]:
         yield {"ours": f"not measured: `python -m benchmarks.vllm_peer {missing[0]}` has not run on this card"}
         return
     sampler = full_sampler(world, FLAGSHIP, Limits(MAX_BATCH, MAX_LENGTH, cache_tokens=160_000))
-
-    def generate(prompts: list[list[int]], tokens: int) -> None:
-        sampler.generate(Request(prompt, [seed], tokens) for seed, prompt in enumerate(prompts))
-
     rows: dict[str, dict[str, float]] = {}
-    for work, ours in all_milliseconds(generate).items():
+    for work, ours in all_milliseconds(partial(generate, sampler)).items():
         theirs = {f"vLLM {format}": times[work] for format, times in peers.items()}
         rows[work] = {"ours": ours, **theirs, "best vLLM": min(theirs.values())}
         if len(rows) == len(TAIL):
@@ -34,9 +32,20 @@ def against_vllm(world: World) -> Iterator[Row]:
         yield {"work": name, **row, "speed-up": row["best vLLM"] / row["ours"]}
 
 
-def _peer_milliseconds(format: str) -> dict[str, float]:
+def generate(
+    sampler: Sampler, prompts: list[list[int]], lengths: list[int], temperature: float = 1.0
+) -> list[Completion]:
+    sampling = SamplingParams(temperature)
+    requests = (
+        Request(prompt, [seed], lengths[seed], sampling, group=prompt[0]) for seed, prompt in enumerate(prompts)
+    )
+    return [completion for [completion] in sampler.generate(requests)]
+
+
+def peer_times(format: str, kind: str) -> dict[str, float]:
+    """Return what `vllm_peer` has measured on this card."""
     path = PEER_RESULTS / f"{format}.json"
     if not path.exists():
         return {}
     result = json.loads(path.read_text())
-    return result["milliseconds"] if result["card"] == str(torch.cuda.get_device_properties().uuid) else {}
+    return result[kind] if result["card"] == str(torch.cuda.get_device_properties().uuid) else {}

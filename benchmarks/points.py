@@ -1,14 +1,17 @@
 """Where and how sampling is timed, for us and for vLLM alike. vLLM's environment has none of our dependencies."""
 
+import math
 import random
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import NormalDist
 
 # (sequences, context). The flagship gives a GPU 16 sequences, and fewer remain as they grow.
 TAIL = [(16, 512), (14, 1536), (11, 2560), (8, 3584), (6, 4608), (4, 5632), (3, 6656), (2, 7680), (1, 8192)]
 POINTS = [*TAIL, (16, 4096), (16, 8192), (64, 1024), (256, 512), (1, 32000), (3, 32000)]
 PREFILLS = [8000, 32000]
+ROLLOUTS = [16, 32]  # responses: a flagship rank's, and the one-GPU recipe's
 MAX_LENGTH = 32256
 MAX_BATCH = 256
 
@@ -18,7 +21,7 @@ PEER_RESULTS = Path("runs/vllm")
 _FEW_TOKENS = 8
 _MANY_TOKENS = 72
 
-Generate = Callable[[list[list[int]], int], object]  # samples so many tokens after each prompt
+Generate = Callable[[list[list[int]], list[int]], object]  # samples so many tokens after each prompt
 
 
 def all_milliseconds(generate: Generate) -> dict[str, float]:
@@ -34,10 +37,27 @@ def prefill_milliseconds(generate: Generate, length: int) -> float:
 def step_milliseconds(generate: Generate, sequences: int, context: int) -> float:
     """Return what one more token for every sequence adds to a call whose prompts are in the prefix cache."""
     prompts = _prompts(sequences, context - (_FEW_TOKENS + _MANY_TOKENS) // 2)
-    generate(prompts, _FEW_TOKENS)
+    _seconds(generate, prompts, _FEW_TOKENS)
     few = min(_seconds(generate, prompts, _FEW_TOKENS) for _ in range(3))
     many = min(_seconds(generate, prompts, _MANY_TOKENS) for _ in range(2))
     return (many - few) / (_MANY_TOKENS - _FEW_TOKENS) * 1e3
+
+
+def rollout_seconds(generate: Generate, responses: int, shortened: int = 1) -> float:
+    """Time responses to four prompts of 512 tokens. A `shortened` rollout meets the same batches, for warming up."""
+    lengths = [-(-length // shortened) for length in response_lengths(responses)]
+    prompts = [prompt for prompt in _prompts(4, 512, seed=shortened) for _ in range(responses // 4)]
+    return _seconds(generate, prompts, lengths)
+
+
+def response_lengths(responses: int) -> list[int]:
+    """Log-normal with a mean of about 4,000, alike within a prompt, and cut at 8,192."""
+
+    def quantiles(count: int) -> list[float]:
+        return [NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)]
+
+    logs = [0.55 * prompt + 0.3 * sample for prompt in quantiles(4) for sample in quantiles(responses // 4)]
+    return [min(round(3550 * math.exp(each)), 8192) for each in logs]
 
 
 def _prompts(count: int, length: int, seed: int = 0) -> list[list[int]]:
@@ -45,7 +65,7 @@ def _prompts(count: int, length: int, seed: int = 0) -> list[list[int]]:
     return [rng.choices(range(150_000), k=length) for _ in range(count)]
 
 
-def _seconds(generate: Generate, prompts: list[list[int]], tokens: int) -> float:
+def _seconds(generate: Generate, prompts: list[list[int]], tokens: int | list[int]) -> float:
     start = time.perf_counter()
-    generate(prompts, tokens)
+    generate(prompts, tokens if isinstance(tokens, list) else [tokens] * len(prompts))
     return time.perf_counter() - start

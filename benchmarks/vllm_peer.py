@@ -10,7 +10,16 @@ from typing import Any
 import torch
 import vllm
 
-from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS, POINTS, all_milliseconds
+from benchmarks.points import (
+    MAX_BATCH,
+    MAX_LENGTH,
+    PEER_FORMATS,
+    PEER_RESULTS,
+    POINTS,
+    ROLLOUTS,
+    all_milliseconds,
+    rollout_seconds,
+)
 
 _CONFIG = Path(__file__).parent.parent / "recipes/models/Qwen/Qwen3-30B-A3B.json"
 _LAYERS = range(48)
@@ -33,12 +42,13 @@ _QUANTIZATION = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_peer", description=__doc__)
     parser.add_argument("format", choices=PEER_FORMATS)
-    format = parser.parse_args().format
+    parser.add_argument("--rollouts", type=int, nargs="+", choices=ROLLOUTS, default=[], help="also time these whole")
+    arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
-        measure(start(format, Path(folder)), format)
+        measure(start(arguments.format, Path(folder), arguments.rollouts), arguments.format, arguments.rollouts)
 
 
-def start(format: str, folder: Path) -> Any:
+def start(format: str, folder: Path, rollouts: list[int]) -> Any:
     config = json.loads(_CONFIG.read_text())
     weights = format.removesuffix("-fp8-cache")
     if weights in _QUANTIZATION:
@@ -55,22 +65,25 @@ def start(format: str, folder: Path) -> Any:
         kv_cache_dtype="auto" if weights == format else "fp8",
         kv_cache_memory_bytes=(15 if weights == format else 8) << 30,
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
-        compilation_config={"cudagraph_capture_sizes": sorted({sequences for sequences, _ in POINTS})},
+        compilation_config={
+            "cudagraph_capture_sizes": sorted({*range(1, max(rollouts, default=0) + 1), *dict(POINTS)})
+        },
     )
     llm.apply_model(_spread_routing)
     return llm
 
 
-def measure(llm: Any, format: str) -> None:
-    def generate(prompts: list[list[int]], tokens: int) -> None:
-        options = vllm.SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
+def measure(llm: Any, format: str, rollouts: list[int]) -> None:
+    def generate(prompts: list[list[int]], lengths: list[int]) -> None:
+        options = [vllm.SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0, detokenize=False) for n in lengths]
         outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
-        assert all(len(output.outputs[0].token_ids) == tokens for output in outputs)
+        assert [len(output.outputs[0].token_ids) for output in outputs] == lengths
 
     result = {
         "version": vllm.__version__,
         "card": str(torch.cuda.get_device_properties().uuid),
         "milliseconds": all_milliseconds(generate),
+        "rollouts": {responses: rollout_seconds(generate, responses) for responses in rollouts},
     }
     PEER_RESULTS.mkdir(parents=True, exist_ok=True)
     (PEER_RESULTS / f"{format}.json").write_text(json.dumps(result))
