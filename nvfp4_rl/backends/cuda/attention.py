@@ -35,7 +35,7 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scal
 
     out = q.new_empty(q.shape)
     at_once = 20 if chunks <= 20 else 32  # one round for the usual 8k tokens and a prompt, or what the registers hold
-    constants = {"HEADS": heads, "SIZE": size, "CHUNK": CHUNK, "AT_ONCE": at_once, "HINT": 0}
+    constants = {"HEADS": heads, "SIZE": size, "CHUNK": CHUNK, "AT_ONCE": at_once}
     fold = Kernel("attention_fold", tuple(constants.items()), threads=size)
     grid = (sequences.most_queries * heads, len(sequences.queries))
     fold.launch(grid, sequences.query_starts, sequences.key_lengths, tokens, weighted, sums, out)
@@ -58,7 +58,6 @@ def _kernel(q: Tensor, k: Tensor, sequences: Sequences, is_split: bool) -> Kerne
         "WARPGROUPS": warpgroups,
         "BUFFERS": (4 if is_split else 5) * 128 // size,
         "SHARED_BYTES": shared_bytes,
-        "HINT": launching.TUNE["HINT"],
     }
     return Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes)
 

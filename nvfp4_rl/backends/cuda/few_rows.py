@@ -90,7 +90,6 @@ def _launch(
         "DEPTH": tile.depth,
         "BLOCKS": tile.blocks,
         "SHARED_BYTES": shared_bytes,
-        "HINT": launching.TUNE["HINT"],
     }
     is_one_matrix = offsets is None or experts == 1
     row_tiles = experts * cdiv(rows, tile.rows) if is_one_matrix else most_row_tiles(rows, experts, tile.rows)

@@ -36,10 +36,10 @@ struct alignas(1024) PlainWeights {
   }
 };
 
-// Humming's layout, so that its kernel for many rows reads the same bytes. For 16 inputs and a band of 64 columns, each lane has
-// a word of codes for each of the four strips, and each quad of lanes has two block scales for each.
+// Humming's layout, so that its kernel for many rows reads the same bytes. For 16 inputs and a band of 64 columns, each
+// lane has a word of codes for each of the four strips, and each quad of lanes has two block scales for each.
 struct alignas(128) PackedWeights {
-  static constexpr float FACTOR = 128;
+  static constexpr float FACTOR = 128;  // codes and scales are widened to 2^-126 and 2^119 times their values
 
   template <class T>
   struct alignas(STRIPS * sizeof(T)) OwnStrips {

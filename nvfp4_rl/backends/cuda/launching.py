@@ -16,7 +16,6 @@ from torch import Tensor
 from nvfp4_rl.backends.cuda.compiling import Constants, checked, machine_code
 
 MOST_SHARED_BYTES = 227 << 10
-TUNE = {"HINT": 1}
 
 
 class TensorMap(NamedTuple):

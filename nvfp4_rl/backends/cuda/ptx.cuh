@@ -89,7 +89,7 @@ inline void copy_box(void* target, const TensorMap& map, int x, int y, int z, Ba
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                :: "r"(shared_address(target)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&arrived)),
-                  "l"(is_read_once && HINT ? EVICT_FIRST : EVICT_NORMALLY) : "memory");
+                  "l"(is_read_once ? EVICT_FIRST : EVICT_NORMALLY) : "memory");
 }
 
 // A warp's tensor core
@@ -132,25 +132,27 @@ void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define DECADE(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
-#define WGMMA(COLUMNS, SUMS, A_AND_B, ADDS, TRANSPOSES, ...)                                                       \
-  if constexpr (2 * COUNT == COLUMNS)                                                                              \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS      \
-               "k16.f32.bf16.bf16 {" SUMS "}, " A_AND_B ", adds, 1, 1, " TRANSPOSES "; }"                          \
-               : __VA_ARGS__                                                                                       \
+#define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define WGMMA(COLUMNS, SUMS, A_AND_B, ADDS, TRANSPOSES, ...)                                                  \
+  if constexpr (2 * COUNT == COLUMNS)                                                                         \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #COLUMNS \
+               "k16.f32.bf16.bf16 {" SUMS "}, " A_AND_B ", adds, 1, 1, " TRANSPOSES "; }"                     \
+               : __VA_ARGS__                                                                                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(adds)), "n"(+ROWS_ARE_INNER))
 
-// Starts sums[64, 2 * COUNT] (+)= a[64, 16] @ b. `b` begins at a `byte` of a `tile`: swizzled rows of 64 values, which run along
-// the inner dimension. If instead its `ROWS_ARE_INNER`, its next 64 columns begin `panel_bytes` later.
+// Starts sums[64, 2 * COUNT] (+)= a[64, 16] @ b, where `b` begins at a `byte` of a `tile` in shared memory. A tile has
+// swizzled rows of 64 values, which run along the inner dimension. If instead its `ROWS_ARE_INNER`, the next 64 columns
+// begin `panel_bytes` later.
 template <bool ROWS_ARE_INNER = false, int COUNT>
 void wgmma(float (&sums)[COUNT], const u32* a, const void* tile, int byte, bool adds = true, int panel_bytes = 0) {
   static_assert(128 % COUNT == 0 && 4 <= COUNT && COUNT <= 64);
   constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS = u64(1024 / 16) << 32;
-  const u64 descriptor = SWIZZLED | EIGHT_ROWS | (shared_address(tile) & 0x3FFFF) / 16 + (byte / 16 + (panel_bytes / 16 << 16));
+  const u32 start = (shared_address(tile) & 0x3FFFF) / 16 + (byte / 16 + (panel_bytes / 16 << 16));
+  const u64 descriptor = SWIZZLED | EIGHT_ROWS | start;
   WGMMA(8, "%0, %1, %2, %3", "{%4, %5, %6, %7}, %8", "%9", "%10", SUMS_4(0));
   WGMMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", "{%8, %9, %10, %11}, %12", "%13", "%14", SUMS_4(0), SUMS_4(4));
-  WGMMA(32, DECADE() "%10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20", "%21", "%22", SUMS_16(0));
-  WGMMA(64, DECADE() DECADE(1) DECADE(2) "%30, %31", "{%32, %33, %34, %35}, %36", "%37", "%38", SUMS_16(0), SUMS_16(16));
-  WGMMA(128, DECADE() DECADE(1) DECADE(2) DECADE(3) DECADE(4) DECADE(5) "%60, %61, %62, %63",
-        "{%64, %65, %66, %67}, %68", "%69", "%70", SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));
+  WGMMA(32, TEN() "%10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20", "%21", "%22", SUMS_16(0));
+  WGMMA(64, TEN() TEN(1) TEN(2) "%30, %31", "{%32, %33, %34, %35}, %36", "%37", "%38", SUMS_16(0), SUMS_16(16));
+  WGMMA(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63", "{%64, %65, %66, %67}, %68", "%69", "%70",
+        SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));
 }

@@ -35,8 +35,10 @@ def of_nvfp4_matrix(rows: int, outputs: int) -> FewRowsTile | None:
     """For a matrix in pieces, `outputs` counts those of all."""
     if rows > 128:
         return None
-    warps = 4 * min(cdiv(outputs, 64 * _PROCESSORS), 3)
-    return FewRowsTile(min(_holding(rows), 64), warps, strips=1, depth=256, blocks=1)
+    bands = min(cdiv(outputs, 64 * _PROCESSORS), 3)  # of 64 columns, for each processor at a time
+    if rows <= 8 and bands == 3:
+        return FewRowsTile(rows=8, warps=4, strips=1, depth=512, blocks=3)
+    return FewRowsTile(min(_holding(rows), 64), warps=4 * bands, strips=1, depth=256, blocks=1)
 
 
 def of_nvfp4_experts(rows: int, experts: int, outputs: int, inputs: int) -> FewRowsTile | None:

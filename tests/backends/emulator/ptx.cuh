@@ -19,7 +19,7 @@ namespace emulator {
 
 inline float half_of(u32 pair, int half) { return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16); }
 
-inline char* swizzled(const char* address) { return reinterpret_cast<char*>(u64(address) ^ (u64(address) >> 3 & 0x70)); }
+inline char* swizzled(const char* byte) { return reinterpret_cast<char*>(u64(byte) ^ (u64(byte) >> 3 & 0x70)); }
 
 // Returns this lane's two rows of a warp's 16 x 16 operand.
 inline auto own_rows(const u32* a) {
