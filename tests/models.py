@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Lora
@@ -148,6 +149,23 @@ def reference_model(config):
         if "e_score_correction_bias" in name:
             buffer.normal_(std=0.3)
     return model.eval()
+
+
+def save_with_a_head(config, folder):
+    """Save a BF16 model with a head for multi-token prediction. Return a model whose last layer is the head's."""
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    longer = reference_model(config | {"num_hidden_layers": layers + 1})
+    longer.save_pretrained(folder)
+    stored = load_file(folder / "model.safetensors")
+    own = {f"{name}.weight": torch.randn(hidden) * 0.3 + 1 for name in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * 0.1
+    own["embed_tokens.weight"] = stored["model.embed_tokens.weight"]
+    own["shared_head.head.weight"] = stored["lm_head.weight"]
+    stored |= {f"model.layers.{layers}.{name}": tensor for name, tensor in own.items()}
+    stored = {name: each if "correction_bias" in name else each.bfloat16() for name, each in stored.items()}
+    save_file(stored, folder / "model.safetensors")
+    transformers.AutoConfig.for_model(**config).save_pretrained(folder)
+    return longer
 
 
 def at_qwen3s_widths(world):

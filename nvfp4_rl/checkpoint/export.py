@@ -1,33 +1,35 @@
 """Writing a run's newest weights as a Hugging Face folder, with one shard in memory at a time."""
 
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
 from nvfp4_rl.checkpoint.huggingface import Naming
 from nvfp4_rl.checkpoint.input_profiles import PROFILES, stored_input_profiles, write_input_profiles
+from nvfp4_rl.checkpoint.mtp import open_head
 from nvfp4_rl.checkpoint.policy import Reader
+from nvfp4_rl.checkpoint.run_folder import MTP_HEAD
 from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved, checksums
+from nvfp4_rl.checkpoint.shards import write_json, write_shards
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.mtp import LAYER_COUNTS
 from nvfp4_rl.families.reading import without_withdrawn
 from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, CHOSEN_FILE, INDEX
+from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, CHOSEN_FILE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 
-SHARD_BYTES = 4 << 30
 _SCRATCH = ".export.partial"
 # transformers would load packed experts without their global scales, thousands of times too large. Engines pass over
 # the key that names its weights' file, and transformers stops at one that names none, and shows it.
@@ -44,18 +46,28 @@ def exporting(saved: Saved, target: Path) -> Iterator[Path]:
         with _filling(target.resolve()) as folder, start_world(Rendezvous.alone(), Parallel(), "cpu"):
             yield folder
             tensors = sorted(file.name for file in folder.iterdir() if file.name.endswith((".safetensors", PROFILES)))
-            _write_json(folder / TENSOR_CHECKSUMS, checksums(folder, tensors))
+            write_json(folder / TENSOR_CHECKSUMS, checksums(folder, tensors))
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {target}: {error}") from None
 
 
-def write_model(saved: Saved, folder: Path, read: Reader, spec: ModelSpec, plan: PrecisionPlan, layout: str) -> None:
-    """The tokenizer and the profiles of any scale search come from `saved`."""
-    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", "state.json", PROFILES)
+def write_model(
+    saved: Saved,
+    folder: Path,
+    read: Reader,
+    spec: ModelSpec,
+    plan: PrecisionPlan,
+    layout: str,
+    base: Path | None = None,
+) -> None:
+    """The tokenizer and the profiles of any scale search come from `saved`. So does a head, unless a `base` has it."""
+    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", "state.json", PROFILES, MTP_HEAD)
     shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
-    _write_config(folder, spec, None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec))
     profiles = stored_input_profiles(saved.weights)
-    _write_shards(folder, _tensors(read, profiles, spec, plan, layout))
+    with open_head(base or saved.weights, spec) as head:
+        quantized = None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec, head.layers)
+        _write_config(folder, spec, head.layers, quantized)
+        write_shards(folder, chain(_tensors(read, profiles, spec, plan, layout), head.tensors()))
     if layout == "bf16":  # whatever quantizes these weights needs them
         write_input_profiles(profiles, folder)
 
@@ -104,28 +116,7 @@ def _tensors(
         yield tensors
 
 
-def _write_shards(folder: Path, parameters: Iterator[dict[str, Tensor]]) -> None:
-    index: dict[str, str] = {}
-    total = 0
-    for number, shard in enumerate(_batched(parameters), 1):
-        save_file(shard, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
-        index |= dict.fromkeys(shard, file)
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": index})
-
-
-def _batched(parameters: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for tensors in parameters:
-        if shard and sum(tensor.nbytes for tensor in (shard | tensors).values()) > SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard |= tensors
-    yield shard
-
-
-def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, Any] | None) -> None:
+def _write_config(folder: Path, spec: ModelSpec, head_layers: int, quantization_config: dict[str, Any] | None) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | without_withdrawn(spec.config)
@@ -133,11 +124,7 @@ def _write_config(folder: Path, spec: ModelSpec, quantization_config: dict[str, 
     config.pop(CHOSEN_FILE, None)  # it names a file of the base
     config |= {"model_type": spec.family, "dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if spec.spelling.has_drafting_layers:
-        config |= {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}  # engines read one, transformers both
+        config |= dict.fromkeys(LAYER_COUNTS, head_layers)
     if quantization_config:
         config |= {"quantization_config": quantization_config} | _NOT_FOR_TRANSFORMERS
-    _write_json(folder / "config.json", config)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    write_json(folder / "config.json", config)

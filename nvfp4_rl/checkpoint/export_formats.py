@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.mtp import head_weights
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.quant.minifloat import divide, encode_scale
@@ -65,12 +66,16 @@ def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: f
     }
 
 
-def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec) -> dict[str, Any]:
+def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int = 0) -> dict[str, Any]:
+    """The `head_layers` of multi-token prediction stay as they came, in BF16."""
     # Whole names only: vLLM also matches an entry as a substring, so "model.layers.1" would cover layer 10.
     ignore = ["lm_head"]
-    for choice in plan.choices.values():
-        weight = choice.weight
-        if choice.format != "bf16" or weight.layer is None or len(weight.shape) == 1:
+    unquantized = [choice.weight for choice in plan.choices.values() if choice.format == "bf16"]
+    for depth in range(head_layers):
+        unquantized += head_weights(spec, depth)
+        ignore.append(f"model.layers.{len(spec.layers) + depth}.shared_head.head")
+    for weight in unquantized:
+        if weight.layer is None or len(weight.shape) == 1:
             continue
         if weight.is_routed:
             experts = weight.label.rpartition(".")[0]

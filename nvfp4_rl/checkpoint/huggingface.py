@@ -1,6 +1,6 @@
 """Hugging Face checkpoints. Each rank reads only the layers and experts that it holds."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +26,12 @@ class Naming:
     """How one checkpoint names and cuts its tensors."""
 
     spelling: Spelling
+
+    @classmethod
+    def of(cls, names: Collection[str], published: Spelling) -> "Naming":
+        if any(".mlp.experts.gate_up_proj" in name for name in names):  # as transformers holds every family in memory
+            return cls(replace(published, renames=(), stacked_experts=True))
+        return cls(replace(published, stacked_experts=not any(".experts.0." in name for name in names)))
 
     def is_stacked(self, weight: Weight) -> bool:
         return weight.is_routed and self.spelling.stacked_experts
@@ -116,10 +122,7 @@ def _checked_tensors(spec: ModelSpec, folder: Path, files: ExitStack) -> tuple[d
     stored = without_drafting_layers(folder, stored, spec)
     # Older writers store the rotary frequencies. transformers, too, takes them from the config.
     stored = {name: tensor for name, tensor in stored.items() if not name.endswith(".rotary_emb.inv_freq")}
-    if any(".mlp.experts.gate_up_proj" in name for name in stored):  # as transformers holds every family in memory
-        naming = Naming(replace(spec.spelling, renames=(), stacked_experts=True))
-    else:
-        naming = Naming(replace(spec.spelling, stacked_experts=not any(".experts.0." in name for name in stored)))
+    naming = Naming.of(stored, spec.spelling)
     expected = {name: shape for weight in weights_of(spec).values() for name, shape in naming.shapes(weight).items()}
     head: Any = None
     if spec.tied_embeddings and _HEAD in stored:  # writers store a tied matrix under either name, or both

@@ -12,6 +12,7 @@ from nvfp4_rl.errors import PassingError, SettingError
 
 LOGS = "logs"  # the launcher's, as job-ID.log
 RESPONSES = "responses"  # a run's as step_N.jsonl, and those of the `eval` command as eval-TIME.jsonl
+MTP_HEAD = "mtp_head"  # in a run and beside its checkpoints' weights: the model's head for multi-token prediction
 RECIPE = "recipe.yaml"
 RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RECIPE` itself
 
@@ -23,7 +24,15 @@ _SIGNATURES = {
 }
 # What a job that has not begun to train leaves, and what a new file system has.
 _BEFORE_A_RUN = (".lock", "precision.json.partial", "lost+found")
-_REPLACED = ("checkpoints", "pretrain_checkpoints", "metrics.jsonl", "eval.jsonl", "episodes.jsonl", "pretrain.jsonl")
+_REPLACED = (
+    "checkpoints",
+    "pretrain_checkpoints",
+    "metrics.jsonl",
+    "eval.jsonl",
+    "episodes.jsonl",
+    "pretrain.jsonl",
+    MTP_HEAD,
+)
 
 
 class _Hold:

@@ -34,7 +34,11 @@ def open_undecoded(folder: Path, files: ExitStack) -> dict[str, Any]:
 
 def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
     """The same, with only floating-point values."""
-    tensors = open_undecoded(folder, files)
+    return decoded(folder, open_undecoded(folder, files))
+
+
+def decoded(folder: Path, undecoded: dict[str, Any]) -> dict[str, Any]:
+    tensors = dict(undecoded)
     encoded = [
         name
         for name, tensor in tensors.items()

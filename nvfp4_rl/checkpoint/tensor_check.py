@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.families.mtp import head_layers
 from nvfp4_rl.families.spec import ModelSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -14,15 +15,15 @@ logger = logging.getLogger(__name__)
 
 
 def without_drafting_layers[T](folder: Path, stored: dict[str, T], spec: ModelSpec) -> dict[str, T]:
-    """Multi-token prediction only speeds up serving. Its layers have a projection that no other layer has."""
+    """Multi-token prediction is no part of the policy. `mtp.py` reads a head that is stored as its family's are."""
     if not spec.spelling.has_drafting_layers:
         return stored
     layers = tuple(
         found[1] for name in stored if (found := re.fullmatch(r"(.*layers\.(?:\d+\.)?)eh_proj\.weight", name))
     )
     kept = {name: tensor for name, tensor in stored.items() if not name.startswith(layers)}
-    if layers:
-        count = len(stored) - len(kept)
+    head = head_layers(stored, spec)
+    if count := sum(name not in kept and not name.startswith(head) for name in stored):
         logger.info(f"Passing over {count} tensors of multi-token prediction in {folder}. Exports will lack them.")
     return kept
 

@@ -76,7 +76,7 @@ class Spelling:
     renames: tuple[tuple[str, str], ...] = ()  # (a part of Qwen's name for a tensor, this family's), applied in order
     stacked_experts: bool = False  # a projection of all experts is one tensor
     shared_module: str = "shared_expert"
-    has_drafting_layers: bool = False  # multi-token prediction's follow the model's own, and are passed over
+    has_drafting_layers: bool = False  # multi-token prediction's may follow the model's own: see `mtp.py`
 
     def of(self, name: str) -> str:
         name = name.replace(".shared_expert.", f".{self.shared_module}.")

@@ -13,7 +13,7 @@ def weights_of(spec: ModelSpec) -> dict[str, Weight]:
     table = (spec.vocabulary, spec.hidden_size)
     weights = [Weight.plain(EMBEDDING, "model.embed_tokens", *table)]
     for number, layer in enumerate(spec.layers):
-        for weight in _layer(layer, spec):
+        for weight in layer_weights(layer, spec):
             name = f"decoder.layers.{number}.{weight.name}.weight"
             weights.append(
                 replace(weight, name=name, source=weight.source.under(f"model.layers.{number}"), layer=number)
@@ -33,7 +33,8 @@ def stage_of_each_layer(layers: int, stages: int, megatron: Mapping[str, Any]) -
     return [stage for stage, size in enumerate(sizes) for _ in range(size or even)]
 
 
-def _layer(layer: LayerSpec, spec: ModelSpec) -> Iterator[Weight]:
+def layer_weights(layer: LayerSpec, spec: ModelSpec) -> Iterator[Weight]:
+    """Yield them by their modules' names within the layer."""
     ffn = layer.ffn
     hidden = spec.hidden_size
     yield Weight.plain("input_layernorm", "input_layernorm", hidden)

@@ -44,9 +44,9 @@ from tests.processes import TINY, final_weights
 PROGRAM = """
 import sys
 from nvfp4_rl.commands.main import nvfp4_rl
-from nvfp4_rl.checkpoint import export
+from nvfp4_rl.checkpoint import shards
 
-export.SHARD_BYTES = 300_000
+shards.SHARD_BYTES = 300_000
 recipe, folder, *formats = sys.argv[1:]
 settings = [f"model.path={folder}/original", "steps=1", "optimizer.lr=0"]
 assert nvfp4_rl(["train", recipe, f"output_dir={folder}/run", *settings]) == 0

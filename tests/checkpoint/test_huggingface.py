@@ -179,7 +179,7 @@ def test_other_ways_to_store_a_model_load_as_in_transformers(world, tmp_path, sa
     assert_near(ours.logits(ours(pack([tokens], world.device))[:, 0]), expected, 0.08)
 
 
-def test_a_drafting_layer_is_passed_over_openly_and_no_other(world, tmp_path, caplog):
+def test_a_drafting_layer_is_kept_or_passed_over_openly_and_no_other_is(world, tmp_path, caplog):
     reference_model(GLM).save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     further = {name.replace(".2.", ".3.", 1): each.clone() for name, each in tensors.items() if "layers.2." in name}
@@ -188,6 +188,10 @@ def test_a_drafting_layer_is_passed_over_openly_and_no_other(world, tmp_path, ca
         load(world, tmp_path)
     save_file(tensors | further | {"model.layers.3.eh_proj.weight": torch.ones(1)}, tmp_path / "model.safetensors")
     with caplog.at_level("INFO", "nvfp4_rl"):
+        load(world, tmp_path)
+        assert "Passing over" not in caplog.text
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}))
         load(world, tmp_path)
     assert f"Passing over {len(further) + 1} tensors of multi-token prediction" in caplog.text
 
