@@ -75,6 +75,9 @@ class Drafter(torch.nn.Module, ABC):
     def absorb(self, done: Pass, states: Sequence[Tensor]) -> None:
         """Take note of a pass. This follows every one, with drafts or without."""
 
+    def restore(self) -> None:
+        """Write what no weight update brings. Its memory is new, or was released."""
+
 
 def slots_at(pages: Tensor, positions: Tensor) -> Tensor:
     """Return the slots of `[B, n]` positions."""

@@ -130,6 +130,8 @@ class Sampler:
             self._ahead = None
         if self._memory:
             self._memory.restore()
+        if self.drafter and self.version is None:
+            self.drafter.restore()
         yield self.model
         self.version = version
         self.scheduler.cache.forget()
