@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from nvfp4_rl.config.precision import BF16, Format, Override, Precision, Selector
 from nvfp4_rl.errors import Key, SettingError, UserError, blaming
+from nvfp4_rl.families.mtp import head_weights
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.families.weights import weights_of
@@ -45,20 +46,16 @@ def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)
             experts = _overridden_experts(override, spec)
         for weight in experts:
             overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
-    defaults: dict[str, tuple[Format, str]] = {
-        "routed": (precision.experts, "experts"),
-        "dense": (precision.experts, "experts"),
-        "shared": ("bf16", "shared expert"),
-        "first_dense": ("bf16", "dense layer"),
-        "attention": ("bf16", "not an expert"),
-        "other": ("bf16", "not an expert"),
-    }
-    choices = {
-        name: overridden.get(name) or Choice(weight, *defaults[weight.part])
-        for name, weight in weights_of(spec).items()
-    }
+    choices = {name: overridden.get(name) or _default(weight, precision) for name, weight in weights_of(spec).items()}
     plan = PrecisionPlan(precision, choices)
     _check(plan, section)
+    return plan
+
+
+def resolve_head(precision: Precision, spec: ModelSpec) -> PrecisionPlan:
+    """The same for a head for multi-token prediction. Overrides select only among the policy's weights."""
+    plan = PrecisionPlan(precision, {weight.name: _default(weight, precision) for weight in head_weights(spec)})
+    _check(plan, ("precision",))
     return plan
 
 
@@ -71,6 +68,18 @@ def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[
     if frozen == set(weights_of(spec)):
         raise SettingError("model.freeze", "this freezes every parameter, so nothing is left to train.")
     return frozenset(frozen)
+
+
+def _default(weight: Weight, precision: Precision) -> Choice:
+    defaults: dict[str, tuple[Format, str]] = {
+        "routed": (precision.experts, "experts"),
+        "dense": (precision.experts, "experts"),
+        "shared": ("bf16", "shared expert"),
+        "first_dense": ("bf16", "dense layer"),
+        "attention": ("bf16", "not an expert"),
+        "other": ("bf16", "not an expert"),
+    }
+    return Choice(weight, *defaults[weight.part])
 
 
 def _overridden_experts(override: Override, spec: ModelSpec) -> list[Weight]:

@@ -5,10 +5,15 @@ from itertools import cycle
 import numpy as np
 
 from nvfp4_rl.drafters.lookup import Lookup
+from nvfp4_rl.drafters.mtp import Mtp, random_weights
 
 
 def lookup(model):
     return Lookup(4096, model.blueprint.device)
+
+
+def mtp(model, cache_tokens=4096):
+    return Mtp(model, cache_tokens, random_weights(model.blueprint, seed=0))
 
 
 def drafting_in_turn(sampler, counts, runs_ahead=True):

@@ -12,7 +12,7 @@ from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.model.projection import PackedProjection
-from tests.engine.drafting import drafting_in_turn, lookup
+from tests.engine.drafting import drafting_in_turn, lookup, mtp
 from tests.models import DEEPSEEK, QWEN3, adapted_model, random_model, random_tokens, sampler_for
 
 MODELS = [partial(adapted_model, config=QWEN3), partial(random_model, config=DEEPSEEK | {"num_hidden_layers": 2})]
@@ -42,7 +42,7 @@ def experts_held(sampler):
 if __name__ == "__main__":
     layout, ep_size, device = json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     with start_world(Rendezvous.of_job(timedelta(minutes=7)), Parallel(**layout), device) as world:
-        for build in MODELS:
+        for build, drafter in zip(MODELS, (lookup, mtp), strict=True):
             sampler_of = partial(sampler_for, world, build(world), cache_tokens=320, step_tokens=40, record_routes=True)
             alone = sampler_of()
             with closing(sampler_of(ep_size=ep_size)) as together:
@@ -50,7 +50,7 @@ if __name__ == "__main__":
                 expected = sampled(alone, world.rank)
                 assert sampled(together, world.rank) == expected
                 assert bool(together._executor._graphs) == (device == "cuda")
-            with closing(sampler_of(ep_size=ep_size, drafter=lookup)) as drafting:
+            with closing(sampler_of(ep_size=ep_size, drafter=drafter)) as drafting:
                 drafting_in_turn(drafting, [2 + world.rank, 0, 1])
                 assert sampled(drafting, world.rank) == expected
         group = world.sampler_groups(ep_size).ep._get_backend(world.device)
