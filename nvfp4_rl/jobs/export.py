@@ -50,7 +50,7 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         raise UserError("this run's base is random, and no folder holds it, so there is nothing to merge into.")
     reader = merging_reader(saved, adapters, base, spec) if base else plain_reader(saved.weights, spec)
     with exporting(saved, target) as folder, reader as read:
-        write_model(saved, folder, read, spec, plans.sampler, layout)
+        write_model(saved, folder, read, spec, plans.sampler, layout, base)
     return f"{done}{note}\nTo check the files: {_check_command(saved, recipe, target)}"
 
 

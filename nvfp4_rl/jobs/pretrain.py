@@ -14,6 +14,7 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, retention
 from nvfp4_rl.jobs.inputs import model_folder
+from nvfp4_rl.jobs.mtp import keep_head
 from nvfp4_rl.jobs.records import record_settings, track_metrics
 from nvfp4_rl.jobs.resuming import (
     announce_changes,
@@ -55,6 +56,7 @@ def pretrained(job: Assembly, stop: StopSignal) -> Path:
         announce_changes(saved, recipe)
     if world.rank == 0:
         record_settings(recipe, spec)
+        policy.mtp_head = keep_head(recipe, spec)
     _train(recipe, policy, corpus, checkpoints, stop)
 
     with atomic_folder(result, header | {"step": recipe.pretrain.steps}, world) as folder:

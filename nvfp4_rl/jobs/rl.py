@@ -21,6 +21,7 @@ from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, bui
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, model_folder, task_of
+from nvfp4_rl.jobs.mtp import keep_head
 from nvfp4_rl.jobs.pretrain import pretrained
 from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
 from nvfp4_rl.jobs.resuming import announce_changes, has_changed, resumable, same_layout
@@ -108,6 +109,7 @@ def _reinforce(job: Assembly, learner: Learner, samplers: Samplers, task: Task, 
     is_measured_as_before = saved and not announce_new_conditions(saved, recipe, task, job.chat)
     if writer:
         record_settings(recipe, job.spec)
+        policy.mtp_head = None if recipe.lora.rank else keep_head(recipe, job.spec)
     policy.release_gradients()
     settle_input_profiles(recipe, policy.model, job.world, samplers, task, saved)
     if learner.reference and learner.reference is not policy.model:
