@@ -70,10 +70,14 @@ def fetched(recipe: Recipe) -> Recipe:
         recipe = _with_hub_cache(recipe)
     cpu_without_fused.apply()
     from nvfp4_rl.jobs.inputs import fetch_and_check, with_commits  # slow: it imports torch
+    from nvfp4_rl.jobs.mtp import check_mtp
 
     logger.info("Fetching and checking the model and the data")
     recipe = with_commits(recipe)
-    fetch_and_check(recipe, check_recipe(recipe), resumable(recipe))
+    spec = check_recipe(recipe)
+    fetch_and_check(recipe, spec, resumable(recipe))
+    if recipe.rollout.speculation.method == "mtp":
+        check_mtp(recipe, spec, may_download=True)
     return recipe
 
 

@@ -24,6 +24,7 @@ from nvfp4_rl.errors import blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.inputs import load_chat
+from nvfp4_rl.jobs.mtp import head_folder, mtp_drafter
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -57,6 +58,10 @@ class Assembly:
     @cached_property
     def chat(self) -> Chat:
         return load_chat(self.recipe, self.spec)
+
+    @cached_property
+    def mtp_folder(self) -> Path | None:
+        return head_folder(self.recipe, self.spec)
 
     def blueprint(self, plan: PrecisionPlan, **options: Any) -> Blueprint:
         """Describe a model. Every one starts here, so none runs on kernels that are neither measured nor checked."""
@@ -158,6 +163,8 @@ class Assembly:
         match self.recipe.rollout.speculation.method:
             case "lookup":
                 return lambda model: Lookup(cache_tokens(self.recipe), model.blueprint.device)
+            case "mtp":
+                return lambda model: mtp_drafter(self.recipe, self.mtp_folder, model)
         return None
 
     def _trainers_model(self, weights: Path | None, value_head: bool) -> LanguageModel:

@@ -243,6 +243,10 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
             raise recipe.error(key, problem + _how_to_extend(spec, length))
     if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.ffn.expert_size)):
         raise recipe.error("lora.rank", f"is more than {narrowest}, the rank of an expert's whole matrix.")
+    if recipe.rollout.speculation.method == "mtp":
+        from nvfp4_rl.jobs.mtp import check_mtp  # slow: it imports Megatron
+
+        check_mtp(recipe, spec)
     precision_plans(recipe, spec)
 
 

@@ -42,6 +42,8 @@ class Rehearsal:
 
 
 class _WithRandomPrompts(Assembly):
+    mtp_folder = None  # so a head is random too
+
     @cached_property
     def chat(self) -> Chat:
         return fakes.chat(self.recipe, self.spec)
