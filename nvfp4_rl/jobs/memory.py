@@ -8,12 +8,14 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
+from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.families.mtp import head_weights, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
-from nvfp4_rl.precision.plan import Choice, PrecisionPlan
+from nvfp4_rl.precision.plan import Choice, PrecisionPlan, resolve_head
 
 _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
 _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
@@ -41,10 +43,11 @@ class Disk:
     checkpoint: float
     checkpoints: int  # at once: an old one goes only when a new one is whole
     pretrained: float
+    mtp_head: float  # one copy, which the checkpoints link to
 
     @property
     def peak(self) -> float:
-        return self.checkpoints * self.checkpoint + self.pretrained
+        return self.checkpoints * self.checkpoint + self.pretrained + self.mtp_head
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,11 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     sampler = _sampler(recipe, spec, plans.sampler, on_gpu)
     runtime = {"cuda": _CUDA_BYTES, "nccl": nccl_bytes(recipe, expert_ranks(recipe, spec))} if on_gpu else {}
     sampling = sum(sampler.values())
+    process = _PROCESS_BYTES + _mtp_weights(recipe, spec, plans.sampler, on_gpu)
     if not training:
         originals = 0 if spec.quantized_as else trainer["weights"]  # an export goes straight into the sampler
         peak = originals + sampling + sum(runtime.values())
-        return Memory(trainer, sampler, runtime, peak, _PROCESS_BYTES + base, base)
+        return Memory(trainer, sampler, runtime, peak, process + base, base)
 
     trainings = [rl]
     if recipe.pretrain.steps:
@@ -93,7 +97,7 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
         tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
-    each_rank = _PROCESS_BYTES + base + _profile_bytes(rl.plan.searched)
+    each_rank = process + base + _profile_bytes(rl.plan.searched)
     host = each_rank + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
     return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host, base)
 
@@ -108,6 +112,7 @@ def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
         checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         pretrained=weights if recipe.pretrain.steps else 0,
+        mtp_head=_mtp_files(recipe, spec),
     )
 
 
@@ -145,11 +150,35 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     widest = max(ffn.top_k * ((1 if ep_size == 1 else 3) * spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
     prefill = max(tokens * 2 * (4 * spec.hidden_size + widest), _scratch_bytes(spec, tokens))
     exchanged_rows = 0 if ep_size == 1 else ep_size * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
+    head = _mtp_weights(recipe, spec, plan, on_gpu)
     return {
+        **({"mtp": head + _mtp_cache(recipe, spec)} if head else {}),
         "weights": 0 if recipe.sampler_borrows_weights else sum(sizes.values()),
         "cache": cache_tokens(recipe) * sum(state.token_bytes for state in spec.states),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
     }
+
+
+def _mtp_weights(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool) -> float:
+    """A sampler has them on the host too."""
+    if recipe.rollout.speculation.method != "mtp":
+        return 0
+    choices = resolve_head(plan.precision, spec).choices.values()
+    ep_size = recipe.rollout.expert_parallel
+    return sum(_local_size(c.weight, c.weight.shape, ep_size) * _gemm_bytes(c, on_gpu) for c in choices)
+
+
+def _mtp_cache(recipe: Recipe, spec: ModelSpec) -> float:
+    """One more layer's state, and an output for each page."""
+    return cache_tokens(recipe) * (spec.states[-1].token_bytes + 2 * spec.hidden_size / PAGE)
+
+
+def _mtp_files(recipe: Recipe, spec: ModelSpec) -> float:
+    """A head comes with copies of the embedding and the output layer. An adapter's stays with its base."""
+    is_copied = recipe.model.path and names_a_head(spec) and (recipe.pretrain.steps or not recipe.lora.rank)
+    return (
+        2 * (sum(each.size for each in head_weights(spec)) + 2 * spec.vocabulary * spec.hidden_size) if is_copied else 0
+    )
 
 
 def _scratch_bytes(spec: ModelSpec, tokens: int) -> float:
