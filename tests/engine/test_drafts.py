@@ -13,7 +13,7 @@ from nvfp4_rl.engine.draft_count import DraftCount
 from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.rollout.weight_updates import update_sampler
-from tests.engine.drafting import assert_same, drafting_in_turn, generated, lookup
+from tests.engine.drafting import assert_same, drafting_in_turn, generated, lookup, mtp
 from tests.models import DEEPSEEK, QWEN3, at_qwen3s_widths, random_model, sampler_for
 
 TEXT = [(7 * place * place + 3) % 67 for place in range(70)]
@@ -151,5 +151,5 @@ def test_drafts_change_nothing_at_the_real_widths_past_8k_tokens(world):
     sampler_of = partial(sampler_for, world, model, max_batch=32, max_length=9216, cache_tokens=32768)
     requests = [Request(TEXT * 116, [1, 2], 200), *(Request(TEXT[:n], [n], 6 * n) for n in range(3, 33))]
     expected = generated(sampler_of(), requests)
-    for drafter in (lookup, partial(Knowing, answers=expected, chance=0.7)):
+    for drafter in (lookup, partial(mtp, cache_tokens=32768), partial(Knowing, answers=expected, chance=0.7)):
         assert_same(generated(drafting_in_turn(sampler_of(drafter=drafter), [3, 3, 7, 0, 1]), requests), expected)
