@@ -27,6 +27,12 @@ class Batch:
     fixed_size: bool = False  # whether the other ranks with a share of the experts have as many tokens, and few
     balance_weight: float = 0.0  # of the load-balancing loss that the backward adds
 
+    def tapped(self, numbers: Sequence[int]) -> list[Tensor]:
+        """Return these `taps`, once the pass has filled them."""
+        taps = [tap for number in numbers if (tap := self.taps[number]) is not None]
+        assert len(taps) == len(numbers), "a tap lies on another stage"
+        return taps
+
     def as_keys(self, per_token: Tensor) -> Tensor:
         """Lay out what the tokens give as `sequences` expects its keys. Autograd sums a shared key's gradients."""
         return per_token if self.key_rows is None else per_token.index_select(0, self.key_rows)

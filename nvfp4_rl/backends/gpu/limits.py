@@ -17,7 +17,7 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     for mixer in spec.mixers:
         match mixer:
             case GroupedAttention():
-                _check_grouped(mixer)
+                check_grouped(mixer)
             case LatentAttention():
                 _check_latent(mixer)
             case _:
@@ -38,7 +38,7 @@ def check_expert_shapes(plan: PrecisionPlan) -> None:
             )
 
 
-def _check_grouped(attention: GroupedAttention) -> None:
+def check_grouped(attention: GroupedAttention) -> None:
     if attention.head_size not in (32, 64, 128):
         raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {attention.head_size}.")
 
