@@ -13,6 +13,7 @@ from nvfp4_rl.errors import UserError
 
 TENSOR_CHECKSUMS = "tensor_checksums.json"  # beside the weights, so that it stays with a copy of them
 REMOVED = "state.removed.json"  # marks a folder that is no checkpoint any more, but holds files of the user's
+DRAFTER_FOLDER = "drafter"
 
 _READERS = 4  # threads of one process that hash files
 
@@ -50,6 +51,11 @@ class Saved:
     def weights(self) -> Path:
         """The folder with the model. The result of pretraining has nothing else."""
         return self.folder / "weights" if "weights/config.json" in self.state["files"] else self.folder
+
+    @property
+    def drafter(self) -> Path:
+        """It exists only if the run trains one."""
+        return self.folder / DRAFTER_FOLDER
 
     def model_config(self) -> dict[str, Any]:
         file = self.weights / "config.json"

@@ -8,14 +8,16 @@ from pathlib import Path
 import psutil
 
 from nvfp4_rl.backends.gpu.chips import kernels_for
-from nvfp4_rl.backends.gpu.limits import check_rank, check_shapes
+from nvfp4_rl.backends.gpu.limits import check_grouped, check_rank, check_shapes
 from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
 from nvfp4_rl.config.fields import GIB
+from nvfp4_rl.config.paths import DRAFTER
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import PassingError, UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.integrations.te_recipes import check_installed
+from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
 from nvfp4_rl.jobs.memory import Memory, estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import precision_plans
@@ -73,6 +75,9 @@ def check_gpu_shapes(recipe: Recipe, spec: ModelSpec) -> None:
     with blaming("model"):
         for plan in (plans.trainer, plans.sampler, plans.pretraining):
             check_shapes(spec, plan)
+    if drafter := drafter_spec(recipe, spec):
+        with blaming(DRAFTER):
+            check_grouped(drafter.attention)
 
 
 def check_disk(recipe: Recipe, spec: ModelSpec) -> None:

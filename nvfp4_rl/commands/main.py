@@ -48,7 +48,8 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
     export.add_argument("output", type=Path, metavar="OUT_DIR")
-    export.add_argument("--format", required=True, choices=["bf16", "modelopt", "compressed-tensors", "peft"])
+    formats = ["bf16", "modelopt", "compressed-tensors", "peft", "speculators"]
+    export.add_argument("--format", required=True, choices=formats)
     export.add_argument("--base", type=Path, metavar="DIR", help="where an adapter's base is, if it has moved")
     export.set_defaults(command=_export)
     report = commands.add_parser("report", help="compare runs on one HTML page, finished or not")

@@ -12,6 +12,7 @@ from nvfp4_rl.config.yaml_text import Document
 from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
 SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
+DRAFTER = "rollout.speculation.drafter"
 
 _INPUTS = [("model", "path"), ("model", "tokenizer"), ("data", "path"), ("data", "eval_path"), ("pretrain", "data")]
 _FUNCTIONS = ("reward", "environment")
@@ -63,6 +64,8 @@ def revision_keys(recipe: Recipe) -> dict[str, str]:
     """Return the keys that may name something on the hub, each with the key of its revision."""
     keys = {"model.path": "model.revision", "model.tokenizer": "model.tokenizer_revision"}
     keys |= {"data.path": "data.revision", "data.eval_path": "data.eval_revision"}
+    if recipe.rollout.speculation.method == "drafter":
+        keys[DRAFTER] = f"{DRAFTER}_revision"
     sources = [*recipe.data.training_sets().values(), *recipe.data.evaluation_sets().values()]
     return keys | {dotted(source.key("path")): dotted(source.key("revision")) for source in sources}
 
@@ -77,6 +80,9 @@ def _file_settings(values: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
     """Yield each key whose text may name a file, and the mapping or list that holds that text."""
     for section, name in [*_INPUTS, *(("data", name) for name in _FUNCTIONS)]:
         yield from _texts_at(values.get(section), (section, name))
+    speculation = _at(values, "rollout", "speculation")
+    if _at(speculation, "method") == "drafter":
+        yield from _texts_at(speculation, tuple(DRAFTER.split(".")))
 
 
 def _texts_at(holder: Any, key: Key) -> Iterator[tuple[Key, Any]]:
@@ -96,9 +102,13 @@ def _names_function(key: Key) -> bool:
 
 
 def _through_ssh(values: Any) -> bool:
-    for name in ("launch", "slurm", "ssh"):
+    return _at(values, "launch", "slurm", "ssh") is not None
+
+
+def _at(values: Any, *names: str) -> Any:
+    for name in names:
         values = values.get(name) if isinstance(values, dict) else None
-    return values is not None
+    return values
 
 
 def _find_input(text: str, key: Key, document: Document, hub: bool = True) -> str:

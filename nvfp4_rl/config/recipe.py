@@ -99,8 +99,16 @@ class Speculation(Section):
     """Where [drafted tokens](drafts.md) come from. They save time, and with `exact` they change no token."""
     drafter: str | None = None
     """For the method `drafter`: a hub name or folder in the `speculators` format. Without it, one starts at random."""
+    drafter_revision: str | None = None
+    """Its branch, tag or commit on the hub."""
     max_drafts: Annotated[Positive, Field(le=15)] = 7
     """The most for each sequence in a pass. The sampler takes fewer, or none, where it measures that to be faster."""
+    updates: Positive = 4
+    """How many optimizer steps [the drafter](drafter.md) takes on each of the trainer's micro-batches."""
+    anchors: Positive = 256
+    """The most blocks that a rank drafts for each of those."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """The drafter's rate. By default 1 / `hidden_size`, at most 1 / 256, and a tenth of that if `drafter` names one."""
 
 
 class Rollout(Section):

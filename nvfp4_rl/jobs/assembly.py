@@ -2,27 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.backends.probes import Probes
 from nvfp4_rl.backends.start_check import check_kernels
+from nvfp4_rl.checkpoint.files import verify
 from nvfp4_rl.checkpoint.loading import load_or_initialize
+from nvfp4_rl.checkpoint.speculators import FILES, StoredDrafter, read_drafter
+from nvfp4_rl.config.paths import DRAFTER
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.data.sets import scorings_of
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.drafters.block import BlockDrafter
+from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.drafters.interface import Drafter
 from nvfp4_rl.drafters.lookup import Lookup
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import blaming
+from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
+from nvfp4_rl.jobs.drafter import drafter_folder, drafter_spec, run_with_this_drafter
 from nvfp4_rl.jobs.inputs import load_chat
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
 from nvfp4_rl.model.blueprint import Blueprint
@@ -35,6 +42,7 @@ from nvfp4_rl.rollout.evaluation import Evaluation
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.samplers import ColocatedSamplers, LoadBalancer, Samplers
 from nvfp4_rl.train.checkpoints import Retention
+from nvfp4_rl.train.drafter import DrafterTrainer
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
@@ -57,6 +65,24 @@ class Assembly:
     @cached_property
     def chat(self) -> Chat:
         return load_chat(self.recipe, self.spec)
+
+    @cached_property
+    def drafter(self) -> DrafterSpec | None:
+        return drafter_spec(self.recipe, self.spec)
+
+    def stored_drafter(self, spec: DrafterSpec) -> StoredDrafter:
+        """Return the block drafter that the job begins with, on the host."""
+        if saved := run_with_this_drafter(self.recipe):
+            verify(saved, [str((saved.drafter / name).relative_to(saved.folder)) for name in FILES], self.world)
+        with blaming(DRAFTER):
+            if folder := drafter_folder(self.recipe):
+                return read_drafter(folder, spec)
+        return StoredDrafter(DrafterWeights.random(spec, self.recipe.seed), {})
+
+    def fixed_drafter(self) -> Callable[[], DrafterWeights] | None:
+        """Return `Samplers.drafter_weights` for a job that does not train."""
+        spec = self.drafter
+        return None if spec is None else lambda: self.stored_drafter(spec).weights
 
     def blueprint(self, plan: PrecisionPlan, **options: Any) -> Blueprint:
         """Describe a model. Every one starts here, so none runs on kernels that are neither measured nor checked."""
@@ -85,9 +111,13 @@ class Assembly:
         for weight, module in model.named_weights():
             for parameter in trained_parameters(module):
                 parameter.requires_grad_(weight.name not in self.plans.frozen)
+        drafter = None
+        if spec := self.drafter:
+            start = self.stored_drafter(spec)
+            drafter = DrafterTrainer(spec, start, model, self.world, recipe.rollout.speculation, recipe.seed)
         trainer = Trainer(
             model,
-            micro_batches(self.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature),
+            micro_batches(self.world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature, drafter=drafter),
             recipe.optimizer,
             megatron_settings(recipe.megatron),
             value_lr=recipe.algorithm.value.lr,
@@ -152,12 +182,16 @@ class Assembly:
         """Return a sampler on every rank. Without `stop`, no signal is minded."""
         runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
-        return ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
+        samplers = ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
+        samplers.drafter_weights = self.fixed_drafter()  # until a policy that trains it takes over
+        return samplers
 
     def _drafter_builder(self) -> Callable[[LanguageModel], Drafter] | None:
         match self.recipe.rollout.speculation.method:
             case "lookup":
                 return lambda model: Lookup(cache_tokens(self.recipe), model.blueprint.device)
+            case "drafter" if self.drafter:
+                return partial(BlockDrafter, self.drafter)
         return None
 
     def _trainers_model(self, weights: Path | None, value_head: bool) -> LanguageModel:

@@ -16,6 +16,7 @@ from nvfp4_rl.envs.workers.fork_server import Inspection, inspect_functions
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.drafter import check_drafter_trains, drafter_spec
 from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, model_spec, precision_plans
 from nvfp4_rl.jobs.resuming import resumable
 
@@ -244,6 +245,8 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
     if recipe.lora.rank > (narrowest := min(spec.hidden_size, spec.ffn.expert_size)):
         raise recipe.error("lora.rank", f"is more than {narrowest}, the rank of an expert's whole matrix.")
     precision_plans(recipe, spec)
+    if drafter := drafter_spec(recipe, spec):
+        check_drafter_trains(recipe, spec, drafter)
 
 
 def _how_to_extend(spec: ModelSpec, length: int) -> str:

@@ -29,7 +29,7 @@ from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
 from nvfp4_rl.rollout.summaries import check_names_a_figure, eval_metrics
 from nvfp4_rl.rollout.transcripts import saved_responses
-from nvfp4_rl.rollout.weight_updates import load_weights
+from nvfp4_rl.rollout.weight_updates import load_weights, update_drafter
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
                 verify_weights(weights, world)
                 with samplers.sampler.updating(version=0) as model:
                     load_weights(model, read_nvfp4_export(weights, model))
+                update_drafter(samplers.sampler, samplers.drafter_weights)
             else:
                 model = _model(job, saved, weights)
                 settle_input_profiles(recipe, model, world, samplers, task, saved or Saved.that_holds(weights))

@@ -1,10 +1,11 @@
 """`export`: a run's newest weights, for serving."""
 
 import shlex
+import shutil
 from functools import partial
 from pathlib import Path
 
-from nvfp4_rl.checkpoint import export_formats, peft
+from nvfp4_rl.checkpoint import export_formats, peft, speculators
 from nvfp4_rl.checkpoint.adapters import read_factors
 from nvfp4_rl.checkpoint.export import exporting, write_model
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
@@ -29,6 +30,8 @@ _UNQUANTIZED = " These are the weights before quantization, not quite the policy
 def export(run: Path, target: Path, layout: str, base: Path | None = None) -> str:
     """Return what to tell the user. `run` is an `output_dir`, or one checkpoint in it."""
     saved = _checkpoint_at(run)
+    if layout == "speculators":
+        return _export_drafter(saved, target)
     recipe = recipe_of(saved)
     spec = describe(saved.model_config())
     plans = precision_plans(recipe, spec)
@@ -59,6 +62,16 @@ def _checkpoint_at(run: Path) -> Saved:
     if saved is None:
         raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
     return saved
+
+
+def _export_drafter(saved: Saved, target: Path) -> str:
+    if not (files := saved.files(saved.drafter)):
+        raise UserError(f"{saved.folder} has no drafter. A run trains one with rollout.speculation.method=drafter.")
+    saved.verify(files)
+    with exporting(saved, target) as folder:
+        for name in speculators.FILES:
+            shutil.copyfile(saved.drafter / name, folder / name)
+    return f"Wrote the drafter of step {saved.step} to {target}. Serve it with an export of the same step's policy."
 
 
 def _base_of(saved: Saved, recipe: Recipe, given: Path | None) -> Path | None:

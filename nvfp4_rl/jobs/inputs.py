@@ -11,7 +11,8 @@ from nvfp4_rl.checkpoint.huggingface import check_huggingface
 from nvfp4_rl.checkpoint.input_profiles import PROFILES
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
-from nvfp4_rl.config.paths import hub_inputs, revision_keys
+from nvfp4_rl.checkpoint.speculators import read_drafter
+from nvfp4_rl.config.paths import DRAFTER, hub_inputs, revision_keys
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data import hub
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
@@ -23,6 +24,7 @@ from nvfp4_rl.families.json_files import check_tokenizer_files, end_tokens, read
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
+from nvfp4_rl.jobs.drafter import drafter_folder, drafter_spec
 from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.resuming import check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
@@ -51,7 +53,7 @@ def with_commits(recipe: Recipe) -> Recipe:
         if revision is None and saved and recipe_of(saved).value(key) == name:
             revision = recipe_of(saved).value(revision_key)
         with blaming(key):
-            if key.startswith("model."):
+            if key.startswith("model.") or key == DRAFTER:
                 commits[revision_key] = hub_download(name, revision, ["*config.json"]).name
             else:
                 commits[revision_key] = hub.commit_of(name, revision)
@@ -68,6 +70,10 @@ def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Non
         folder = model_folder(recipe)
         if folder and not is_megatron_checkpoint(folder):
             check_huggingface(spec, folder)
+    if drafter := drafter_spec(recipe, spec):
+        with blaming(DRAFTER):
+            if folder := drafter_folder(recipe):
+                read_drafter(folder, drafter)
 
 
 def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:

@@ -8,9 +8,11 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
+from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.families.weights import stage_of_each_layer
+from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
@@ -20,6 +22,7 @@ _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
 _PACKED_BYTES = {"nvfp4": 0.5 + 1 / 16, "fp8": 1.0}
 _ADAM_BYTES = 12  # an FP32 weight and two moments
 _PROFILE_BYTES = 2 * 33  # for each input column of a searched expert, as `quant.input_profile` lays them out
+_LOOKUP_BYTES = 4 + 64  # for each token of the cache: itself, and its share of the table
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class _Training:
     frozen: frozenset[str] = frozenset()
     models: int = 1  # 2 with a KL reference of its own
     adapters: Mapping[str, Factors] = field(default_factory=dict)
+    drafter: DrafterSpec | None = None
 
     def trained_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         if factors := self.adapters.get(weight.name):
@@ -72,10 +76,10 @@ class _Training:
 def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, training: bool = True) -> Memory:
     """Without `training`, that of a job which only measures the model."""
     plans = precision_plans(recipe, spec)
-    rl = _rl_training(recipe, plans)
+    rl = _rl_training(recipe, spec, plans)
     trainer = _largest_stage(recipe, spec, rl, on_gpu)
     base = max(_base_bytes(recipe, spec, rl, stage) for stage in range(recipe.parallel.pipeline)) if on_gpu else 0
-    sampler = _sampler(recipe, spec, plans.sampler, on_gpu)
+    sampler = _sampler(recipe, spec, plans.sampler, on_gpu) | _drafting(recipe, rl.drafter)
     runtime = {"cuda": _CUDA_BYTES, "nccl": nccl_bytes(recipe, expert_ranks(recipe, spec))} if on_gpu else {}
     sampling = sum(sampler.values())
     if not training:
@@ -90,7 +94,7 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     if recipe.sampler_ranks:
         tensors = max(busiest, sampling)
     elif recipe.rollout.release_memory and on_gpu:
-        tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + sampling)
+        tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + trainer.get("drafter", 0) + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
     each_rank = _PROCESS_BYTES + base + _profile_bytes(rl.plan.searched)
@@ -99,21 +103,23 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
 
 
 def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
-    rl = _rl_training(recipe, precision_plans(recipe, spec))
+    rl = _rl_training(recipe, spec, precision_plans(recipe, spec))
     trained = sum(rl.trained_sizes)
     weights = 2 * sum(choice.weight.size for choice in rl.plan.choices.values())
+    policy = (2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched)
     every = recipe.checkpoint.every or max(recipe.steps, 1)
     saves = 0 if recipe.self_check else -(-recipe.steps // every)
     return Disk(
-        checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched),
+        checkpoint=policy + ((2 + _ADAM_BYTES) * rl.drafter.size if rl.drafter else 0),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         pretrained=weights if recipe.pretrain.steps else 0,
     )
 
 
-def _rl_training(recipe: Recipe, plans: Plans) -> _Training:
+def _rl_training(recipe: Recipe, spec: ModelSpec, plans: Plans) -> _Training:
     models = 2 if recipe.algorithm.kl and not plans.adapters else 1
-    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters)
+    drafter = drafter_spec(recipe, spec)
+    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters, drafter)
 
 
 def _host_bytes(training: _Training) -> float:
@@ -150,6 +156,16 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
         "cache": cache_tokens(recipe) * sum(state.token_bytes for state in spec.states),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
     }
+
+
+def _drafting(recipe: Recipe, drafter: DrafterSpec | None) -> dict[str, float]:
+    """Return what drafts add to a sampler."""
+    settings, tokens = recipe.rollout.speculation, cache_tokens(recipe)
+    if drafter is None:
+        return {"lookup": _LOOKUP_BYTES * tokens} if settings.method == "lookup" else {}
+    token_bytes = sum(state.token_bytes for state in drafter.states)
+    # The projections to keys and values are there twice.
+    return {"drafter": 2 * drafter.size + token_bytes * drafter.hidden_size, "drafter_cache": token_bytes * tokens}
 
 
 def _scratch_bytes(spec: ModelSpec, tokens: int) -> float:
@@ -209,12 +225,37 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
             outside = 0 if weight.name == EMBEDDING else len(spec.layers)
             first_trained_layer = outside if weight.layer is None else weight.layer
     # Autograd keeps nothing below the first trained layer, and a pipeline has several micro-batches under way.
-    return parts | {"activations": _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))}
+    parts["activations"] = _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))
+    if (drafter := training.drafter) and stage == recipe.parallel.pipeline - 1:
+        # It learns between the policy's micro-batches, whose hidden states are kept until then.
+        kept = 2 * (len(drafter.taps) + 1) * _micro_batch_tokens(recipe) * spec.hidden_size
+        kept += 2 * spec.vocabulary * spec.hidden_size if stage and not spec.tied_embeddings else 0
+        parts["activations"] = kept + max(parts["activations"], _drafter_update(recipe, drafter, replicas))
+        parts["drafter"] = _ADAM_BYTES * drafter.size / replicas
+    return parts
+
+
+def _drafter_update(recipe: Recipe, drafter: DrafterSpec, replicas: int) -> float:
+    """Return what one holds: whole weights and their gradient, attention's operands and mask, and logits."""
+    settings, heads = recipe.rollout.speculation, drafter.attention
+    tokens = _micro_batch_tokens(recipe)
+    rows = min(settings.anchors, tokens) * drafter.block_size
+    keys = rows + min(tokens, tokens // settings.updates + recipe.longest_sequence)
+    layer = keys * (4 * heads.heads * heads.head_size + 3 * rows) + rows * 2 * 4 * (
+        drafter.mlp_size + drafter.hidden_size
+    )
+    context = keys * 2 * (len(drafter.taps) + 2) * drafter.hidden_size
+    logits = 8 * 4 * min(rows * drafter.vocabulary, 1 << 25)
+    return (2 + 2 + 4 / replicas) * drafter.size + len(drafter.windows) * layer + context + logits
+
+
+def _micro_batch_tokens(recipe: Recipe) -> int:
+    step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
+    return min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
 
 
 def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
-    step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
-    tokens = min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
+    tokens = _micro_batch_tokens(recipe)
     hidden = spec.hidden_size
     ffn = spec.ffn
     attention = max(mixer.saved_values for mixer in spec.mixers)

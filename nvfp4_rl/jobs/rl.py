@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from nvfp4_rl.checkpoint.files import verify
 from nvfp4_rl.checkpoint.fingerprints import REFERENCE, reference_fingerprints
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.recipe import Parallel, Recipe
@@ -20,6 +21,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer, retention
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
+from nvfp4_rl.jobs.drafter import run_with_this_drafter
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, model_folder, task_of
 from nvfp4_rl.jobs.pretrain import pretrained
 from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
@@ -151,6 +153,9 @@ def _checkpoints(job: Assembly, learner: Learner, task: Task, saved: Saved | Non
     checkpoints = Checkpoints(Path(recipe.output_dir, "checkpoints"), policy, when, header)
     if saved:
         checkpoints.restore(saved, with_optimizer=same_layout(saved, recipe))
+        if policy.drafter and run_with_this_drafter(recipe) and same_layout(saved, recipe):
+            verify(saved, saved.files(saved.drafter), job.world)
+            policy.drafter.load_optimizer(saved.drafter)
         announce_changes(saved, recipe)
     return checkpoints
 

@@ -57,6 +57,7 @@ def _training(runs: Sequence[Run]) -> Charts:
         "KL from the reference": "kl",
         "KL from the unquantized weights": "quantization_kl",
         "Value loss": "value_loss",
+        "Drafter's loss": "drafter_loss",
     }
     for title, key in {"Failed episodes": "failed_episodes", "Mean staleness": "staleness_mean"}.items():
         if any(step.get(key) for run in runs for step in run.steps):

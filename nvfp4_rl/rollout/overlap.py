@@ -15,6 +15,8 @@ from torch import Tensor
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.drafters.block import BlockDrafter
+from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
@@ -54,11 +56,9 @@ class RemoteSamplers(Samplers):
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         self._tell_all(("weights", (version, self._skipped)))
         for parts in gather_on_first_rank(model, self._plan, self._skipped, self._ep_size):
-            if self._bridge and not self._failure:  # the other ranks need this one to go on in any case
-                try:
-                    self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
-                except Outage as outage:
-                    self._failure = outage
+            self._broadcast(parts)
+        if self.drafter_weights:
+            self._broadcast(list(self.drafter_weights()))
         self._skipped = frozenset() if is_provisional else self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:
@@ -92,6 +92,13 @@ class RemoteSamplers(Samplers):
             bridge.check_beats(self._stop)
             time.sleep(_POLL_SECONDS)
         return []
+
+    def _broadcast(self, parts: list[Tensor]) -> None:
+        if self._bridge and not self._failure:  # the other ranks need this one to go on in any case
+            try:
+                self._bridge.broadcast(parts, partial(self._bridge.check_beats, self._stop))
+            except Outage as outage:
+                self._failure = outage
 
     def _tell_all(self, message: object) -> None:
         if self._bridge:
@@ -142,6 +149,10 @@ def _serve(runner: EpisodeRunner, bridge: Bridge) -> None:
 def _receive_weights(runner: EpisodeRunner, bridge: Bridge, version: int, skipped: frozenset[str]) -> None:
     with runner.sampler.updating(version) as model:
         load_weights(model, _arriving(model, bridge, skipped))
+    if isinstance(drafter := runner.sampler.drafter, BlockDrafter):
+        arriving = DrafterWeights.blank(drafter.spec, runner.sampler.device)
+        bridge.broadcast(list(arriving))
+        drafter.load(arriving)
 
 
 def _arriving(model: LanguageModel, bridge: Bridge, skipped: frozenset[str]) -> Iterator[tuple[str, list[Tensor]]]:

@@ -8,13 +8,14 @@ import torch
 
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.runner import EpisodeRunner
-from nvfp4_rl.rollout.weight_updates import update_sampler
+from nvfp4_rl.rollout.weight_updates import update_drafter, update_sampler
 
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
 
@@ -28,9 +29,13 @@ class Samplers(ABC):
     """All of a job's. A finished group has its headers on every rank, and each payload on one.
 
     Only the calls that wait raise `Stopped`, so a sampler's failure always finds the trainer between two steps.
+
+    Attributes:
+        drafter_weights: if they have a block drafter, where each `update` takes its weights from.
     """
 
     def __init__(self) -> None:
+        self.drafter_weights: Callable[[], DrafterWeights] | None = None
         self._set_aside: list[Group] = []
 
     @abstractmethod
@@ -161,6 +166,7 @@ class ColocatedSamplers(Samplers):
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         update_sampler(self.sampler, model, version, self._skipped)
+        update_drafter(self.sampler, self.drafter_weights)
         self._skipped = frozenset() if is_provisional else self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:

@@ -1,6 +1,6 @@
 """Giving a sampler the trainer's weights, one parameter at a time. Quantized ones travel as packed bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nvfp4_rl.distributed.resharding import reshard
+from nvfp4_rl.drafters.block import BlockDrafter
+from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.model.blueprint import Blueprint
@@ -29,6 +31,13 @@ def update_sampler(
             _lend_weights(trained, model)
         else:
             load_weights(model, gather_weights(trained, model.blueprint.plan, skipped, model.pg_collection.ep.size()))
+
+
+def update_drafter(sampler: Sampler, weights: Callable[[], DrafterWeights] | None) -> None:
+    """Call this after the policy's update, which restores a sampler's memory. Only a block drafter has `weights`."""
+    if isinstance(sampler.drafter, BlockDrafter):
+        assert weights, "nothing provides the drafter's weights"
+        sampler.drafter.load(weights())
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.train.drafter import DrafterTrainer
 from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split
 from nvfp4_rl.train.samples import AnySamples, Sample, Samples
 
@@ -28,6 +29,7 @@ class MicroBatchRunner:
     micro_batch_tokens: int
     temperature: float = 1.0
     balance_loss: float = 0.0
+    drafter: DrafterTrainer | None = None  # learns from every micro-batch that has a backward
 
     def backward(self, model: Any, samples: AnySamples, objective: Objective) -> dict[str, float]:
         """Accumulate the gradient of the sum of `objective`, and return its statistics. `model` may be in DDP."""
@@ -36,9 +38,12 @@ class MicroBatchRunner:
             loss, statistics = objective(scores, micro)
             return loss, {name: value.detach() for name, value in (statistics | {"loss": loss}).items()}
 
+        if self.drafter:
+            self.drafter.begin(self.temperature)
         local = self._run(model, Samples.of(samples), finish, forward_only=False)
         parts = self._all_statistics([{name: value.item() for name, value in part.items()} for part in local])
-        return {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
+        totals = {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
+        return totals | ({"drafter_loss": self.drafter.end()} if self.drafter else {})
 
     @torch.no_grad()
     def score(self, model: LanguageModel, samples: AnySamples, scorer: Scorer | None = None) -> dict[int, Scores]:
@@ -89,11 +94,18 @@ class MicroBatchRunner:
         bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
         fetched = self._fetched(samples, bins)
         scores_of = scorer or partial(self._scores, model)
+        drafter = self.drafter if model.post_process and not forward_only else None
 
         def forward_step(members: Iterator[list[int]], wrapped: Any) -> tuple[Tensor, Callable[..., Any]]:
+            if drafter:
+                drafter.learn()  # from the micro-batch before, whose backward is done
             micro = micro_batch(fetched, next(members), self.world.device)
             share = sum(lengths[number] for number in micro.members) / sum(lengths)
-            hidden = wrapped(replace(micro.batch, balance_weight=self.balance_loss * share))
+            taps = dict.fromkeys(drafter.spec.taps if drafter else ())
+            batch = replace(micro.batch, balance_weight=self.balance_loss * share, taps=taps)
+            hidden = wrapped(batch)
+            if drafter:
+                drafter.note(batch, hidden[:, 0], micro.rows)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 loss, result = finish(scores_of(hidden[:, 0].index_select(0, micro.rows), micro), micro)

@@ -10,7 +10,7 @@ from nvfp4_rl.checkpoint.files import atomic_folder, verify
 from nvfp4_rl.checkpoint.input_profiles import save_input_profiles
 from nvfp4_rl.checkpoint.megatron import save_megatron
 from nvfp4_rl.checkpoint.run_folder import check_still_held
-from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.checkpoint.saved import DRAFTER_FOLDER, Saved
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Assignment, Group
@@ -34,9 +34,12 @@ class Policy:
         self.trainer = trainer
         self.model = trainer.model
         self.world = trainer.world
+        self.drafter = trainer.runner.drafter
         self.chat = chat
         self.version = 0
         self._samplers = samplers
+        if samplers and self.drafter:
+            samplers.drafter_weights = self.drafter.weights
         self._releases_gradients = releases_gradients
         self._is_sampling = False  # whether the samplers have the newest weights, and their memory
         self._has_stepped = False  # since they last got weights
@@ -78,6 +81,8 @@ class Policy:
                 save_input_profiles(self.model.input_profiles, folder)
             (folder / "training").mkdir(exist_ok=True)
             self.trainer.save(folder / "training")
+            if self.drafter:
+                self.drafter.save(folder / DRAFTER_FOLDER)
 
     def save_model(self, folder: Path) -> None:
         """Write the weights or the adapter, with config and tokenizer."""

@@ -23,7 +23,7 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording
 from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
 from nvfp4_rl.rollout.samplers import LoadBalancer, Samplers
-from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_sampler
+from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_drafter, update_sampler
 from nvfp4_rl.train.micro_batches import MicroBatchRunner, Scores
 from nvfp4_rl.train.samples import Sample, Samples
 
@@ -125,6 +125,7 @@ class OneOfManySamplers(_Samplers):
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         update_sampler(self._runner.sampler, model, version, self._frozen)
+        update_drafter(self._runner.sampler, self.drafter_weights)
 
     def _receive(self) -> list[Group]:
         return self._answered_with(play(self._runner, self._balancer.assign(self._started)[0]))
@@ -148,6 +149,8 @@ class AbsentSamplers(_Samplers):
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
         deque(gather_on_first_rank(model, self._plan, frozenset(), self._ep_size), maxlen=0)
+        if self.drafter_weights:
+            self.drafter_weights()
 
     def _receive(self) -> list[Group]:
         return self._answered_with(self._played)

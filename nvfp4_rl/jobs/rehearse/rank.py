@@ -11,12 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nvfp4_rl.checkpoint.speculators import StoredDrafter
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, build_buffer
 from nvfp4_rl.jobs.rehearse import fakes
@@ -26,7 +29,7 @@ from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.rollout.episodes import Recording
 from nvfp4_rl.rollout.samplers import Samplers
-from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights
+from nvfp4_rl.rollout.weight_updates import empty_parts, load_weights, update_drafter
 from nvfp4_rl.train.loop import take_step
 from nvfp4_rl.train.phases import Phases, explaining_full_memory
 
@@ -46,6 +49,9 @@ class _WithRandomPrompts(Assembly):
     def chat(self) -> Chat:
         return fakes.chat(self.recipe, self.spec)
 
+    def stored_drafter(self, spec: DrafterSpec) -> StoredDrafter:
+        return StoredDrafter(DrafterWeights.random(spec, self.recipe.seed), {})
+
 
 def rehearse(
     recipe: Recipe, spec: ModelSpec, device_type: str, steps: int, card_size: float, held_for_nccl: float
@@ -58,7 +64,7 @@ def rehearse(
         with card.watching() if card else nullcontext():
             sampler_phase = Phases(world, card)
             if recipe.sampler_ranks:
-                played = _as_a_sampler_rank(recipe, job.sampler(), sampler_phase)
+                played = _as_a_sampler_rank(job, sampler_phase)
                 _free_memory()
                 absent = fakes.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
                 metrics = _train(job, absent, steps, card)
@@ -90,7 +96,8 @@ def _train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> 
     return results
 
 
-def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[Recording]:
+def _as_a_sampler_rank(job: Assembly, phase: Phases) -> list[Recording]:
+    recipe, sampler = job.recipe, job.sampler()
     with sampler.updating(version=0) as model:
         plan = model.blueprint.plan
         ep_size = recipe.rollout.expert_parallel
@@ -99,6 +106,7 @@ def _as_a_sampler_rank(recipe: Recipe, sampler: Sampler, phase: Phases) -> list[
         )
         load_weights(model, ((name, list(map(fill_at_random, parts))) for name, parts in arriving))
         _spread_routing(model)
+    update_drafter(sampler, job.fixed_drafter())
     logger.info("A sampler rank's rollout")
     with phase("rollout"):
         played = fakes.play(fakes.runner(recipe, sampler), fakes.first_shards(recipe))
