@@ -37,9 +37,9 @@ def test_rms_norm():
     assert_as_the_reference(lambda backend, x, weight: [backend.rms_norm(x, weight, 0.1)], leaves((19, 96), 96))
 
 
-@pytest.mark.parametrize(("normed", "share"), [(True, 1), (False, 1), (True, 0.5)])
-def test_qk_norm_and_rotation(normed, share):
-    qkv, *norms = leaves((9, 2, 5, 32), *[32] * 2 * normed)
+@pytest.mark.parametrize(("normed", "share", "queries"), [(True, 1, 3), (False, 1, 3), (True, 0.5, 3), (True, 1, 0)])
+def test_qk_norm_and_rotation(normed, share, queries):
+    qkv, *norms = leaves((9, 2, queries + 2, 32), *[32] * 2 * normed)
     positions = torch.randint(100, (9,), dtype=torch.int32)
     rotary = Rotary(rotary_table(100, 32, Rope(1e4, share), CPU), int(32 * share), *(norms or [None, None]), 0.1)
     assert_as_the_reference(lambda backend, *_: backend.split_heads(qkv, positions, rotary), [qkv, *norms])
