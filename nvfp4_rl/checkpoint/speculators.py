@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.checkpoint.tensor_check import check_tensors
 from nvfp4_rl.drafters.block_weights import DrafterWeights, by_name
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.weight_files import weight_files
 
-FILES = ("config.json", "model.safetensors")  # those that are written
-
+_FILES = ("config.json", "model.safetensors")  # those that are written
 _UNUSED = "confidence_head."
 # Files may hold these without need: they are the policy's, or follow from the others.
 _IMPLIED = ("embed_tokens.weight", "lm_head.weight", "verifier_lm_head.weight", "verifier_norm.weight", "t2d", "d2t")
@@ -25,6 +25,11 @@ _IMPLIED = ("embed_tokens.weight", "lm_head.weight", "verifier_lm_head.weight", 
 class StoredDrafter(NamedTuple):
     weights: DrafterWeights
     unused: dict[str, Tensor]  # which are written back as they were
+
+
+def drafter_files(saved: Saved) -> list[str]:
+    """Return the names of a checkpoint's, without those of its optimizer."""
+    return [name for file in _FILES for name in saved.files(saved.drafter / file)]
 
 
 def read_drafter(folder: Path, spec: DrafterSpec) -> StoredDrafter:
@@ -57,7 +62,7 @@ def write_drafter(folder: Path, spec: DrafterSpec, drafter: StoredDrafter) -> No
     if spec.has_own_head:
         tensors["d2t"] = tokens - torch.arange(len(tokens))
         tensors["t2d"] = torch.zeros(spec.vocabulary, dtype=torch.bool).index_fill_(0, tokens, True)
-    config, model = (folder / name for name in FILES)
+    config, model = (folder / name for name in _FILES)
     config.write_text(json.dumps(spec.config, indent=2))
     write_tensors(model, tensors | drafter.unused)
 

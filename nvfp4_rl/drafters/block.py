@@ -4,7 +4,6 @@ A block's own keys and values go to the slots after the context, where `absorb` 
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -38,19 +37,18 @@ class BlockDrafter(Drafter):
         self.context_projection = torch.nn.Buffer(values.new_zeros(keys_and_values, spec.hidden_size))
         self._steps = torch.arange(spec.block_size, dtype=torch.int32, device=blueprint.device)
 
-    @cached_property
-    def _network(self) -> BlockNetwork:
-        """Made late, since a sampler may first move the buffers that it has views of."""
+    def network(self) -> BlockNetwork:
+        """It is not kept, since a sampler may move the buffer that it has views of."""
         max_positions = self._policy().blueprint.spec.max_positions
         return BlockNetwork(self.spec, self._backend, max_positions, by_name(self.spec, self.values))
 
     def load(self, weights: DrafterWeights) -> None:
         self.values.copy_(weights.values)
         self.tokens.copy_(weights.tokens)
-        self.context_projection.copy_(self._network.context_projection())
+        self.context_projection.copy_(self.network().context_projection())
 
     def absorb(self, done: Pass, states: Sequence[Tensor]) -> None:
-        batch, network = done.batch, self._network
+        batch, network = done.batch, self.network()
         assert batch.slots is not None
         context = network.context(batch.tapped(self.taps), self.context_projection)
         for layer, (keys, values) in enumerate(states):
@@ -65,15 +63,15 @@ class BlockDrafter(Drafter):
         if not self.spec.markov_rank:
             together = temperatures.repeat(count), anchors.seeds.repeat(count), positions.flatten()
             return self._backend.sample(self._as_policys(logits.flatten(0, 1)), *together).view(count, -1).T
-        drafts = [anchors.tokens]
+        network, drafts = self.network(), [anchors.tokens]
         for place in range(count):
-            biased = self._as_policys(self._network.after(drafts[-1], logits[place]))
+            biased = self._as_policys(network.after(drafts[-1], logits[place]))
             drafts.append(self._backend.sample(biased, temperatures, anchors.seeds, positions[place]))
         return torch.stack(drafts[1:], 1)
 
     def logits(self, anchors: Anchors, count: int, states: Sequence[Tensor]) -> Tensor:
         """Return `[count, B, draft vocabulary]`, without the Markov head's bias."""
-        spec, network, policy = self.spec, self._network, self._policy()
+        spec, network, policy = self.spec, self.network(), self._policy()
         positions = anchors.positions[:, None] + self._steps
         slots = slots_at(anchors.pages, positions).flatten()
         visible = {window: self._visible(anchors, window) for window in dict.fromkeys(spec.windows)}

@@ -10,7 +10,7 @@ from nvfp4_rl.backends.probes import Probes
 from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.files import verify
 from nvfp4_rl.checkpoint.loading import load_or_initialize
-from nvfp4_rl.checkpoint.speculators import FILES, StoredDrafter, read_drafter
+from nvfp4_rl.checkpoint.speculators import StoredDrafter, drafter_files, read_drafter
 from nvfp4_rl.config.paths import DRAFTER
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
@@ -73,7 +73,7 @@ class Assembly:
     def stored_drafter(self, spec: DrafterSpec) -> StoredDrafter:
         """Return the block drafter that the job begins with, on the host."""
         if saved := run_with_this_drafter(self.recipe):
-            verify(saved, [str((saved.drafter / name).relative_to(saved.folder)) for name in FILES], self.world)
+            verify(saved, drafter_files(saved), self.world)
         with blaming(DRAFTER):
             if folder := drafter_folder(self.recipe):
                 return read_drafter(folder, spec)

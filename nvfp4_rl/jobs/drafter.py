@@ -49,8 +49,10 @@ def drafter_folder(recipe: Recipe, with_weights: bool = True) -> Path | None:
     if saved := run_with_this_drafter(recipe):
         return saved.drafter
     settings = recipe.rollout.speculation
-    if settings.drafter is None or DRAFTER not in hub_inputs(recipe):
-        return None if settings.drafter is None else Path(settings.drafter)
+    if settings.drafter is None:
+        return None
+    if DRAFTER not in hub_inputs(recipe):
+        return Path(settings.drafter)
     files = ["*.json", "model*.safetensors"] if with_weights else ["config.json"]
     return hub_download(settings.drafter, settings.drafter_revision, files)
 

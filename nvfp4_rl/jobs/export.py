@@ -65,12 +65,12 @@ def _checkpoint_at(run: Path) -> Saved:
 
 
 def _export_drafter(saved: Saved, target: Path) -> str:
-    if not (files := saved.files(saved.drafter)):
+    if not (files := speculators.drafter_files(saved)):
         raise UserError(f"{saved.folder} has no drafter. A run trains one with rollout.speculation.method=drafter.")
     saved.verify(files)
     with exporting(saved, target) as folder:
-        for name in speculators.FILES:
-            shutil.copyfile(saved.drafter / name, folder / name)
+        for name in files:
+            shutil.copyfile(saved.folder / name, folder / Path(name).name)
     return f"Wrote the drafter of step {saved.step} to {target}. Serve it with an export of the same step's policy."
 
 
