@@ -8,11 +8,13 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
+from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.mtp import head_weights, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.families.weights import stage_of_each_layer
+from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan, resolve_head
@@ -22,6 +24,7 @@ _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
 _PACKED_BYTES = {"nvfp4": 0.5 + 1 / 16, "fp8": 1.0}
 _ADAM_BYTES = 12  # an FP32 weight and two moments
 _PROFILE_BYTES = 2 * 33  # for each input column of a searched expert, as `quant.input_profile` lays them out
+_LOOKUP_BYTES = 4 + 64  # for each token of the cache: itself, and its share of the table
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class _Training:
     frozen: frozenset[str] = frozenset()
     models: int = 1  # 2 with a KL reference of its own
     adapters: Mapping[str, Factors] = field(default_factory=dict)
+    drafter: DrafterSpec | None = None
 
     def trained_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         if factors := self.adapters.get(weight.name):
@@ -75,13 +79,15 @@ class _Training:
 def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, training: bool = True) -> Memory:
     """Without `training`, that of a job which only measures the model."""
     plans = precision_plans(recipe, spec)
-    rl = _rl_training(recipe, plans)
+    rl = _rl_training(recipe, spec, plans)
     trainer = _largest_stage(recipe, spec, rl, on_gpu)
     base = max(_base_bytes(recipe, spec, rl, stage) for stage in range(recipe.parallel.pipeline)) if on_gpu else 0
-    sampler = _sampler(recipe, spec, plans.sampler, on_gpu)
+    head = _mtp_weights(recipe, spec, plans.sampler, on_gpu)
+    sampler = _sampler(recipe, spec, plans.sampler, on_gpu) | _drafting(recipe, rl.drafter)
+    sampler |= {"mtp": head + _mtp_cache(recipe, spec)} if head else {}
     runtime = {"cuda": _CUDA_BYTES, "nccl": nccl_bytes(recipe, expert_ranks(recipe, spec))} if on_gpu else {}
     sampling = sum(sampler.values())
-    process = _PROCESS_BYTES + _mtp_weights(recipe, spec, plans.sampler, on_gpu)
+    process = _PROCESS_BYTES + head
     if not training:
         originals = 0 if spec.quantized_as else trainer["weights"]  # an export goes straight into the sampler
         peak = originals + sampling + sum(runtime.values())
@@ -94,7 +100,7 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     if recipe.sampler_ranks:
         tensors = max(busiest, sampling)
     elif recipe.rollout.release_memory and on_gpu:
-        tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + sampling)
+        tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + trainer.get("drafter", 0) + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
     each_rank = process + base + _profile_bytes(rl.plan.searched)
@@ -103,22 +109,24 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
 
 
 def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
-    rl = _rl_training(recipe, precision_plans(recipe, spec))
+    rl = _rl_training(recipe, spec, precision_plans(recipe, spec))
     trained = sum(rl.trained_sizes)
     weights = 2 * sum(choice.weight.size for choice in rl.plan.choices.values())
+    policy = (2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched)
     every = recipe.checkpoint.every or max(recipe.steps, 1)
     saves = 0 if recipe.self_check else -(-recipe.steps // every)
     return Disk(
-        checkpoint=(2 * trained if rl.adapters else weights) + _ADAM_BYTES * trained + _profile_bytes(rl.plan.searched),
+        checkpoint=policy + ((2 + _ADAM_BYTES) * rl.drafter.size if rl.drafter else 0),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         pretrained=weights if recipe.pretrain.steps else 0,
         mtp_head=_mtp_files(recipe, spec),
     )
 
 
-def _rl_training(recipe: Recipe, plans: Plans) -> _Training:
+def _rl_training(recipe: Recipe, spec: ModelSpec, plans: Plans) -> _Training:
     models = 2 if recipe.algorithm.kl and not plans.adapters else 1
-    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters)
+    drafter = drafter_spec(recipe, spec)
+    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters, drafter)
 
 
 def _host_bytes(training: _Training) -> float:
@@ -150,9 +158,7 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     widest = max(ffn.top_k * ((1 if ep_size == 1 else 3) * spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
     prefill = max(tokens * 2 * (4 * spec.hidden_size + widest), _scratch_bytes(spec, tokens))
     exchanged_rows = 0 if ep_size == 1 else ep_size * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
-    head = _mtp_weights(recipe, spec, plan, on_gpu)
     return {
-        **({"mtp": head + _mtp_cache(recipe, spec)} if head else {}),
         "weights": 0 if recipe.sampler_borrows_weights else sum(sizes.values()),
         "cache": cache_tokens(recipe) * sum(state.token_bytes for state in spec.states),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
@@ -179,6 +185,16 @@ def _mtp_files(recipe: Recipe, spec: ModelSpec) -> float:
     return (
         2 * (sum(each.size for each in head_weights(spec)) + 2 * spec.vocabulary * spec.hidden_size) if is_copied else 0
     )
+
+
+def _drafting(recipe: Recipe, drafter: DrafterSpec | None) -> dict[str, float]:
+    """Return what drafts add to a sampler."""
+    settings, tokens = recipe.rollout.speculation, cache_tokens(recipe)
+    if drafter is None:
+        return {"lookup": _LOOKUP_BYTES * tokens} if settings.method == "lookup" else {}
+    token_bytes = sum(state.token_bytes for state in drafter.states)
+    # The projections to keys and values are there twice.
+    return {"drafter": 2 * drafter.size + token_bytes * drafter.hidden_size, "drafter_cache": token_bytes * tokens}
 
 
 def _scratch_bytes(spec: ModelSpec, tokens: int) -> float:
@@ -238,12 +254,37 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
             outside = 0 if weight.name == EMBEDDING else len(spec.layers)
             first_trained_layer = outside if weight.layer is None else weight.layer
     # Autograd keeps nothing below the first trained layer, and a pipeline has several micro-batches under way.
-    return parts | {"activations": _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))}
+    parts["activations"] = _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))
+    if (drafter := training.drafter) and stage == recipe.parallel.pipeline - 1:
+        # It learns between the policy's micro-batches, whose hidden states are kept until then.
+        kept = 2 * (len(drafter.taps) + 1) * _micro_batch_tokens(recipe) * spec.hidden_size
+        kept += 2 * spec.vocabulary * spec.hidden_size if stage and not spec.tied_embeddings else 0
+        parts["activations"] = kept + max(parts["activations"], _drafter_update(recipe, drafter, replicas))
+        parts["drafter"] = _ADAM_BYTES * drafter.size / replicas
+    return parts
+
+
+def _drafter_update(recipe: Recipe, drafter: DrafterSpec, replicas: int) -> float:
+    """Return what one holds: whole weights and their gradient, attention's operands and mask, and logits."""
+    settings, heads = recipe.rollout.speculation, drafter.attention
+    tokens = _micro_batch_tokens(recipe)
+    rows = min(settings.anchors, tokens) * drafter.block_size
+    keys = rows + min(tokens, tokens // settings.updates + recipe.longest_sequence)
+    layer = keys * (4 * heads.heads * heads.head_size + 3 * rows) + rows * 2 * 4 * (
+        drafter.mlp_size + drafter.hidden_size
+    )
+    context = keys * 2 * (len(drafter.taps) + 2) * drafter.hidden_size
+    logits = 8 * 4 * min(rows * drafter.vocabulary, 1 << 25)
+    return (2 + 2 + 4 / replicas) * drafter.size + len(drafter.windows) * layer + context + logits
+
+
+def _micro_batch_tokens(recipe: Recipe) -> int:
+    step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
+    return min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
 
 
 def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
-    step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
-    tokens = min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
+    tokens = _micro_batch_tokens(recipe)
     hidden = spec.hidden_size
     ffn = spec.ffn
     attention = max(mixer.saved_values for mixer in spec.mixers)
