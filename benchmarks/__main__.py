@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -18,15 +19,18 @@ from benchmarks.decode import (
 from benchmarks.interfaces import checkpoints, portable, public_quantizers, start_up, top_p
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
+from benchmarks.rollouts import rollouts, useless_drafts
 from benchmarks.stock_megatron import stock_megatron
-from benchmarks.tables import print_table
+from benchmarks.tables import Row, print_table
 from benchmarks.timing import bandwidth
 from benchmarks.training import rl_step, training
 from nvfp4_rl.config.recipe import Parallel
-from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 
-_ALL = [
+_ALL: list[Callable[[World], Iterator[Row]]] = [
     against_vllm,
+    rollouts,
+    useless_drafts,
     quantizer,
     experts,
     decode,

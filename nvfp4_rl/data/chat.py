@@ -4,6 +4,7 @@ import datetime
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -88,6 +89,11 @@ class Chat:
         chat = [*earlier, *as_messages(messages)]
         text = self._render([*chat[:-1], *(replace(m, content=m.content + MARK) for m in chat[-1:])], tools, variables)
         return open_thought(text.rpartition(MARK)[2]) or ""
+
+    def with_stop_strings(self, more: Sequence[str]) -> "Chat":
+        other = copy(self)  # `replace` would lose what is cached
+        object.__setattr__(other, "stop_strings", (*self.stop_strings, *more))
+        return other
 
     def has_stop_string(self, tokens: list[int], start: int = 0, thought: str = "") -> bool:
         """Whether the last token of a response completes one. It begins at `start`, within the `thought`."""

@@ -10,11 +10,12 @@ from random import Random
 from zlib import crc32
 
 from nvfp4_rl.data.chat import Chat, with_system_prompt
+from nvfp4_rl.data.conversation import Conversation
 from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.problem import Reply, Tools
+from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.results import Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
@@ -43,9 +44,9 @@ class _Episode:
     seeds: Random
     name: int = 0  # that its worker knows it by
     seats: dict[str, Recording] = field(default_factory=dict)
-    tools: dict[str, Tools] = field(default_factory=dict)  # by seat
+    conversations: dict[str, Conversation] = field(default_factory=dict)  # by seat
     turn: Turn = field(default_factory=lambda: Turn(""))  # the one that waits for its reply
-    thought: str = ""  # the tag that its prompt leaves open
+    asking: Conversation = field(init=False)
     tool_calls: int = 0
     turns_without_room: int = 0
     response: Response | None = None  # for a reward
@@ -151,33 +152,31 @@ class EpisodeRunner:
     def _take_turn(self, episode: _Episode, turn: Turn) -> None:
         """Ask the sampler for a reply. A seat that has no room left gives an empty one."""
         limit = self._rules(episode).max_length
-        variables = episode.assignment.problem.template_kwargs
         episode.turn = turn
         if seat := episode.seats.get(turn.seat):
-            if turn.tools and list(turn.tools) != list(episode.tools[turn.seat]):
+            earlier = episode.conversations[turn.seat]
+            if turn.tools and list(turn.tools) != list(earlier.tools):
                 raise UserError(f"seat '{turn.seat}' has other tools than in its first turn, which fixes them.")
-            prompt = seat.context + self._chat.continuation(turn.prompt, seat.context[-1], variables, limit)
-            episode.thought = self._chat.opened_thought(turn.prompt, variables=variables, is_later=True)
+            episode.asking = earlier.extended(turn.prompt, limit)
         else:
             system_prompt = None if episode.seats else episode.assignment.origin.system_prompt
             messages = with_system_prompt(turn.prompt, system_prompt)
-            prompt = self._chat.opening(messages, turn.tools, variables, limit)
-            if not 0 < len(prompt) < limit:
+            variables = episode.assignment.problem.template_kwargs
+            episode.asking = Conversation.open(self._chat, messages, turn.tools, variables, limit)
+            if not 0 < len(prompt := episode.asking.tokens) < limit:
                 found = f"{len(prompt)} tokens{' or more' if prompt else ''}"
                 allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"
                 raise UserError(f"the first turn of seat '{turn.seat}' has {found}; it may have {allowed}.")
-            episode.thought = self._chat.opened_thought(messages, turn.tools, variables)
             seat = Recording(Trajectory(turn.seat, episode.sample, opened=not episode.seats))
             episode.seats[turn.seat] = seat
-            episode.tools[turn.seat] = turn.tools
-        if len(prompt) < limit:
-            self._submit(episode, prompt)
+        if len(episode.asking.tokens) < limit:
+            self._submit(episode, episode.asking.tokens)
             return
         episode.turns_without_room += 1
         if episode.turns_without_room >= _MAX_TURNS_WITHOUT_ROOM:
             raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
         seat.trajectory.truncated = True
-        self._resume(episode, "", truncated=True)
+        self._resume(episode, Reply(), truncated=True)
 
     def _submit(self, episode: _Episode, prompt: list[int]) -> None:
         chat = self._chat
@@ -188,7 +187,7 @@ class EpisodeRunner:
             max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
             sampling=SamplingParams(episode.assignment.temperature, rules.top_k, rules.top_p),
             stop_tokens=chat.stop_tokens,
-            stop_rule=partial(chat.has_stop_string, thought=episode.thought) if chat.stop_strings else None,
+            stop_rule=partial(chat.has_stop_string, thought=episode.asking.thought) if chat.stop_strings else None,
             group=crc32(repr(episode.assignment.key).encode()) >> 1,
         )
         [completion] = self.sampler.submit(request)
@@ -197,16 +196,18 @@ class EpisodeRunner:
     def _take_completion(self, episode: _Episode, completion: Completion) -> None:
         seat = episode.seats[episode.turn.seat]
         seat.add(completion)
-        text = self._chat.reply(completion.response, episode.thought)
+        conversation = episode.asking.replied(completion.response, episode.tool_calls)
+        episode.conversations[episode.turn.seat] = conversation
+        text = str(conversation.reply)
         if episode.assignment.evaluating:
             seat.payload.replies.append(text)
         if episode.has_environment:
-            self._resume(episode, text, truncated=not completion.stopped)
+            self._resume(episode, conversation.reply, truncated=not completion.stopped)
             return
         assignment = episode.assignment
         scoring = assignment.origin.scoring
         signature = self._workers.signature(scoring)
-        plain = self._chat.reply(completion.response, episode.thought, special_tokens=False)
+        plain = self._chat.reply(completion.response, conversation.thought, special_tokens=False)
         episode.response = Response(text, plain, completion.response, truncated=not completion.stopped)
         if signature.reads_prompt:
             prompt = list(completion.request.prompt)
@@ -221,10 +222,8 @@ class EpisodeRunner:
             seed = _seed_of(assignment, together[0].sample)
             self._workers.submit(together, Score(scoring, problem, responses, context, seed))
 
-    def _resume(self, episode: _Episode, text: str, truncated: bool) -> None:
-        reply = Reply(text)
+    def _resume(self, episode: _Episode, reply: Reply, truncated: bool) -> None:
         reply.truncated = truncated
-        reply.tool_calls = self._chat.tool_calls(text, episode.tools[episode.turn.seat], episode.tool_calls)
         episode.tool_calls += len(reply.tool_calls)
         sampled = sum(seat.trajectory.loss_tokens for seat in episode.seats.values())
         seed = f"{_seed_of(episode.assignment, episode.sample)} {sampled}"
