@@ -17,9 +17,9 @@ from nvfp4_rl.engine.sampler import Sampler
 
 def against_vllm(world: World) -> Iterator[Row]:
     """Milliseconds for a step or a prefill, the host's work included."""
-    peers = {format: peer_times(format, "milliseconds") for format in PEER_FORMATS}
-    if missing := [format for format, times in peers.items() if not times]:
-        yield {"ours": f"not measured: `python -m benchmarks.vllm_peer {missing[0]}` has not run on this card"}
+    peers = {format: times for format in PEER_FORMATS if (times := peer_times(format, "milliseconds"))}
+    if not peers:
+        yield {"ours": "not measured: `python -m benchmarks.vllm_peer` has not run on this card"}
         return
     sampler = full_sampler(world, FLAGSHIP, Limits(MAX_BATCH, MAX_LENGTH, cache_tokens=160_000))
     rows: dict[str, dict[str, float]] = {}

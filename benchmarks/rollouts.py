@@ -52,15 +52,16 @@ class _Tally(DraftCount):
 
 def rollouts(world: World, sizes: Sequence[int] = ROLLOUTS) -> Iterator[Row]:
     """Seconds, the drafter's work included. A shorter rollout has recorded most CUDA graphs before."""
-    spec = describe_drafter(_DRAFTER, describe(QWEN3))
-    sampler = full_sampler(world, FLAGSHIP, _LIMITS, drafter=partial(BlockDrafter, spec))
-    assert isinstance(sampler.drafter, BlockDrafter)
-    sampler.drafter.load(DrafterWeights.random(spec, seed=0))
+    sampler = _drafting_sampler(world)
+    temperatures = {acceptance: _temperature_for(acceptance, sampler) for acceptance in _ACCEPTANCES}
     for responses in sizes:
+        rollout_seconds(partial(generate, sampler, temperature=max(temperatures.values())), responses, shortened=8)
         peers = {format: peer_times(format, "rollouts").get(str(responses)) for format in PEER_FORMATS}
         best = min(((seconds, format) for format, seconds in peers.items() if seconds), default=None)
-        for acceptance in _ACCEPTANCES:
-            seconds, tally = _timed(sampler, responses, _temperature_for(acceptance, sampler))
+        for acceptance, temperature in temperatures.items():
+            sampler.draft_count = tally = _Tally(_LIMITS.max_drafts)
+            sampler.scheduler.cache.forget()
+            seconds = rollout_seconds(partial(generate, sampler, temperature=temperature), responses)
             yield {
                 "responses": responses,
                 "acceptance, set": acceptance,
@@ -84,11 +85,12 @@ def useless_drafts(world: World) -> Iterator[Row]:
     yield {"none, s": seconds[0], "lookup, s": seconds[1], "ratio": seconds[1] / seconds[0]}
 
 
-def _timed(sampler: Sampler, responses: int, temperature: float) -> tuple[float, _Tally]:
-    sample = partial(generate, sampler, temperature=temperature)
-    rollout_seconds(sample, responses, shortened=8)
-    sampler.draft_count = tally = _Tally(_LIMITS.max_drafts)
-    return rollout_seconds(sample, responses), tally
+def _drafting_sampler(world: World) -> Sampler:
+    spec = describe_drafter(_DRAFTER, describe(QWEN3))
+    sampler = full_sampler(world, FLAGSHIP, _LIMITS, drafter=partial(BlockDrafter, spec))
+    assert isinstance(sampler.drafter, BlockDrafter)
+    sampler.drafter.load(DrafterWeights.random(spec, seed=0))
+    return sampler
 
 
 def _temperature_for(acceptance: float, sampler: Sampler) -> float:
