@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.data.control_tokens import ControlTokens
+from nvfp4_rl.data.replies import read_reply
 from nvfp4_rl.data.templates import MARK, Template
-from nvfp4_rl.envs.problem import Message, Prompt, ToolCall, Tools, as_messages
-from nvfp4_rl.envs.thoughts import after_thought, ends_in_thought, open_thought
+from nvfp4_rl.data.turns import text_after_reply
+from nvfp4_rl.envs.problem import Message, Prompt, Reply, Tools, as_messages
+from nvfp4_rl.envs.thoughts import ends_in_thought, open_thought
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.text import well_formed
 
@@ -27,7 +29,6 @@ _BYTES_TEMPLATE = (
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
-_EARLIER_TURNS = (Message("user", "-"), Message("assistant", MARK))
 _PIECE_CHARACTERS = 1 << 16  # a tokenizer needs some 200 bytes for each character that it is given at once
 _TOKENS_FOR_A_CUT = 64  # at most, beside those of the uncut text
 
@@ -58,8 +59,8 @@ class Chat:
         """The control token that the template writes after a reply. A base model does not list it as an end token."""
         if self.template:
             with suppress(UserError):  # it takes no second turn
-                text = self._render([*_EARLIER_TURNS, Message("user", "-")])
-                return self._control.at_start(text.partition(MARK)[2].lstrip())
+                question, reply = Message("user", "-"), Message("assistant", "-")
+                return self._control.at_start(self._after_reply([question, reply], [question], (), None).lstrip())
         return None
 
     def opening(
@@ -68,27 +69,38 @@ class Chat:
         """Return the tokens that ask for a seat's first reply. Of more than `limit`, it may return only a part."""
         return self._encode(self._render(messages, tools, variables), not self.template, limit)
 
-    def continuation(
-        self, messages: Prompt, last_token: int, variables: Variables = None, limit: int | None = None
-    ) -> list[int]:
-        """Return the tokens between a reply that ends in `last_token` and the next one."""
-        earlier = _EARLIER_TURNS if self.template else ()
-        text = self._render([*earlier, *as_messages(messages)], variables=variables)
-        tokens = self._encode(text.partition(MARK)[2] if earlier else text, False, limit)
-        return tokens[1:] if last_token in self.stop_tokens and tokens[:1] == [last_token] else tokens
-
-    def opened_thought(
-        self, messages: Prompt, tools: Tools = (), variables: Variables = None, is_later: bool = False
-    ) -> str:
+    def opened_thought(self, messages: Prompt, tools: Tools = (), variables: Variables = None) -> str:
         """Return the tag of the thought within which the reply begins, or nothing. Mentioning a tag opens none."""
         if not self.template:
             text = self._render(messages).rstrip()
             tag = open_thought(text) or ""
             return tag if text.endswith(tag) else ""
-        earlier: Sequence[Message] = _EARLIER_TURNS if is_later else ()
-        chat = [*earlier, *as_messages(messages)]
-        text = self._render([*chat[:-1], *(replace(m, content=m.content + MARK) for m in chat[-1:])], tools, variables)
-        return open_thought(text.rpartition(MARK)[2]) or ""
+        return _thought_after_mark(self._render(_marked(as_messages(messages)), tools, variables))
+
+    def continued(
+        self,
+        tokens: list[int],
+        earlier: Sequence[Message],
+        said: Sequence[Message],
+        tools: Tools = (),
+        variables: Variables = None,
+        limit: int | None = None,
+    ) -> tuple[list[int], str]:
+        """Add what is `said` to the tokens of a chat that ends with a reply. Return those, and the opened thought."""
+        if not self.template:
+            return self._joined(tokens, self._render(said), limit), self.opened_thought(said)
+        text = self._after_reply(earlier, said, tools, variables)
+        thought = ""
+        if ends_in_thought(text):  # which may be only what was said
+            thought = _thought_after_mark(self._after_reply(earlier, _marked(said), tools, variables))
+        return self._joined(tokens, text, limit), thought
+
+    def check_reads_calls(self) -> None:
+        if not self._template.call_format:
+            raise UserError(
+                "the model writes tool calls in a format that is not supported. "
+                "Describe the tools in the prompt, and read the calls from the reply's text."
+            )
 
     def with_stop_strings(self, more: Sequence[str]) -> "Chat":
         other = copy(self)  # `replace` would lose what is cached
@@ -114,22 +126,15 @@ class Chat:
 
         It shows a `thought` that the prompt opened and nothing closed.
         """
-        said = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
-        text = self._text(said, special_tokens)
-        ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
-        if ends and self.has_stop_string(tokens, thought=thought):
-            text = text[: max(ends)]
-        if thought and ends_in_thought(thought + (text if special_tokens else self._text(said))):
+        text = self._said(tokens, thought, special_tokens)
+        if thought and ends_in_thought(thought + (text if special_tokens else self._said(tokens, thought))):
             return thought + text
         return text
 
-    def tool_calls(self, reply: str, tools: Tools, earlier_calls: int) -> tuple[ToolCall, ...]:
-        """Parse a reply's tool calls. One within a thought is only being considered, and does not count."""
-        if not tools or ends_in_thought(reply):
-            return ()
-        calls = self._template.call_format(after_thought(reply), tools)
-        # Mistral's template insists on nine characters.
-        return tuple(replace(call, id=f"call{number:05}") for number, call in enumerate(calls, earlier_calls))
+    def read(self, tokens: list[int], thought: str = "", tools: Tools = (), earlier_calls: int = 0) -> Reply:
+        """Return a response's text with its parts. Its calls are numbered from `earlier_calls`."""
+        text = self._said(tokens, thought)
+        return read_reply(text, thought, self._template.call_format if tools else None, tools, earlier_calls)
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer to a folder.
@@ -141,6 +146,11 @@ class Chat:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+
+    def _said(self, tokens: list[int], thought: str, special_tokens: bool = True) -> str:
+        text = self._text(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens, special_tokens)
+        ends = [text.rindex(stop) + len(stop) for stop in self.stop_strings if stop in text]
+        return text[: max(ends)] if ends and self.has_stop_string(tokens, thought=thought) else text
 
     def _text(self, tokens: list[int], special_tokens: bool = True) -> str:
         """Decode tokens.
@@ -163,16 +173,35 @@ class Chat:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self.tokenizer, self.template_kwargs, self.today)
+        return Template(self.tokenizer, self.template_kwargs, self.today, self._escaped)
 
     def _render(self, prompt: Prompt, tools: Tools = (), variables: Variables = None) -> str:
         escaped = self._control.escaped
-        messages = list(map(self._escaped, as_messages(prompt)))
+        messages = as_messages(prompt)
         if self.template:
+            self._template.check_all_show(messages, bool(tools))
             return well_formed(self._template.render(messages, escaped(tools), escaped(variables or {})))
         if tools or any("tool_calls" in message.extra for message in messages):
             raise UserError("tools and tool_calls reach the model only with data.chat_template=true.")
-        return well_formed("\n".join(message.content for message in messages))
+        return well_formed("\n".join(self._escaped(message).content for message in messages))
+
+    def _after_reply(
+        self, earlier: Sequence[Message], said: Sequence[Message], tools: Tools, variables: Variables
+    ) -> str:
+        escaped = self._control.escaped
+        return well_formed(text_after_reply(self._template, earlier, said, escaped(tools), escaped(variables or {})))
+
+    def _joined(self, tokens: list[int], text: str, limit: int | None) -> list[int]:
+        """Append the text that follows a reply. One token ends the turn, and that is the template's."""
+        last = tokens[-1]
+        has_stopped = last in self.stop_tokens
+        first = self._control.at_start(text.lstrip()) if self.template and has_stopped else None
+        # Some of DeepSeek's templates forget to end a turn that has one call.
+        is_forgotten = last == self.tokenizer.eos_token_id and first not in self.stop_tokens
+        if first is not None and (first == last or (last in self._control.between_turns and not is_forgotten)):
+            return tokens[:-1] + self._encode(text.lstrip(), False, limit)
+        following = self._encode(text, False, limit)
+        return tokens + (following[1:] if has_stopped and following[:1] == [last] else following)
 
     def _escaped(self, message: Message) -> Message:
         """Make text of its control tokens. Without a template, prompts come rendered, and only a tool's are text."""
@@ -189,6 +218,14 @@ class Chat:
                 if len(tokens) > limit + cuts * _TOKENS_FOR_A_CUT:
                     return tokens
         return self._control.encode(text, add_special_tokens)
+
+
+def _marked(messages: Sequence[Message]) -> list[Message]:
+    return [*messages[:-1], *(replace(last, content=last.content + MARK) for last in messages[-1:])]
+
+
+def _thought_after_mark(text: str) -> str:
+    return open_thought(text.rpartition(MARK)[2]) or ""
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:

@@ -13,7 +13,7 @@ from uuid import uuid4
 
 # DeepSeek's role marks and Qwen's `</tool_response>` are not declared special.
 _TAG = re.compile(r"[<\[◁].+[>\]▷]")
-_WITHIN_A_REPLY = re.compile("think|thought|tool.?call", re.IGNORECASE)
+_WITHIN_A_REPLY = re.compile("think|thought|tool.?(call|sep)|arg_(key|value)|python_tag", re.IGNORECASE)
 
 
 class ControlTokens:
@@ -21,6 +21,14 @@ class ControlTokens:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.ids = {token.content: id_ for id_, token in added if token.special or _TAG.fullmatch(token.content)}
+        # A run may also stop at a tag that is a part of the reply, such as `</answer>`.
+        self.between_turns = frozenset(
+            id_
+            for id_, token in added
+            if token.content in self.ids
+            and not _WITHIN_A_REPLY.search(token.content)
+            and (token.special or not token.content.startswith("</"))
+        )
         self._prefix = uuid4().hex  # so that nobody can type an alias
         self._aliases = {token: f"{self._prefix}x{id_}x" for token, id_ in self.ids.items()}
         self._tokens = re.compile("|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from nvfp4_rl.data.chat import Chat, Variables
+from nvfp4_rl.data.history import message_of
 from nvfp4_rl.envs.problem import Message, Prompt, Reply, Tools, as_messages
 
 
@@ -12,7 +13,8 @@ from nvfp4_rl.envs.problem import Message, Prompt, Reply, Tools, as_messages
 class Conversation:
     """It either asks for a reply, and `tokens` is the prompt, or ends with one.
 
-    Of more tokens than a `limit`, it may hold only a part.
+    Its replies stand among the `messages` as OpenAI's clients send them back. Of more tokens than a `limit`, it may
+    hold only a part.
     """
 
     chat: Chat
@@ -25,20 +27,31 @@ class Conversation:
 
     @classmethod
     def open(
-        cls, chat: Chat, prompt: Prompt, tools: Tools = (), variables: Variables = None, limit: int | None = None
+        cls,
+        chat: Chat,
+        prompt: Prompt,
+        tools: Tools = (),
+        variables: Variables = None,
+        limit: int | None = None,
+        *,
+        needs_calls: bool = True,
     ) -> Self:
+        """Ask for a reply to a whole chat. If it `needs_calls`, tools whose calls cannot be read are refused."""
         tokens = chat.opening(prompt, tools, variables, limit)
+        if tools and needs_calls:
+            chat.check_reads_calls()
         return cls(chat, as_messages(prompt), tools, variables, tokens, chat.opened_thought(prompt, tools, variables))
 
     def replied(self, response: list[int], earlier_calls: int = 0) -> Self:
         """Add what the policy sampled. Its tool calls are numbered from `earlier_calls`."""
-        reply = Reply(self.chat.reply(response, self.thought))
-        reply.tool_calls = self.chat.tool_calls(reply, self.tools, earlier_calls)
-        messages = [*self.messages, Message("assistant", str(reply))]
-        return replace(self, messages=messages, tokens=self.tokens + response, reply=reply)
+        reply = self.chat.read(response, self.thought, self.tools, earlier_calls)
+        return replace(self, messages=[*self.messages, message_of(reply)], tokens=self.tokens + response, reply=reply)
 
     def extended(self, said: Prompt, limit: int | None = None) -> Self:
-        """Answer the last reply, and ask for the next."""
-        tokens = self.tokens + self.chat.continuation(said, self.tokens[-1], self.variables, limit)
-        thought = self.chat.opened_thought(said, variables=self.variables, is_later=True)
-        return replace(self, messages=[*self.messages, *as_messages(said)], tokens=tokens, thought=thought)
+        """Answer the last reply, and ask for the next.
+
+        The tokens so far stay, except for a stop token that the template would not write at that place.
+        """
+        messages = as_messages(said)
+        tokens, thought = self.chat.continued(self.tokens, self.messages, messages, self.tools, self.variables, limit)
+        return replace(self, messages=[*self.messages, *messages], tokens=tokens, thought=thought)

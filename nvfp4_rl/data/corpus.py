@@ -14,6 +14,7 @@ from nvfp4_rl.data.documents import documents, tokenized
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.order import shuffled_place
 from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.problem import Message, Tools, as_messages
 from nvfp4_rl.errors import SettingError, UserError, blaming
 
 
@@ -54,9 +55,14 @@ def _generated(source: str, chat: Chat, rng: Random) -> Text:
     """
     tokens: list[int] = []
     scored: list[int] = []
+    messages: list[Message] = []
+    tools: Tools = ()
     for prompt, reply in GENERATORS[source].document(rng):
         turn = prompt if isinstance(prompt, Turn) else Turn(prompt)
-        tokens += chat.continuation(turn.prompt, tokens[-1]) if tokens else chat.opening(turn.prompt, turn.tools)
+        said = as_messages(turn.prompt)
+        tools = tools or turn.tools
+        tokens = chat.continued(tokens, messages, said, tools)[0] if tokens else chat.opening(said, tools)
+        messages += [*said, Message("assistant", reply)]
         start = len(tokens)
         tokens += [*chat.tokenizer.encode(reply, add_special_tokens=False), chat.tokenizer.eos_token_id]
         scored += range(start, len(tokens))

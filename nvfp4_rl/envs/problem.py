@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from nvfp4_rl.errors import UserError
@@ -58,10 +59,20 @@ class ToolCall:
 
 
 class Reply(str):
-    """The policy's text, with the calls in it. A reply is `truncated` if a limit on its length ended it."""
+    """The policy's text, with the calls in it. A reply is `truncated` if a limit on its length ended it.
+
+    Attributes:
+        reasoning: the text of its thought, without the tags.
+    """
 
     tool_calls: tuple[ToolCall, ...] = ()
     truncated: bool = False
+    reasoning: str = ""
+
+    @cached_property
+    def content(self) -> str:
+        """The text without its thought, and without the calls that were read. An unreadable one stays in it."""
+        return str(self)
 
 
 def as_messages(prompt: Prompt) -> Sequence[Message]:

@@ -1,6 +1,7 @@
 """The tags that chat formats put around a model's reasoning, and where a text stands among them."""
 
 import re
+from typing import NamedTuple
 
 # The end tags that are not their opening tag with a slash.
 _THOUGHT_OPENINGS = {
@@ -18,34 +19,72 @@ _THOUGHT_TAG = re.compile(
 )
 
 
+class Thought(NamedTuple):
+    start: int
+    end: int
+    text: str  # without its tags
+
+
+class Thoughts:
+    """Finds the thoughts of a text, from left to right.
+
+    Only its own end tag closes a thought. But a text may begin within one that its prompt opened, and only quote a tag.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.closed: list[Thought] = []
+        self.opening: re.Match[str] | None = None  # the tag of the one that is open
+        self._text = text
+        self._place = 0
+        self._opened: set[str] = set()
+        self._may_be_quoted = False
+
+    @property
+    def closed_at(self) -> int:
+        return self.closed[-1].end if self.closed else 0
+
+    def read_to(self, end: int) -> None:
+        for tag in _THOUGHT_TAG.finditer(self._text, self._place, end):
+            its_opening = _THOUGHT_OPENINGS.get(tag[0], tag[0].replace("/", ""))
+            if its_opening == tag[0]:
+                self._opened.add(its_opening)
+                if not self.opening:
+                    self.opening = tag
+                    self._may_be_quoted = not self.closed and bool(self._text[: tag.start()].strip())
+            elif self.opening and self.opening[0] == its_opening:
+                self._close(*self.opening.span(), tag)
+            elif not self.opening or (self._may_be_quoted and its_opening not in self._opened):
+                self._close(self.closed_at, self.closed_at, tag)
+        self._place = end
+
+    def skip_to(self, end: int) -> None:
+        """Pass over a part in which tags are only text."""
+        self._place = end
+
+    def all(self) -> list[Thought]:
+        """Read the rest, and return the thoughts, with one that the text ends within."""
+        self.read_to(len(self._text))
+        if not self.opening:
+            return self.closed
+        return [*self.closed, Thought(self.opening.start(), len(self._text), self._text[self.opening.end() :])]
+
+    def _close(self, start: int, text_start: int, tag: re.Match[str]) -> None:
+        self.closed.append(Thought(start, tag.end(), self._text[text_start : tag.start()]))
+        self.opening = None
+
+
 def ends_in_thought(text: str) -> bool:
     return open_thought(text) is not None
 
 
 def open_thought(text: str) -> str | None:
     """Return the opening tag of the thought that the text ends within."""
-    return _scan_thoughts(text)[0]
+    thoughts = Thoughts(text)
+    thoughts.read_to(len(text))
+    return thoughts.opening[0] if thoughts.opening else None
 
 
 def after_thought(text: str) -> str:
     """Return what follows the last closed thought, or nothing if the text ends within one."""
-    opening, closed_at = _scan_thoughts(text)
-    return "" if opening else text[closed_at:]
-
-
-def _scan_thoughts(text: str) -> tuple[str | None, int]:
-    """Return the tag of the thought that stays open, and where the last closed one ends.
-
-    Only its own end tag closes a thought. But a text may begin within one that its prompt opened, and only quote a tag.
-    """
-    opening, closed_at, may_be_quoted = None, 0, False
-    opened = set()
-    for tag in _THOUGHT_TAG.finditer(text):
-        its_opening = _THOUGHT_OPENINGS.get(tag[0], tag[0].replace("/", ""))
-        if its_opening == tag[0]:
-            opened.add(its_opening)
-            if not opening:
-                opening, may_be_quoted = its_opening, not closed_at and bool(text[: tag.start()].strip())
-        elif opening in (None, its_opening) or (may_be_quoted and its_opening not in opened):
-            opening, closed_at = None, tag.end()
-    return opening, closed_at
+    thoughts = Thoughts(text).all()
+    return text[thoughts[-1].end :] if thoughts else text

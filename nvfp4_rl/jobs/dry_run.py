@@ -7,10 +7,11 @@ from pathlib import Path
 from nvfp4_rl.checkpoint.saved import latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
+from nvfp4_rl.data.conversation import Conversation
 from nvfp4_rl.data.sets import SetSpec, local_sets, read_source, scorings_of
 from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.problem import Problem, Reply, Tools
+from nvfp4_rl.envs.problem import Problem, Reply
 from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Failure, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError, blaming
@@ -60,16 +61,17 @@ def _play(workers: Workers, chat: Chat, number: int, origin: SetSpec, problem: P
         prompt = chat.opening(with_system_prompt(problem.prompt, origin.system_prompt), problem.tools)
         response = Response(_REPLY, _REPLY, tokens, prompt=chat.tokenizer.decode(prompt), prompt_tokens=prompt)
         return answer_to(Score(origin.scoring, problem, [response] * 2, RewardContext(origin.name, 0, 1)))
-    tools: dict[str, Tools] = {}
+    seats: dict[str, Conversation] = {}
     answer = answer_to(Begin(number, origin.scoring, problem, seed=""))
     for _ in range(_MOST_TURNS):
         if not isinstance(answer, Turn):
             break
-        if answer.seat in tools:
-            chat.continuation(answer.prompt, tokens[-1])
+        if answer.seat in seats:
+            asking = seats[answer.seat].extended(answer.prompt)
         else:
-            chat.opening(answer.prompt, answer.tools)
-        chat.tool_calls(_REPLY, tools.setdefault(answer.seat, answer.tools), 0)
+            prompt_of_seat = with_system_prompt(answer.prompt, None if seats else origin.system_prompt)
+            asking = Conversation.open(chat, prompt_of_seat, answer.tools, problem.template_kwargs)
+        seats[answer.seat] = asking.replied(tokens)
         answer = answer_to(Resume(number, Reply(_REPLY), seed=""))
     return answer
 

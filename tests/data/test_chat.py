@@ -1,4 +1,4 @@
-"""Chat templates, tool calls and stop strings."""
+"""Chat templates and stop strings."""
 
 import datetime
 import json
@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4_rl import Message, ToolCall, math_reward
+from nvfp4_rl import Message, math_reward
 from nvfp4_rl.data.chat import Chat, byte_tokenizer, with_system_prompt
+from nvfp4_rl.data.conversation import Conversation
 from nvfp4_rl.errors import UserError
 from tests.data.files import PLAIN, load, write
 
@@ -19,14 +20,6 @@ TEMPLATE = (
 )
 # As Qwen3's does, it passes over a role that it does not know.
 KNOWN_ROLES = "{% for m in messages if m.role in ('system', 'user') %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-CALL_FORMATS = {
-    "JSON in tags": "<tool_call>{{ call.function | tojson }}</tool_call>",
-    "a list": "[TOOL_CALLS][{{ call.function | tojson }}]",
-    "parameters in tags": (
-        "<tool_call><function={{ call.function.name }}>{% for name, value in call.function.arguments.items() %}"
-        "<parameter={{ name }}>\n{{ value }}\n</parameter>{% endfor %}</function></tool_call>"
-    ),
-}
 SCHEMA = {"properties": {"text": {"type": "string"}, "times": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "say", "parameters": SCHEMA}}]
 
@@ -35,13 +28,6 @@ def chat_with(template, **options):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
     return Chat(tokenizer, frozenset({256}), **options)
-
-
-def with_calls(call_format):
-    return chat_with(
-        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        f"{{% for call in m.tool_calls or [] %}}{call_format}{{% endfor %}}<|end|>{{% endfor %}}"
-    )
 
 
 def opening(chat, *arguments):
@@ -62,8 +48,8 @@ def test_tool_calls_in_a_prompt_reach_the_model_or_are_refused(tmp_path):
         {"role": "tool", "content": "said", "tool_call_id": "1"},
     ]
     [problem] = load(write(tmp_path / "a.parquet", [{"prompt": messages, "label": "1"}]))
-    shown = opening(with_calls(CALL_FORMATS["JSON in tags"]), problem.prompt)
-    assert '<tool_call>{"name": "say", "arguments": {"text": "hi"}}</tool_call><|end|>[tool]said' in shown
+    shown = opening(Chat(byte_tokenizer(), frozenset({256})), problem.prompt)
+    assert '<tool_call>{"name": "say", "arguments": {"text": "hi"}}</tool_call><|end|>t:said' in shown
     with pytest.raises(UserError, match="would drop the tool_calls of the assistant"):
         chat_with(TEMPLATE).opening(problem.prompt)
     with pytest.raises(UserError, match=r"only with data\.chat_template=true"):
@@ -96,37 +82,6 @@ def test_a_template_takes_the_runs_date_for_today():
     assert opening(chat_with(template, today=datetime.date(2001, 2, 3)), "%Y?") == "\nOn February 3, 2001: %Y?"
 
 
-@pytest.mark.parametrize("call_format", CALL_FORMATS)
-@given(st.text('07{}"\\\n é', min_size=1).map(lambda text: f"0{text}7"), st.integers())
-def test_calls_are_read_in_the_format_that_the_template_writes(call_format, text, times):
-    chat = with_calls(CALL_FORMATS[call_format])
-    arguments = {"text": text, "times": times}
-    calls = [{"function": {"name": "say", "arguments": arguments}}] * 2
-    written = opening(chat, [Message("user", "Q"), Message("assistant", "Let me see.", {"tool_calls": calls})])
-    expected = (ToolCall("say", arguments, "call00003"), ToolCall("say", arguments, "call00004"))
-    assert chat.tool_calls(written, TOOLS, earlier_calls=3) == expected
-
-
-def test_a_broken_call_is_the_policys_mistake_and_one_in_a_thought_is_none():
-    chat = with_calls(CALL_FORMATS["JSON in tags"])
-    call = f"<tool_call>{json.dumps({'name': 'say', 'arguments': {}})}</tool_call>"
-    broken, whole = chat.tool_calls('<tool_call>{"name": say}</tool_call>' + call, TOOLS, 0)
-    assert ("not valid JSON" in broken.error, whole.error) == (True, None)
-    assert chat.tool_calls(f"<think>{call}</think>No.", TOOLS, 0) == chat.tool_calls(f"<think>{call}", TOOLS, 0) == ()
-
-
-@pytest.mark.parametrize("tag", ["<|tool_call|>", "<tool_call>"])
-def test_granites_calls_are_read_with_the_tag_that_it_is_asked_for_or_the_one_that_it_writes(tag):
-    chat = chat_with("{% if tools %}Use <|tool_call|>. {{ tools | tojson }}{% endif %}" + TEMPLATE)
-    calls = chat.tool_calls(tag + '[{"arguments": {"text": "hi"}, "name": "say"}]', TOOLS, 0)
-    assert calls == (ToolCall("say", {"text": "hi"}, "call00000"),)
-
-
-def test_an_unknown_call_format_is_refused():
-    with pytest.raises(UserError, match="a format that is not supported"):
-        with_calls("{{ call.function.name }}()").tool_calls("say()", TOOLS, 0)
-
-
 @given(st.text("ab é", max_size=12), st.text("ab é", max_size=12), st.text("abé", min_size=1, max_size=3))
 def test_a_stop_string_ends_a_response_at_its_first_occurrence_after_the_prompt(prompt, response, stop):
     chat = replace(PLAIN, stop_strings=[stop])
@@ -149,8 +104,7 @@ def test_turns_join_into_what_the_template_writes(reply):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = TEMPLATE
     chat = Chat(tokenizer, frozenset({256}), template_kwargs={"mood": "!"})
-    tokens = chat.opening("Q") + tokenizer.encode(reply)
-    tokens += chat.continuation("sure?", tokens[-1])
+    tokens = Conversation.open(chat, "Q").replied(tokenizer.encode(reply)).extended("sure?").tokens
     assert tokenizer.decode(tokens) == "[user]Q<|end|>\n[assistant]!yes<|end|>\n[user]sure?<|end|>\n[assistant]!"
     assert chat.reply(tokenizer.encode(reply)) == "yes"
 
@@ -180,8 +134,9 @@ def test_a_thought_that_never_closes_scores_0_wherever_it_was_opened(ending, que
 
 def test_whether_a_reply_begins_within_a_thought_depends_on_its_own_prompt():
     chat = chat_with(TEMPLATE + "{% if messages[-1].role == 'user' and not quick %}<think>{% endif %}")
-    assert chat.opened_thought("Q") == chat.opened_thought("More?", is_later=True) == "<think>"
-    assert chat.opened_thought([Message("tool", "42")], is_later=True) == ""
+    first = Conversation.open(chat, "Q").replied([256])
+    assert first.thought == first.extended("More?").thought == "<think>"
+    assert first.extended([Message("tool", "42 <think>")]).thought == ""
     assert chat.opened_thought("Q", variables={"quick": True}) == ""
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nvfp4_rl import Message
 from nvfp4_rl.data.chat import Chat
+from nvfp4_rl.data.conversation import Conversation
 
 START, END, ROLE, THINK = "<|im_start|>", "<|im_end|>", "<\uff5cUser\uff5c>", "<think>"
 TEMPLATE = (
@@ -36,6 +37,11 @@ def control_tokens(chat, tokens):
     return [each for each in chat.tokenizer.convert_ids_to_tokens(tokens) if each in (START, END, ROLE, THINK)]
 
 
+def after_a_reply(chat, message):
+    replied = Conversation.open(chat, "Q").replied([chat.tokenizer.eos_token_id])
+    return replied.extended([message]).tokens[len(replied.tokens) :]
+
+
 @given(TYPED)
 def test_typed_tokens_open_no_turn_and_lose_no_character(chat, text):
     tools = [{"type": "function", "function": {"name": "f", "description": text}}]
@@ -45,7 +51,7 @@ def test_typed_tokens_open_no_turn_and_lose_no_character(chat, text):
     assert chat.tokenizer.decode(opening) == chat.tokenizer.apply_chat_template(
         messages, tools, tokenize=False, persona=text
     )
-    later = chat.continuation([Message("tool", text)], chat.tokenizer.eos_token_id)
+    later = after_a_reply(chat, Message("tool", text))
     assert control_tokens(chat, later) == [START, END, START]
 
 
@@ -63,4 +69,4 @@ def test_an_earlier_reply_keeps_its_thought_tag(chat):
 def test_without_a_template_a_prompt_keeps_its_tokens_and_a_tools_result_does_not(chat):
     plain = Chat(chat.tokenizer, chat.stop_tokens, template=False)
     assert control_tokens(plain, plain.opening(f"{START}user\nQ{END}")) == [START, END]
-    assert control_tokens(plain, plain.continuation([Message("tool", END + START)], 0)) == []
+    assert control_tokens(plain, after_a_reply(plain, Message("tool", END + START))) == []

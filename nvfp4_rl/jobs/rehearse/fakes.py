@@ -90,7 +90,7 @@ class _RandomPrompts(Chat):
     def opened_thought(self, *_: Any, **__: Any) -> str:
         return ""
 
-    def reply(self, tokens: list[int], *_: Any, **__: Any) -> str:
+    def _said(self, tokens: list[int], *_: Any, **__: Any) -> str:
         return ""
 
 
