@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -48,9 +48,11 @@ _METHODS: dict[str, dict[str, Any]] = {
 }
 _SAMPLINGS = {
     "plain": SamplingParams(),
-    "top-p 0.95": SamplingParams(top_p=0.95),
-    "top-k 20 and top-p 0.95": SamplingParams(top_k=20, top_p=0.95),
+    "training's top-p": SamplingParams(top_p=0.95, records_sets=True),
+    "evaluation's top-p": SamplingParams(top_p=0.95),
 }
+_TEMPERATURES = (0.15, 1.0)  # random weights keep a few tokens at the first, as trained ones do, and most at the second
+_SHORT_CONTEXT = 16
 _WHOLE_VOCABULARY = QWEN3 | {"num_hidden_layers": 2}
 _TWO_LAYERS = _WHOLE_VOCABULARY | {"vocab_size": 6336}  # the head keeps its share of the work
 _TO_SAVE = ["model.config.num_hidden_layers=1", "model.config.num_experts=16"]  # 2 GB with Adam's state
@@ -81,10 +83,18 @@ def public_quantizers(world: World) -> Iterator[Row]:
 
 def top_p(world: World) -> Iterator[Row]:
     """Whole sampler steps of two layers. What top-p adds does not depend on their number."""
-    sampler = _sampler(world, _model(world, _WHOLE_VOCABULARY))
-    for batch in _BATCHES:
-        times = {f"{name}, ms": _step_seconds(sampler, batch, each) * 1e3 for name, each in _SAMPLINGS.items()}
-        yield {"batch": batch, **times}
+    return top_p_steps(_sampler(world, _model(world, _WHOLE_VOCABULARY)))
+
+
+def top_p_steps(sampler: Sampler, batches: Sequence[int] = (16, 128)) -> Iterator[Row]:
+    """Time a sampler that has no drafter, at top-p 0.95."""
+    for temperature in _TEMPERATURES:
+        samplings = {name: replace(each, temperature=temperature) for name, each in _SAMPLINGS.items()}
+        [[recorded]] = sampler.generate([Request([0], [0], _SHORT_CONTEXT, samplings["training's top-p"])])
+        for batch in batches:
+            seconds = {name: _step_seconds(sampler, batch, each, _SHORT_CONTEXT) for name, each in samplings.items()}
+            row = {"temperature": temperature, "mean set in training": float(np.mean(recorded.kept.sizes))}
+            yield {**row, "batch": batch, **{f"{name}, ms": each * 1e3 for name, each in seconds.items()}}
 
 
 def portable(world: World) -> Iterator[Row]:
@@ -154,8 +164,8 @@ def _steps_with(world: World, kernels: Kernels) -> dict[str, float]:
     return seconds | {f"training, {_TOKENS:,} tokens": wall_seconds(step)}
 
 
-def _step_seconds(sampler: Sampler, batch: int, sampling: SamplingParams) -> float:
-    prompts = [random_tokens(_CONTEXT + 1, sampler.model.blueprint.spec.config) for _ in range(batch)]
+def _step_seconds(sampler: Sampler, batch: int, sampling: SamplingParams, context: int = _CONTEXT) -> float:
+    prompts = [random_tokens(context + 1, sampler.model.blueprint.spec.config) for _ in range(batch)]
     sampler.scheduler.cache.forget()
     sampler.generate(Request(prompt, [0], 1) for prompt in prompts)  # into the cache, so that all begin together
     for seed, prompt in enumerate(prompts):

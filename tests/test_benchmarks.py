@@ -9,7 +9,7 @@ from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Runs
 from benchmarks.study_tables import comparison
 from nvfp4_rl.config.load import load_recipe
-from tests.models import random_model
+from tests.models import random_model, sampler_for
 from tests.processes import TINY
 
 
@@ -40,6 +40,14 @@ def test_the_checkpoint_that_is_timed_loads_and_exports(world, monkeypatch):
     monkeypatch.setattr(interfaces, "_TO_SAVE", [])
     whole, _, weights, _ = (row["GB"] for row in interfaces.checkpoints(world))
     assert whole > 5 * weights  # FP32 weights and two moments, beside the BF16 weights
+
+
+@pytest.mark.long
+@pytest.mark.no_gpu
+def test_top_p_is_timed_on_narrow_and_on_wide_sets(world, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    narrow, wide = interfaces.top_p_steps(sampler_for(world, random_model(world)), batches=[2])
+    assert narrow["mean set in training"] < 8 < wide["mean set in training"]
 
 
 def study_result(accuracies, rewards, norms):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nvfp4_rl.backends import gradients
 from nvfp4_rl.backends.interface import Backend
-from nvfp4_rl.backends.operands import Attended, Scaled, ScoreGradients, Sequences
+from nvfp4_rl.backends.kept_scores import add_gradient_among, score_among
+from nvfp4_rl.backends.operands import Attended, RaggedSets, Scaled, ScoreGradients, Sequences
 
 _CHUNK_ROWS = 128  # chunks of logits are multiples of this, to fill a GEMM's tiles
 
@@ -34,13 +35,18 @@ def as_attention(
 
 
 def token_logprobs(
-    backend: Backend, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the log-probabilities and entropies for the logits `hidden @ weight.T`.
+    backend: Backend,
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    temperature: Tensor,
+    kept: RaggedSets | None = None,
+) -> tuple[Tensor, ...]:
+    """Return the log-probabilities and entropies for the logits `hidden @ weight.T`, and then those within any `kept`.
 
     Only a chunk of the logits exists at any time. The backward computes each chunk again.
     """
-    return _TokenLogprobs.apply(backend, hidden, weight, tokens, temperature)
+    return _TokenLogprobs.apply(backend, hidden, weight, tokens, temperature, kept)
 
 
 class _Linear(torch.autograd.Function):
@@ -133,34 +139,49 @@ class _AsAttention(torch.autograd.Function):
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any,
+        backend: Backend,
+        hidden: Tensor,
+        weight: Tensor,
+        tokens: Tensor,
+        temperature: Tensor,
+        kept: RaggedSets | None,
+    ) -> tuple[Tensor, ...]:
         logprobs, entropy, log_norm = (torch.empty_like(temperature) for _ in range(3))
+        among = [torch.empty_like(temperature) for _ in range(3 if kept else 0)]  # the same three
         for rows in _chunks(backend, hidden, weight):
             logits = backend.matmul(hidden[rows], weight, torch.float32)
             logprobs[rows], entropy[rows], log_norm[rows] = backend.score(logits, tokens[rows], temperature[rows])
-        ctx.save_for_backward(hidden, tokens, temperature, entropy, log_norm)
+            if kept:
+                scores = score_among(backend, logits, kept.padded(rows), tokens[rows], temperature[rows])
+                among[0][rows], among[1][rows], among[2][rows] = scores
+        ctx.save_for_backward(hidden, tokens, temperature, entropy, log_norm, *among[1:])
         ctx.backend = backend
         ctx.weight = weight
-        return logprobs, entropy
+        ctx.kept = kept
+        return logprobs, entropy, *among[:2]
 
     @staticmethod
-    def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, tokens, temperature, entropy, log_norm = ctx.saved_tensors
-        _, _, for_weight, _, _ = ctx.needs_input_grad
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, tokens, temperature, *saved = ctx.saved_tensors
+        _, _, for_weight, *_ = ctx.needs_input_grad
         backend = ctx.backend.fastest
         weight = ctx.weight
-        columns = (tokens, temperature, entropy, log_norm, grad_logprob.contiguous(), grad_entropy.contiguous())
+        grads = [each.contiguous() for each in upstream]
+        whole, among = ((tokens, temperature, *saved[pair], *grads[pair]) for pair in (slice(2), slice(2, 4)))
         grad_hidden = torch.empty_like(hidden)
         total = gradients.accumulator(weight) if for_weight else None
         for rows in _chunks(backend, hidden, weight):
             logits = backend.matmul(hidden[rows], weight, torch.float32)
-            grad = backend.logit_gradient(logits, ScoreGradients._make(c[rows] for c in columns), hidden.dtype)
+            grad = backend.logit_gradient(logits, ScoreGradients._make(c[rows] for c in whole), hidden.dtype)
+            if ctx.kept:
+                columns = ScoreGradients._make(c[rows] for c in among)
+                add_gradient_among(backend, grad, logits, ctx.kept.padded(rows), columns)
             grad_hidden[rows] = backend.input_gradient(grad, weight)
             if total is not None:
                 backend.add_weight_gradient(total, grad, hidden[rows])
         grad_weight = None if total is None else gradients.for_autograd(weight, total)
-        return None, grad_hidden, grad_weight, None, None
+        return None, grad_hidden, grad_weight, None, None, None
 
 
 def _chunks(backend: Backend, hidden: Tensor, weight: Tensor) -> list[slice]:

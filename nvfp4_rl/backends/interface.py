@@ -21,6 +21,7 @@ from nvfp4_rl.backends.operands import (
     ScoreGradients,
     Scores,
     Sequences,
+    Truncation,
 )
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant import formats
@@ -228,6 +229,14 @@ class Backend(ABC):
 
     @abstractmethod
     def logit_gradient(self, logits: Tensor, rows: ScoreGradients, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def truncate(self, logits: Tensor, temperature: Tensor, rules: Truncation) -> Tensor:
+        """Set the logits that top-k and then top-p leave out to -inf, in place. Those that tie with the last one stay.
+
+        A row that `is_listed` then keeps at most `MOST_KEPT`: the highest, and of equal ones the lower tokens. Return
+        those rows' tokens in ascending order, as int32 `[T, MOST_KEPT]` with -1 everywhere else.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

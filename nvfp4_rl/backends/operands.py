@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nvfp4_rl.config.recipe import MOST_KEPT
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import Rope
 from nvfp4_rl.quant.formats import Quantized, peak
 from nvfp4_rl.quant.minifloat import per_row
 
 SIGMOID_EPSILON = 1e-20  # added to the sum of a sigmoid router's chosen scores, as in transformers
+MASS_UNIT = 2.0**32  # top-p sums probabilities as integers, in which the most likely token has this much
 
 
 class Scaled(NamedTuple):
@@ -121,6 +123,28 @@ class ScoreGradients(NamedTuple):
     log_norm: Tensor
     grad_logprob: Tensor
     grad_entropy: Tensor
+
+
+class Truncation(NamedTuple):
+    """Each row's top-k and top-p."""
+
+    top_k: Tensor  # int32, and 0 for none
+    top_p: Tensor  # float64, and 1 for none
+    is_listed: Tensor  # int32: whether its set is wanted as a list. Only for a row with a top-k or a top-p
+
+
+class RaggedSets(NamedTuple):
+    """A set of tokens for each of `T` rows, end to end."""
+
+    tokens: Tensor  # int32
+    starts: Tensor  # [T]
+    sizes: Tensor  # [T]
+
+    def padded(self, rows: slice) -> Tensor:
+        """Return these as `Backend.truncate` lists them."""
+        places = torch.arange(MOST_KEPT, device=self.tokens.device)
+        index = (self.starts[rows, None] + places).clamp_(max=len(self.tokens) - 1)
+        return self.tokens[index].where(places < self.sizes[rows, None], -1)
 
 
 @cache

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends import differentiable
 from nvfp4_rl.backends.interface import Backend
-from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, Sequences, rotary_table
+from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, Sequences, Truncation, rotary_table
 from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.mixers import PAGE, GroupedAttention, LatentAttention
@@ -83,6 +83,12 @@ class Probes:
         def greedy(backend: Backend, n: int) -> list[Tensor]:
             return [logits[:n].gather(1, backend.sample(logits[:n], 0 * ones[:n], tokens[:n], tokens[:n])[:, None])]
 
+        def truncated(backend: Backend, n: int) -> list[Tensor]:
+            """As floats, since a token at the very edge of top-p may fall either way."""
+            rules = Truncation(tokens[:n].int() % 3 * 200, 0.7 * ones[:n].double(), tokens[:n].int() % 2)
+            kept = backend.truncate(masked := logits[:n].clone(), ones[:n], rules)
+            return [masked.isfinite().float(), (kept >= 0).float()]
+
         yield Probe("matmul", lambda backend, n: [backend.matmul(x[:n], weight, x.dtype, onto=logits[:n].to(x.dtype))])
         yield Probe("matmul to FP32", lambda backend, n: [backend.matmul(x[:n], weight, torch.float32)])
         yield _backward("matmul", differentiable.linear, x, weight)
@@ -90,6 +96,7 @@ class Probes:
         yield _backward("rms_norm", lambda backend, *inputs: backend.rms_norm(inputs[0], inputs[1], 1e-6), x, gain)
         yield Probe("score", lambda backend, n: backend.score(logits[:n], tokens[:n], ones[:n]))
         yield _backward("score", logprobs, x, weight * hidden**-0.5)
+        yield Probe("truncate", truncated)
         yield Probe("sample", greedy, tolerance=0)
 
     def _split_heads(self, kv_heads: int, queries: int, size: int, normed: bool) -> Iterator[Probe]:

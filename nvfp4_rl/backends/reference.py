@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
+    MASS_UNIT,
     SIGMOID_EPSILON,
     Attended,
     ExpertRows,
@@ -21,8 +22,10 @@ from nvfp4_rl.backends.operands import (
     ScoreGradients,
     Scores,
     Sequences,
+    Truncation,
     occupied,
 )
+from nvfp4_rl.config.recipe import MOST_KEPT
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.quant import formats
@@ -197,6 +200,21 @@ class Reference(Backend):
         logprobs = logits / temperature - log_norm
         grad = -logprobs.exp() * (grad_logprob + grad_entropy * (logprobs + entropy))
         return (grad.scatter_add_(1, tokens.long(), grad_logprob) / temperature).to(dtype)
+
+    def truncate(self, logits: Tensor, temperature: Tensor, rules: Truncation) -> Tensor:
+        vocabulary = logits.shape[1]
+        top_k, top_p, is_listed = (column[:, None] for column in rules)
+        ranked, order = (logits + 0.0).sort(dim=1, descending=True, stable=True)  # a GPU may sort -0 below 0
+        lowest = ranked.gather(1, top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary).long() - 1)
+        mass = ((ranked - ranked[:, :1]) / temperature[:, None]).exp_().mul_(MASS_UNIT).long()
+        sums = mass.masked_fill_(ranked < lowest, 0).cumsum(1)
+        too_few = (sums[:, :-1] < (top_p * sums[:, -1:]).ceil().long()).sum(1, keepdim=True)
+        lowest = torch.where(top_p < 1, ranked.gather(1, too_few), lowest)
+        is_dropped = ranked < lowest
+        is_dropped[:, MOST_KEPT:] |= is_listed > 0
+        logits.masked_fill_(torch.empty_like(is_dropped).scatter_(1, order, is_dropped), -torch.inf)
+        kept = order[:, :MOST_KEPT].masked_fill(is_dropped[:, :MOST_KEPT] | (is_listed == 0), vocabulary).sort(1).values
+        return pad(kept.where(kept < vocabulary, -1), (0, MOST_KEPT - kept.shape[1]), value=-1).int()
 
     def sample(self, logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         keys = zip(seeds.tolist(), positions.tolist(), strict=True)

@@ -10,10 +10,7 @@ from nvfp4_rl.config.data import Source
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import Key, did_you_mean, dotted
 
-_TRUNCATION = "not supported: the sampler would follow another policy than the one that is trained. `eval` has it."
 _LEFT_OUT: dict[Key, str] = {
-    ("rollout", "top_p"): _TRUNCATION,
-    ("rollout", "top_k"): _TRUNCATION,
     ("parallel", "tensor"): (
         "tensor parallelism is not supported: it changes the order of sums and the per-token scales, so "
         "sampler and trainer could not agree. Use parallel.expert or parallel.pipeline."

@@ -15,6 +15,8 @@ from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.config.yaml_text import Location
 from nvfp4_rl.errors import Key, UserError, dotted
 
+MOST_KEPT = 512  # tokens in a set that training records, since a CUDA graph needs a fixed size
+
 
 def _pattern_is_selector(value: Any) -> Any:
     return {"match": value} if isinstance(value, str) else value
@@ -121,7 +123,11 @@ class Rollout(Section):
     max_episode_tokens: Positive | None = None
     """The longest sequence of one seat, over all its turns. The default has room for one prompt and response."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
-    """Applied in sampler and trainer alike. There is no top-k or top-p: they would sample another policy."""
+    """Applied in sampler and trainer alike."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Below 1, [draw and train](rl.md#top-p-and-top-k) on the fewest tokens that reach this sum, and at most 512."""
+    top_k: Annotated[Positive, Field(le=MOST_KEPT)] | None = None
+    """Draw and train on this many of the most likely tokens, at most 512. It applies before `top_p`."""
     stop_tokens: list[Count] = []
     """Token ids that end a response, beside the model's own end-of-sequence tokens."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] = []

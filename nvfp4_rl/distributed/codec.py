@@ -52,6 +52,7 @@ def _from_clock(kind: Any) -> Callable[..., Any]:
 # By the class's name: how to take a value apart, and how to put it together.
 _VALUES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "range": (lambda value: [value.start, value.stop, value.step], range),
+    "bytearray": (lambda value: [bytes(value)], lambda content: bytearray(memoryview(content))),
     "Size": (lambda value: [list(value)], torch.Size),
     "Decimal": (lambda value: [str(value)], Decimal),
     "UUID": (lambda value: [str(value)], UUID),

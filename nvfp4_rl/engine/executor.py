@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nvfp4_rl.backends.operands import Sequences
 from nvfp4_rl.drafters.interface import Drafter, Pass
 from nvfp4_rl.engine.clock import Clock
+from nvfp4_rl.engine.drawing import draw
 from nvfp4_rl.engine.inputs import Inputs, Shape
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.lockstep import StepSync
@@ -24,10 +26,19 @@ from nvfp4_rl.model.language_model import LanguageModel
 
 class Outputs(NamedTuple):
     drawn: Tensor  # [3, draws] float64, fetched together: each draw's token and log-probability, and the token before
-    hidden: Tensor  # [draws, H]: what the logits were computed from
+    kept: tuple[Tensor, ...]  # if any row records its set: [draws, MOST_KEPT] tokens, and [draws] sizes
     last_tokens: Tensor  # [B]: where each sequence goes on from
     accepted: Tensor | None  # [B]: how many of its drafts equal the draws
     routes: tuple[Tensor, ...]  # if they are recorded: [T] slots, and [T, layers, top_k] experts
+
+
+class Draws(NamedTuple):
+    """A step's, on the host."""
+
+    tokens: list[float]
+    logprobs: list[float]
+    inputs: list[float]  # the token before each
+    kept: list[np.ndarray]  # if any row records its set: each draw's, which is empty for other rows
 
 
 class PendingStep(NamedTuple):
@@ -35,7 +46,7 @@ class PendingStep(NamedTuple):
 
     step: Step
     outputs: Outputs  # the next step may overwrite them
-    fetched: list[Tensor]  # the host's copies of `drawn` and any `routes`, which are valid once the clock has stopped
+    fetched: list[list[Tensor]]  # the host's `[drawn]`, `kept` and `routes`, which are valid once the clock has stopped
     clock: Clock
     graph_size: int | None  # of a decoding step: its sequences, with the padding
     is_first: bool  # of its shape, so that its time is not the usual one
@@ -61,7 +72,7 @@ class Executor:
             self.states.copy(step.copies)
         decodes = sync.all_decode if sync else step.only_decodes
         has_graph = decodes and self._graph_pool is not None
-        shape = self._shape(step, sync, decodes, has_graph)
+        shape = self._shape(step, sync, decodes, has_graph)._replace(sets=sync.sets if sync else step.sets)
         recorded = self._graphs.get(shape) if has_graph else None
         inputs = recorded[0] if recorded else Inputs(shape, self._device)
         inputs.fill(step.work)
@@ -76,21 +87,25 @@ class Executor:
             outputs = self._forward(
                 inputs, fixed_size=decodes
             )  # this also compiles the kernels, which a capture cannot
-        fetched = [each.to("cpu", non_blocking=True, copy=True) for each in (outputs.drawn, *outputs.routes)]
+        wanted = ((outputs.drawn,), outputs.kept, outputs.routes)
+        fetched = [[each.to("cpu", non_blocking=True, copy=True) for each in group] for group in wanted]
         clock.stop()
         is_first = has_graph and not recorded
         if is_first:
             self._record(shape, inputs)
         return PendingStep(step, outputs, fetched, clock, shape.sequences if decodes else None, is_first)
 
-    def collect(self, launched: PendingStep) -> list[list[float]]:
-        """Wait for a step, and return the three rows of its `drawn`."""
+    def collect(self, launched: PendingStep) -> Draws:
+        """Wait for a step."""
         launched.clock.wait()
-        drawn, *routes = launched.fetched
+        [drawn], kept, routes = launched.fetched
         if self.states.routes is not None and routes:
             slots, experts = routes
             self.states.routes[slots.numpy()] = experts.numpy()
-        return drawn[:, : len(launched.step.work) * (1 + launched.step.drafts)].tolist()
+        used = len(launched.step.work) * (1 + launched.step.drafts)
+        tokens, logprobs, inputs = drawn[:, :used].tolist()
+        padded, sizes = (kept[0].numpy(), kept[1][:used].tolist()) if kept else (np.empty(0), [])
+        return Draws(tokens, logprobs, inputs, [padded[row, :size] for row, size in enumerate(sizes)])
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
@@ -129,7 +144,7 @@ class Executor:
         hidden, positions, before = (
             each if fixed_size else each.index_select(0, given.rows) for each in (every, given.positions, given.tokens)
         )
-        tokens, logprobs = self._draw(hidden, positions, given.temperatures, given.seeds)
+        tokens, logprobs, kept = draw(self._model, hidden, positions, inputs)
 
         last_rows, last_tokens, accepted = given.rows, tokens, None
         if width > 1:
@@ -141,15 +156,7 @@ class Executor:
             drafter.absorb(Pass(batch, every, given.owners, given.groups, last_rows, last_tokens), self.states.drafter)
         routes = (given.slots, torch.stack(batch.chosen, 1).short()) if batch.chosen else ()
         drawn = torch.stack([each.double() for each in (tokens, logprobs, before)])
-        return Outputs(drawn, hidden, last_tokens, accepted, routes)
-
-    def _draw(self, hidden: Tensor, positions: Tensor, temperatures: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
-        model = self._model
-        backend = model.blueprint.backend
-        logits = model.logits(hidden)
-        tokens = backend.sample(logits, model.logit_temperature(temperatures), seeds, positions)
-        scoring = model.logit_temperature(torch.where(temperatures > 0, temperatures, 1.0))
-        return tokens, backend.score(logits, tokens, scoring).logprob
+        return Outputs(drawn, kept, last_tokens, accepted, routes)
 
 
 @contextmanager

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from nvfp4_rl.drafters.interface import Anchors, slots_at
 from nvfp4_rl.engine.pages import SCRATCH_PAGE
+from nvfp4_rl.engine.requests import SamplingParams, Sets
 from nvfp4_rl.engine.scheduler import Work
 from nvfp4_rl.families.mixers import PAGE
+
+_LARGEST_TOP_K = (1 << 31) - 1
+_NO_RULE = (0, 1.0, False)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,9 @@ class InputFields[Array: (np.ndarray, Tensor)]:
     """`T` tokens of `B` sequences go in, and `D` are drawn: one after each sequence's known tokens, and each draft."""
 
     seeds: Array  # [D] int64; first, for its alignment
+    top_p: Array  # [D] float64. This and the next two are a `Truncation`, and empty if no row has one
+    top_k: Array
+    is_listed: Array
     temperatures: Array  # [D] float32
     rows: Array  # [D]: the token that the draw follows
     tokens: Array  # [T]
@@ -39,6 +46,7 @@ class Shape(NamedTuple):
     draws: int
     pages: int  # of one sequence
     width: int = 1
+    sets: Sets = Sets.WHOLE
 
     @classmethod
     def of_decoding(cls, sequences: int, width: int, pages: int) -> "Shape":
@@ -49,8 +57,12 @@ class Inputs:
     """A step's inputs on the host, and their twins on the device."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
+        rules = 0 if shape.sets == Sets.WHOLE else shape.draws
         sizes = {
             "seeds": 2 * shape.draws,
+            "top_p": 2 * rules,
+            "top_k": rules,
+            "is_listed": rules,
             "temperatures": shape.draws,
             "rows": shape.draws,
             "tokens": shape.tokens,
@@ -63,6 +75,7 @@ class Inputs:
             "pages": shape.sequences * shape.pages,
         }
         self.width = shape.width
+        self.sets = shape.sets
         self._host_buffer = torch.zeros(sum(sizes.values()), dtype=torch.int32)
         self._device_buffer = torch.empty_like(self._host_buffer, device=device)
         self._on_host = InputFields(**{name: part.numpy() for name, part in _split(self._host_buffer, sizes).items()})
@@ -94,6 +107,9 @@ class Inputs:
             host.seeds[: used * width] = np.repeat([each.seed for each in completions], width)
             temperatures = [each.request.sampling.temperature for each in completions]
             host.temperatures[: used * width] = np.repeat(temperatures, width)
+        if self.sets != Sets.WHOLE:
+            rules = [_rule(each.completion.request.sampling) for each in work] + [_NO_RULE] * (len(counts) - used)
+            host.top_k[:], host.top_p[:], host.is_listed[:] = np.repeat(rules, width, axis=0).T
         host.starts[1:] = counts.cumsum()
         for row, ((completion, pages, start, end), first) in enumerate(zip(work, host.starts.tolist(), strict=False)):
             if tokens := completion.tokens[start:end]:
@@ -122,10 +138,17 @@ class Inputs:
             slots.copy_(slots_at(given.pages[:used], positions.add_(accepted[:, None])))
 
 
+def _rule(sampling: SamplingParams) -> tuple[int, float, bool]:
+    if sampling.sets == Sets.WHOLE:
+        return _NO_RULE
+    return min(sampling.top_k or 0, _LARGEST_TOP_K), sampling.top_p or 1.0, sampling.sets == Sets.RECORDED
+
+
 def _split(buffer: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
     parts = dict(zip(sizes, buffer.split(list(sizes.values())), strict=True))
     return parts | {
         "seeds": parts["seeds"].view(torch.int64),
+        "top_p": parts["top_p"].view(torch.float64),
         "temperatures": parts["temperatures"].view(torch.float32),
         "pages": parts["pages"].view(sizes["lengths"], -1),
     }

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nvfp4_rl.distributed.resharding import all_gather
+from nvfp4_rl.engine.requests import Sets
 from nvfp4_rl.engine.scheduler import Step
 
 
@@ -14,6 +15,7 @@ class StepSync(NamedTuple):
     most_sequences: int  # on any one rank
     all_decode: bool  # of those with work
     drafts: int  # for each sequence of every member
+    sets: Sets  # the highest, so that all record their graphs in the same steps
     all_wait: bool  # for the others, which ends the waiting
 
 
@@ -22,10 +24,12 @@ def sync_step(group: Any, device: torch.device, step: Step, waits: bool, drafts:
 
     `drafts` is how many this member would like, or None if it has no room for any. The first with work decides.
     """
-    own = torch.tensor([[len(step.work), step.only_decodes, -1 if drafts is None else drafts, waits]], device=device)
+    wish = -1 if drafts is None else drafts
+    own = torch.tensor([[len(step.work), step.only_decodes, wish, int(step.sets), waits]], device=device)
     members = all_gather(own, group).tolist()
     all_wait = all(waiting for *_, waiting in members)
     if not (busy := [member for member in members if member[0]]):
-        return StepSync(0, False, 0, all_wait)
-    sequences, decoding, wishes, _ = zip(*busy, strict=True)
-    return StepSync(max(sequences), all(decoding), wishes[0] if all(decoding) and min(wishes) >= 0 else 0, all_wait)
+        return StepSync(0, False, 0, Sets.WHOLE, all_wait)
+    sequences, decoding, wishes, sets, _ = zip(*busy, strict=True)
+    agreed = wishes[0] if all(decoding) and min(wishes) >= 0 else 0
+    return StepSync(max(sequences), all(decoding), agreed, Sets(max(sets)), all_wait)

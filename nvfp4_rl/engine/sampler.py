@@ -16,8 +16,7 @@ from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.lockstep import StepSync, sync_step
 from nvfp4_rl.engine.releasable import ReleasableMemory
 from nvfp4_rl.engine.requests import Completion, Request
-from nvfp4_rl.engine.scheduler import Scheduler, Step, Work
-from nvfp4_rl.engine.top_k_top_p import draw_truncated
+from nvfp4_rl.engine.scheduler import Scheduler, Step
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -163,7 +162,7 @@ class Sampler:
         step = launched.step
         width = 1 + step.drafts
         extending = {row * width: work for row, work in enumerate(step.work) if work.extends}  # by their first draws
-        tokens, logprobs, inputs = self._draws(launched, extending)
+        tokens, logprobs, inputs, kept = self._executor.collect(launched)
         accepted = {}
         for first, (completion, *_) in extending.items():
             completion.passes += 1
@@ -173,6 +172,8 @@ class Sampler:
                         "the sampler's logits are not finite: a weight or activation is NaN or inf"
                     )
                 completion.add(int(tokens[draw]), logprobs[draw], version)
+                if kept and len(kept[draw]):
+                    completion.kept.append(kept[draw])
                 # The later draws followed a wrong guess, unless the next input was this token.
                 if draw == first + step.drafts or inputs[draw + 1] != tokens[draw] or completion.finished:
                     break
@@ -187,17 +188,3 @@ class Sampler:
             known = completion.routes  # one that was preempted keeps the routes that it was sampled with
             known.extend(states.routes_at(pages, range(len(known), len(completion.tokens) - 1)))
         return [completion for completion in accepted if completion.finished]
-
-    def _draws(self, launched: PendingStep, extending: dict[int, Work]) -> list[list[float]]:
-        """Return each draw's token, its log-probability, and the token before it. Top-k and top-p draw anew."""
-        tokens, logprobs, inputs = self._executor.collect(launched)
-        again = {
-            first + draft: (work.completion, work.end - 1 + draft)
-            for first, work in extending.items()
-            if work.completion.request.sampling.truncates
-            for draft in range(1 + launched.step.drafts)
-        }
-        for draw, token, logprob in draw_truncated(self.model, launched.outputs.hidden, again):
-            tokens[draw] = token
-            logprobs[draw] = logprob
-        return [tokens, logprobs, inputs]

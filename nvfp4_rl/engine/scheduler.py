@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvfp4_rl.engine.cache import CacheManager, Copies
-from nvfp4_rl.engine.requests import Completion, Request
+from nvfp4_rl.engine.requests import Completion, Request, Sets
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.mixers import PAGE
 
@@ -46,6 +46,10 @@ class Step:
     def add(self, work: Work) -> None:
         self.work.append(work)
         self.tokens += work.queries
+
+    @property
+    def sets(self) -> Sets:
+        return max((each.completion.request.sampling.sets for each in self.work), default=Sets.WHOLE)
 
 
 @dataclass
@@ -186,11 +190,7 @@ class Scheduler:
 
 
 def _goes_on(work: Work) -> bool:
-    """Whether the token that the device draws is the sequence's next input, unless it stops the sequence.
-
-    With top-k or top-p it is not: the sampler draws again afterwards.
-    """
+    """Whether the token that the device draws is the sequence's next input, unless it stops the sequence."""
     completion = work.completion
-    request = completion.request
     is_caught_up = work.end == len(completion.tokens) and not completion.stopped
-    return is_caught_up and len(completion.logprobs) + 1 < request.max_tokens and not request.sampling.truncates
+    return is_caught_up and len(completion.logprobs) + 1 < completion.request.max_tokens

@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import linear, token_logprobs
+from nvfp4_rl.backends.operands import RaggedSets
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.model.adapter import Adapter
 from nvfp4_rl.model.batch import Batch
@@ -61,10 +62,12 @@ class LanguageModel(GPTModel):
     def logit_temperature(self, temperature: Tensor) -> Tensor:
         return temperature * self.blueprint.spec.logit_divisor
 
-    def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return the differentiable log-probabilities of `tokens`, and the entropies."""
+    def logprobs(
+        self, hidden: Tensor, tokens: Tensor, temperature: float, kept: RaggedSets | None = None
+    ) -> tuple[Tensor, ...]:
+        """Return the differentiable log-probabilities of `tokens` and the entropies, then those within any `kept`."""
         divisor = self.logit_temperature(torch.full(tokens.shape, temperature, device=tokens.device))
-        return token_logprobs(self.blueprint.backend, hidden, self.shared_or_own_head(), tokens, divisor)
+        return token_logprobs(self.blueprint.backend, hidden, self.shared_or_own_head(), tokens, divisor, kept)
 
     def values(self, hidden: Tensor) -> Tensor:
         return linear(self.blueprint.backend, hidden, self.value_head, torch.float32)[:, 0]

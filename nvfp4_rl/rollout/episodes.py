@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvfp4_rl.data.sets import SetSpec
-from nvfp4_rl.engine.requests import Completion
+from nvfp4_rl.engine.requests import Completion, KeptSets
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.results import Result
 
@@ -47,12 +47,14 @@ class Segment:
     logprobs: list[float] = field(default_factory=list)  # for each of those
     versions: list[int] = field(default_factory=list)  # for each of those
     routes: list[np.ndarray] = field(default_factory=list)
+    kept: KeptSets = field(default_factory=KeptSets)  # with top-k or top-p, for each of the `loss_positions`
 
     def add(self, completion: Completion) -> None:
         self.loss_positions += range(len(completion.request.prompt), len(completion.tokens))
         self.logprobs += completion.logprobs
         self.versions += completion.versions
         self.routes += completion.routes[len(self.routes) :]
+        self.kept.extend(completion.kept)
         self.tokens = completion.tokens
 
 

@@ -34,6 +34,10 @@ class Rules:
     max_length: int  # of all that one seat sees and says
     top_k: int | None = None
     top_p: float | None = None
+    records_sets: bool = False  # that top-k and top-p keep, for the trainer
+
+    def sampling(self, temperature: float) -> SamplingParams:
+        return SamplingParams(temperature, self.top_k, self.top_p, self.records_sets)
 
 
 @dataclass(eq=False)
@@ -185,7 +189,7 @@ class EpisodeRunner:
             prompt,
             seeds=[episode.seeds.getrandbits(63)],
             max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
-            sampling=SamplingParams(episode.assignment.temperature, rules.top_k, rules.top_p),
+            sampling=rules.sampling(episode.assignment.temperature),
             stop_tokens=chat.stop_tokens,
             stop_rule=partial(chat.has_stop_string, thought=episode.asking.thought) if chat.stop_strings else None,
             group=crc32(repr(episode.assignment.key).encode()) >> 1,

@@ -197,10 +197,11 @@ def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tenso
             old - columns["sampler_logprobs"], sequence, importance.bounds, mask=importance.mode == "mask"
         )
         per_token = per_token * weights
+    # Within kept sets, neither term could see or undo that the policy narrows them.
     if algorithm.entropy:
-        per_token = per_token - algorithm.entropy * scores["entropy"]
+        per_token = per_token - algorithm.entropy * scores.get("whole_entropy", scores["entropy"])
     if algorithm.kl:
-        logged["kl"] = losses.kl_estimate(logprobs, columns["reference"])
+        logged["kl"] = losses.kl_estimate(scores.get("whole_logprobs", logprobs), columns["reference"])
         per_token = per_token + algorithm.kl * logged["kl"]
     if algorithm.name == "ppo":
         logged["value_loss"] = losses.value_loss(

@@ -15,7 +15,9 @@ from nvfp4_rl.train.drafter import DrafterTrainer
 from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split
 from nvfp4_rl.train.samples import AnySamples, Sample, Samples
 
-Scores = dict[str, Tensor]  # per scored token: "logprobs", "entropy", and with a value head "values"
+# Per scored token: "logprobs", "entropy", and with a value head "values". If the samples have kept sets, the first two
+# are within those, and "whole_logprobs" and "whole_entropy" are over the vocabulary.
+Scores = dict[str, Tensor]
 Statistics = dict[str, Tensor]  # summed over all micro-batches, or maximized if the name ends in "_max"
 Scorer = Callable[[Tensor, MicroBatch], Scores]  # from the hidden states that predict the scored tokens
 Objective = Callable[[Scores, MicroBatch], tuple[Tensor, Statistics]]
@@ -124,9 +126,10 @@ class MicroBatchRunner:
         )
 
     def _scores(self, model: LanguageModel, hidden: Tensor, micro: MicroBatch) -> Scores:
-        logprobs, entropy = model.logprobs(hidden, micro.targets, self.temperature)
+        *whole, logprobs, entropy = model.logprobs(hidden, micro.targets, self.temperature, micro.kept)
+        beside = {"whole_logprobs": whole[0], "whole_entropy": whole[1]} if whole else {}
         values = {"values": model.values(hidden)} if model.blueprint.value_head else {}
-        return {"logprobs": logprobs, "entropy": entropy, **values}
+        return {"logprobs": logprobs, "entropy": entropy, **beside, **values}
 
 
 def _owners(samples: Samples) -> list[int]:

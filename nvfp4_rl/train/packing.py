@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.backends.operands import RaggedSets
+from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.model.batch import Batch, pack, to_device
 from nvfp4_rl.train.samples import Sample
 
@@ -22,6 +24,7 @@ class MicroBatch:
     targets: Tensor
     sequence: Tensor  # the place of its sample in `members`
     columns: dict[str, Tensor]
+    kept: RaggedSets | None = None
 
 
 def split(lengths: Sequence[int], max_tokens: int, ranks: int) -> list[list[int]]:
@@ -58,7 +61,21 @@ def micro_batch(samples: Mapping[int, Sample], members: list[int], device: torch
         targets=joined([sample.tokens[sample.loss_positions] for sample in chosen]),
         sequence=joined([np.full(len(sample.loss_positions), place) for place, sample in enumerate(chosen)]),
         columns={name: joined([sample.columns[name] for sample in chosen]) for name in chosen[0].columns},
+        kept=_kept_sets(chosen, device),
     )
+
+
+def _kept_sets(samples: Sequence[Sample], device: torch.device) -> RaggedSets | None:
+    if not any(sample.kept for sample in samples):
+        return None
+    joined = KeptSets()
+    for sample in samples:
+        if not sample.kept or len(sample.kept.sizes) != len(sample.loss_positions):
+            raise ValueError("only some of the tokens to train on have the sets that top-k or top-p kept.")
+        joined.extend(sample.kept)
+    sizes = np.array(joined.sizes)
+    arrays = np.frombuffer(joined.tokens, np.int32), sizes.cumsum() - sizes, sizes
+    return RaggedSets(*(to_device(array, device) for array in arrays))
 
 
 def filler(like: Sample) -> Sample:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.rollout.episodes import Group, Segment, Trajectory
 
 
@@ -17,6 +18,7 @@ class Sample:
     loss_positions: np.ndarray  # the places in `tokens` that get a loss; never 0
     columns: dict[str, Tensor] = field(default_factory=dict)  # a value for each of those
     routes: np.ndarray | None = None  # [len(tokens) - 1, layers, top_k]
+    kept: KeptSets | None = None  # for each of the `loss_positions`, the tokens that it is normalized over
 
 
 class SampleHeader(NamedTuple):
@@ -69,7 +71,7 @@ class Samples:
             sample.columns[name] = values[number].float().expand(len(sample.loss_positions))
 
     def bare(self) -> "Samples":
-        """Return them without columns, and free to choose their own routes."""
+        """Return them without columns or kept sets, and free to choose their own routes."""
         return Samples(self.headers, {n: Sample(each.tokens, each.loss_positions) for n, each in self.own.items()})
 
 
@@ -79,4 +81,5 @@ type AnySamples = Samples | Sequence[Sample]
 def _sample_of(segment: Segment) -> Sample:
     columns = {"sampler_logprobs": torch.tensor(segment.logprobs), "version": torch.tensor(segment.versions)}
     routes = np.stack(segment.routes) if segment.routes else None
-    return Sample(np.array(segment.tokens), np.array(segment.loss_positions), columns, routes)
+    kept = segment.kept if segment.kept.sizes else None
+    return Sample(np.array(segment.tokens), np.array(segment.loss_positions), columns, routes, kept)

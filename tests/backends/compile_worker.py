@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from nvfp4_rl.backends.cuda import compiling, launching
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.hopper import Hopper
-from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences
+from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences, Truncation
 from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.backends.triton.quantize import fake_quantize
 from nvfp4_rl.families.spec import MoE, SigmoidRouter
@@ -145,6 +145,7 @@ def token_kernels(backend):
     backend.matmul(bf16(1024, HIDDEN), bf16(5120, HIDDEN), torch.float32)
     forward_and_backward(backend.rms_norm(bf16(16, HIDDEN), bf16(HIDDEN), 1e-6))
     logits, tokens, ones = torch.zeros(1, VOCABULARY), torch.zeros(1, dtype=torch.int64), torch.ones(1)
+    backend.truncate(logits, ones, Truncation(int32(0), ones.double(), int32(0)))
     backend.sample(logits, ones, tokens, int32(0))
     backend.score(logits, tokens, ones)
     backend.logit_gradient(logits, ScoreGradients(tokens, ones, ones, ones, ones, ones), torch.bfloat16)

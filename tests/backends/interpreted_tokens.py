@@ -11,6 +11,7 @@ from nvfp4_rl.backends.operands import Rotary, Scaled, ScoreGradients, rotary_ta
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.spec import MoE, Rope, SigmoidRouter
 from tests.backends.interpreted import CPU, assert_close
+from tests.backends.truncation_cases import assert_truncates_by_definition, awkward_rows
 from tests.helpers import assert_same_bits, wide_copies
 
 KERNELS = Portable(CPU)
@@ -94,6 +95,11 @@ def test_scores_and_their_gradient():
     rows = ScoreGradients(tokens, temperature, scores.entropy, scores.log_norm, *upstream)
     (grad,) = torch.autograd.grad(expected[:2], wide, [*upstream.double()])
     assert_close(KERNELS.logit_gradient(logits, rows, torch.float32), grad)
+
+
+def test_top_k_and_top_p():
+    assert_truncates_by_definition(KERNELS, *awkward_rows(6001))
+    assert_truncates_by_definition(KERNELS, torch.randn(1, 67), [(100, 1.0, True)])
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

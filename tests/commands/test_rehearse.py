@@ -25,7 +25,7 @@ def rehearsed(*settings, recipe=TINY):
     [
         "parallel.expert=auto",
         "parallel.expert=4 algorithm.name=ppo algorithm.kl=0.1 algorithm.mini_batches=2",
-        "parallel.expert=4 rollout.expert_parallel=2",
+        "parallel.expert=4 rollout.expert_parallel=2 rollout.top_p=0.9",
     ],
 )
 def test_a_rank_among_twins_trains_on_a_whole_step_and_stays_exact(tmp_path, settings):

@@ -83,7 +83,7 @@ def test_paths_are_found_in_the_working_folder_or_beside_the_recipe(load, tmp_pa
             "overrides[0].layer: unknown key. Did you mean 'layers'?",
         ),
         ("precision: {overrides: [{layers: top 3, format: bf16}]}", [], "expected layers such as"),
-        ("rollout: {top_k: 2}", [], "another policy"),
+        ("rollout: {top_k: 513}", [], "less than or equal to 512"),
         ("parallel: {tensor: 2}", [], "changes the order of sums"),
         ("steps: [1", [], "not valid YAML"),
         ("data: {path: 'generated:sums'}", [], "no such task: generated:sums. There are generated:addition, "),

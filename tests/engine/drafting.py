@@ -30,4 +30,5 @@ def generated(sampler, requests):
 def assert_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.tokens, ours.logprobs, ours.stopped) == (theirs.tokens, theirs.logprobs, theirs.stopped)
+        assert ours.kept == theirs.kept
         assert np.array_equal(ours.routes, theirs.routes)

@@ -22,7 +22,7 @@ def loads(rank):
     """First one rank decodes while another prefills and is preempted. Then only one has anything to do."""
     torch.manual_seed(rank)
     if rank % 2:
-        return [[Request(random_tokens(3), [1], 4, SamplingParams(top_k=5))], []]
+        return [[Request(random_tokens(3), [1], 4, SamplingParams(top_k=5, records_sets=True))], []]
     return [
         [Request(random_tokens(60), [1, 2, 3], 8), Request(random_tokens(1), [4, 5], 3)],
         [Request(random_tokens(5), [6], 3)],
@@ -31,7 +31,7 @@ def loads(rank):
 
 def sampled(sampler, rank):
     completions = [each for load in loads(rank) for group in sampler.generate(load) for each in group]
-    return [(each.tokens, each.logprobs, [route.tolist() for route in each.routes]) for each in completions]
+    return [(each.tokens, each.logprobs, each.kept, [route.tolist() for route in each.routes]) for each in completions]
 
 
 def experts_held(sampler):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from nvfp4_rl.algorithms.advantages import group_advantages
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Rollout
-from nvfp4_rl.engine.requests import Request
+from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics, pass_at, rollout_metrics
@@ -81,11 +82,11 @@ def advantages_of(experience):
     return [sample.columns["advantage"][0].item() for sample in experience.samples.own.values()]
 
 
-def with_a_rewritten_history(world, model):
+def with_a_rewritten_history(world, model, **sampling):
     """Three episodes. The winner replies twice in one context, and then in one that does not go on from it."""
-    sampler = sampler_for(world, model)
-    [[first, *others]] = sampler.generate([Request([1, 2], [0, 1, 2], 2)])
-    [[second], [third]] = sampler.generate([Request([*first.tokens, 5], [0], 1), Request([1, 9], [0], 3)])
+    sampler, request = sampler_for(world, model), partial(Request, sampling=SamplingParams(**sampling))
+    [[first, *others]] = sampler.generate([request([1, 2], [0, 1, 2], 2)])
+    [[second], [third]] = sampler.generate([request([*first.tokens, 5], [0], 1), request([1, 9], [0], 3)])
     return played(0, [[first, second, third], *([each] for each in others)])
 
 
@@ -99,6 +100,33 @@ def test_an_episodes_segments_share_one_advantage_and_count_as_one_response(worl
     metrics = learner.update(experience, step=1)
     assert metrics["loss"] == pytest.approx(loss, abs=1e-6)
     assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (0, 10)
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_kept_sets_reach_the_trainer_through_turns_and_segments(world, name):
+    learner, _, model = set_up(world, f"algorithm.name={name}", "trainer.micro_batch_tokens=9")
+    group = with_a_rewritten_history(world, model, top_p=0.7, records_sets=True)
+    metrics = learner.update(learner.prepare([group], version=0), step=1)
+    assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (0, 10)
+    assert metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("term", [None, "kl", "entropy"])
+def test_the_kl_term_and_the_entropy_bonus_are_over_the_whole_vocabulary(world, term):
+    """Within sets of one there is no gradient, so these two are all that moves the weights."""
+    results = []
+    for has_sets in (True, False):
+        learner, _, model = set_up(world, *([f"algorithm.{term}=0.1"] if term else []))
+        experience = learner.prepare([with_a_rewritten_history(world, model, top_k=1, records_sets=True)], version=0)
+        for sample in () if has_sets else experience.samples.own.values():
+            sample.kept = None
+            sample.columns["advantage"] = torch.zeros(len(sample.loss_positions))
+        results.append(learner.update(experience, step=1))
+    within, whole = results
+    assert within["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-2)
+    assert (within["grad_norm"] > 0) == bool(term)
+    assert within.get("kl") == whole.get("kl")
+    assert within["entropy"] == 0 < whole["entropy"]
 
 
 def test_ppo_discounts_an_episodes_reward_through_all_its_segments(world):

@@ -24,6 +24,7 @@ from nvfp4_rl.backends.triton import (
     rotary,
     routing,
     sampling,
+    truncation,
     weight_search,
 )
 from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks
@@ -58,6 +59,7 @@ class GPUBackend(Backend):
     combine_gradients = staticmethod(combine_gradients)
     score = staticmethod(logprobs.score)
     logit_gradient = staticmethod(logprobs.logit_gradient)
+    truncate = staticmethod(truncation.truncate)
     sample = staticmethod(sampling.sample)
 
     def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:

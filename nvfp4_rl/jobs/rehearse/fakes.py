@@ -65,7 +65,7 @@ def runner(recipe: Recipe, sampler: Sampler) -> EpisodeRunner:
     """Return one in which every response runs to its limit."""
     prompt, response = sequence_shape(recipe)
     workers = Workers([SetSpec().scoring], recipe.data.concurrency, recipe.data.timeout)
-    rules = Rules(response, prompt + response)
+    rules = Rules(response, prompt + response, recipe.rollout.top_k, recipe.rollout.top_p, records_sets=True)
     return EpisodeRunner(sampler, chat(recipe, sampler.model.blueprint.spec), workers, rules, rules, recipe.steps)
 
 
