@@ -45,6 +45,9 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     sensitivity.add_argument("--whole-layers", action="store_true", help="as NVFP4 export needs")
     sensitivity.add_argument("--each-layer", action="store_true", help="check the estimate, with a pass for each layer")
     sensitivity.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a file for `extends`")
+    summary = "answer OpenAI's and Anthropic's clients with the exact policy of a run's newest weights, or a model's"
+    serve = _recipe_command(commands, "serve", _serve, summary, takes_runs=True)
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one (8000)")
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
     export.add_argument("output", type=Path, metavar="OUT_DIR")
@@ -74,9 +77,12 @@ def nemo_run(argv: Sequence[str] | None = None) -> int:
     return _run(parser, argv)
 
 
-def _recipe_command(commands: Any, name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+def _recipe_command(
+    commands: Any, name: str, run: Callable[..., int], summary: str, takes_runs: bool = False
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    name, kinds = ("RUN_OR_RECIPE", "an output_dir, or a YAML file") if takes_runs else ("RECIPE", "a YAML file")
+    parser.add_argument("recipe", metavar=name, help=kinds)
     parser.add_argument("settings", metavar="key=value", nargs="*", help="such as optimizer.lr=1e-6")
     parser.set_defaults(command=run)
     return parser
@@ -139,14 +145,14 @@ def _log_to_terminal() -> None:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
-def _load(arguments: argparse.Namespace) -> "Recipe":
+def _load(arguments: argparse.Namespace, with_data: bool = True) -> "Recipe":
     """Load the recipe and set the job's environment variables.
 
     The libraries read their variables when they are imported, so this comes first.
     """
     from nvfp4_rl.config.load import load_recipe
 
-    recipe = load_recipe(arguments.recipe, arguments.settings)
+    recipe = load_recipe(arguments.recipe, arguments.settings, with_data)
     arguments.loaded = recipe  # it knows the file and line of a key that a part finds fault with
     # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
     if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
@@ -163,10 +169,9 @@ def _load(arguments: argparse.Namespace) -> "Recipe":
 
 
 def _recipe_on_this_rank(
-    arguments: argparse.Namespace, training: bool = False, takes_exports: bool = False
+    recipe: "Recipe", training: bool = False, takes_exports: bool = False
 ) -> tuple["Recipe", "ModelSpec", str]:
     """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
-    recipe = _load(arguments)
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
     from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
@@ -202,7 +207,7 @@ def _import_megatron_quietly() -> None:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = _recipe_on_this_rank(arguments, training=True)
+    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments), training=True)
     from nvfp4_rl.jobs.rl import train
 
     return 0 if train(recipe, spec, device_type) else EXIT_STOPPED
@@ -216,7 +221,7 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
 
 def _eval(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = _recipe_on_this_rank(arguments, takes_exports=True)
+    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments), takes_exports=True)
     from nvfp4_rl.jobs.evaluate import evaluate
 
     metrics = evaluate(recipe, spec, device_type)
@@ -225,9 +230,29 @@ def _eval(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _serve(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.checkpoint.run_folder import RECIPE
+
+    own = ["launch.slurm.ssh=null", f"endpoint.port={arguments.port}"]
+    if (run := Path(arguments.recipe)).is_dir():
+        if not (run / RECIPE).exists():
+            raise UserError(f"{run} has no {RECIPE}. Give the output_dir of a run, or a recipe.")
+        arguments.recipe = run / RECIPE
+        own.append(f"output_dir={json.dumps(str(run), ensure_ascii=False)}")
+    arguments.settings = [*own, *arguments.settings]
+    recipe = _load(arguments, with_data=False)
+    from nvfp4_rl.jobs.planning import as_one_sampler
+
+    recipe, spec, device_type = _recipe_on_this_rank(as_one_sampler(recipe), takes_exports=True)
+    from nvfp4_rl.jobs.serve import serve
+
+    serve(recipe, spec, device_type)
+    return 0
+
+
 def _sensitivity(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.output, own_start=b"# From `nvfp4-rl sensitivity`")
-    recipe, spec, device_type = _recipe_on_this_rank(arguments)
+    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments))
     from nvfp4_rl.commands.sensitivity import show_and_write
     from nvfp4_rl.jobs.sensitivity import Question, measure_sensitivity
 

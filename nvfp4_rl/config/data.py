@@ -141,13 +141,20 @@ class Data(Section):
     environment_kwargs: Untyped = {}
     """Keyword arguments for the environment or the reward. [Secrets](recipes.md#secrets) among them are masked."""
     concurrency: Positive = 64
-    """Calls of rewards and environments that may be under way at once, for each sampler. Each has a process."""
+    """The most [worker processes](rewards.md#where-they-run) for rewards and environments, for each sampler."""
+    calls_per_worker: Positive | None = None
+    """Async calls that may wait in one worker at the same time. The default is 1,024, or 1 if `concurrency` is."""
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 600
-    """Seconds for one call of a reward, or for an environment between two turns. Importing them gets 15 more."""
+    """Seconds for one call of a reward, or for an environment between two replies. Importing them gets 15 more."""
     on_error: Literal["fail", "skip"] = "fail"
     """After a call that raises, exits or times out: save and end the job, or leave that episode out."""
     max_failed_share: Fraction = 0.5
     """With `skip`, the job still ends if more of a step's or an evaluation's episodes fail."""
+
+    @property
+    def calls_at_once(self) -> int:
+        """In one worker. `concurrency: 1` is how users say that two calls must never overlap."""
+        return self.calls_per_worker or (1 if self.concurrency == 1 else 1024)
 
     def training_sets(self) -> dict[str, Source]:
         """Return the training sets by name, with all that they inherit. A single path has the name ''."""

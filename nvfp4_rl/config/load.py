@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nvfp4_rl.config import yaml_text
+from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.messages import explain
 from nvfp4_rl.config.migrations import move_keys
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
@@ -18,10 +19,12 @@ from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 MAX_EXTENDS_DEPTH = 8
 MAX_FILES = 64
 
+_OF_PROMPTS = ("system_prompt", "chat_template", "chat_template_kwargs", "date", "max_prompt_tokens")
 _DEFAULT_PRESET = "nvfp4_rl"
 
 
-def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
+def load_recipe(file: str | Path, settings: Sequence[str] = (), with_data: bool = True) -> Recipe:
+    """Without data, a built-in task stands in for its files and functions, which then need not be on this machine."""
     path = find_recipe(Path(file), Path())
     document = Document({"pretrain": {"optimizer": Pretrain().optimizer.model_dump(exclude_defaults=True)}})
     _overlay(document, _read_with_bases(path, (), []))
@@ -32,6 +35,8 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
         _expand_presets(setting, Path(), (), [])
         _overlay(document, setting)
     document.locations[()] = Location(path, 1)
+    if not with_data:
+        _replace_data(document.values)
     resolve_paths(document)
     try:
         recipe = Recipe.model_validate(document.values)
@@ -39,6 +44,14 @@ def load_recipe(file: str | Path, settings: Sequence[str] = ()) -> Recipe:
         raise key_error(*explain(error), document.locations) from None
     recipe._locations = document.locations
     return recipe
+
+
+def _replace_data(values: dict[str, Any]) -> None:
+    if isinstance(data := values.setdefault("data", {}), dict):
+        values["data"] = {key: value for key, value in data.items() if key in _OF_PROMPTS} | {"path": GENERATED[0]}
+    for section, key, value in (("pretrain", "data", GENERATED[0]), ("eval", "environment_kwargs", {})):
+        if isinstance(values.get(section), dict):
+            values[section][key] = value
 
 
 def stored_recipe(values: dict[str, Any], checkpoint: Path) -> Recipe:

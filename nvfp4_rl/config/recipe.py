@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.data import Data
+from nvfp4_rl.config.endpoint import Endpoint
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
 from nvfp4_rl.config.launch import Launch
 from nvfp4_rl.config.precision import BF16, Precision, Selector
@@ -121,7 +122,7 @@ class Rollout(Section):
     max_tokens: Positive = 8192
     """The longest response, in each turn."""
     max_episode_tokens: Positive | None = None
-    """The longest sequence of one seat, over all its turns. The default has room for one prompt and response."""
+    """The longest context of one seat, over all its turns. The default has room for one prompt and response."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
     """Applied in sampler and trainer alike."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -240,6 +241,7 @@ class Recipe(Section):
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     rollout: Rollout = Rollout()
+    endpoint: Endpoint = Endpoint()
     trainer: Trainer = Trainer()
     eval: Eval = Eval()
     parallel: Parallel = Parallel()

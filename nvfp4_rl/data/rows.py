@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nvfp4_rl.config.data import Source
 from nvfp4_rl.data import labels
 from nvfp4_rl.data.columns import Columns, cells_of, is_blank
+from nvfp4_rl.data.templates import check_template_variables
 from nvfp4_rl.data.text_tables import Padded
 from nvfp4_rl.envs.problem import Message, Problem, Prompt, Tools, as_messages, message_from
 from nvfp4_rl.errors import SettingError, UserError
@@ -21,9 +22,6 @@ _CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean|count)( \(.*\))?\s*:?", re.IGNORECASE)
 _FIGURE = re.compile(r"[^a-zA-Z]*|=.*")
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's
-# What transformers would take for its own options, and a data file must not decide.
-_NO_VARIABLES = {"chat_template", "messages", "conversation", "tools", "tokenize", "continue_final_message"}
-_NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "return_dict"}
 
 
 class RowReader:
@@ -112,8 +110,7 @@ class RowReader:
             return {}
         if not isinstance(variables := _without_nulls(_from_json(cell)), dict):
             raise UserError(f"'chat_template_kwargs' must be an object, not {cell!r:.60}.")
-        if options := sorted(variables.keys() & _NO_VARIABLES):
-            raise UserError(f"'chat_template_kwargs' has '{options[0]}', which is no variable of a template.")
+        check_template_variables(variables)
         return variables
 
 

@@ -48,6 +48,15 @@ _WITH_NULLS = "{% set messages = messages_with_nulls %}\n"  # transformers drops
 
 type _Shape = tuple[tuple[str, bool], ...]  # each message's role, and whether it has tool calls
 
+# What transformers would take for its own options, and a data file or a client must not decide.
+_NO_VARIABLES = {"chat_template", "messages", "conversation", "tools", "tokenize", "continue_final_message"}
+_NO_VARIABLES |= {"add_generation_prompt", "return_assistant_tokens_mask", "return_dict"}
+
+
+def check_template_variables(variables: Mapping[str, Any]) -> None:
+    if options := sorted(variables.keys() & _NO_VARIABLES):
+        raise UserError(f"'chat_template_kwargs' has '{options[0]}', which is no variable of a template.")
+
 
 class Template:
     def __init__(

@@ -82,6 +82,14 @@ class Sampler:
             raise UserError(f"a prompt and its response may have {self.limits.max_length} tokens, not {length}.")
         return self.scheduler.add(request)
 
+    def abort(self, completion: Completion) -> None:
+        """Drop one that has not finished. A step that is under way passes over its row."""
+        completion.stopped = True
+        if completion in self.scheduler.running:
+            self._remove([completion])
+        else:
+            self.scheduler.withdraw(completion)
+
     @torch.no_grad()
     def step(self) -> list[Completion]:
         """Run one step: the next tokens of all that decode, and a chunk for newcomers. Return those that finished.
@@ -95,10 +103,7 @@ class Sampler:
         following = self.scheduler.schedule_ahead(current.step) if self.runs_ahead and not self.shares_experts else None
         self._ahead = None if following is None else self._launch(following, after=current)
         finished = self._add_tokens(current, self.version)
-        for completion in finished:
-            self.scheduler.remove(completion)
-        if not self.scheduler.running:  # the step ahead has only finished rows, and later steps overwrite its keys
-            self._ahead = None
+        self._remove(finished)
         return finished
 
     def run_idle_step(self) -> bool:
@@ -143,6 +148,12 @@ class Sampler:
         if sync.most_sequences:
             self._executor.launch(Step(drafts=sync.drafts), sync=sync)
         return sync
+
+    def _remove(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            self.scheduler.remove(completion)
+        if not self.scheduler.running:  # the step ahead has only finished rows, and later steps overwrite its keys
+            self._ahead = None
 
     def _launch(self, step: Step, after: PendingStep | None = None) -> PendingStep:
         wanted = self._drafts_for(step, after)

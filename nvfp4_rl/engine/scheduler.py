@@ -133,6 +133,11 @@ class Scheduler:
         self.cache.close(completion, min(self.running.pop(completion).computed, len(completion.tokens) - 1))
         self._short_of_room = False
 
+    def withdraw(self, completion: Completion) -> None:
+        """Take one out of the line."""
+        self.waiting.remove(completion)
+        self._short_of_room = False
+
     def preempt_all(self) -> None:
         while self.running:
             self._preempt_youngest()

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean
@@ -14,7 +14,9 @@ from nvfp4_rl.envs.results import Fields, plain_fields, score_and_fields
 from nvfp4_rl.errors import UserError
 
 type RewardValue = tuple[float | None, Fields]  # None where the function does not apply
-type Finish = Callable[[Any], Any]  # gives a plain value back, and awaits any other
+type RewardValues = list[RewardValue]
+# Yields what a user's function returned, and is sent that back: awaited, if the function is async.
+type Steps[T] = Generator[Any, Any, T]
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ class Reward:
         """The columns that the data must have."""
         return []
 
-    def scores(
-        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
-    ) -> list[RewardValue]:
-        return [score_and_fields(finish(self._call(problem, response, context))) for response in responses]
+    def scores(self, problem: Problem, responses: Sequence[Response], context: RewardContext) -> Steps[RewardValues]:
+        values: RewardValues = []
+        for response in responses:
+            values.append(score_and_fields((yield self._call(problem, response, context))))
+        return values
 
     def _check(self) -> None:
         further = list(self._parameters.values())[2:]
@@ -106,12 +109,10 @@ class VerlBatchReward(VerlReward):
     batched = True
     _OFFERED = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
-    def scores(
-        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
-    ) -> list[RewardValue]:
+    def scores(self, problem: Problem, responses: Sequence[Response], context: RewardContext) -> Steps[RewardValues]:
         columns = map(list, zip(*(_verl_arguments(problem, each, context) for each in responses), strict=True))
-        returned = self._function(**self._accepted(dict(zip(self._OFFERED, columns, strict=True))))
-        return _batch_scores(finish(returned), len(responses))
+        returned = yield self._function(**self._accepted(dict(zip(self._OFFERED, columns, strict=True))))
+        return _batch_scores(returned, len(responses))
 
 
 def _verl_arguments(problem: Problem, response: Response, context: RewardContext) -> tuple[Any, str, Any, Any]:
@@ -139,11 +140,10 @@ class SlimeBatchReward(SlimeReward):
     signature = "slime's (args, samples)"
     batched = True
 
-    def scores(
-        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
-    ) -> list[RewardValue]:
+    def scores(self, problem: Problem, responses: Sequence[Response], context: RewardContext) -> Steps[RewardValues]:
         samples = [_slime_sample(problem, response) for response in responses]
-        return _batch_scores(finish(self._function(SimpleNamespace(**self._kwargs), samples)), len(responses))
+        returned = yield self._function(SimpleNamespace(**self._kwargs), samples)
+        return _batch_scores(returned, len(responses))
 
 
 class _SlimeSample(SimpleNamespace):
@@ -178,9 +178,7 @@ class TrlReward(Reward):
     def columns(self) -> list[str]:
         return sorted(set(self.required) - {*self._OFFERED, *self._kwargs})
 
-    def scores(
-        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
-    ) -> list[RewardValue]:
+    def scores(self, problem: Problem, responses: Sequence[Response], context: RewardContext) -> Steps[RewardValues]:
         count = len(responses)
         extras: dict[str, Sequence[Any]] = {}
         metrics: dict[str, list[float]] = {}
@@ -199,8 +197,8 @@ class TrlReward(Reward):
             "log_extra": lambda column, values: extras.update({column: values}),
             "log_metric": lambda name, value: metrics.setdefault(name, []).append(value),
         }
-        returned = finish(self._function(**self._accepted(offered | given)))
-        scores: list[RewardValue] = []
+        returned = yield self._function(**self._accepted(offered | given))
+        scores: RewardValues = []
         for index, (score, fields) in enumerate(_batch_scores(returned, count)):
             logged = {name: values[index] for name, values in extras.items()}
             logged |= {name: fmean(values) for name, values in metrics.items()}
@@ -211,7 +209,7 @@ class TrlReward(Reward):
         self._signature.bind(**self._accepted(dict.fromkeys([*self._OFFERED, *self.columns])))
 
 
-def _batch_scores(returned: Any, count: int) -> list[RewardValue]:
+def _batch_scores(returned: Any, count: int) -> RewardValues:
     if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != count:
         problem = f"a batched function must return a reward for each of {count} completions"
         raise UserError(f"{problem}, not {returned!r:.200}.")

@@ -4,15 +4,17 @@ It is an async function of a problem and an `Episode`, or a generator that yield
 """
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
+from urllib.parse import quote
 
-from nvfp4_rl.envs.problem import Message, Problem, Prompt, Reply, Tools, message_from
-from nvfp4_rl.envs.results import Result, episode_result
+from nvfp4_rl.envs.problem import Message, Prompt, Reply, Tools, message_from
+from nvfp4_rl.envs.results import Ending
 from nvfp4_rl.errors import UserError
+
+POLICY = "policy"  # the seat that plays unless another is named
 
 type Game = Generator["Turn", str, Mapping[str, float]]
 type Said = str | Message | Mapping[str, Any] | Sequence[Message | Mapping[str, Any]]
@@ -29,7 +31,7 @@ class Turn:
     """
 
     messages: Said
-    seat: str = "policy"
+    seat: str = POLICY
     tools: Tools = ()
 
     @property
@@ -44,94 +46,95 @@ class Turn:
             raise UserError(f"the turn of seat '{self.seat}' {error}") from None
 
 
-class Episode:
-    """An async environment's hold on the policy. Randomness from `rng` lets a run be repeated and resumed."""
+@dataclass(frozen=True)
+class Access:
+    """How an episode's agents reach the policy."""
 
-    def __init__(self, rng: Random) -> None:
+    base_url: str = ""
+    api_key: str = field(default="", repr=False)
+
+
+class Episode:
+    """An async environment's hold on the policy.
+
+    Attributes:
+        rng: randomness from it lets a run be repeated and resumed.
+        base_url: of an endpoint that speaks OpenAI's Chat Completions and Anthropic's Messages.
+        api_key: for that endpoint. What is sampled with it belongs to this episode, and it ends with the episode.
+    """
+
+    def __init__(self, rng: Random, access: Access) -> None:
         self.rng = rng
+        self.base_url = access.base_url
+        self.api_key = access.api_key
         self._asked: asyncio.Queue[tuple[Turn, asyncio.Future[Reply]]] = asyncio.Queue()
 
-    async def reply(self, messages: Said, seat: str = "policy", tools: Tools = ()) -> Reply:
+    def api_key_for(self, seat: str) -> str:
+        """Return a key whose replies belong to another seat than `policy`, with a reward of its own."""
+        return f"{self.api_key}.{quote(seat)}"
+
+    async def reply(self, messages: Said, seat: str = POLICY, tools: Tools = ()) -> Reply:
         """Return the policy's reply. The arguments are those of a `Turn`."""
         answer = asyncio.get_running_loop().create_future()
         self._asked.put_nowait((Turn(messages, seat, tools), answer))
         return await answer
 
 
-class Play(ABC):
-    """One episode of either kind of environment, run from one turn to the next."""
+class GeneratorPlay:
+    """One episode, run from one turn to the next."""
 
-    def __init__(self) -> None:
-        self._seats: dict[str, None] = {}
-
-    def advance(self, reply: Reply | None) -> Turn | Result:
-        """Run to the next turn or the result. The first call has no reply."""
-        try:
-            turn = self._next_turn(reply)
-        except StopIteration as end:
-            return episode_result(end.value, list(self._seats))
-        if not isinstance(turn, Turn):
-            raise UserError(f"an environment must yield nvfp4_rl.Turn objects, not {turn!r:.200}.")
-        if isinstance(turn.tools, Mapping) or not all(isinstance(tool, Mapping) for tool in turn.tools):
-            raise UserError(
-                f"tools must be a list of JSON schemas, not {turn.tools!r:.200}. "
-                "transformers.utils.get_json_schema makes one from a function."
-            )
-        self._seats[turn.seat] = None
-        return Turn(turn.prompt, turn.seat, tuple(turn.tools))
-
-    @abstractmethod
-    def close(self) -> None:
-        """End it early, so that its `finally` blocks run."""
-
-    @abstractmethod
-    def _next_turn(self, reply: Reply | None) -> object:
-        """Raise `StopIteration` with the environment's result at its end."""
-
-
-class GeneratorPlay(Play):
     def __init__(self, game: Game) -> None:
-        super().__init__()
         self._game = game
 
+    def advance(self, reply: Reply | None) -> Turn | Ending:
+        """Run to the next turn or the end. The first call has no reply."""
+        try:
+            return _checked(next(self._game) if reply is None else self._game.send(reply))
+        except StopIteration as end:
+            return Ending.of(end.value)
+
     def close(self) -> None:
+        """End it early, so that its `finally` blocks run."""
         self._game.close()
 
-    def _next_turn(self, reply: Reply | None) -> object:
-        return next(self._game) if reply is None else self._game.send(reply)
 
+class AsyncPlay:
+    """The same for an async environment. That goes on between the calls, if it has more to do than wait."""
 
-class AsyncPlay(Play):
-    def __init__(
-        self, environment: Callable[..., Any], problem: Problem, rng: Random, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        super().__init__()
-        self._loop = loop
-        self._episode = Episode(rng)
-        self._task = loop.create_task(_ending_with_its_failure(environment(problem, self._episode)))
+    def __init__(self, environment: Callable[[Episode], Coroutine[Any, Any, object]], episode: Episode) -> None:
+        self._environment = environment
+        self._episode = episode
+        self._task: asyncio.Task[object] | None = None
         self._answer: asyncio.Future[Reply] | None = None
 
-    def close(self) -> None:
-        self._task.cancel()
-        self._loop.run_until_complete(self._task)
-
-    def _next_turn(self, reply: Reply | None) -> object:
+    async def advance(self, reply: Reply | None) -> Turn | Ending:
+        self._task = self._task or asyncio.create_task(self._environment(self._episode))
         if self._answer and reply is not None and not self._answer.cancelled():
             self._answer.set_result(reply)
-        asked = self._loop.create_task(self._episode._asked.get())
-        self._loop.run_until_complete(asyncio.wait([asked, self._task], return_when=asyncio.FIRST_COMPLETED))
-        if not self._task.done():
-            turn, self._answer = asked.result()
-            return turn
-        asked.cancel()
-        if isinstance(result := self._task.result(), BaseException):
-            raise result
-        raise StopIteration(result)
+        asked = asyncio.create_task(self._episode._asked.get())
+        try:
+            await asyncio.wait([asked, self._task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asked.cancel()
+        if self._task.done():
+            return Ending.of(self._task.result())
+        turn, self._answer = asked.result()
+        return _checked(turn)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
 
 
-async def _ending_with_its_failure(playing: Any) -> object:
-    """Out of a task, `sys.exit` would stop the loop that other episodes share."""
-    try:
-        return await playing
-    except BaseException as error:
-        return error
+type Play = GeneratorPlay | AsyncPlay
+
+
+def _checked(turn: object) -> Turn:
+    if not isinstance(turn, Turn):
+        raise UserError(f"an environment must yield nvfp4_rl.Turn objects, not {turn!r:.200}.")
+    if isinstance(turn.tools, Mapping) or not all(isinstance(tool, Mapping) for tool in turn.tools):
+        raise UserError(
+            f"tools must be a list of JSON schemas, not {turn.tools!r:.200}. "
+            "transformers.utils.get_json_schema makes one from a function."
+        )
+    return Turn(turn.prompt, turn.seat, tuple(turn.tools))

@@ -1,6 +1,6 @@
 """What a user's function returned, checked and reduced to plain values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -26,20 +26,33 @@ class Unscored:
     cause: str = "every reward function returned None."
 
 
-def episode_result(returned: Any, seats: Sequence[str]) -> Result:
-    if not seats:
-        raise UserError("the environment ended an episode without giving the policy a turn.")
-    if not isinstance(returned, Mapping):
-        if finite(returned) is None:
-            raise UserError(f"an episode needs {_A_NUMBER} as its reward, and it returned {returned!r:.200}.")
-        returned = dict.fromkeys(seats, returned)
-    rewards = {}
-    for seat in seats:
-        reward = finite(returned.get(seat))
-        if reward is None:
-            raise UserError(f"seat '{seat}' needs {_A_NUMBER} as its reward, and it returned {returned!r:.200}.")
-        rewards[seat] = reward
-    return Result(rewards, plain_fields({name: value for name, value in returned.items() if name not in seats}))
+@dataclass(frozen=True)
+class Ending:
+    """What an environment returned. Only the sampler knows the seats, since some play through the endpoint."""
+
+    values: float | Fields  # one reward for all seats, or rewards and fields by their names
+    shown: str
+
+    @classmethod
+    def of(cls, returned: Any) -> "Ending":
+        shown = f"{returned!r:.200}"
+        if isinstance(returned, Mapping):
+            return cls(plain_fields(returned), shown)
+        if (reward := finite(returned)) is None:
+            raise UserError(f"an episode needs {_A_NUMBER} as its reward, and it returned {shown}.")
+        return cls(reward, shown)
+
+    def result(self, seats: Collection[str]) -> Result:
+        if not seats:
+            raise UserError("the environment ended an episode without giving the policy a turn.")
+        if not isinstance(self.values, dict):
+            return Result(dict.fromkeys(seats, self.values))
+        rewards = {}
+        for seat in seats:
+            if not isinstance(reward := self.values.get(str(seat)), float):
+                raise UserError(f"seat '{seat}' needs {_A_NUMBER} as its reward, and it returned {self.shown}.")
+            rewards[seat] = reward
+        return Result(rewards, {name: value for name, value in self.values.items() if name not in map(str, seats)})
 
 
 def score_and_fields(returned: Any) -> tuple[float, Fields]:

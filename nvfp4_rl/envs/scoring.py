@@ -1,16 +1,15 @@
 """How a set's episodes get their rewards: as a recipe names it, and as loaded functions."""
 
-import asyncio
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 from typing import Any, cast
 
-from nvfp4_rl.envs.conventions import Finish, Response, RewardContext, keywords_for, reward_for
-from nvfp4_rl.envs.environments import AsyncPlay, Game, GeneratorPlay, Play
+from nvfp4_rl.envs.conventions import Response, RewardContext, Steps, keywords_for, reward_for
+from nvfp4_rl.envs.environments import Access, AsyncPlay, Episode, Game, GeneratorPlay, Play
 from nvfp4_rl.envs.loading import load_function
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.results import Fields, Result, Unscored
@@ -54,6 +53,7 @@ class RewardSignature:
 
     reads_row: bool
     needs_answer: bool
+    is_async: bool = False
     batched: bool = False
     reads_prompt: bool = False
     columns: tuple[str, ...] = ()
@@ -71,6 +71,7 @@ class Rewards:
         self.signature = RewardSignature(
             reads_row=any(reward.reads_row for reward in rewards),
             needs_answer=any(reward.needs_answer for reward in rewards),
+            is_async=any(map(_is_async, functions)),
             batched=any(reward.batched for reward in rewards),
             columns=tuple(column for reward in rewards for column in reward.columns),
             reads_prompt=any(reward.reads_prompt for reward in rewards),
@@ -78,13 +79,14 @@ class Rewards:
         )
 
     def score(
-        self, problem: Problem, responses: Sequence[Response], context: RewardContext, finish: Finish
-    ) -> list[Result | Unscored]:
+        self, problem: Problem, responses: Sequence[Response], context: RewardContext
+    ) -> Steps[list[Result | Unscored]]:
         terms: list[list[float]] = [[] for _ in responses]
         logged: list[Fields] = [{} for _ in responses]
         for name, reward, weight in self._terms:
             # Graders of code often take the row's tests apart.
-            for index, (score, fields) in enumerate(reward.scores(deepcopy(problem), responses, context, finish)):
+            values = yield from reward.scores(deepcopy(problem), responses, context)
+            for index, (score, fields) in enumerate(values):
                 logged[index] |= fields
                 if score is not None:
                     terms[index].append(weight * score)
@@ -97,22 +99,26 @@ class Rewards:
 class Environment:
     def __init__(self, name: str, kwargs: Mapping[str, Any]) -> None:
         function = load_function(name, _ENVIRONMENTS)
-        self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        is_async = _is_async(function)
         try:
             inspect.signature(function).bind(None, None, **kwargs)
         except TypeError as error:
-            second = "episode" if self._is_async else "rng"
+            second = "episode" if is_async else "rng"
             raise UserError(f"it is called with (problem, {second}, **environment_kwargs): {error}.") from None
         self._function = partial(function, **kwargs)
-        self.signature = RewardSignature(reads_row=True, needs_answer=not self._is_async)
+        self.signature = RewardSignature(reads_row=True, needs_answer=not is_async, is_async=is_async)
 
-    def begin(self, problem: Problem, rng: Random, loop: asyncio.AbstractEventLoop) -> Play:
-        if self._is_async:
-            return AsyncPlay(self._function, problem, rng, loop)
+    def begin(self, problem: Problem, rng: Random, access: Access) -> Play:
+        if self.signature.is_async:
+            return AsyncPlay(partial(self._function, problem), Episode(rng, access))
         game = self._function(problem, rng)
         if not inspect.isgenerator(game):
             raise UserError("data.environment must be an async function, or a generator that yields Turn objects.")
         return GeneratorPlay(cast(Game, game))
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def load_scoring(scoring: Scoring) -> Rewards | Environment:

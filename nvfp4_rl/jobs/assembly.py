@@ -1,5 +1,6 @@
 """Building one rank's parts from a recipe. Each part is handed only its own settings."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,6 +24,7 @@ from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.drafters.interface import Drafter
 from nvfp4_rl.drafters.lookup import Lookup
 from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import blaming
@@ -40,7 +42,7 @@ from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.buffer import BufferState, GroupBuffer, GroupSource
 from nvfp4_rl.rollout.episodes import Assignment
 from nvfp4_rl.rollout.evaluation import Evaluation
-from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.samplers import ColocatedSamplers, LoadBalancer, Samplers
 from nvfp4_rl.train.checkpoints import Retention
 from nvfp4_rl.train.drafter import DrafterTrainer
@@ -169,22 +171,18 @@ class Assembly:
     def episode_runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
         recipe = self.recipe
         data = recipe.data
-        settings = recipe.eval
-        max_tokens = settings.max_tokens or recipe.rollout.max_tokens
+        rollout, settings, endpoint = recipe.rollout, recipe.eval, recipe.endpoint
+        max_tokens = settings.max_tokens or rollout.max_tokens
+        port = endpoint.port and endpoint.port + int(os.environ.get("LOCAL_RANK", 0))
         return EpisodeRunner(
             sampler,
             self.chat,
-            Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout),
-            Rules(
-                recipe.rollout.max_tokens,
-                recipe.longest_sequence,
-                recipe.rollout.top_k,
-                recipe.rollout.top_p,
-                records_sets=True,
-            ),
+            Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout, data.calls_at_once),
+            Rules(rollout.max_tokens, recipe.longest_sequence, rollout.top_k, rollout.top_p, records_sets=True),
             evaluation or Rules(max_tokens, recipe.longest_eval_sequence, settings.top_k, settings.top_p),
             recipe.steps,
             skip_failures=data.on_error == "skip",
+            endpoint=endpoint.model_copy(update={"port": port}),
         )
 
     def colocated_samplers(

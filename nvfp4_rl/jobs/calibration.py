@@ -33,11 +33,8 @@ def settle_input_profiles(
     recipe: Recipe, policy: LanguageModel, world: World, samplers: Samplers, task: Task, saved: Saved | None
 ) -> None:
     """Give `policy` what its own scale search and the samplers' need: its weights' profiles, or else new ones."""
-    plans = precision_plans(recipe, policy.blueprint.spec)
-    searched = dict.fromkeys([*policy.blueprint.plan.searched, *plans.sampler.searched])
-    folder = _source_of_weights(recipe, saved) if searched else None
-    profiles = _stored_profiles(folder, searched) if folder else {}
-    if missing := [weight for weight in searched if weight.name not in profiles]:
+    profiles, missing = known_profiles(recipe, policy, saved)
+    if missing:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
         profiles |= measure_input_profiles(
@@ -46,6 +43,17 @@ def settle_input_profiles(
         tokens = sum(header.length for header in samples.headers)
         logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
     policy.use_input_profiles(profiles)
+
+
+def known_profiles(
+    recipe: Recipe, policy: LanguageModel, saved: Saved | None
+) -> tuple[dict[str, Tensor], list[Weight]]:
+    """Return those that came with its weights, and the searched weights that have none."""
+    plans = precision_plans(recipe, policy.blueprint.spec)
+    searched = dict.fromkeys([*policy.blueprint.plan.searched, *plans.sampler.searched])
+    folder = _source_of_weights(recipe, saved) if searched else None
+    profiles = _stored_profiles(folder, searched) if folder else {}
+    return profiles, [weight for weight in searched if weight.name not in profiles]
 
 
 def _source_of_weights(recipe: Recipe, saved: Saved | None) -> Path | None:

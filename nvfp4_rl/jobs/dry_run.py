@@ -1,26 +1,37 @@
 """`--dry-run`: reading the data as the job would, and playing an episode of each set with canned replies."""
 
 import logging
+import sys
 from contextlib import closing
 from pathlib import Path
+from typing import cast
 
 from nvfp4_rl.checkpoint.saved import latest
+from nvfp4_rl.config.endpoint import Endpoint
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
-from nvfp4_rl.data.conversation import Conversation
 from nvfp4_rl.data.sets import SetSpec, local_sets, read_source, scorings_of
+from nvfp4_rl.endpoint.service import Service
+from nvfp4_rl.engine.requests import Completion, Request
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.problem import Problem, Reply
-from nvfp4_rl.envs.workers.calls import Answer, Begin, Call, Failure, Resume, Score
+from nvfp4_rl.envs.problem import Problem
+from nvfp4_rl.envs.results import Ending, Result, Unscored
+from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Failure, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
+from nvfp4_rl.envs.workers.stopwatch import Stopwatch
 from nvfp4_rl.errors import UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.inputs import load_chat, task_of, with_commits
+from nvfp4_rl.rollout.episodes import Assignment
+from nvfp4_rl.rollout.seats import Seats
 
 _REPLY = "The answer is 1."
 _MOST_TURNS = 8
+
+type Outcome = Result | Unscored | Failure | None  # None if it has not ended after some turns
 
 logger = logging.getLogger(__name__)
 
@@ -43,47 +54,84 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
     examples += [(each.origin, each.usable[0]) for each in task.training]
     with closing(Workers(scorings_of(data, recipe.eval.environment_kwargs), 1, data.timeout)) as workers:
         for number, (origin, problem) in enumerate({each[0].scoring: each for each in examples}.values()):
-            with blaming(origin.scoring.key):
-                _report(recipe, origin, _play(workers, chat, number, origin, problem))
+            with blaming(origin.scoring.key), closing(_Player(recipe, spec, chat, workers)) as player:
+                play = player.play if origin.scoring.environment else player.score
+                _report(recipe, origin, play(number, origin, problem))
 
 
-def _play(workers: Workers, chat: Chat, number: int, origin: SetSpec, problem: Problem) -> Answer:
-    """Pass each turn through the chat template, as a sampler would. Return the last answer of the user's code."""
+class _Player:
+    """Stands in for a sampler. Each turn and each request passes through the chat template, and gets one reply."""
 
-    def answer_to(call: Call) -> Answer:
-        workers.submit(None, call)
-        while not (answers := workers.answers(patience=1)):
-            pass
-        return answers[0][1]
+    def __init__(self, recipe: Recipe, spec: ModelSpec, chat: Chat, workers: Workers) -> None:
+        self._chat = chat
+        self._workers = workers
+        self._rules = Rules(recipe.rollout.max_tokens, recipe.longest_sequence)
+        self._tokens = chat.tokenizer.encode(_REPLY, add_special_tokens=False)
+        # The job's own address may be one of another machine.
+        settings = Endpoint(max_request_mib=recipe.endpoint.max_request_mib)
+        self._service = Service(self, chat, spec.vocabulary, settings)
+        self._completions: list[Completion] = []
+        self._requests = 0
 
-    tokens = chat.tokenizer.encode(_REPLY, add_special_tokens=False)
-    if not origin.scoring.environment:
-        prompt = chat.opening(with_system_prompt(problem.prompt, origin.system_prompt), problem.tools)
-        response = Response(_REPLY, _REPLY, tokens, prompt=chat.tokenizer.decode(prompt), prompt_tokens=prompt)
-        return answer_to(Score(origin.scoring, problem, [response] * 2, RewardContext(origin.name, 0, 1)))
-    seats: dict[str, Conversation] = {}
-    answer = answer_to(Begin(number, origin.scoring, problem, seed=""))
-    for _ in range(_MOST_TURNS):
-        if not isinstance(answer, Turn):
-            break
-        if answer.seat in seats:
-            asking = seats[answer.seat].extended(answer.prompt)
-        else:
-            prompt_of_seat = with_system_prompt(answer.prompt, None if seats else origin.system_prompt)
-            asking = Conversation.open(chat, prompt_of_seat, answer.tools, problem.template_kwargs)
-        seats[answer.seat] = asking.replied(tokens)
-        answer = answer_to(Resume(number, Reply(_REPLY), seed=""))
-    return answer
+    def submit(self, request: Request) -> list[Completion]:
+        tokens, logprobs = request.prompt + self._tokens, [0.0] * len(self._tokens)
+        group = [Completion(request, index, tokens, logprobs, stopped=True) for index in range(len(request.seeds))]
+        self._completions += group
+        self._requests += 1
+        return group
+
+    def abort(self, completion: Completion) -> None:
+        self._completions.remove(completion)
+
+    def close(self) -> None:
+        self._service.close()
+
+    def score(self, number: int, origin: SetSpec, problem: Problem) -> Outcome:
+        prompt = self._chat.opening(with_system_prompt(problem.prompt, origin.system_prompt), problem.tools)
+        text = self._chat.tokenizer.decode(prompt)
+        response = Response(_REPLY, _REPLY, self._tokens, prompt=text, prompt_tokens=prompt)
+        answer = self._answer_to(Score(origin.scoring, problem, [response] * 2, RewardContext(origin.name, 0, 1)))
+        return answer[0] if isinstance(answer, list) else cast(Failure, answer)
+
+    def play(self, number: int, origin: SetSpec, problem: Problem) -> Outcome:
+        seats = Seats(Assignment(number, problem, 1, 1.0, 0, origin=origin), 0, self._chat, self._rules)
+        agents = seats.agents(max_replies=sys.maxsize)
+        begin = Begin(number, origin.scoring, problem, seats.seed, self._service.open(agents))
+        answer = self._answer_to(begin, agents.stopwatch)
+        while isinstance(answer, Turn) and self._requests < _MOST_TURNS:
+            if not (request := seats.request_for(answer)):
+                break
+            self.submit(request)
+            answer = self._answer_to(Resume(number, seats.add(self._completions.pop()).reply, seats.seed))
+        if isinstance(answer, Ending):
+            try:
+                return answer.result({*seats.recordings, *agents.seats})
+            except UserError as error:
+                return Failure(str(error))
+        self._workers.submit(None, Abandon(number))
+        return answer if isinstance(answer, Failure) else None
+
+    def _answer_to(self, call: Call, stopwatch: Stopwatch | None = None) -> Answer | None:
+        """Return None if an agent has had its turns before that."""
+        self._workers.submit(self, call, stopwatch)
+        while self._requests <= _MOST_TURNS:
+            for tag, answer in self._workers.answers(patience=0.01):
+                if tag is self:
+                    return answer
+            self._service.admit()
+            while self._completions:
+                self._service.finish(self._completions.pop())
+        return None
 
 
-def _report(recipe: Recipe, origin: SetSpec, answer: Answer) -> None:
+def _report(recipe: Recipe, origin: SetSpec, outcome: Outcome) -> None:
     subject = f"{', '.join(origin.scoring.functions)} on the reply '{_REPLY}'"
-    if isinstance(answer, Failure):
+    if isinstance(outcome, Failure):
         # A login node may not reach a judge or a sandbox that the job's nodes do.
         if recipe.launch.executor == "local" and recipe.data.on_error == "fail":
-            raise UserError(f"{subject} fails:\n{answer.cause}")
-        logger.warning(f"Here, {subject} fails:\n{answer.cause}")
-    elif isinstance(answer, list):
-        logger.info(f"Played {subject}: {getattr(answer[0], 'rewards', 'no reward')}")
+            raise UserError(f"{subject} fails:\n{outcome.cause}")
+        logger.warning(f"Here, {subject} fails:\n{outcome.cause}")
+    elif outcome:
+        logger.info(f"Played {subject}: {getattr(outcome, 'rewards', 'no reward')}")
     else:
-        logger.info(f"Played {_MOST_TURNS} turns of {subject}")
+        logger.info(f"Played several turns of {subject}")

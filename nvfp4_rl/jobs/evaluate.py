@@ -17,6 +17,7 @@ from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import DataState, Task
 from nvfp4_rl.distributed.stopping import raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, build_evaluation, freeze
 from nvfp4_rl.jobs.calibration import settle_input_profiles
@@ -38,6 +39,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         weights = weights_to_measure(recipe, spec, saved)
+        logger.info(f"Measuring {weights}")
         job = Assembly(recipe, spec, world)
         chat = job.chat
         run = saved or _run_on_this_data(recipe, weights)
@@ -50,12 +52,9 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         samplers = job.colocated_samplers()
         with raising_failures(), closing(samplers):
             if spec.quantized_as:
-                verify_weights(weights, world)
-                with samplers.sampler.updating(version=0) as model:
-                    load_weights(model, read_nvfp4_export(weights, model))
-                update_drafter(samplers.sampler, samplers.drafter_weights)
+                load_export(job, samplers.sampler, weights)
             else:
-                model = _model(job, saved, weights)
+                model = measured_model(job, saved, weights)
                 settle_input_profiles(recipe, model, world, samplers, task, saved or Saved.that_holds(weights))
                 samplers.update(model, version=0)
                 del model  # the sampler has all that it needs
@@ -73,7 +72,14 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         return result
 
 
-def _model(job: Assembly, saved: Saved | None, weights: Path) -> LanguageModel:
+def load_export(job: Assembly, sampler: Sampler, weights: Path) -> None:
+    verify_weights(weights, job.world)
+    with sampler.updating(version=0) as model:
+        load_weights(model, read_nvfp4_export(weights, model))
+    update_drafter(sampler, job.fixed_drafter())
+
+
+def measured_model(job: Assembly, saved: Saved | None, weights: Path) -> LanguageModel:
     recipe, plans, world = job.recipe, job.plans, job.world
     blueprint = job.blueprint(plans.sampler, exact=recipe.rollout.exact, adapters=plans.adapters)
     if not (saved and plans.adapters):
@@ -118,5 +124,4 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> 
         weights = pretrained if pretrained.exists() and not spec.quantized_as else model_folder(recipe)
     if weights is None:
         raise no_weights(recipe)
-    logger.info(f"Measuring {weights}")
     return weights

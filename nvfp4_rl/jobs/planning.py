@@ -87,6 +87,14 @@ def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
     return recipe.replaced({"parallel.expert": expert_ranks(recipe, spec)})
 
 
+def as_one_sampler(recipe: Recipe) -> Recipe:
+    """Return the recipe for a single process with the whole model, and the cache that each of the job's samplers has."""
+    layout = {"launch.nodes": 1, "launch.processes": 1, "parallel.expert": 1, "parallel.pipeline": 1, "megatron": {}}
+    rollout = {"max_staleness": 0, "sampler_ranks": None, "expert_parallel": 1, "cache_tokens": cache_tokens(recipe)}
+    unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}
+    return recipe.replaced(layout | unused | {f"rollout.{key}": value for key, value in rollout.items()})
+
+
 def with_settled_date(recipe: Recipe) -> Recipe:
     """A chat template may write today's date, and a resumed run must have the prompts that it had."""
     saved = latest_of_any_stage(Path(recipe.output_dir))

@@ -10,6 +10,7 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.distributed.stopping import raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import ModelSpec
@@ -21,7 +22,6 @@ from nvfp4_rl.jobs.planning import cache_tokens
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
 from nvfp4_rl.precision.plan import resolve
-from nvfp4_rl.rollout.runner import Rules
 from nvfp4_rl.train.divergence import Divergence, Estimate
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.samples import Samples

@@ -110,25 +110,21 @@ class Recording:
     trajectory: Trajectory
     payload: Payload = field(default_factory=Payload)
 
-    @property
-    def context(self) -> list[int]:
-        """The tokens that its next turn goes on from."""
-        return self.payload.segments[-1].tokens
-
     def add(self, completion: Completion) -> None:
-        """Record a reply. If its prompt does not go on from the last one's tokens, it opens a segment."""
+        """Record a reply in the longest segment that its prompt goes on from, or else in a new one."""
         header = self.trajectory
         segments = self.payload.segments
-        if not segments or completion.request.prompt[: len(self.context)] != self.context:
+        prompt = completion.request.prompt
+        earlier = [each for each in segments if prompt[: len(each.tokens)] == each.tokens]
+        if not earlier:
             segments.append(Segment())
-        segments[-1].add(completion)
+        max(earlier, key=lambda each: len(each.tokens), default=segments[-1]).add(completion)
         header.segments = [SegmentSize(len(each.tokens), len(each.loss_positions)) for each in segments]
         header.versions.update(completion.versions)
         header.logprob += math.fsum(completion.logprobs)
         header.passes += completion.passes
         header.prefilled += completion.prefilled
         header.longest_reply = max(header.longest_reply, len(completion.logprobs))
-        header.truncated |= not completion.stopped
 
     def reward(self, result: Result) -> None:
         self.trajectory.reward = result.rewards[self.trajectory.seat]

@@ -3,59 +3,44 @@
 Rewards and environments run in workers. An episode's seeds are its own, so the order of their answers changes nothing.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import count
-from random import Random
-from zlib import crc32
 
+from nvfp4_rl.config.endpoint import Endpoint
 from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.data.conversation import Conversation
-from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
+from nvfp4_rl.endpoint.clients import Agents
+from nvfp4_rl.endpoint.service import Service
+from nvfp4_rl.engine.requests import Completion
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Reply
-from nvfp4_rl.envs.results import Result, Unscored
+from nvfp4_rl.envs.results import Ending, Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group
+from nvfp4_rl.rollout.seats import Seats
 
-_MAX_TURNS_WITHOUT_ROOM = 1000
 _IDLE_SECONDS = 0.01  # with nothing to decode, before the caller may look for signals and new weights
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How episodes are played, in training or in evaluation."""
-
-    max_tokens: int  # of one reply
-    max_length: int  # of all that one seat sees and says
-    top_k: int | None = None
-    top_p: float | None = None
-    records_sets: bool = False  # that top-k and top-p keep, for the trainer
-
-    def sampling(self, temperature: float) -> SamplingParams:
-        return SamplingParams(temperature, self.top_k, self.top_p, self.records_sets)
 
 
 @dataclass(eq=False)
 class _Episode:
-    assignment: Assignment
-    sample: int
+    seats: Seats
     peers: list["_Episode"]  # its group, itself included
-    seeds: Random
-    name: int = 0  # that its worker knows it by
-    seats: dict[str, Recording] = field(default_factory=dict)
-    conversations: dict[str, Conversation] = field(default_factory=dict)  # by seat
-    turn: Turn = field(default_factory=lambda: Turn(""))  # the one that waits for its reply
-    asking: Conversation = field(init=False)
-    tool_calls: int = 0
-    turns_without_room: int = 0
+    name: int  # that its worker knows it by
+    agents: Agents | None = None  # while it has a key to the endpoint
+    decoding: Completion | None = None  # for its turn
     response: Response | None = None  # for a reward
     finished: bool = False
     failure: str | None = None
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.seats.assignment
 
     @property
     def has_environment(self) -> bool:
@@ -72,8 +57,12 @@ class EpisodeRunner:
         evaluation: Rules,
         steps: int,
         skip_failures: bool = False,
+        endpoint: Endpoint | None = None,
     ) -> None:
-        """A failure of the user's code is a `UserError`, unless `skip_failures` leaves its episode out."""
+        """A failure of the user's code is a `UserError`, unless `skip_failures` leaves its episode out.
+
+        The endpoint listens only if there is an async environment to use it.
+        """
         self.sampler = sampler
         self._chat = chat
         self._workers = workers
@@ -81,6 +70,9 @@ class EpisodeRunner:
         self._evaluation = evaluation
         self._steps = steps
         self._skip_failures = skip_failures
+        self._endpoint = endpoint or Endpoint()
+        vocabulary = sampler.model.blueprint.spec.vocabulary
+        self._service = Service(sampler, chat, vocabulary, self._endpoint) if workers.may_have_agents else None
         self._names = count()
         self._groups = 0
         self._decoding: dict[Completion, _Episode] = {}
@@ -95,20 +87,23 @@ class EpisodeRunner:
             self.sampler.scheduler.cache.forget()
         self._groups += 1
         peers: list[_Episode] = []
-        peers += [_new_episode(assignment, sample, peers) for sample in assignment.to_play]
+        peers += [self._new_episode(assignment, sample, peers) for sample in assignment.to_play]
         for episode in peers:
             self._begin(episode)
 
     def step(self) -> list[Group]:
         """Run one pass of the sampler, or wait a moment for a worker. Return the groups that are now complete."""
-        is_decoding = self.sampler.busy
-        if not is_decoding:
-            is_decoding = self.sampler.run_idle_step()
+        is_decoding = self.sampler.busy or self.sampler.run_idle_step()
         for episodes, answer in self._workers.answers(0 if is_decoding else _IDLE_SECONDS):
-            if episodes:
+            if not episodes[0].finished:
                 self._take_answer(episodes, answer)
+        if self._service:
+            self._service.admit()
         for completion in self.sampler.step() if self.sampler.busy else []:
-            self._take_completion(self._decoding.pop(completion), completion)
+            if episode := self._decoding.pop(completion, None):
+                self._take_completion(episode, completion)
+            elif self._service:
+                self._service.finish(completion)
         finished = self._finished
         self._finished = []
         self._groups -= len(finished)
@@ -116,31 +111,37 @@ class EpisodeRunner:
 
     def close(self) -> None:
         self._workers.close()
+        if self._service:
+            self._service.close()
         self.sampler.close()
 
-    def _rules(self, episode: _Episode) -> Rules:
-        return self._evaluation if episode.assignment.evaluating else self._training
+    def _new_episode(self, assignment: Assignment, sample: int, peers: list[_Episode]) -> _Episode:
+        rules = self._evaluation if assignment.evaluating else self._training
+        return _Episode(Seats(assignment, sample, self._chat, rules), peers, next(self._names))
 
     def _begin(self, episode: _Episode) -> None:
-        assignment = episode.assignment
-        if episode.has_environment:
-            episode.name = next(self._names)
-            seed = _seed_of(assignment, episode.sample)
-            self._workers.submit([episode], Begin(episode.name, assignment.origin.scoring, assignment.problem, seed))
-        else:
-            self._take_turn(episode, Turn(assignment.problem.prompt, tools=assignment.problem.tools))
+        problem, scoring = episode.assignment.problem, episode.assignment.origin.scoring
+        if not episode.has_environment:
+            self._take_turn(episode, Turn(problem.prompt, tools=problem.tools))
+            return
+        call = Begin(episode.name, scoring, problem, episode.seats.seed)
+        if self._service and self._workers.signature(scoring).is_async:
+            episode.agents = episode.seats.agents(self._endpoint.max_replies)
+            call = replace(call, access=self._service.open(episode.agents))
+        self._workers.submit([episode], call, episode.agents.stopwatch if episode.agents else None)
 
     def _take_answer(self, episodes: list[_Episode], answer: Answer) -> None:
         first = episodes[0]
         match answer:
-            case Turn():
+            case Turn() | Ending():
                 try:
-                    self._take_turn(first, answer)
+                    self._take_turn(first, answer) if isinstance(answer, Turn) else self._take_ending(first, answer)
                 except UserError as error:
-                    self._workers.submit([], Abandon(first.name))
+                    self._workers.submit(episodes, Abandon(first.name))
                     self._fail(first, str(error))
             case Lost():
-                again = _new_episode(first.assignment, first.sample, first.peers)
+                self._stop_sampling(first)
+                again = self._new_episode(first.assignment, first.seats.sample, first.peers)
                 first.peers[first.peers.index(first)] = again
                 self._begin(again)
             case Failure():
@@ -155,64 +156,35 @@ class EpisodeRunner:
 
     def _take_turn(self, episode: _Episode, turn: Turn) -> None:
         """Ask the sampler for a reply. A seat that has no room left gives an empty one."""
-        limit = self._rules(episode).max_length
-        episode.turn = turn
-        if seat := episode.seats.get(turn.seat):
-            earlier = episode.conversations[turn.seat]
-            if turn.tools and list(turn.tools) != list(earlier.tools):
-                raise UserError(f"seat '{turn.seat}' has other tools than in its first turn, which fixes them.")
-            episode.asking = earlier.extended(turn.prompt, limit)
+        if request := episode.seats.request_for(turn):
+            [episode.decoding] = self.sampler.submit(request)
+            self._decoding[episode.decoding] = episode
         else:
-            system_prompt = None if episode.seats else episode.assignment.origin.system_prompt
-            messages = with_system_prompt(turn.prompt, system_prompt)
-            variables = episode.assignment.problem.template_kwargs
-            episode.asking = Conversation.open(self._chat, messages, turn.tools, variables, limit)
-            if not 0 < len(prompt := episode.asking.tokens) < limit:
-                found = f"{len(prompt)} tokens{' or more' if prompt else ''}"
-                allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"
-                raise UserError(f"the first turn of seat '{turn.seat}' has {found}; it may have {allowed}.")
-            seat = Recording(Trajectory(turn.seat, episode.sample, opened=not episode.seats))
-            episode.seats[turn.seat] = seat
-        if len(episode.asking.tokens) < limit:
-            self._submit(episode, episode.asking.tokens)
-            return
-        episode.turns_without_room += 1
-        if episode.turns_without_room >= _MAX_TURNS_WITHOUT_ROOM:
-            raise UserError("an episode goes on for ever although rollout.max_episode_tokens leaves it no room.")
-        seat.trajectory.truncated = True
-        self._resume(episode, Reply(), truncated=True)
+            empty = Reply()
+            empty.truncated = True
+            self._resume(episode, empty)
 
-    def _submit(self, episode: _Episode, prompt: list[int]) -> None:
-        chat = self._chat
-        rules = self._rules(episode)
-        request = Request(
-            prompt,
-            seeds=[episode.seeds.getrandbits(63)],
-            max_tokens=min(rules.max_tokens, rules.max_length - len(prompt)),
-            sampling=rules.sampling(episode.assignment.temperature),
-            stop_tokens=chat.stop_tokens,
-            stop_rule=partial(chat.has_stop_string, thought=episode.asking.thought) if chat.stop_strings else None,
-            group=crc32(repr(episode.assignment.key).encode()) >> 1,
-        )
-        [completion] = self.sampler.submit(request)
-        self._decoding[completion] = episode
+    def _take_ending(self, episode: _Episode, ending: Ending) -> None:
+        self._stop_sampling(episode)
+        self._reward(episode, ending.result(episode.seats.recordings))
 
     def _take_completion(self, episode: _Episode, completion: Completion) -> None:
-        seat = episode.seats[episode.turn.seat]
-        seat.add(completion)
-        conversation = episode.asking.replied(completion.response, episode.tool_calls)
-        episode.conversations[episode.turn.seat] = conversation
-        text = str(conversation.reply)
-        if episode.assignment.evaluating:
-            seat.payload.replies.append(text)
+        episode.decoding = None
+        conversation = episode.seats.add(completion)
         if episode.has_environment:
-            self._resume(episode, conversation.reply, truncated=not completion.stopped)
-            return
+            self._resume(episode, conversation.reply)
+        else:
+            self._score(episode, completion, conversation)
+
+    def _resume(self, episode: _Episode, reply: Reply) -> None:
+        self._workers.submit([episode], Resume(episode.name, reply, f"{episode.seats.seed} {episode.seats.sampled}"))
+
+    def _score(self, episode: _Episode, completion: Completion, conversation: Conversation) -> None:
         assignment = episode.assignment
         scoring = assignment.origin.scoring
         signature = self._workers.signature(scoring)
         plain = self._chat.reply(completion.response, conversation.thought, special_tokens=False)
-        episode.response = Response(text, plain, completion.response, truncated=not completion.stopped)
+        episode.response = Response(str(conversation.reply), plain, completion.response, not completion.stopped)
         if signature.reads_prompt:
             prompt = list(completion.request.prompt)
             rendered = self._chat.tokenizer.decode(prompt, skip_special_tokens=False)
@@ -223,22 +195,25 @@ class EpisodeRunner:
             context = RewardContext(assignment.origin.name, assignment.step, self._steps)
             problem = assignment.problem
             problem = replace(problem, prompt=with_system_prompt(problem.prompt, assignment.origin.system_prompt))
-            seed = _seed_of(assignment, together[0].sample)
-            self._workers.submit(together, Score(scoring, problem, responses, context, seed))
+            self._workers.submit(together, Score(scoring, problem, responses, context, together[0].seats.seed))
 
-    def _resume(self, episode: _Episode, reply: Reply, truncated: bool) -> None:
-        reply.truncated = truncated
-        episode.tool_calls += len(reply.tool_calls)
-        sampled = sum(seat.trajectory.loss_tokens for seat in episode.seats.values())
-        seed = f"{_seed_of(episode.assignment, episode.sample)} {sampled}"
-        self._workers.submit([episode], Resume(episode.name, reply, seed))
+    def _stop_sampling(self, episode: _Episode) -> None:
+        """Drop what it still waits for, end its key, and record what its agents were given."""
+        if episode.decoding:
+            del self._decoding[episode.decoding]
+            self.sampler.abort(episode.decoding)
+        if episode.agents and self._service:
+            self._service.dismiss(episode.agents)
+            episode.seats.add_replies_of(episode.agents)
+        episode.decoding = episode.agents = None
 
     def _reward(self, episode: _Episode, result: Result) -> None:
-        for seat in episode.seats.values():
-            seat.reward(result)
+        for recording in episode.seats.recordings.values():
+            recording.reward(result)
         self._finish(episode)
 
     def _fail(self, episode: _Episode, cause: str, is_fatal: bool = True) -> None:
+        self._stop_sampling(episode)
         problem = episode.assignment.problem
         episode.failure = f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{cause}"
         if is_fatal and not self._skip_failures:
@@ -251,13 +226,5 @@ class EpisodeRunner:
             return
         group = Group(episode.assignment, [])
         for peer in episode.peers:
-            group.add(peer.seats.values(), peer.failure)
+            group.add(peer.seats.recordings.values(), peer.failure)
         self._finished.append(group)
-
-
-def _new_episode(assignment: Assignment, sample: int, peers: list[_Episode]) -> _Episode:
-    return _Episode(assignment, sample, peers, Random(f"sampler {_seed_of(assignment, sample)}"))
-
-
-def _seed_of(assignment: Assignment, sample: int) -> str:
-    return f"{assignment.seed} {assignment.evaluating} {assignment.number} {sample}"

@@ -25,16 +25,18 @@ def score(tmp_path):
     def score(source, weights=None, problem=PROBLEM, **kwargs):
         (tmp_path / "mine.py").write_text(dedent(source))
         rewards = tuple((f"{tmp_path}/mine.py:{name}", weight) for name, weight in (weights or {"f": 1}).items())
-        results = load_scoring(Scoring(rewards, kwargs=kwargs)).score(
-            problem, RESPONSES, RewardContext("set", 4, 9), finish
-        )
-        return [(result.rewards["policy"], result.fields) for result in results]
+        steps = load_scoring(Scoring(rewards, kwargs=kwargs)).score(problem, RESPONSES, RewardContext("set", 4, 9))
+        return [(result.rewards["policy"], result.fields) for result in finish(steps)]
 
     return score
 
 
-def finish(returned):
-    return asyncio.run(returned) if inspect.isawaitable(returned) else returned
+def finish(steps, value=None):
+    try:
+        returned = steps.send(value)
+    except StopIteration as end:
+        return end.value
+    return finish(steps, asyncio.run(returned) if inspect.isawaitable(returned) else returned)
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])

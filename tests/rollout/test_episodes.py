@@ -11,12 +11,13 @@ from nvfp4_rl import Message, Problem, Turn
 from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.engine.requests import Completion
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.envs import calculator, nim
 from nvfp4_rl.envs.scoring import Scoring
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.rollout.episodes import Assignment
-from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.summaries import eval_metrics
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.micro_batches import MicroBatchRunner

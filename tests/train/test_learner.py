@@ -263,7 +263,8 @@ def test_the_value_head_learns_the_return(world):
 def test_accuracy_and_pass_at_k():
     groups = [group_of(0, [Trajectory("policy", reward=r) for r in rewards]) for rewards in ([1, 0, 0, 0], [0] * 4)]
     expected = {"accuracy": 1 / 8, "reward": 1 / 8, "problems": 2, "pass@1": 1 / 8, "pass@2": 1 / 4, "pass@4": 1 / 2}
-    assert eval_metrics({"": groups}) == expected | {"response_length": 0, "truncated_share": 0, "failed_episodes": 0}
+    expected |= {"response_length": 0, "truncated_share": 0, "failed_episodes": 0, "tokens_per_pass": 0}
+    assert eval_metrics({"": groups}) == expected
     assert pass_at(2, total=5, correct=2) == pytest.approx(1 - 3 / 5 * 2 / 4)
 
 

@@ -1,12 +1,12 @@
 """What a sampler asks of a worker, and what may come back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nvfp4_rl.envs.conventions import Response, RewardContext
-from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.environments import Access, Turn
 from nvfp4_rl.envs.problem import Problem, Reply
-from nvfp4_rl.envs.results import Result, Unscored
+from nvfp4_rl.envs.results import Ending, Result, Unscored
 from nvfp4_rl.envs.scoring import Scoring
 
 
@@ -25,6 +25,7 @@ class Begin:
     scoring: Scoring
     problem: Problem
     seed: str
+    access: Access = field(default_factory=Access)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Resume:
 
 @dataclass(frozen=True)
 class Abandon:
+    """It gets no answer."""
+
     episode: int
 
 
@@ -48,14 +51,6 @@ class Lost:
     """The episode went with its process, through no fault of its own."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A worker's request to its sampler's math graders. A grader for each worker would take minutes to start."""
-
-    label: str
-    value: str
-
-
 type Call = Score | Begin | Resume | Abandon
-# A list has a result for each response, or one for an episode that has ended.
-type Answer = Sequence[Result | Unscored] | Turn | Failure | Lost
+# A list has a result for each response. An episode may get a `Failure` or be `Lost` between its calls too.
+type Answer = Sequence[Result | Unscored] | Turn | Ending | Failure | Lost

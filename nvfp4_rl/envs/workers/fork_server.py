@@ -21,11 +21,12 @@ from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvfp4_rl.envs.loading import code_fingerprint
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
 from nvfp4_rl.envs.workers.forks import ending_children, keep_from_children
+from nvfp4_rl.envs.workers.sharing import Activity
 from nvfp4_rl.envs.workers.worker import Worker, loaded
 from nvfp4_rl.errors import UserError
 
@@ -45,6 +46,15 @@ class Inspection:
     survives_fork: bool  # no thread, pipe, socket or readable file was opened, which a fork would lose or share
     uses_gpu: bool
     code: str  # a fingerprint of the user's files
+
+
+class Started(NamedTuple):
+    """A new worker. The first message in `calls` says that it has imported the user's modules."""
+
+    pid: int
+    calls: Connection
+    comparisons: Connection
+    activity: Activity
 
 
 @cache
@@ -96,11 +106,11 @@ class ForkServer:
         self._has_loaded = True
         return found
 
-    def start_worker(self, scorings: Sequence[Scoring]) -> tuple[int, Connection]:
-        """Return its process id and its connection. Its first message says that it has imported `scorings`."""
-        ours, theirs = Pipe()
-        with theirs:
-            return self._ask("start", scorings, theirs), ours
+    def start_worker(self, scorings: Sequence[Scoring]) -> Started:
+        (calls, its_calls), (comparisons, its_comparisons) = Pipe(), Pipe()
+        with its_calls, its_comparisons, os.fdopen(os.memfd_create("activity"), "rb") as memory:
+            handed = [its_calls.fileno(), its_comparisons.fileno(), memory.fileno()]
+            return Started(self._ask("start", scorings, handed), calls, comparisons, Activity(memory.fileno()))
 
     def end_worker(self, pid: int) -> int:
         """Kill it with all that it started, and return its exit status: a signal's number if that is negative."""
@@ -117,12 +127,12 @@ class ForkServer:
         except subprocess.TimeoutExpired:
             self.process.kill()
 
-    def _ask(self, what: str, argument: Any, handed: Connection | None = None) -> Any:
+    def _ask(self, what: str, argument: Any, handed: Sequence[int] = ()) -> Any:
         with self._lock:
             try:
                 self._connection.send((what, argument))
-                if handed:
-                    send_handle(self._connection, handed.fileno(), self.process.pid)
+                for descriptor in handed:
+                    send_handle(self._connection, descriptor, self.process.pid)
                 return self._connection.recv()
             except (EOFError, OSError):
                 raise UserError("the process that imports the rewards and environments has ended.") from None
@@ -193,19 +203,22 @@ def _channels() -> set[int]:
 
 
 def _fork(connection: Connection, scorings: Sequence[Scoring]) -> int:
-    descriptor = recv_handle(connection)
-    os.set_inheritable(descriptor, False)
+    descriptors = calls, comparisons, activity = [recv_handle(connection) for _ in range(3)]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
     if pid := os.fork():
         os.setpgid(pid, pid)
-        os.close(descriptor)
+        for descriptor in descriptors:
+            os.close(descriptor)
         return pid
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads are gone, and it would wait for them for ever
-    sampler = Connection(descriptor)
+    sampler, graders = Connection(calls), Connection(comparisons)
     keep_from_children(sampler)
+    keep_from_children(graders)
     with suppress(ConnectionError):
         sampler.send(_load(scorings, inspecting=False))
-    Worker(sampler).serve()
+    Worker(sampler, graders, Activity(activity)).serve()
     sys.exit()
 
 

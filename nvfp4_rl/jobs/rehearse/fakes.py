@@ -13,6 +13,7 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.data.task import Task, TrainingSet
+from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.problem import Problem, Prompt
 from nvfp4_rl.envs.workers.pool import Workers
@@ -21,7 +22,7 @@ from nvfp4_rl.jobs.assembly import sharing_a_prompt
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording
-from nvfp4_rl.rollout.runner import EpisodeRunner, Rules
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.samplers import LoadBalancer, Samplers
 from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_drafter, update_sampler
 from nvfp4_rl.train.micro_batches import MicroBatchRunner, Scores

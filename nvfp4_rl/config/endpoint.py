@@ -1,0 +1,20 @@
+"""The recipe's `endpoint` section."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from nvfp4_rl.config.fields import Count, Positive, Section
+
+
+class Endpoint(Section):
+    host: str = "127.0.0.1"
+    """The address that [the endpoint](agents.md) listens on. `0.0.0.0` opens it to other machines, without TLS."""
+    port: Annotated[Count, Field(le=65535)] = 0
+    """0 takes a free one. Otherwise each sampler of a node adds its local rank."""
+    public_host: str | None = None
+    """The name in `episode.base_url`, where agents know this machine by another."""
+    max_request_mib: Positive = 32
+    """Larger requests are refused."""
+    max_replies: Positive = 1000
+    """For each episode. Later requests are refused, and the episode counts as truncated."""

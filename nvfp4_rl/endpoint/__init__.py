@@ -1,0 +1,1 @@
+"""The policy behind HTTP, for agents that were written against a hosted model."""
