@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
 
-.PHONY: quickstart test test-long test-gpu test-install test-slurm lint constraints
+.PHONY: quickstart test test-long test-gpu test-install test-libraries test-slurm lint constraints
 
 quickstart: .venv/installed
 	$(BIN)/nemo-run launch recipes/quickstart.yaml
@@ -27,6 +27,13 @@ test-install: | $(UV)
 	$(UV) pip install --quiet --python "$$place/venv" "$$place/source" pytest hypothesis; \
 	tests/installed.sh "$$place/venv"; \
 	"$$place/venv/bin/pytest" --quiet tests/test_private_apis.py tests/distributed/test_codec.py
+
+# The examples for other people's environments. verifiers cannot share a Python environment with NeMo-Run.
+test-libraries: .venv/installed
+	$(UV) venv --quiet --allow-existing --python 3.12 .venv/libraries/verifiers
+	$(UV) pip install --quiet --compile-bytecode --python .venv/libraries/verifiers verifiers==0.4.0 uv
+	$(UV) pip install --quiet --python $(BIN)/python --target .venv/libraries/gym reasoning-gym $$(grep ^numpy== constraints.txt)
+	NVFP4_RL_LIBRARIES=$(CURDIR)/.venv/libraries OMP_NUM_THREADS=1 $(BIN)/pytest -m libraries tests/endpoint
 
 # As root on Debian 12: real time limits and requeues take a quarter of an hour.
 test-slurm: .venv/installed

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.against_vllm import against_vllm
+from benchmarks.agents import agents
 from benchmarks.decode import (
     decode,
     decode_batches,
@@ -31,6 +32,7 @@ _ALL: list[Callable[[World], Iterator[Row]]] = [
     against_vllm,
     rollouts,
     useless_drafts,
+    agents,
     quantizer,
     experts,
     decode,

@@ -83,6 +83,8 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"needs a chip that runs the {kernels} kernels (marker {kernels}_kernels)")
     if item.get_closest_marker("te") and not find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine (marker te)")
+    if item.get_closest_marker("libraries") and "NVFP4_RL_LIBRARIES" not in os.environ:
+        pytest.skip("needs other people's environments: run `make test-libraries`")
     if item.get_closest_marker("slurm") and "NVFP4_RL_THROWAWAY_SLURM" not in os.environ:
         pytest.skip("needs a Slurm of its own: run `make test-slurm`")
 

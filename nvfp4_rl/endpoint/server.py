@@ -8,7 +8,6 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from queue import SimpleQueue
 from urllib.parse import unquote
 
@@ -118,9 +117,8 @@ class Server:
         self, request: web.Request, dialect: Dialect, client: Client, seat: str, query: Query
     ) -> web.StreamResponse:
         answers: asyncio.Queue[Outcome | Refusal] = asyncio.Queue()
-        exchange = Exchange(
-            client, seat, query, partial(self._background.loop.call_soon_threadsafe, answers.put_nowait)
-        )
+        loop = self._background.loop
+        exchange = Exchange(client, seat, query, lambda answer: loop.call_soon_threadsafe(answers.put_nowait, answer))
         self.inbox.put(exchange)
         try:
             if isinstance(answer := await answers.get(), Refusal):

@@ -176,7 +176,7 @@ class Service:
 
 
 def _settled(asking: Conversation, response: list[int], query: Query) -> Choice:
-    """Return the part of an unfinished reply that later tokens cannot change. With tools, any text may become a call."""
+    """Return what later tokens cannot change in an unfinished reply. With tools, any text may become a call."""
     reply = asking.replied(response).reply
     held = max([_UNSETTLED_CHARACTERS, *map(len, query.stop_strings)])
     if len(reply.content) <= held:

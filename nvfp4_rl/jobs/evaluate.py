@@ -39,7 +39,6 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         weights = weights_to_measure(recipe, spec, saved)
-        logger.info(f"Measuring {weights}")
         job = Assembly(recipe, spec, world)
         chat = job.chat
         run = saved or _run_on_this_data(recipe, weights)
@@ -108,7 +107,7 @@ def task_to_measure(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     return load_task(recipe, chat, state, trains=False)
 
 
-def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Path:
+def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None, verb: str = "Measuring") -> Path:
     """Return the run's newest weights, or without a run those of `model.path`."""
     if saved:
         of_the_adapter = ("lora.", "model.freeze") if recipe.lora.rank else ("lora.",)
@@ -124,4 +123,5 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> 
         weights = pretrained if pretrained.exists() and not spec.quantized_as else model_folder(recipe)
     if weights is None:
         raise no_weights(recipe)
+    logger.info(f"{verb} {weights}")
     return weights

@@ -88,7 +88,7 @@ def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
 
 
 def as_one_sampler(recipe: Recipe) -> Recipe:
-    """Return the recipe for a single process with the whole model, and the cache that each of the job's samplers has."""
+    """Return the recipe for one process with the whole model, and the cache of one of the job's samplers."""
     layout = {"launch.nodes": 1, "launch.processes": 1, "parallel.expert": 1, "parallel.pipeline": 1, "megatron": {}}
     rollout = {"max_staleness": 0, "sampler_ranks": None, "expert_parallel": 1, "cache_tokens": cache_tokens(recipe)}
     unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}

@@ -26,7 +26,7 @@ def serve(recipe: Recipe, spec: ModelSpec, device_type: str) -> None:
     """Answer until the process is interrupted."""
     with start_world(Rendezvous.alone(), recipe.parallel, device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
-        weights = weights_to_measure(recipe, spec, saved)
+        weights = weights_to_measure(recipe, spec, saved, verb="Serving")
         job = Assembly(recipe, spec, world)
         if saved:
             check_content(saved, recipe, {"model.tokenizer": job.chat.fingerprint})
@@ -38,7 +38,7 @@ def serve(recipe: Recipe, spec: ModelSpec, device_type: str) -> None:
             own_key = os.environ.get(KEY_VARIABLE)
             access = service.open(_guests(recipe), own_key)
             key = f"${KEY_VARIABLE}" if own_key else access.api_key
-            print(f"Serving {weights}\nbase_url: {access.base_url}\napi_key: {key}", flush=True)
+            print(f"base_url: {access.base_url}\napi_key: {key}", flush=True)
             _answer(sampler, service)
 
 

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from nvfp4_rl import Problem
+from nvfp4_rl.config.data import Data
 from nvfp4_rl.envs.conventions import Response, RewardContext
 from nvfp4_rl.envs.scoring import Scoring
 from nvfp4_rl.envs.workers import fork_server
@@ -19,9 +20,9 @@ from tests.processes import HANG_SECONDS, ROOT, TINY, wait_until
 IMPORTS = "import os, signal, subprocess, sys, threading, time\nfrom pathlib import Path\n"
 
 
-def scores(scoring, responses, answer=None, concurrency=8, timeout=HANG_SECONDS):
+def scores(scoring, responses, answer=None, concurrency=8, timeout=HANG_SECONDS, calls_per_worker=64):
     """Return each response's reward, or the cause of its failure."""
-    workers = Workers([scoring], concurrency, timeout)
+    workers = Workers([scoring], concurrency, timeout, calls_per_worker)
     answers = {}
     try:
         for number, text in enumerate(responses):
@@ -253,3 +254,75 @@ def test_an_import_that_hangs_ends_with_the_job(reward, tmp_path):
     job.process.terminate()
     wait_until(lambda: not importing.is_running() or importing.status() == psutil.STATUS_ZOMBIE)
     assert job.finish(check=False).returncode != 0
+
+
+def test_async_calls_wait_together_in_one_worker_with_random_numbers_of_their_own(reward):
+    meeting = reward("""
+    import asyncio, random, numpy.random
+    arrived = []
+    async def draw():
+        await asyncio.sleep(random.SystemRandom().random() / 100)
+        return random.random() + numpy.random.rand()
+    async def f(response, answer):
+        arrived.append(response)
+        first = random.random()
+        while len(arrived) < answer:
+            await asyncio.sleep(0.001)
+        return first + await asyncio.create_task(draw())
+    """)
+    together = scores(meeting, ["a"] * 40, answer=40, concurrency=1)
+    assert together == scores(meeting, ["a"] * 40, answer=0, concurrency=1, calls_per_worker=1)
+    assert len(set(together)) == 40
+
+
+def test_no_more_async_calls_overlap_than_are_allowed(reward):
+    counting = reward("""
+    import asyncio
+    inside = set()
+    async def f(response, answer):
+        inside.add(response)
+        await asyncio.sleep(0.02)
+        count = len(inside)
+        inside.remove(response)
+        return count
+    """)
+    assert max(scores(counting, list("abcdef"), concurrency=1, calls_per_worker=2)) <= 2
+    assert [Data(path="-", concurrency=each).calls_at_once for each in (1, 2)] == [1, 1024]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("await asyncio.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
+        ("time.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
+        ("os._exit(3)", "its process exited with status 3."),
+        ("await asyncio.gather(leave())", "SystemExit: 4"),
+    ],
+)
+def test_an_async_calls_failure_is_its_own_alone_and_ends_what_it_started(reward, tmp_path, fault, cause):
+    faulty = reward(f"""
+    import asyncio
+    async def leave(): sys.exit(4)
+    async def f(response, answer):
+        if response == "faulty":
+            Path(answer).write_text(str(subprocess.Popen(["sleep", "3600"]).pid))
+            await asyncio.sleep(0.1)
+            {fault}
+        await asyncio.sleep(0.3)
+        return int(response)
+    """)
+    one, failed, two = scores(faulty, ["1", "faulty", "2"], str(tmp_path / "pid"), concurrency=1, timeout=1.5)
+    assert (one, two) == (1, 2)
+    assert failed.endswith(cause)
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+
+def test_the_time_for_which_others_block_a_worker_does_not_count(reward):
+    blocking = reward("""
+    import asyncio
+    async def f(response, answer):
+        await asyncio.sleep(0.05)
+        time.sleep(0.3)
+        return 1
+    """)
+    assert scores(blocking, ["a"] * 7, concurrency=1, timeout=1.5) == [1] * 7

@@ -81,7 +81,9 @@ _current: ContextVar[Share] = ContextVar("share")
 class SharedLoop(asyncio.SelectorEventLoop):
     """An event loop that runs each step of a task as its job's."""
 
-    def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:
+    def call_soon[*Ts](
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> asyncio.Handle:
         return super().call_soon(_run_as_its_job, callback, *args, context=context)
 
 

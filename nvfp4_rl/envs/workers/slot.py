@@ -133,7 +133,7 @@ class Slot:
             for job in [each for each in self.under_way if running in (NO_JOB, each.number)]:
                 job.stopwatch.add(tick)
                 if job.stopwatch.seconds > self._timeout:
-                    if running == job.number or len(self.jobs) == 1 or self._most_calls == 1:
+                    if stuck or len(self.jobs) == 1 or self._most_calls == 1:
                         return job.number
                     self.is_draining = True  # the others go on, and what this one started dies when they are done
                     self.abandon(job)
