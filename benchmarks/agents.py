@@ -35,16 +35,16 @@ _SETTINGS += ["rollout.prompts=125", "rollout.samples=8", "rollout.max_tokens=4"
 
 
 def agents(world: World, sampler: Sampler | None = None) -> Iterator[Row]:
-    """64 episodes of four replies of 100 tokens. Short replies are the worst case for the endpoint."""
+    """64 episodes of four replies of 200 tokens, after a round of shorter ones that starts the workers."""
     sampler = sampler or full_sampler(world, FLAGSHIP, Limits(_AGENTS, 1024, _AGENTS * 1024))
     scorings = {way: Scoring(environment=f"{_ENVIRONMENTS}:{name}") for way, name in _WAYS.items()}
-    data, rules = Data(path="-"), Rules(max_tokens=100, max_length=1024)
+    data, rules = Data(path="-"), (Rules(max_tokens=200, max_length=1024), Rules(max_tokens=16, max_length=1024))
     workers = Workers(list(scorings.values()), data.concurrency, data.timeout, data.calls_at_once)
-    with closing(EpisodeRunner(sampler, Chat(byte_tokenizer(), frozenset()), workers, rules, rules, 1)) as runner:
-        for seed, is_timed in enumerate((False, True)):  # the first round starts the workers, and records graphs
+    with closing(EpisodeRunner(sampler, Chat(byte_tokenizer(), frozenset()), workers, *rules, 1)) as runner:
+        for is_timed in (False, True):
             for way, scoring in scorings.items():
                 start = time.perf_counter()
-                runner.start(Assignment(0, Problem("Begin."), _AGENTS, 1.0, seed, origin=SetSpec("", scoring)))
+                runner.start(Assignment(0, Problem("Begin."), _AGENTS, 1.0, 0, not is_timed, SetSpec("", scoring)))
                 while not (groups := runner.step()):
                     pass
                 tokens = sum(each.loss_tokens for each in groups[0].trajectories)

@@ -63,7 +63,7 @@ def start(format: str, folder: Path, rollouts: list[int]) -> Any:
         max_num_seqs=MAX_BATCH,
         max_num_batched_tokens=16384,
         kv_cache_dtype="auto" if weights == format else "fp8",
-        kv_cache_memory_bytes=(15 if weights == format else 8) << 30,
+        kv_cache_memory_bytes=(14 if weights == format else 7) << 30,
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
         compilation_config={
             "cudagraph_capture_sizes": sorted({*range(1, max(rollouts, default=0) + 1), *dict(POINTS)})

@@ -65,6 +65,23 @@ def test_no_guess_changes_a_token_or_leaks_a_page(world, plain, counts, chance, 
     assert sampler.scheduler.cache.pages.unused == pages
 
 
+@given(st.integers(0, len(REQUESTS) - 1), st.integers(0, 6), st.sampled_from([3, 16]), st.booleans())
+@settings(max_examples=4)
+def test_an_aborted_sequence_changes_no_other_and_leaks_no_page(world, plain, which, steps, pages, runs_ahead):
+    model, expected = plain
+    sampler = sampler_for(world, model, cache_tokens=pages * PAGE, record_routes=True, drafter=lookup)
+    drafting_in_turn(sampler, [2], runs_ahead)
+    completions = [each for request in REQUESTS for each in sampler.submit(request)]
+    for _ in range(steps):
+        sampler.step()
+    if not (aborted := completions.pop(which)).finished:
+        sampler.abort(aborted)
+    length = len(aborted.tokens)
+    sampler.generate([])
+    assert_same(completions, expected[:which] + expected[which + 1 :])
+    assert (len(aborted.tokens), sampler.scheduler.cache.pages.unused) == (length, pages)
+
+
 def test_right_guesses_save_passes_while_the_host_stays_ahead(world, plain):
     model, expected = plain
     sampler = sampler_for(world, model, record_routes=True, drafter=partial(Knowing, answers=expected, chance=1))
