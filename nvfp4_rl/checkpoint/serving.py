@@ -8,7 +8,7 @@ from nvfp4_rl.config.precision import Precision
 
 def serving_advice(layout: str, precision: Precision, family: str, target: Path) -> str:
     folder = shlex.quote(str(target))
-    # RL sampled with no top-k or top-p, and vLLM would apply those of the model's generation_config.json.
+    # vLLM would apply the top-k and top-p of the model's generation_config.json, which RL never used.
     vllm = f"vllm serve {folder} --generation-config vllm"
     sglang = f"python -m sglang.launch_server --model-path {folder}"
     if precision.activations == "bf16":

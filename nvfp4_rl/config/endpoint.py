@@ -18,3 +18,5 @@ class Endpoint(Section):
     """Larger requests are refused."""
     max_replies: Positive = 1000
     """For each episode. Later requests are refused, and the episode counts as truncated."""
+    ignore_constraints: bool = False
+    """Let the policy reply freely to a request that requires a tool call or a JSON schema, in place of refusing it."""

@@ -16,7 +16,7 @@ from nvfp4_rl.endpoint.dialect import (
     Samples,
     Sampling,
     StopStrings,
-    cannot_constrain,
+    cannot_continue,
     event,
 )
 from nvfp4_rl.endpoint.queries import Choice, Outcome, Query
@@ -34,8 +34,7 @@ class _Function(Part):
 
 
 class _Call(Part):
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
     function: _Function
 
 
@@ -70,7 +69,9 @@ class ChatCompletion(Dialect, Sampling):
     messages: Annotated[list[_Message], Field(min_length=1)]
     tools: list[_Tool] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     response_format: Json | None = None
+    continue_final_message: bool | None = None
     n: Samples | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
@@ -84,10 +85,10 @@ class ChatCompletion(Dialect, Sampling):
     chat_template_kwargs: Json | None = None
 
     def query(self) -> Query:
-        if self.tool_choice not in (None, "auto", "none"):
-            raise cannot_constrain("This tool_choice")
-        if self.response_format not in (None, {"type": "text"}):
-            raise cannot_constrain("This response_format")
+        if self.continue_final_message:
+            raise cannot_continue()
+        constraint = None if self.tool_choice in (None, "auto", "none") else "tool_choice"
+        constraint = constraint if self.response_format in (None, {"type": "text"}) else "response_format"
         check_template_variables(variables := self.chat_template_kwargs or {})
         return Query(
             messages=[each.message() for each in self.messages],
@@ -98,6 +99,8 @@ class ChatCompletion(Dialect, Sampling):
             stop_strings=self.stop or (),
             sampling=self.given_sampling(),
             seed=self.seed,
+            constraint=constraint,
+            one_call=self.parallel_tool_calls is False,
             streams=bool(self.stream),
             wants_pieces=bool(self.logprobs),
         )

@@ -30,7 +30,7 @@ class Client(ABC):
     group: int = 0
     history: History = field(default_factory=History)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    under_way: int = 0  # requests
+    ran_out: bool = False  # whether a limit of the run refused its last request
 
     streams_live: ClassVar[bool]
 
@@ -50,49 +50,63 @@ class Sampled(NamedTuple):
     is_truncated: bool  # by the run's limits. The client's own are its choice
 
 
+@dataclass(frozen=True, order=True)
+class _Record:
+    """A reply without its lists of tokens, since every turn of a long chat would hold two of the whole chat."""
+
+    round: int
+    prompt_length: int
+    tokens: "array[int]"
+    seat: str
+    bare: Sampled = field(compare=False)
+
+    def whole(self) -> Sampled:
+        tokens, completion = list(self.tokens), self.bare.completion
+        request = replace(completion.request, prompt=tokens[: self.prompt_length])
+        return self.bare._replace(completion=replace(completion, request=request, tokens=tokens))
+
+
 @dataclass(eq=False, kw_only=True)
 class Agents(Client):
     """Those of one episode."""
 
     seed: str
     max_replies: int
-    ran_out: bool = False
     _repeats: Counter[bytes] = field(default_factory=Counter)
     _round: int = 0  # requests that overlap in time share one
-    _sampled: list[tuple[int, int, Sequence[int], Sampled]] = field(default_factory=list)
+    _records: list[_Record] = field(default_factory=list)
 
     # Decoding a reply again and again would hold up the sampler, and an agent waits for its end anyway.
     streams_live = False
 
     @property
     def seats(self) -> set[str]:
-        return {sampled.seat for *_, sampled in self._sampled}
+        return {each.seat for each in self._records}
 
     def admit(self, query: Query, prompt: Sequence[int]) -> tuple[SamplingParams, list[int]]:
         """A seed follows from the prompt and how often it has come, so the order of other requests changes no token."""
         if self._repeats.total() + query.samples > self.max_replies:
             self.ran_out = True
             raise Refusal(f"This episode has had its {self.max_replies} replies, by endpoint.max_replies.")
-        self._round += not self.under_way
-        digest = sha256(f"{self.seed} {query.seed} ".encode() + array("i", prompt).tobytes()).digest()
+        self._round += not self.stopwatch.requests
+        digest = sha256(repr((self.seed, query.seat, query.seed)).encode() + array("i", prompt).tobytes()).digest()
         first = self._repeats[digest]
         self._repeats[digest] += query.samples
         seeds = [Random(f"{digest.hex()} {first + each}").getrandbits(63) for each in range(query.samples)]
         return self.rules.sampling(self.temperature), seeds
 
     def record(self, seat: str, completion: Completion, text: str) -> None:
-        prompt = completion.request.prompt
+        prompt, tokens, routes = completion.request.prompt, array("i", completion.tokens), completion.routes
+        earlier = (each for each in reversed(self._records) if tokens[: len(each.tokens)] == each.tokens)
+        if routes and (parent := next(earlier, None)):  # one copy serves both
+            routes[: len(parent.bare.completion.routes)] = parent.bare.completion.routes
         is_truncated = not completion.stopped and len(completion.logprobs) >= self.rules.room_after(prompt)
         bare = replace(completion, request=replace(completion.request, prompt=[]), tokens=[])
-        sampled = Sampled(seat, bare, text, is_truncated)
-        self._sampled.append((self._round, len(prompt), array("i", completion.tokens), sampled))
+        self._records.append(_Record(self._round, len(prompt), tokens, seat, Sampled(seat, bare, text, is_truncated)))
 
     def replies(self) -> Iterator[Sampled]:
-        """Yield them in the order in which they came. Those that overlapped are put in one that no timing decides."""
-        for _, length, tokens, sampled in sorted(self._sampled, key=lambda each: (*each[:3], each[3].seat)):
-            whole = list(tokens)
-            request = replace(sampled.completion.request, prompt=whole[:length])
-            yield sampled._replace(completion=replace(sampled.completion, request=request, tokens=whole))
+        """Yield them in the order in which they came, and those that overlapped in that of their prompts' lengths."""
+        return (each.whole() for each in sorted(self._records))
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 from uuid import uuid4
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from nvfp4_rl.endpoint.queries import Outcome, Query, Refusal
 
@@ -15,9 +15,10 @@ type Json = dict[str, Any]
 Positive = Annotated[int, Field(ge=1)]
 Samples = Annotated[int, Field(ge=1, le=128)]
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    list[Annotated[str, Field(max_length=256)]],
     Field(max_length=16),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(lambda texts: list(filter(None, texts))),
 ]
 
 
@@ -29,7 +30,7 @@ class Part(BaseModel):
 
 class Sampling(Part):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: int | None = None
     min_p: float | None = None
     frequency_penalty: float | None = None
@@ -70,5 +71,5 @@ def event(data: Json, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n"
 
 
-def cannot_constrain(key: str) -> Refusal:
-    return Refusal(f"{key} would constrain what the policy samples, which this server cannot do. Ask in the prompt.")
+def cannot_continue() -> Refusal:
+    return Refusal("The policy cannot go on with a last message from the assistant. It writes a reply of its own.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nvfp4_rl.endpoint.chat_completions import usage
-from nvfp4_rl.endpoint.dialect import Dialect, Json, Positive, Samples, Sampling, StopStrings, cannot_constrain
+from nvfp4_rl.endpoint.dialect import Dialect, Json, Positive, Samples, Sampling, StopStrings
 from nvfp4_rl.endpoint.queries import Choice, Outcome, Query
 
 
@@ -26,8 +26,6 @@ class Generate(Dialect):
 
     def query(self) -> Query:
         settings = self.sampling_params
-        if settings.structured_outputs:
-            raise cannot_constrain("structured_outputs")
         return Query(
             tokens=self.token_ids,
             samples=settings.n or 1,
@@ -36,6 +34,7 @@ class Generate(Dialect):
             stop_tokens=frozenset(settings.stop_token_ids or ()),
             sampling=settings.given_sampling(),
             seed=settings.seed,
+            constraint="structured_outputs" if settings.structured_outputs else None,
         )
 
     def response(self, outcome: Outcome) -> Json:

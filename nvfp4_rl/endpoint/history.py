@@ -22,6 +22,8 @@ from nvfp4_rl.endpoint.queries import Choice, Query
 from nvfp4_rl.envs.problem import Message
 from nvfp4_rl.errors import UserError
 
+_MOST_ALIKE = 128
+
 
 class Asking(NamedTuple):
     conversation: Conversation  # that asks for a reply
@@ -37,19 +39,20 @@ class _Kept:
 
 class History:
     def __init__(self, most_replies: int | None = None) -> None:
-        self._replies: dict[bytes, _Kept] = {}
+        self._replies: dict[bytes, list[_Kept]] = {}  # several, if they differ only in what clients do not send back
         self._most_replies = most_replies
 
     def asking(self, chat: Chat, query: Query, system_prompt: str | None, variables: Variables, limit: int) -> Asking:
         """Go on from the last of the query's messages that was sampled here, if all before it are as they were then."""
         messages = query.messages
         variables = {**(variables or {}), **query.variables}
-        start = _chained(b"", [query.tools, variables, system_prompt])
+        start = _chained(b"", [query.seat, query.tools, variables, system_prompt])  # no seat sees another's thoughts
         digests = list(accumulate(map(_gist, messages), _chained, initial=start))
         for count in range(len(messages) - 1, 0, -1):
-            kept = self._replies.get(digests[count])
             # Most clients drop a reply's reasoning. One that changes it has rewritten the reply.
-            if kept and messages[count - 1].extra.get("reasoning_content", "").strip() in ("", kept.reasoning):
+            reasoning = messages[count - 1].extra.get("reasoning_content", "").strip()
+            newest_first = reversed(self._replies.get(digests[count], []))
+            if kept := next((each for each in newest_first if reasoning in ("", each.reasoning)), None):
                 earlier = replace(kept.conversation, chat=chat, tokens=list(kept.tokens))
                 with suppress(UserError):  # the template moves a new message before the reply, or refuses it below
                     return Asking(earlier.extended(messages[count:], limit), digests[-1])
@@ -60,14 +63,15 @@ class History:
     def add(self, asking: Asking, replied: Conversation, sent: Choice) -> None:
         calls = [as_call(call.name, call.arguments) for call in sent.tool_calls]
         digest = _chained(asking.digest, _gist(Message("assistant", sent.content, {"tool_calls": calls})))
-        self._replies[digest] = _Kept(replace(replied, tokens=[]), array("i", replied.tokens), sent.reasoning.strip())
+        kept = _Kept(replace(replied, tokens=[]), array("i", replied.tokens), sent.reasoning.strip())
+        self._replies[digest] = [*self._replies.pop(digest, [])[-_MOST_ALIKE:], kept]
         if self._most_replies and len(self._replies) > self._most_replies:
             del self._replies[next(iter(self._replies))]
 
 
 def next_call_number(messages: Sequence[Message]) -> int:
     """Return one above those in the ids of the chat's tool calls, so that no id comes twice after a compaction."""
-    ids = (call["id"] for message in messages for call in calls_of(message))
+    ids = (call.get("id", "") for message in messages for call in calls_of(message))
     return max((int(found[1]) + 1 for each in ids if (found := re.fullmatch(r"\D+(\d{1,5})", each))), default=0)
 
 

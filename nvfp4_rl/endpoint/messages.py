@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from nvfp4_rl.endpoint.dialect import Dialect, Json, Part, Positive, Sampling, StopStrings, cannot_constrain, event
+from nvfp4_rl.endpoint.dialect import Dialect, Json, Part, Positive, Sampling, StopStrings, cannot_continue, event
 from nvfp4_rl.endpoint.queries import Choice, Outcome, Query, Refusal, TooLong
 from nvfp4_rl.envs.problem import Message, ToolCall, message_from
 
@@ -77,6 +77,7 @@ class _Tool(Part):
 
 class _ToolChoice(Part):
     type: str = "auto"
+    disable_parallel_tool_use: bool = False
 
 
 class _OutputConfig(Part):
@@ -96,22 +97,22 @@ class Messages(Dialect, Sampling):
     _open_block: tuple[int, str] = PrivateAttr((-1, ""))  # of the stream: its index and type
 
     def query(self) -> Query:
-        choice = (self.tool_choice or _ToolChoice()).type
-        if choice not in ("auto", "none"):
-            raise cannot_constrain("This tool_choice")
-        if self.output_config and self.output_config.format:
-            raise cannot_constrain("output_config.format")
         if self.messages[-1].role == "assistant":
-            raise cannot_constrain("A last message from the assistant")
+            raise cannot_continue()
+        choice = self.tool_choice or _ToolChoice()
+        constraint = None if choice.type in ("auto", "none") else "tool_choice"
+        constraint = "output_config" if self.output_config and self.output_config.format else constraint
         system = _joined([block for block in self.system or () if not block.text.startswith(_BILLING_BLOCK)])
         messages = [message for each in self.messages for message in each.messages()]
-        tools = self.tools if self.tools and choice != "none" else []
+        tools = self.tools if self.tools and choice.type != "none" else []
         return Query(
             messages=[Message("system", system), *messages] if system else messages,
             tools=[{"type": "function", "function": each.model_dump(exclude_none=True)} for each in tools],
             max_tokens=self.max_tokens,
             stop_strings=self.stop_sequences or (),
             sampling=self.given_sampling(),
+            constraint=constraint,
+            one_call=choice.disable_parallel_tool_use,
             streams=bool(self.stream),
         )
 

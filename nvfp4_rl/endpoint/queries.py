@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nvfp4_rl.envs.environments import POLICY
 from nvfp4_rl.envs.problem import Message, ToolCall, Tools
 
 
 @dataclass(frozen=True)
 class Query:
+    seat: str = POLICY
     messages: Sequence[Message] = ()
     tokens: list[int] | None = None  # a client that renders its own prompts sends these in place of messages
     tools: Tools = ()
@@ -19,6 +21,8 @@ class Query:
     stop_tokens: frozenset[int] = frozenset()
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the settings that it gives, such as `temperature`
     seed: int | None = None
+    constraint: str | None = None  # the key with which it asks to constrain the reply's form
+    one_call: bool = False
     streams: bool = False
     wants_pieces: bool = False
     only_counts: bool = False  # the prompt's tokens

@@ -1,13 +1,14 @@
 """The HTTP side. It runs in a thread of its own, checks keys and requests, and leaves the rest to the sampler's."""
 
 import asyncio
+import json
 import logging
 import resource
 import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from urllib.parse import unquote
 
@@ -24,6 +25,7 @@ from nvfp4_rl.endpoint.messages import Messages, TokenCount
 from nvfp4_rl.endpoint.queries import Outcome, Query, Refusal
 from nvfp4_rl.envs.environments import POLICY
 from nvfp4_rl.errors import SettingError, UserError, dotted
+from nvfp4_rl.text import well_formed
 
 _ROUTES: dict[str, type[Dialect]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -32,6 +34,11 @@ _ROUTES: dict[str, type[Dialect]] = {
     "/inference/v1/generate": Generate,
 }
 _BODY_SECONDS = 300
+_KEEP_ALIVE_SECONDS = 10.0
+_CANNOT_CONSTRAIN = (
+    "This {} would constrain what the policy samples, which this server cannot do. "
+    "Ask in the prompt, and set endpoint.ignore_constraints if the client must send it."
+)
 
 _aiohttps_log = logging.getLogger(f"{__name__}.aiohttp")
 _aiohttps_log.disabled = True  # it would print a traceback for each request that is not HTTP
@@ -42,7 +49,6 @@ class Exchange:
     """One request, while it is answered."""
 
     client: Client
-    seat: str
     query: Query
     answer: Callable[[Outcome | Refusal], object]  # any thread may call it
     is_withdrawn: bool = False
@@ -54,6 +60,7 @@ class Server:
     def __init__(self, settings: Endpoint) -> None:
         self.inbox: SimpleQueue[Exchange] = SimpleQueue()
         self.clients: dict[str, Client] = {}  # by their keys
+        self._ignores_constraints = settings.ignore_constraints
         self._most_bytes = settings.max_request_mib << 20
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each agent has a connection
@@ -87,10 +94,12 @@ class Server:
                 card["max_model_len"] = client.rules.max_length
                 return web.json_response({"object": "list", "data": [card]})
             if request.method != "POST" or path not in _ROUTES:
-                raise Refusal(f"There is no such route. POST to one of {', '.join(_ROUTES)}.", 404)
+                hint = " Switch the client from Responses to Chat Completions." if "responses" in path else ""
+                raise Refusal(f"There is no such route. POST to one of {', '.join(_ROUTES)}.{hint}", 404)
             dialect, query = _parsed(kind, await self._body(request))
-            with client.stopwatch.paused():
-                return await self._exchange(request, dialect, client, seat, query)
+            if query.constraint and not self._ignores_constraints:
+                raise Refusal(_CANNOT_CONSTRAIN.format(query.constraint))
+            return await self._exchange(request, dialect, client, replace(query, seat=seat))
         except Refusal as refusal:
             return web.json_response(kind.error(refusal), status=refusal.status)
 
@@ -114,11 +123,11 @@ class Server:
         raise Refusal(f"A request may have {self._most_bytes >> 20} MiB, by endpoint.max_request_mib.", 413)
 
     async def _exchange(
-        self, request: web.Request, dialect: Dialect, client: Client, seat: str, query: Query
+        self, request: web.Request, dialect: Dialect, client: Client, query: Query
     ) -> web.StreamResponse:
         answers: asyncio.Queue[Outcome | Refusal] = asyncio.Queue()
         loop = self._background.loop
-        exchange = Exchange(client, seat, query, lambda answer: loop.call_soon_threadsafe(answers.put_nowait, answer))
+        exchange = Exchange(client, query, lambda answer: loop.call_soon_threadsafe(answers.put_nowait, answer))
         self.inbox.put(exchange)
         try:
             if isinstance(answer := await answers.get(), Refusal):
@@ -146,13 +155,15 @@ def _listener(settings: Endpoint) -> socket.socket:
 
 def _parsed(kind: type[Dialect], body: bytes) -> tuple[Dialect, Query]:
     try:
-        dialect = kind.model_validate_json(body)
+        dialect = kind.model_validate_json(well_formed(json.dumps(json.loads(body), ensure_ascii=False)))
         return dialect, dialect.query()
     except ValidationError as error:
         deepest = max(error.errors(), key=lambda each: len(each["loc"]))
         raise Refusal(f"{dotted(deepest['loc']) or 'The request'}: {deepest['msg']}") from None
     except UserError as error:
         raise Refusal(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The request is not JSON: {error}") from None
 
 
 async def _stream(
@@ -166,6 +177,11 @@ async def _stream(
         await response.write("".join(dialect.events(earlier, answer)).encode())
         if answer.finished:
             return response
-        earlier, answer = answer, await later.get()
+        earlier = answer
+        while answer is earlier:
+            try:
+                answer = await asyncio.wait_for(later.get(), _KEEP_ALIVE_SECONDS)
+            except TimeoutError:
+                await response.write(b": keep-alive\n\n")
     await response.write(dialect.error_event(answer).encode())
     return response

@@ -58,7 +58,7 @@ class Service:
     def dismiss(self, client: Client) -> None:
         """Refuse its key from now on, and what it is still waiting for."""
         del self._server.clients[self._keys.pop(client)]
-        for exchange in [each for each in self._decoding if each.client is client] if client.under_way else ():
+        for exchange in [each for each in self._decoding if each.client is client] if client.stopwatch.requests else ():
             self._refuse(exchange, Refusal.of_key())
 
     def close(self) -> None:
@@ -101,7 +101,8 @@ class Service:
         if query.only_counts:
             exchange.answer(Outcome(prompt))
             return
-        if len(prompt) >= client.rules.max_length:
+        client.ran_out = len(prompt) >= client.rules.max_length
+        if client.ran_out:
             raise TooLong(len(prompt), client.rules.max_length)
         sampling, seeds = client.admit(query, prompt)
         request = client.rules.request(asking.conversation, seeds, sampling, client.group)
@@ -110,13 +111,15 @@ class Service:
         completions = self._engine.submit(request)
         self._decoding[exchange] = _Decoding(asking, completions)
         self._exchanges |= dict.fromkeys(completions, exchange)
-        client.under_way += 1
+        client.stopwatch.requests += 1
+        if query.streams:
+            exchange.answer(Outcome(prompt, [Choice()] * query.samples))
 
     def _asking(self, exchange: Exchange) -> Asking:
         client, query = exchange.client, exchange.query
         chat = self._chat.with_stop_strings(query.stop_strings) if query.stop_strings else self._chat
         if query.tokens is None:
-            system_prompt = client.system_prompt if exchange.seat == POLICY else None
+            system_prompt = client.system_prompt if query.seat == POLICY else None
             return client.history.asking(chat, query, system_prompt, client.variables, client.rules.max_length)
         if max(query.tokens) >= self._vocabulary:
             raise Refusal(f"token_ids has {max(query.tokens)}, and the vocabulary has {self._vocabulary} tokens.")
@@ -132,7 +135,7 @@ class Service:
             content=reply.content.removesuffix(stop or ""),
             reasoning=reply.reasoning,
             finished=True,
-            tool_calls=[call for call in reply.tool_calls if not call.error],
+            tool_calls=[call for call in reply.tool_calls if not call.error][: 1 if query.one_call else None],
             tokens=response,
             logprobs=completion.logprobs,
             pieces=[self._chat.tokenizer.decode([token]) for token in response if query.wants_pieces],
@@ -141,7 +144,7 @@ class Service:
         )
         if query.tokens is None:
             exchange.client.history.add(asking, replied, choice)
-        exchange.client.record(exchange.seat, completion, reply)
+        exchange.client.record(query.seat, completion, reply)
         return choice
 
     def _stream(self, exchange: Exchange) -> None:
@@ -169,7 +172,7 @@ class Service:
 
     def _end(self, exchange: Exchange) -> None:
         if decoding := self._decoding.pop(exchange, None):
-            exchange.client.under_way -= 1
+            exchange.client.stopwatch.requests -= 1
             for completion in decoding.completions:
                 if self._exchanges.pop(completion, None):
                     self._engine.abort(completion)

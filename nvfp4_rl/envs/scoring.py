@@ -71,7 +71,7 @@ class Rewards:
         self.signature = RewardSignature(
             reads_row=any(reward.reads_row for reward in rewards),
             needs_answer=any(reward.needs_answer for reward in rewards),
-            is_async=any(map(_is_async, functions)),
+            is_async=all(map(_is_async, functions)),
             batched=any(reward.batched for reward in rewards),
             columns=tuple(column for reward in rewards for column in reward.columns),
             reads_prompt=any(reward.reads_prompt for reward in rewards),

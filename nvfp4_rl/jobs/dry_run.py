@@ -68,7 +68,7 @@ class _Player:
         self._rules = Rules(recipe.rollout.max_tokens, recipe.longest_sequence)
         self._tokens = chat.tokenizer.encode(_REPLY, add_special_tokens=False)
         # The job's own address may be one of another machine.
-        settings = Endpoint(max_request_mib=recipe.endpoint.max_request_mib)
+        settings = Endpoint(**recipe.endpoint.model_dump(exclude={"host", "port", "public_host"}))
         self._service = Service(self, chat, spec.vocabulary, settings)
         self._completions: list[Completion] = []
         self._requests = 0

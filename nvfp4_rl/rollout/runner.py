@@ -119,12 +119,12 @@ class EpisodeRunner:
         rules = self._evaluation if assignment.evaluating else self._training
         return _Episode(Seats(assignment, sample, self._chat, rules), peers, next(self._names))
 
-    def _begin(self, episode: _Episode) -> None:
+    def _begin(self, episode: _Episode, is_suspect: bool = False) -> None:
         problem, scoring = episode.assignment.problem, episode.assignment.origin.scoring
         if not episode.has_environment:
             self._take_turn(episode, Turn(problem.prompt, tools=problem.tools))
             return
-        call = Begin(episode.name, scoring, problem, episode.seats.seed)
+        call = Begin(episode.name, scoring, problem, episode.seats.seed, is_suspect=is_suspect)
         if self._service and self._workers.signature(scoring).is_async:
             episode.agents = episode.seats.agents(self._endpoint.max_replies)
             call = replace(call, access=self._service.open(episode.agents))
@@ -135,7 +135,11 @@ class EpisodeRunner:
         match answer:
             case Turn() | Ending():
                 try:
-                    self._take_turn(first, answer) if isinstance(answer, Turn) else self._take_ending(first, answer)
+                    if isinstance(answer, Turn):
+                        self._take_turn(first, answer)
+                    else:
+                        self._stop_sampling(first)
+                        self._reward(first, answer.result(first.seats.recordings))
                 except UserError as error:
                     self._workers.submit(episodes, Abandon(first.name))
                     self._fail(first, str(error))
@@ -143,7 +147,7 @@ class EpisodeRunner:
                 self._stop_sampling(first)
                 again = self._new_episode(first.assignment, first.seats.sample, first.peers)
                 first.peers[first.peers.index(first)] = again
-                self._begin(again)
+                self._begin(again, answer.is_suspect)
             case Failure():
                 for episode in episodes:
                     self._fail(episode, answer.cause)
@@ -163,10 +167,6 @@ class EpisodeRunner:
             empty = Reply()
             empty.truncated = True
             self._resume(episode, empty)
-
-    def _take_ending(self, episode: _Episode, ending: Ending) -> None:
-        self._stop_sampling(episode)
-        self._reward(episode, ending.result(episode.seats.recordings))
 
     def _take_completion(self, episode: _Episode, completion: Completion) -> None:
         episode.decoding = None

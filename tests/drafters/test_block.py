@@ -197,7 +197,7 @@ def test_a_drafter_from_nothing_learns_to_save_passes(world):
     before = responses(0)
     samples = [Sample(np.array(each.tokens), np.arange(4, len(each.tokens))) for each in responses(100)]
     runner = MicroBatchRunner(world, 512, temperature=0.1, drafter=trainer)
-    losses = [runner.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {})) for _ in range(4)]
+    losses = [runner.backward(model, samples, lambda scores, _: (scores["logprobs"].sum(), {})) for _ in range(10)]
     after = responses(0)
     assert_same(after, before)
     assert losses[-1]["drafter_loss"] < losses[0]["drafter_loss"] / 2

@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl.endpoint import server
 from nvfp4_rl.endpoint.clients import Agents, Guests
+from nvfp4_rl.endpoint.queries import Query
 from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.errors import UserError
 from tests.endpoint.scripted import CHAT, END, decode, serving
@@ -248,3 +250,51 @@ def test_guests_choose_how_to_sample_and_see_a_reply_while_it_grows():
         assert (sampling.temperature, sampling.top_k) == (0.1, 5)
         with pytest.raises(openai.BadRequestError, match="presence_penalty is not supported"):
             chat(served, presence_penalty=1.5, frequency_penalty=0)
+
+
+def test_no_seat_is_shown_anothers_thoughts_or_given_its_seeds(served):
+    served.policy.will_say("<think>I have the ace</think>I bet<|end|>", *["<|end|>"] * 3)
+    later = [*HI, {"role": "assistant", "content": chat(served).choices[0].message.content}, *HI]
+    chat(served, later, key=f"{served.key}.rival")
+    chat(served, later)
+    assert ["ace" in prompt for prompt in served.prompts] == [False, False, True]
+    queries = [Query(seat=seat) for seat in "ab"]
+    one, other = agents(), agents()
+    assert [one.admit(each, [1])[1] for each in queries] == [other.admit(each, [1])[1] for each in queries[::-1]][::-1]
+
+
+def test_replies_that_look_alike_are_told_apart_by_their_reasoning(served):
+    served.policy.will_say("<think>one</think>A<|end|>", "<think>two</think>A<|end|>", *["<|end|>"] * 2)
+    for choice in chat(served, n=2).choices:
+        chat(served, [*HI, choice.message, *HI])
+    assert ["<think>one</think>A" in served.prompts[1], "<think>two</think>A" in served.prompts[2]] == [True, True]
+
+
+def test_what_agent_frameworks_send_is_taken():
+    with serving(agents(), ignore_constraints=True) as served:
+        served.policy.will_say(CALL.removesuffix("<|end|>") + CALL.partition("So:")[2])
+        call = {"id": None, "type": None, "function": {"name": "add"}}
+        messages = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "cut \ud83d"}]
+        odd = {"top_p": 0, "stop": "", "tool_choice": "required", "parallel_tool_calls": False}
+        response = served.post("/v1/chat/completions", content=json.dumps({"messages": messages, "tools": TOOLS} | odd))
+        assert len(response.json()["choices"][0]["message"]["tool_calls"]) == 1
+        assert "t:cut \ufffd<|end|>" in served.prompts[0]
+
+
+def test_a_stream_is_kept_alive_while_its_reply_is_sampled(served, monkeypatch):
+    monkeypatch.setattr(server, "_KEEP_ALIVE_SECONDS", 0.01)
+    served.policy.will_say("never ends")
+    create = served.openai().chat.completions.with_streaming_response.create
+    with create(model="m", messages=HI, stream=True) as response:
+        assert any(line == ": keep-alive" for line in response.iter_lines())
+        assert served.client.stopwatch.requests == 1
+    wait_until(lambda: not served.client.stopwatch.requests)
+
+
+def test_an_episode_has_run_out_of_room_only_if_it_did_not_recover(served):
+    served.policy.will_say("<|end|>")
+    with pytest.raises(openai.BadRequestError):
+        chat(served, [{"role": "user", "content": "x" * 999}])
+    assert served.client.ran_out
+    chat(served)
+    assert not served.client.ran_out

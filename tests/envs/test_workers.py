@@ -296,6 +296,7 @@ def test_no_more_async_calls_overlap_than_are_allowed(reward):
         ("await asyncio.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
         ("time.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
         ("os._exit(3)", "its process exited with status 3."),
+        ("await asyncio.to_thread(os._exit, 5)", "its process exited with status 5."),
         ("await asyncio.gather(leave())", "SystemExit: 4"),
     ],
 )
@@ -326,3 +327,18 @@ def test_the_time_for_which_others_block_a_worker_does_not_count(reward):
         return 1
     """)
     assert scores(blocking, ["a"] * 7, concurrency=1, timeout=1.5) == [1] * 7
+
+
+def test_async_calls_keep_their_own_working_folders_and_reach_loopback_without_a_proxy(reward, monkeypatch):
+    monkeypatch.setenv("no_proxy", "example.org")
+    moving = reward("""
+    import asyncio, tempfile
+    assert os.environ["no_proxy"] == "example.org,127.0.0.1"
+    async def f(response, answer):
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            Path("solution").write_text(response)
+            await asyncio.sleep(0.1)
+            return int(Path("solution").read_text())
+    """)
+    assert scores(moving, list("012345"), concurrency=1) == list(range(6))

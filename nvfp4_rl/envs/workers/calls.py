@@ -26,6 +26,7 @@ class Begin:
     problem: Problem
     seed: str
     access: Access = field(default_factory=Access)
+    is_suspect: bool = False  # of a crash, so it gets a worker to itself
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ class Failure:
     cause: str
 
 
+@dataclass(frozen=True)
 class Lost:
-    """The episode went with its process, through no fault of its own."""
+    """The episode went with its process, and is to be played again. A suspect may have caused that."""
+
+    is_suspect: bool = False
 
 
 type Call = Score | Begin | Resume | Abandon

@@ -22,6 +22,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, NamedTuple
+from urllib.request import getproxies_environment
 
 from nvfp4_rl.envs.loading import code_fingerprint
 from nvfp4_rl.envs.scoring import RewardSignature, Scoring
@@ -95,6 +96,7 @@ class ForkServer:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
+                env=os.environ | _without_a_proxy_for_loopback(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the job's to handle
             )
@@ -136,6 +138,12 @@ class ForkServer:
                 return self._connection.recv()
             except (EOFError, OSError):
                 raise UserError("the process that imports the rewards and environments has ended.") from None
+
+
+def _without_a_proxy_for_loopback() -> dict[str, str]:
+    """Agents would else send their requests for the endpoint, with their keys, to a cluster's HTTP proxy."""
+    hosts = getproxies_environment().get("no", "")
+    return {} if hosts == "*" else dict.fromkeys(("no_proxy", "NO_PROXY"), f"{hosts},127.0.0.1".lstrip(","))
 
 
 def main(descriptor: int) -> None:

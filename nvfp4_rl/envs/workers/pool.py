@@ -87,6 +87,11 @@ class Workers:
         if self._fork_server:
             self._fork_server.close()
 
+    @property
+    def _vacancies(self) -> int:
+        """A worker that drains is replaced at once, unless there may be only one."""
+        return self._limit - sum(self._limit == 1 or not slot.is_draining for slot in self._slots)
+
     def _most_workers(self, concurrency: int) -> int:
         if all(scoring.is_shipped for scoring in self._scorings):  # none of them waits for anything
             return min(concurrency, MAX_GRADERS)
@@ -103,6 +108,7 @@ class Workers:
                 job = Job(next(self._numbers), tag, call, self.signature(call.scoring).is_async, stopwatch)
                 if isinstance(call, Begin):
                     self._episodes[call.episode] = job
+                    job.is_suspect = call.is_suspect
                 self._unassigned.append(job)
                 self._assign()
             # An episode that is unknown has ended, and the answer that says so is on its way.
@@ -114,6 +120,7 @@ class Workers:
 
     def _answer(self, job: Job, answer: Answer) -> None:
         if isinstance(job.call, Score) and isinstance(answer, Lost):
+            job.is_suspect |= answer.is_suspect
             self._unassigned.appendleft(job)
         else:
             if not isinstance(job.call, Score) and not isinstance(answer, Turn):
@@ -124,12 +131,14 @@ class Workers:
     def _assign(self) -> None:
         while self._unassigned and (slot := self._slot_for(self._unassigned[0])):
             slot.call(self._unassigned.popleft())
-        if self._unassigned and len(self._slots) < self._limit and not self._growth:
+        if self._unassigned and self._vacancies > 0 and not self._growth:
             self._growth = asyncio.get_running_loop().call_later(_SLOW_SECONDS / 2, self._grow)
 
     def _slot_for(self, job: Job) -> Slot | None:
-        slots = [slot for slot in self._slots if not slot.is_draining]
-        may_grow = len(self._slots) < self._limit
+        slots = [slot for slot in self._slots if slot.takes_jobs]
+        may_grow = self._vacancies > 0
+        if job.is_suspect:
+            return next((slot for slot in slots if not slot.jobs), None) or (self._add_slot() if may_grow else None)
         if isinstance(job.call, Begin):  # it cannot move when it turns out to block, so episodes spread out at once
             if may_grow and all(slot.jobs for slot in slots):
                 return self._add_slot()
@@ -142,9 +151,9 @@ class Workers:
     def _grow(self) -> None:
         """Double the workers, up to the limit, while rewards queue behind slow calls."""
         self._growth = None
-        starts = [min(slot.under_way.values(), default=0) for slot in self._slots if not slot.is_draining]
+        starts = [min(slot.under_way.values(), default=0) for slot in self._slots if slot.takes_jobs]
         if all(starts) and time.monotonic() - min(starts, default=0) >= _SLOW_SECONDS:
-            for _ in range(min(len(starts), len(self._unassigned), self._limit - len(self._slots))):
+            for _ in range(min(len(starts), len(self._unassigned), self._vacancies)):
                 self._add_slot()
         self._assign()
 

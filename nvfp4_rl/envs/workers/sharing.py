@@ -1,7 +1,7 @@
 """How the jobs in one worker share it. A job is an episode, or one call of a reward.
 
 Only one runs at any moment. The sampler can see which, so it knows whom a hang or a crash is due to. And each has
-the global random generators to itself, so that the order in which they run changes no draw.
+the working folder and the global random generators to itself, so that the order in which they run changes nothing.
 """
 
 import asyncio
@@ -38,24 +38,24 @@ class Activity:
 class Share:
     """One job's."""
 
-    _owner: "Share | None" = None  # of the global generators
+    _owner: "Share | None" = None  # of the process's state
 
-    def __init__(self, number: int, activity: Activity) -> None:
+    def __init__(self, number: int, activity: Activity, folder: str) -> None:
         self.context = Context()  # of its tasks, and of those that they start
         self.context.run(_current.set, self)
         self._number = number
         self._activity = activity
-        self._states: list[tuple[Callable[[Any], None], Any]] = []
+        self._states: list[tuple[Callable[[Any], None], Any]] = [(os.chdir, folder)]
 
     def seed(self, seed: str) -> None:
-        self._take_generators()
+        self._take_over()
         random.seed(f"global {seed}")
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed(random.getrandbits(32))
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._take_generators()
+        self._take_over()
         self._activity.write(self._number)
         try:
             with ending_children():
@@ -63,15 +63,18 @@ class Share:
         finally:
             self._activity.write(NO_JOB)
 
-    def _take_generators(self) -> None:
+    def _take_over(self) -> None:
         if (owner := Share._owner) is self:
             return
         if owner:
             owner._states = [(random.setstate, random.getstate())]
+            with suppress(FileNotFoundError):  # it was a temporary one
+                owner._states.append((os.chdir, os.getcwd()))  # noqa: PTH109
             if numpy_random := sys.modules.get("numpy.random"):
                 owner._states.append((numpy_random.set_state, numpy_random.get_state()))
         for restore, state in self._states:
-            restore(state)
+            with suppress(FileNotFoundError):
+                restore(state)
         Share._owner = self
 
 
@@ -87,7 +90,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
         return super().call_soon(_run_as_its_job, callback, *args, context=context)
 
 
-def _run_as_its_job(callback: Callable[..., object], *args: Any) -> None:
+def _run_as_its_job[*Ts](callback: Callable[[*Ts], object], /, *args: *Ts) -> None:
     if (share := _current.get(None)) is None:
         callback(*args)
         return

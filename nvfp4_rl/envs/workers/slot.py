@@ -1,19 +1,25 @@
 """The jobs of one worker: handing it their calls, minding their time, and who is to blame when it has to end."""
 
 import asyncio
+import logging
 import pickle
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from nvfp4_rl.envs.environments import Turn
-from nvfp4_rl.envs.workers.calls import Abandon, Answer, Call, Failure, Lost
+from nvfp4_rl.envs.workers.calls import Answer, Call, Failure, Lost
 from nvfp4_rl.envs.workers.process import Process
 from nvfp4_rl.envs.workers.sharing import NO_JOB
 from nvfp4_rl.envs.workers.stopwatch import Stopwatch
+
+_BLOCKING_SECONDS = 1
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -25,6 +31,7 @@ class Job:
     call: Call  # its latest
     is_async: bool
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    is_suspect: bool = False
     slot: "Slot | None" = None
 
 
@@ -41,6 +48,10 @@ class Slot:
         self._queued: deque[Job] = deque()
 
     @property
+    def takes_jobs(self) -> bool:
+        return not self.is_draining and not any(job.is_suspect for job in self.jobs.values())
+
+    @property
     def has_room(self) -> bool:
         """Whether a new call would begin at once."""
         waiting = self.under_way
@@ -54,33 +65,36 @@ class Slot:
 
     def abandon(self, job: Job) -> None:
         if self._forget(job) and self.process:
-            self.process.calls.send((job.number, Abandon(job.number)))
+            self.process.calls.send((job.number, None))
             self._send_queued()
 
     async def attend(self, process: Process) -> dict[Job, Failure | Lost]:
         """Serve until the process has to end, and kill it. Return what became of the jobs that it still had."""
         self.process = process
         self._send_queued()
-        tasks = [asyncio.create_task(each) for each in (self._receive(process), self._watch(process))]
-        comparing = asyncio.create_task(process.compare_for_it())
+        work = self._receive(process), self._watch(process), process.compare_for_it()
+        tasks = _, watching, comparing = [asyncio.create_task(each) for each in work]
         try:
-            done, _ = await asyncio.wait([*tasks, comparing], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             self.is_draining = True
-            culprit = tasks[1].result() if tasks[1] in done else None
-            grader_error = comparing.exception() if comparing in done else None
             for task in tasks:
                 task.cancel()
             how = await process.kill()
         finally:
-            for task in (*tasks, comparing):
+            for task in tasks:
                 task.cancel()
             process.close()
-        failure = self._too_slow
-        if culprit is None:
-            culprit, _ = process.activity.read()
-            failure = Failure(str(grader_error or f"its process {how}."))
-        guilty = self.under_way if culprit == NO_JOB else [self.jobs.get(culprit)]
-        return {job: failure if job in guilty else Lost() for job in self.jobs.values()}
+        if watching in done:
+            return {job: self._too_slow if job.number == watching.result() else Lost() for job in self.jobs.values()}
+        graders_error = comparing.exception() if comparing in done else None
+        return self._after_a_crash(Failure(str(graders_error or f"its process {how}.")), process.activity.read()[0])
+
+    def _after_a_crash(self, failure: Failure, running: int) -> dict[Job, Failure | Lost]:
+        """Among async calls, any one's thread may have done it. Then each runs again alone, to find out."""
+        job = self.jobs.get(running)
+        suspects = [job] if job and (not job.is_async or self._most_calls == 1) else list(self.jobs.values())
+        verdict = failure if len(suspects) == 1 else Lost(is_suspect=True)
+        return {each: verdict if each in suspects else Lost() for each in self.jobs.values()}
 
     def _send_queued(self) -> None:
         while self.process and self._queued and len(self.under_way) < self._most_calls:
@@ -128,6 +142,8 @@ class Slot:
             earlier, seen = seen, process.activity.read()
             running = seen[0]
             stuck = stuck + tick if seen == earlier and running != NO_JOB else 0.0
+            if stuck >= _BLOCKING_SECONDS and len(self.under_way) > 1 and all(job.is_async for job in self.under_way):
+                _warn_of_blocking()
             if stuck > self._timeout and self.jobs.get(running) not in self.under_way:  # a task in the background
                 return running
             for job in [each for each in self.under_way if running in (NO_JOB, each.number)]:
@@ -139,3 +155,11 @@ class Slot:
                     self.abandon(job)
                     self._answer(job, self._too_slow)
         return NO_JOB
+
+
+@cache
+def _warn_of_blocking() -> None:
+    logger.warning(
+        "An async reward or environment has blocked its worker for over a second, while other calls waited there. "
+        "Move that work to asyncio.to_thread, or set data.calls_per_worker=1."
+    )

@@ -1,8 +1,6 @@
 """The time that counts towards `data.timeout`."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class Stopwatch:
@@ -10,24 +8,13 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._pauses = 0
+        self.requests = 0  # that the policy is answering. It stands still meanwhile
         self._lock = threading.Lock()
 
     def add(self, seconds: float) -> None:
         with self._lock:
-            self.seconds += 0 if self._pauses else seconds
+            self.seconds += 0 if self.requests else seconds
 
     def reset(self) -> None:
         with self._lock:
             self.seconds = 0.0
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """While the function waits for the policy. Pauses may overlap."""
-        with self._lock:
-            self._pauses += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._pauses -= 1

@@ -24,7 +24,7 @@ from nvfp4_rl.envs.conventions import Steps
 from nvfp4_rl.envs.environments import Play, Turn
 from nvfp4_rl.envs.math.equivalence import graders
 from nvfp4_rl.envs.scoring import Environment, Rewards, load_scoring
-from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Resume, Score
+from nvfp4_rl.envs.workers.calls import Answer, Begin, Failure, Resume, Score
 from nvfp4_rl.envs.workers.forks import ending_children
 from nvfp4_rl.envs.workers.sharing import Activity, Share, SharedLoop
 from nvfp4_rl.errors import UserError
@@ -48,6 +48,7 @@ class Worker:
         self._jobs: dict[int, _Job] = {}
         self._ready: deque[tuple[_Job, asyncio.Task[Any]]] = deque()  # what they awaited is done
         self._has_loop = False
+        self._folder = str(Path.cwd())
         graders.delegate = _SamplersGraders(comparisons).compare
 
     def serve(self) -> None:
@@ -77,12 +78,13 @@ class Worker:
         self._has_loop = True
         return loop
 
-    def _take(self, number: int, call: Score | Begin | Resume | Abandon) -> None:
+    def _take(self, number: int, call: Score | Begin | Resume | None) -> None:
+        """Without a call, the job is given up."""
         if isinstance(call, Score | Begin):
-            self._jobs[number] = _Job(number, Share(number, self._activity))
+            self._jobs[number] = _Job(number, Share(number, self._activity, self._folder))
         if (job := self._jobs.get(number)) is None:  # it ended before the sampler gave it up
             return
-        if isinstance(call, Abandon):
+        if call is None:
             self._drop(job)
             return
         job.share.seed(f"begin {call.seed}" if isinstance(call, Begin) else call.seed)
@@ -91,26 +93,27 @@ class Worker:
 
     def _proceed(self, job: _Job, result: Callable[[], Any]) -> None:
         """Run a call on from the `result` of its last step, until it has to await something or has its answer."""
-        answer: Answer
         try:
-            value = result()
-            while not inspect.isawaitable(value):
-                with job.share.running():
-                    try:
-                        value = job.steps.send(value)
-                    except StopIteration as end:
-                        answer, pickled = end.value, pickle.dumps(end.value)
-                        break
-            else:
-                job.awaited = self._loop.create_task(_result_of(value), context=job.share.context)
-                job.awaited.add_done_callback(partial(self._wake, job))
+            if (answer := self._answer_or_await(job, result())) is None:
                 return
+            pickled = pickle.dumps(answer)
         except BaseException as error:  # even `sys.exit(0)` is a failure
             answer = Failure(str(error) if isinstance(error, UserError) else _users_traceback(error))
             pickled = pickle.dumps(answer)
         if not isinstance(answer, Turn):
             self._drop(job)
         self._calls.send((job.number, pickled))
+
+    def _answer_or_await(self, job: _Job, value: Any) -> Answer | None:
+        while not inspect.isawaitable(value):
+            with job.share.running():
+                try:
+                    value = job.steps.send(value)
+                except StopIteration as end:
+                    return end.value
+        job.awaited = self._loop.create_task(_result_of(value), context=job.share.context)
+        job.awaited.add_done_callback(partial(self._wake, job))
+        return None
 
     def _wake(self, job: _Job, task: asyncio.Task[Any]) -> None:
         if job.number in self._jobs:
