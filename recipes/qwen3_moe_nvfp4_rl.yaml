@@ -18,6 +18,7 @@ rollout:
   prompts: 32
   samples: 8
   max_tokens: 8192
+  speculation: {method: drafter}
   release_memory: true
   cache_tokens: 110592   # 13 of a rank's 16 responses at full length. With more room, null holds them all
 trainer:
