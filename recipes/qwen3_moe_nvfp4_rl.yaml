@@ -20,7 +20,7 @@ rollout:
   max_tokens: 8192
   speculation: {method: drafter}
   release_memory: true
-  cache_tokens: 110592   # 13 of a rank's 16 responses at full length. With more room, null holds them all
+  cache_tokens: 106496   # 12 of a rank's 16 responses at full length. With more room, null holds them all
 trainer:
   micro_batch_tokens: 17408   # two full responses, with prompts of up to 512 tokens
   recompute: true
@@ -34,4 +34,4 @@ launch:
   processes: 8
   device: cuda
   env: {NCCL_MAX_P2P_NCHANNELS: 16}   # halves the buffers of the experts' all-to-all
-  slurm: {save_seconds: 900}   # a checkpoint is 427 GB
+  slurm: {save_seconds: 900}   # a checkpoint is 430 GB

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.common import grouped_attention, require
+from nvfp4_rl.families.common import Config, grouped_attention, require
 from nvfp4_rl.families.mixers import PAGE, GroupedAttention, Paged
 from nvfp4_rl.families.reading import read_config
 from nvfp4_rl.families.rope import read_rope
@@ -101,7 +102,16 @@ def describe_drafter(config: dict[str, Any], policy: ModelSpec) -> DrafterSpec:
     family = keys.transformer_layer_config.get("model_type", "qwen3")
     if family not in ("qwen3", "llama"):
         raise UserError(f"its layers' model_type is {family!r}; supported are qwen3 and llama.")
-    layers = read_config(keys.transformer_layer_config | {"model_type": family})
+    return _described(config, keys, read_config(keys.transformer_layer_config | {"model_type": family}), policy)
+
+
+def describe_new_drafter(config: dict[str, Any], policy: ModelSpec) -> DrafterSpec:
+    """The same without importing transformers, for a `new_drafter_config`: it leaves nothing to a default."""
+    keys = _read_keys(config)
+    return _described(config, keys, SimpleNamespace(**keys.transformer_layer_config), policy)
+
+
+def _described(config: dict[str, Any], keys: _Keys, layers: Config, policy: ModelSpec) -> DrafterSpec:
     require(layers, hidden_act="silu", attention_bias=False)
     kinds = getattr(layers, "layer_types", None) or ["full_attention"] * layers.num_hidden_layers
     window = getattr(layers, "sliding_window", None)
@@ -148,6 +158,9 @@ def new_drafter_config(policy: ModelSpec, name: str | None, first_layer: int, dr
             "num_attention_heads": heads,
             "num_key_value_heads": max(count for count in (1, 2, 3, 4) if heads % count == 0),
             "head_dim": head_size,
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "rms_norm_eps": 1e-6,
             "vocab_size": policy.vocabulary,
             "max_position_embeddings": policy.max_positions,
             "rope_parameters": {"rope_type": "default", "rope_theta": policy.rope.theta},

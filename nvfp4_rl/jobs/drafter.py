@@ -6,7 +6,7 @@ from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.paths import DRAFTER, hub_inputs
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError, blaming
-from nvfp4_rl.families.block_drafter import DrafterSpec, describe_drafter, new_drafter_config
+from nvfp4_rl.families.block_drafter import DrafterSpec, describe_drafter, describe_new_drafter, new_drafter_config
 from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.loading import hub_download
 from nvfp4_rl.families.spec import ModelSpec
@@ -23,9 +23,9 @@ def drafter_spec(recipe: Recipe, policy: ModelSpec) -> DrafterSpec | None:
         if folder := drafter_folder(recipe, with_weights=False):
             if not (config := read_object(folder / "config.json")):
                 raise UserError(f"{folder} has no config.json.")
-        else:
-            config = new_drafter_config(policy, recipe.model.path, _last_stage(recipe, policy), settings.max_drafts)
-        return describe_drafter(config, policy)
+            return describe_drafter(config, policy)
+        config = new_drafter_config(policy, recipe.model.path, _last_stage(recipe, policy), settings.max_drafts)
+        return describe_new_drafter(config, policy)
 
 
 def check_drafter_trains(recipe: Recipe, policy: ModelSpec, drafter: DrafterSpec) -> None:

@@ -35,8 +35,8 @@ def test_the_flagship_keeps_its_experts_in_a_node_and_has_room_to_spare(plan):
     assert (result["layout"]["expert"], result["fits"], result["fits_with"]) == (8, True, {})
     assert result["memory_gib"]["peak"] <= 79 - 3
     per_token = 48 * 2 * 4 * 128 * 2
-    assert result["memory_gib"]["sampler"]["cache"] * 2**30 >= (4 * 512 + 13 * 8192) * per_token
-    assert result["disk_gib"]["peak"] * 2**30 == pytest.approx(3 * 14 * 30_532_122_624)
+    assert result["memory_gib"]["sampler"]["cache"] * 2**30 >= (4 * 2048 + 12 * 8192) * per_token
+    assert result["disk_gib"]["peak"] * 2**30 == pytest.approx(3 * 14 * (30_532_122_624 + 147_960_320))  # drafter
     assert result["memory_gib"]["host_per_node"] * 2**30 > 12 * 30_532_122_624 / 2
 
 
