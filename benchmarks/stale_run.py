@@ -56,7 +56,7 @@ def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
         evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
         for step in range(recipe.steps + 1):
             if step:
-                steps.append({"step": step} | take_step(step, policy, buffer, learner, Phases(world, None))[1])
+                steps.append({"step": step} | take_step(step, policy, buffer, learner, Phases(world, None)).metrics)
             if step % (recipe.eval.every or recipe.steps) == 0 or step == recipe.steps:
                 evaluations.append({"step": step} | eval_metrics(evaluation.play(policy.sample, step)))
     return {"steps": steps, "evaluations": evaluations}

@@ -32,6 +32,12 @@ def policy_loss(
     return loss, loss != plain
 
 
+def cispo_loss(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, clip_high: float) -> tuple[Tensor, Tensor]:
+    """Return CISPO's loss, and where it caps the ratio. That is only a weight, so every token keeps its gradient."""
+    ratio = log_ratio.detach().exp()
+    return -ratio.clamp(max=1 + clip_high) * advantages * logprobs, ratio > 1 + clip_high
+
+
 def sequence_log_ratio(log_ratio: Tensor, sequence: Tensor) -> Tensor:
     """GSPO's: every token takes its response's mean log-ratio as its value, and keeps its own gradient."""
     detached = log_ratio.detach()

@@ -1,6 +1,7 @@
 """Autograd for the operations whose forward and backward a back end provides apart."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +48,19 @@ def token_logprobs(
     Only a chunk of the logits exists at any time. The backward computes each chunk again.
     """
     return _TokenLogprobs.apply(backend, hidden, weight, tokens, temperature, kept)
+
+
+class Prediction(NamedTuple):
+    """A distribution for each row, whose logits are `hidden @ head.T / temperature`."""
+
+    hidden: Tensor
+    head: Tensor
+    temperature: float
+
+
+def token_kl(backend: Backend, p: Prediction, q: Prediction) -> Tensor:
+    """Return KL(p || q) for each row, over the tokens that both heads have. Only `p` gets a gradient."""
+    return _TokenKL.apply(backend, p.hidden, p.head, p.temperature, q)
 
 
 class _Linear(torch.autograd.Function):
@@ -184,6 +198,43 @@ class _TokenLogprobs(torch.autograd.Function):
         return None, grad_hidden, grad_weight, None, None, None
 
 
-def _chunks(backend: Backend, hidden: Tensor, weight: Tensor) -> list[slice]:
-    step = max(backend.logits_at_a_time // len(weight) // _CHUNK_ROWS, 1) * _CHUNK_ROWS
+class _TokenKL(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, hidden: Tensor, head: Tensor, temperature: float, q: Prediction) -> Tensor:
+        kl = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows, probs, log_ratio in _compared(backend, Prediction(hidden, head, temperature), q):
+            kl[rows] = log_ratio.mul_(probs).sum(1)
+        ctx.save_for_backward(hidden, kl)
+        ctx.backend = backend.fastest
+        ctx.others = head, temperature, q
+        return kl
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, kl = ctx.saved_tensors
+        head, temperature, q = ctx.others
+        _, _, for_head, *_ = ctx.needs_input_grad
+        backend = ctx.backend
+        grad_hidden = torch.empty_like(hidden)
+        total = gradients.accumulator(head) if for_head else None
+        for rows, probs, log_ratio in _compared(backend, Prediction(hidden, head, temperature), q):
+            shared = log_ratio.sub_(kl[rows, None]).mul_(probs).mul_(upstream[rows, None] / temperature)
+            grad = torch.nn.functional.pad(shared.to(hidden.dtype), (0, len(head) - shared.shape[1]))
+            grad_hidden[rows] = backend.input_gradient(grad, head)
+            if total is not None:
+                backend.add_weight_gradient(total, grad, hidden[rows])
+        return None, grad_hidden, None if total is None else gradients.for_autograd(head, total), None, None
+
+
+def _compared(backend: Backend, p: Prediction, q: Prediction) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield chunks of rows, each with p and log(p / q)."""
+    tokens = min(len(p.head), len(q.head))
+    for rows in _chunks(backend, p.hidden, p.head, copies=4):
+        logits = (backend.matmul(each.hidden[rows], each.head, torch.float32).div_(each.temperature) for each in (p, q))
+        log_p, log_q = (each[:, :tokens].log_softmax(1) for each in logits)
+        yield rows, log_p.exp(), log_p.sub_(log_q)
+
+
+def _chunks(backend: Backend, hidden: Tensor, weight: Tensor, copies: int = 1) -> list[slice]:
+    step = max(backend.logits_at_a_time // copies // len(weight) // _CHUNK_ROWS, 1) * _CHUNK_ROWS
     return [slice(start, start + step) for start in range(0, len(hidden), step)]

@@ -8,10 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from nvfp4_rl.checkpoint.stages import STAGES
 from nvfp4_rl.errors import PassingError, SettingError
 
 LOGS = "logs"  # the launcher's, as job-ID.log
 RESPONSES = "responses"  # a run's as step_N.jsonl, and those of the `eval` command as eval-TIME.jsonl
+GROUPS = "groups"  # whole training groups, as step_N.jsonl
 MTP_HEAD = "mtp_head"  # in a run and beside its checkpoints' weights: the model's head for multi-token prediction
 RECIPE = "recipe.yaml"
 RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RECIPE` itself
@@ -20,17 +22,17 @@ RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RE
 _SIGNATURES = {
     "precision.json": b'{"trainer": [',
     "checkpoints/step_????????/state.json": b'"format_version"',
-    "pretrained/state.json": b'"format_version"',
+    **{f"{stage.result}/state.json": b'"format_version"' for stage in STAGES},
 }
 # What a job that has not begun to train leaves, and what a new file system has.
 _BEFORE_A_RUN = (".lock", "precision.json.partial", "lost+found")
 _REPLACED = (
     "checkpoints",
-    "pretrain_checkpoints",
     "metrics.jsonl",
     "eval.jsonl",
     "episodes.jsonl",
-    "pretrain.jsonl",
+    *(name for stage in STAGES for name in (stage.checkpoints, f"{stage.key}.jsonl")),
+    GROUPS,
     MTP_HEAD,
 )
 

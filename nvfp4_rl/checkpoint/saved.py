@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT, STAGES, Stage
 from nvfp4_rl.config.migrations import FORMAT_VERSION, upgrade_model_config, upgrade_state
 from nvfp4_rl.errors import UserError
 
 TENSOR_CHECKSUMS = "tensor_checksums.json"  # beside the weights, so that it stays with a copy of them
 REMOVED = "state.removed.json"  # marks a folder that is no checkpoint any more, but holds files of the user's
 DRAFTER_FOLDER = "drafter"
+BRANCHED_FROM = "branched_from"  # in the state of the checkpoint that a branch begins with
 
 _READERS = 4  # threads of one process that hash files
 
@@ -48,8 +50,36 @@ class Saved:
         return self.state["step"]
 
     @property
+    def stage(self) -> Stage | None:
+        """The supervised stage that saved it, if one did."""
+        return next((stage for stage in STAGES if stage.data_key in self.state["inputs"]), None)
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is what a supervised stage ended with, and so has no optimizer."""
+        return self.weights == self.folder
+
+    @property
+    def is_of_rl(self) -> bool:
+        """Whether the built-in loop saved it, with a place in the data."""
+        return "rollouts" in self.state
+
+    @property
+    def is_branch(self) -> bool:
+        return BRANCHED_FROM in self.state
+
+    @property
+    def has_adapter(self) -> bool:
+        return "base" in self.state
+
+    @property
+    def run(self) -> Path:
+        """The `output_dir` that it lies in."""
+        return self.folder.resolve().parents[0 if self.is_result else 1]
+
+    @property
     def weights(self) -> Path:
-        """The folder with the model. The result of pretraining has nothing else."""
+        """The folder with the model. A stage's result has nothing else."""
         return self.folder / "weights" if "weights/config.json" in self.state["files"] else self.folder
 
     @property
@@ -101,7 +131,8 @@ def checksums(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 def damaged(folder: Path, cause: str) -> UserError:
-    is_of_a_run = any(part.startswith("step_") or part == "pretrained" for part in folder.parts[-2:])
+    results = [stage.result for stage in STAGES]
+    is_of_a_run = any(part.startswith("step_") or part in results for part in folder.parts[-2:])
     advice = " Move that checkpoint away to go on from the one before it." if is_of_a_run else ""
     return UserError(f"{folder} is damaged: {cause}.{advice}")
 
@@ -116,10 +147,21 @@ def latest(parent: Path) -> Saved | None:
     return Saved.read(folders[-1]) if folders else None
 
 
-def latest_pretraining(run: Path) -> Saved | None:
-    result = run / "pretrained"
-    return Saved.read(result) if result.exists() else latest(run / "pretrain_checkpoints")
+def result_of(stage: Stage, run: Path) -> Saved | None:
+    return Saved.read(run / stage.result) if (run / stage.result).exists() else None
+
+
+def latest_of(stage: Stage, run: Path) -> Saved | None:
+    return result_of(stage, run) or latest(run / stage.checkpoints)
 
 
 def latest_of_any_stage(run: Path) -> Saved | None:
-    return latest(run / "checkpoints") or latest_pretraining(run)
+    return latest(run / "checkpoints") or latest_of(SFT, run) or latest_of(PRETRAINING, run)
+
+
+def checkpoint_at(path: Path) -> Saved:
+    """Return the checkpoint that a folder is, or the newest of a run."""
+    saved = Saved.read(path) if (path / "training").is_dir() else Saved.that_holds(path) or latest_of_any_stage(path)
+    if saved is None:
+        raise UserError(f"{path} has no checkpoint. Give the output_dir of a run, or a checkpoint in it.")
+    return saved

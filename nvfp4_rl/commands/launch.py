@@ -5,11 +5,12 @@ from datetime import timedelta
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.run_folder import RECIPE, recipe_file
+from nvfp4_rl.checkpoint.stages import STAGES
 from nvfp4_rl.commands.machine import check_disk, check_machine
 from nvfp4_rl.commands.submission import check_submission, fetched
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import Outage
-from nvfp4_rl.jobs.checks import check_recipe, check_settings
+from nvfp4_rl.jobs.checks import check_has_work, check_recipe, check_settings
 from nvfp4_rl.jobs.planning import with_settled_layout
 from nvfp4_rl.jobs.records import hold_folder
 from nvfp4_rl.jobs.resuming import resumable
@@ -22,6 +23,7 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
     if settings.executor == "local" and settings.nodes > 1:
         raise recipe.error("launch.nodes", "the local executor has one node. Set launch.nodes=1, or use slurm.")
     check_settings(recipe)
+    check_has_work(recipe)
     if settings.slurm.ssh is None:
         recipe = _prepared(recipe, dry_run)
     elif not recipe.output_dir.startswith(("/", "~")):
@@ -45,12 +47,13 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
 
 
 def _check_finished(recipe: Recipe) -> None:
-    """Refuse an exit before the last step's evaluation.
-
-    A job's last act is to evaluate its last step. Nothing in a process can catch an `os._exit(0)`.
-    """
-    evaluations = read_records(host_output_dir(recipe) / "eval.jsonl")
-    if not evaluations or evaluations[-1]["step"] < recipe.steps:
+    """Refuse an exit before the job's last act. Nothing in a process can catch an `os._exit(0)`."""
+    run = host_output_dir(recipe)
+    if recipe.only_has_stages:
+        is_done = (run / [stage for stage in STAGES if stage.key in recipe.stages][-1].result).exists()
+    else:
+        is_done = any(evaluation["step"] >= recipe.steps for evaluation in read_records(run / "eval.jsonl")[-1:])
+    if not is_done:
         raise Outage("the job exited with status 0 before the run was done.")
 
 

@@ -11,6 +11,7 @@ from nvfp4_rl.backends.gpu.chips import kernels_for
 from nvfp4_rl.backends.gpu.limits import check_grouped, check_rank, check_shapes
 from nvfp4_rl.checkpoint.saved import checkpoint_folders
 from nvfp4_rl.commands import gpus
+from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.paths import DRAFTER
 from nvfp4_rl.config.recipe import Recipe
@@ -21,6 +22,7 @@ from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
 from nvfp4_rl.jobs.memory import Memory, estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import precision_plans
+from nvfp4_rl.jobs.teacher import teacher_model
 
 QUICKSTART = "For a first run on any machine: nemo-run launch recipes/quickstart.yaml"
 _ONE_GPU = (
@@ -73,8 +75,11 @@ def check_gpu_shapes(recipe: Recipe, spec: ModelSpec) -> None:
     with blaming("lora.rank"):
         check_rank(recipe.lora.rank)
     with blaming("model"):
-        for plan in (plans.trainer, plans.sampler, plans.pretraining):
+        for plan in (plans.trainer, plans.sampler, *plans.stages.values()):
             check_shapes(spec, plan)
+    if teacher := teacher_model(recipe, spec):
+        with blaming(TEACHER):
+            check_shapes(*teacher)
     if drafter := drafter_spec(recipe, spec):
         with blaming(DRAFTER):
             check_grouped(drafter.attention)
@@ -123,9 +128,9 @@ def gpus_here() -> str:
 def _check_cpu(recipe: Recipe) -> None:
     if recipe.trainer.spec == "transformer_engine":
         raise recipe.error("trainer.spec", "this needs Transformer Engine and a GPU, and the job would run on a CPU.")
-    for key, optimizer in {"optimizer": recipe.optimizer, "pretrain.optimizer": recipe.pretrain.optimizer}.items():
-        if optimizer.offload:
-            raise recipe.error(f"{key}.offload", "on a CPU there is nowhere to offload to. Set it to false.")
+    for key in ("optimizer.offload", "pretrain.optimizer.offload", "sft.optimizer.offload"):
+        if recipe.value(key):
+            raise recipe.error(key, "on a CPU there is nowhere to offload to. Set it to false.")
 
 
 def _check_cpu_memory(recipe: Recipe, peak: float) -> None:

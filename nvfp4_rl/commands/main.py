@@ -208,9 +208,10 @@ def _import_megatron_quietly() -> None:
 
 def _train(arguments: argparse.Namespace) -> int:
     recipe, spec, device_type = _recipe_on_this_rank(_load(arguments), training=True)
-    from nvfp4_rl.jobs.rl import train
+    from nvfp4_rl.jobs.rl import reinforce
+    from nvfp4_rl.jobs.session import train
 
-    return 0 if train(recipe, spec, device_type) else EXIT_STOPPED
+    return 0 if train(recipe, spec, device_type, reinforce) else EXIT_STOPPED
 
 
 def _rehearse(arguments: argparse.Namespace) -> int:

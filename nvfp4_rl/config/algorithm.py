@@ -5,6 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section
+from nvfp4_rl.config.precision import BF16, Precision
+
+LOSSES = ("ppo", "cispo")
+TEACHER = "algorithm.teacher.path"
+UNQUANTIZED = "unquantized"
 
 Unit = Annotated[float, Field(ge=0, le=1)]
 
@@ -31,9 +36,24 @@ class Value(Section):
     """PPO: 1 uses the final reward alone, 0 the next value alone. At 0.95 a reward fades within 100 tokens."""
 
 
+class Teacher(Section):
+    path: str | None = None
+    """A model to [distil](distillation.md), named as in `model.path`. `unquantized` is the starting model in BF16."""
+    revision: str | None = None
+    """Its branch, tag or commit on the hub."""
+    weight: Amount = 1.0
+    """The weight of the policy's KL divergence from it, beside the reward's loss."""
+    precision: Precision = BF16
+    """A preset's name, a file, or keys as in `precision`. The default is BF16."""
+
+
 class Algorithm(Section):
     name: Literal["grpo", "ppo"] = "grpo"
     """GRPO compares the samples of one prompt. PPO compares each token's outcome with a value head."""
+    loss: str = "ppo"
+    """`ppo` is the clipped loss, and `cispo` keeps every gradient. Or [your own](algorithms.md), as `file.py:f`."""
+    advantage: str | None = None
+    """GRPO: [your own function](algorithms.md) from a group's rewards to its advantages, as `file.py:f`."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """GRPO: compare a reward with the whole group, or with the rest of it."""
     normalize: bool = True
@@ -46,8 +66,8 @@ class Algorithm(Section):
     """The ratio is clipped above at 1 plus this."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 10.0
     """The largest ratio that counts when the advantage is negative."""
-    average: Literal["token", "prompt", "sequence"] = "token"
-    """Equal weight for every token (DAPO's code), every prompt (DAPO's paper) or every response (GRPO's paper)."""
+    average: Literal["token", "prompt", "sequence", "fixed"] = "token"
+    """Equal weight for every token, prompt or response. `fixed` divides each response's sum by `max_tokens`."""
     mini_batches: Positive = 1
     """Updates in each pass over a step's samples."""
     epochs: Positive = 1
@@ -60,9 +80,12 @@ class Algorithm(Section):
     """Replace prompts whose samples all got the same reward."""
     max_refills: Count = 10
     """A step replaces at most this many times `rollout.prompts`, and then keeps uniform groups."""
+    retire_after: Count = 0
+    """Above 0, stop drawing a problem once all its samples were right this many times in a row."""
     overlong_tokens: Count = 0
     """A penalty grows over this many last tokens of `rollout.max_tokens`."""
     overlong_penalty: Amount = 1.0
     """The penalty at `rollout.max_tokens`."""
     importance: Importance = Importance()
     value: Value = Value()
+    teacher: Teacher = Teacher()

@@ -5,14 +5,16 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainSerializer, PlainValidator, PrivateAttr, TypeAdapter
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, PrivateAttr, TypeAdapter
 
 from nvfp4_rl.config.fields import Fraction, Positive, Section, Untyped
 from nvfp4_rl.errors import Key
 
 _GENERATORS = ("addition", "multiplication", "nim", "calculator", "comparison", "series", "word_problems")
 GENERATED = tuple(f"generated:{name}" for name in _GENERATORS)
+NO_REWARD = "none"
 
+_FUNCTION = re.compile(r"(.+\.py|(?!generated:)[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 _NAME = re.compile(r"[\w-]+")  # it becomes a part of dotted keys and of metrics' names
 # What a set takes from the training set of its name, or else from `data`. It takes each group whole or not at all.
 _INHERITED = (
@@ -22,7 +24,12 @@ _INHERITED = (
     ("answer_column",),
     ("system_prompt",),
     ("instruction",),
+    ("max_generated",),
 )
+
+
+def names_a_function(text: str) -> bool:
+    return bool(_FUNCTION.fullmatch(text))
 
 
 def named_sets(value: Any) -> Any:
@@ -41,7 +48,8 @@ def named_sets(value: Any) -> Any:
 def _name_of(entry: Any) -> str:
     if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
         raise ValueError(f"expected a path, or a mapping with 'path', not {entry!r}")
-    file = PurePath(entry["path"].removeprefix("generated:")).name
+    path = entry["path"]
+    file = path.rpartition(":")[2] if names_a_function(path) else PurePath(path.removeprefix("generated:")).name
     return "_".join(_NAME.findall(re.sub(r"\.[a-zA-Z]+(\.gz)?$", "", file)))
 
 
@@ -80,6 +88,7 @@ class Source(Section):
     answer_column: str | None = None
     system_prompt: str | None = None
     instruction: str | None = None
+    max_generated: Positive | None = None
     reward: Functions | None = None
     reward_weights: list[float] | None = None
     environment: str | None = None
@@ -98,8 +107,10 @@ Sources = Annotated[str | dict[str, Source], PlainValidator(_one_or_named), Plai
 
 
 class Data(Section):
-    path: Sources
-    """A hub name, a file, a folder, or `generated:NAME`. Or a list of them, or [named sets](data.md#several-sets)."""
+    path: Sources | None = None
+    """A hub name, a file, a folder, `generated:NAME` or `file.py:f`. Or [several sets](data.md#several-sets)."""
+    max_generated: Positive = 100_000
+    """The most problems to take from [a function that yields them](data.md#generated-problems)."""
     revision: str | None = None
     """A branch, tag or commit of a hub data set. The run records the commit, and resumes with that one."""
     split: str | None = None
@@ -132,8 +143,8 @@ class Data(Section):
     """The day that a chat template takes for today. The run records its first day, and resumes with that one."""
     max_prompt_tokens: Positive = 2048
     """Longer prompts are counted, reported and left out."""
-    reward: Functions = "math"
-    """`math`, `exact`, `checksum` (a toy), or [your own](rewards.md) as `file.py:f` or `module:f`. A list is summed."""
+    reward: Annotated[Functions, BeforeValidator(lambda value: NO_REWARD if value is None else value)] = "math"
+    """`math`, `exact`, `checksum` (a toy), `none`, or [your own](rewards.md) as `file.py:f`. A list is summed."""
     reward_weights: list[float] | None = None
     """A factor for each function in `reward`."""
     environment: str | None = None
@@ -155,6 +166,10 @@ class Data(Section):
     def calls_at_once(self) -> int:
         """In one worker. `concurrency: 1` is how users say that two calls must never overlap."""
         return self.calls_per_worker or (1 if self.concurrency == 1 else 1024)
+
+    @property
+    def has_rewards(self) -> bool:
+        return any(each.environment or each.reward != NO_REWARD for each in self.training_sets().values())
 
     def training_sets(self) -> dict[str, Source]:
         """Return the training sets by name, with all that they inherit. A single path has the name ''."""

@@ -10,9 +10,9 @@ from nvfp4_rl.config import yaml_text
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.messages import explain
 from nvfp4_rl.config.migrations import move_keys
-from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths
+from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths, value_at
 from nvfp4_rl.config.precision import Precision
-from nvfp4_rl.config.recipe import Pretrain, Recipe, key_error
+from nvfp4_rl.config.recipe import Pretrain, Recipe, Sft, key_error
 from nvfp4_rl.config.yaml_text import Document, Location
 from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
@@ -20,13 +20,20 @@ MAX_EXTENDS_DEPTH = 8
 MAX_FILES = 64
 
 _OF_PROMPTS = ("system_prompt", "chat_template", "chat_template_kwargs", "date", "max_prompt_tokens")
+_WITHOUT_FILES: dict[str, dict[str, Any]] = {
+    "pretrain": {"data": GENERATED[0]},
+    "sft": {"data": GENERATED[0], "revision": None, "eval_data": None, "eval_revision": None},
+    "eval": {"environment_kwargs": {}},
+    "algorithm": {"loss": "ppo", "advantage": None, "teacher": {}},
+}
 _DEFAULT_PRESET = "nvfp4_rl"
 
 
 def load_recipe(file: str | Path, settings: Sequence[str] = (), with_data: bool = True) -> Recipe:
     """Without data, a built-in task stands in for its files and functions, which then need not be on this machine."""
     path = find_recipe(Path(file), Path())
-    document = Document({"pretrain": {"optimizer": Pretrain().optimizer.model_dump(exclude_defaults=True)}})
+    optimizers = {"pretrain": Pretrain().optimizer, "sft": Sft().optimizer}
+    document = Document({key: {"optimizer": own.model_dump(exclude_defaults=True)} for key, own in optimizers.items()})
     _overlay(document, _read_with_bases(path, (), []))
     if "precision" not in document.values:
         document.values["precision"] = load_precision(_DEFAULT_PRESET, {}).model_dump()
@@ -49,9 +56,9 @@ def load_recipe(file: str | Path, settings: Sequence[str] = (), with_data: bool 
 def _replace_data(values: dict[str, Any]) -> None:
     if isinstance(data := values.setdefault("data", {}), dict):
         values["data"] = {key: value for key, value in data.items() if key in _OF_PROMPTS} | {"path": GENERATED[0]}
-    for section, key, value in (("pretrain", "data", GENERATED[0]), ("eval", "environment_kwargs", {})):
+    for section, keys in _WITHOUT_FILES.items():
         if isinstance(values.get(section), dict):
-            values[section][key] = value
+            values[section] |= keys
 
 
 def stored_recipe(values: dict[str, Any], checkpoint: Path) -> Recipe:
@@ -142,8 +149,8 @@ def _overlay(document: Document, newer: Document) -> None:
 
 def _expand_presets(document: Document, folder: Path, descendants: tuple[Path, ...], seen: list[Path]) -> None:
     """Where a `precision` is a preset's name or a file, put that one's whole `precision` in its place."""
-    for prefix in ((), ("pretrain",), ("rollout",)):
-        values = document.values.get(prefix[0]) if prefix else document.values
+    for prefix in ((), ("pretrain",), ("sft",), ("rollout",), ("algorithm", "teacher")):
+        values = value_at(document.values, *prefix)
         key = (*prefix, "precision")
         if not isinstance(values, dict) or not isinstance(name := values.get("precision"), str):
             continue

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.config.data import GENERATED, named_sets
+from nvfp4_rl.config.algorithm import TEACHER, UNQUANTIZED
+from nvfp4_rl.config.data import GENERATED, named_sets, names_a_function
 from nvfp4_rl.config.recipe import Recipe, key_error
 from nvfp4_rl.config.yaml_text import Document
 from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
@@ -14,9 +15,10 @@ from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 SHIPPED = (Path(__file__).parent.parent / "recipes").resolve()
 DRAFTER = "rollout.speculation.drafter"
 
-_INPUTS = [("model", "path"), ("model", "tokenizer"), ("data", "path"), ("data", "eval_path"), ("pretrain", "data")]
-_FUNCTIONS = ("reward", "environment")
-_BUILT_IN = (*GENERATED, "bytes")
+_INPUTS = ["model.path", "model.tokenizer", "data.path", "data.eval_path", "pretrain.data", "sft.data", "sft.eval_data"]
+_INPUTS += [TEACHER, "data.reward", "data.environment", "algorithm.loss", "algorithm.advantage"]
+_FUNCTIONS = ("reward", "environment", "loss", "advantage")
+_BUILT_IN = (*GENERATED, "bytes", UNQUANTIZED)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".gz")
 
@@ -43,7 +45,7 @@ def resolve_paths(document: Document) -> None:
                 data[name] = named_sets(data[name])
     for key, holder in _file_settings(values):
         text = holder[key[-1]]
-        if not _names_function(key):
+        if not _names_function(key, text):
             holder[key[-1]] = text if text in _BUILT_IN else _find_input(text, key, document)
         elif ".py:" in text:
             file, _, attribute = text.rpartition(":")
@@ -54,7 +56,8 @@ def local_inputs(recipe: Recipe) -> dict[str, Path]:
     """Return the files and folders that the job reads, by the keys that name them."""
     inputs = {}
     for key, holder in _file_settings(recipe.model_dump()):
-        path = Path(holder[key[-1]].rpartition(":")[0] if _names_function(key) else holder[key[-1]])
+        text = holder[key[-1]]
+        path = Path(text.rpartition(":")[0] if _names_function(key, text) else text)
         if path.is_absolute():
             inputs[dotted(key)] = path
     return inputs
@@ -64,6 +67,7 @@ def revision_keys(recipe: Recipe) -> dict[str, str]:
     """Return the keys that may name something on the hub, each with the key of its revision."""
     keys = {"model.path": "model.revision", "model.tokenizer": "model.tokenizer_revision"}
     keys |= {"data.path": "data.revision", "data.eval_path": "data.eval_revision"}
+    keys |= {"sft.data": "sft.revision", "sft.eval_data": "sft.eval_revision", TEACHER: "algorithm.teacher.revision"}
     if recipe.rollout.speculation.method == "drafter":
         keys[DRAFTER] = f"{DRAFTER}_revision"
     sources = [*recipe.data.training_sets().values(), *recipe.data.evaluation_sets().values()]
@@ -78,10 +82,10 @@ def hub_inputs(recipe: Recipe) -> dict[str, str]:
 
 def _file_settings(values: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
     """Yield each key whose text may name a file, and the mapping or list that holds that text."""
-    for section, name in [*_INPUTS, *(("data", name) for name in _FUNCTIONS)]:
-        yield from _texts_at(values.get(section), (section, name))
-    speculation = _at(values, "rollout", "speculation")
-    if _at(speculation, "method") == "drafter":
+    for key in (tuple(each.split(".")) for each in _INPUTS):
+        yield from _texts_at(value_at(values, *key[:-1]), key)
+    speculation = value_at(values, "rollout", "speculation")
+    if value_at(speculation, "method") == "drafter":
         yield from _texts_at(speculation, tuple(DRAFTER.split(".")))
 
 
@@ -89,7 +93,7 @@ def _texts_at(holder: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     value = holder.get(key[-1]) if isinstance(holder, dict) else None
     if isinstance(value, str):
         yield key, holder
-    elif isinstance(value, list) and _names_function(key):
+    elif isinstance(value, list) and key[-1] in _FUNCTIONS:
         yield from (((*key, index), value) for index, item in enumerate(value) if isinstance(item, str))
     elif isinstance(value, dict) and key[0] == "data":
         for name, source in value.items():
@@ -97,15 +101,15 @@ def _texts_at(holder: Any, key: Key) -> Iterator[tuple[Key, Any]]:
                 yield from _texts_at(source, (*key, name, field))
 
 
-def _names_function(key: Key) -> bool:
-    return isinstance(key[-1], int) or key[-1] in _FUNCTIONS
+def _names_function(key: Key, text: str) -> bool:
+    return isinstance(key[-1], int) or key[-1] in _FUNCTIONS or (key[0] == "data" and names_a_function(text))
 
 
 def _through_ssh(values: Any) -> bool:
-    return _at(values, "launch", "slurm", "ssh") is not None
+    return value_at(values, "launch", "slurm", "ssh") is not None
 
 
-def _at(values: Any, *names: str) -> Any:
+def value_at(values: Any, *names: str) -> Any:
     for name in names:
         values = values.get(name) if isinstance(values, dict) else None
     return values

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr
 
-from nvfp4_rl.config.algorithm import Algorithm
+from nvfp4_rl.config.algorithm import UNQUANTIZED, Algorithm
 from nvfp4_rl.config.data import Data
 from nvfp4_rl.config.endpoint import Endpoint
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section, Untyped, whole_number
@@ -43,12 +43,12 @@ class Model(Section):
     tokenizer_revision: str | None = None
     """As `revision`, for `tokenizer`."""
     freeze: list[Annotated[Selector, BeforeValidator(_pattern_is_selector)]] = []
-    """Parameters that RL leaves alone: name patterns, or selectors as in `precision.overrides`."""
+    """Parameters that SFT and RL leave alone: name patterns, or selectors as in `precision.overrides`."""
 
 
 class Lora(Section):
     rank: Count = 0
-    """Above 0, RL trains only updates of this rank, to the experts and attention's projections."""
+    """Above 0, SFT and RL train only updates of this rank, to the experts and attention's projections."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """The update is `alpha / rank` times the product of its factors. The default is `rank`."""
     share_factors: bool = True
@@ -95,6 +95,39 @@ class Pretrain(Section):
     """Keys as in `optimizer`, but by default with `lr: 1e-3` and `schedule: cosine`."""
     precision: Precision = BF16
     """A preset's name, a file, or keys as in `precision`. The default is BF16."""
+
+
+class Sft(Pretrain):
+    steps: Count = 0
+    """Steps of [supervised fine-tuning](sft.md), after pretraining and before RL. The result is in `finetuned`."""
+    data: str | None = None
+    """Chats, or prompts with completions: a hub name, a file, a folder, or `generated:NAME`."""
+    sequence_length: Positive = 4096
+    """Replies that would end after this many tokens are counted, reported and left out."""
+    batch_size: Positive = 64
+    """Chats per step, over all ranks."""
+    balance_loss: Amount = 0.0
+    """The weight of the routers' load-balancing loss."""
+    optimizer: Optimizer = Optimizer(lr=1e-5, schedule="cosine")
+    """Keys as in `optimizer`, but by default with `lr: 1e-5` and `schedule: cosine`."""
+    revision: str | None = None
+    """As in `data`."""
+    subset: str | None = None
+    """As in `data`."""
+    split: str | None = None
+    """As in `data`."""
+    eval_data: str | None = None
+    """Held-out chats. Without it, a part of `sft.data` is held out."""
+    eval_revision: str | None = None
+    """As in `data`."""
+    eval_split: str | None = None
+    """As in `data`."""
+    holdout: Fraction = 0.05
+    """The share of `sft.data` to hold out, up to `eval_chats`."""
+    eval_chats: Positive = 256
+    """The most chats that the held-out loss is measured on."""
+    eval_every: Count = 100
+    """Steps between measuring it, beside before the first and after the last."""
 
 
 class Speculation(Section):
@@ -221,6 +254,10 @@ class Logging(Section):
     """Also send them to this Weights & Biases project. It needs the `wandb` package."""
     quantization_kl_every: Count = 0
     """Steps between measuring the trainer's KL divergence from its unquantized weights. It takes two more forwards."""
+    groups: Count = 2
+    """How many of a step's groups to write whole to `OUTPUT_DIR/groups`. Those with unequal rewards come first."""
+    groups_every: Positive = 10
+    """Steps between writing them, beside the first and the last."""
 
 
 class Recipe(Section):
@@ -228,14 +265,15 @@ class Recipe(Section):
     """Where metrics and checkpoints go. Running again resumes."""
     seed: Count = 1
     """Decides the initial weights, the order of the data and every sample."""
-    steps: Count
+    steps: Count = 0
     """RL steps."""
     self_check: bool = False
     """Test the layout's gradients, gaps and weight updates, and fail if one is wrong. For small models."""
     model: Model
     lora: Lora = Lora()
     pretrain: Pretrain = Pretrain()
-    data: Data
+    sft: Sft = Sft()
+    data: Data = Data()
     precision: Precision = Precision()
     """A preset's name, a file, or the keys below. A recipe without this section gets the preset `nvfp4_rl`."""
     algorithm: Algorithm = Algorithm()
@@ -252,6 +290,22 @@ class Recipe(Section):
     launch: Launch = Launch()
 
     _locations: dict[Key, Location] = PrivateAttr(default_factory=dict)
+    _is_for_own_loop: bool = PrivateAttr(default=False)
+
+    @property
+    def stages(self) -> dict[str, Pretrain]:
+        """The supervised stages that it has before RL, in order and by their keys."""
+        return {key: stage for key, stage in {"pretrain": self.pretrain, "sft": self.sft}.items() if stage.steps}
+
+    @property
+    def is_for_own_loop(self) -> bool:
+        """Whether the user's program takes the steps, through `nvfp4_rl.Policy`."""
+        return self._is_for_own_loop
+
+    @property
+    def only_has_stages(self) -> bool:
+        """Whether it never samples, so that nothing in `rollout` matters."""
+        return bool(self.stages) and not (self.steps or self.data.path or self.data.eval_path or self.is_for_own_loop)
 
     @property
     def longest_sequence(self) -> int:
@@ -284,8 +338,8 @@ class Recipe(Section):
 
     @property
     def keeps_reading_its_start(self) -> bool:
-        """Whether a resumed run reads the weights that RL began with: as the KL reference, or as an adapter's base."""
-        return bool(self.algorithm.kl or self.lora.rank)
+        """Whether a resumed run reads the weights that RL began with: as a reference, or as an adapter's base."""
+        return bool(self.algorithm.kl or self.lora.rank or self.algorithm.teacher.path == UNQUANTIZED)
 
     @property
     def sampler_borrows_weights(self) -> bool:
@@ -327,6 +381,11 @@ class Recipe(Section):
         recipe = self
         for key, value in settings.items():
             recipe = _with_value(recipe, key.split("."), value)
+        return recipe
+
+    def for_own_loop(self) -> Self:
+        recipe = self.replaced({"steps": 0})
+        recipe._is_for_own_loop = True
         return recipe
 
     def error(self, key: str | Key, problem: str, kind: type[UserError] = UserError) -> UserError:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.data.control_tokens import ControlTokens
+from nvfp4_rl.data.history import calls_of
 from nvfp4_rl.data.replies import read_reply
 from nvfp4_rl.data.templates import MARK, Template
 from nvfp4_rl.data.turns import text_after_reply
@@ -95,6 +96,40 @@ class Chat:
             thought = _thought_after_mark(self._after_reply(earlier, _marked(said), tools, variables))
         return self._joined(tokens, text, limit), thought
 
+    def demonstrated(self, messages: Sequence[Message], tools: Tools, variables: Variables) -> tuple[str, str]:
+        """Return the text that asks for a chat's last message, and that reply as the policy would have to write it.
+
+        Both are for `encode_after`. The reply ends with the token that ends a turn.
+        """
+        *earlier, reply = messages
+        if not self.template:
+            end = self.tokenizer.eos_token
+            texts = [self._render([each]) + (end if each.role == "assistant" else "\n") for each in messages]
+            return "".join(texts[:-1]).removesuffix("\n"), texts[-1]
+        escaped = self._control.escaped
+        asking = self._render(earlier, tools, variables)
+        whole_chat = {**escaped(variables or {}), "add_generation_prompt": False}
+        whole = well_formed(self._template.render(messages, escaped(tools), whole_chat))
+        if not whole.startswith(asking):
+            raise UserError(
+                f"the chat template asks for a reply with {asking[-40:]!r}, which it leaves out when it writes that "
+                "reply. If this opens a thought, give the reply its 'reasoning_content', or set chat_template_kwargs."
+            )
+        written = whole[len(asking) :]
+        if ends := [written.index(end) + len(end) for end in self._end_tokens if end in written]:
+            return asking, written[: min(ends)]
+        # GLM's templates end a turn by beginning the next.
+        answer = Message("tool" if calls_of(reply) else "user", "-")
+        following = self._after_reply(messages, [answer], tools, variables).lstrip()
+        return asking, written + next(filter(following.startswith, self._end_tokens), self.tokenizer.eos_token)
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """Tokenize a part of a chat. Some tokenizers would add a space to it, if it stood alone."""
+        if not before:
+            return self._encode(text, not self.template, None)
+        head, both = (self._encode(each, False, None) for each in (before, before + text))
+        return both[len(head) :] if both[: len(head)] == head else self._encode(text, False, None)
+
     def check_reads_calls(self) -> None:
         if not self._template.call_format:
             raise UserError(
@@ -166,6 +201,10 @@ class Chat:
     @cached_property
     def _known_tokens(self) -> frozenset[int]:
         return frozenset(self.tokenizer.get_vocab().values())
+
+    @cached_property
+    def _end_tokens(self) -> list[str]:
+        return [text for text, token in self._control.ids.items() if token in self.stop_tokens]
 
     @cached_property
     def _control(self) -> ControlTokens:

@@ -1,7 +1,7 @@
-"""Pretraining data. The `number`-th sequence is a function of the seed, so a resumed run needs no position."""
+"""Data for next-token training. The `number`-th item is a function of the seed, so a resumed run needs no position."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -17,38 +17,47 @@ from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Message, Tools, as_messages
 from nvfp4_rl.errors import SettingError, UserError, blaming
 
+_KEY = "pretrain.data"
+
 
 @dataclass(frozen=True)
 class Text:
     tokens: np.ndarray
     loss_positions: np.ndarray  # the places in `tokens` that get a loss
 
+    @property
+    def scored(self) -> int:
+        return len(self.loss_positions)
+
 
 @dataclass(frozen=True)
 class Corpus:
-    sequence: Callable[[int], Text]
+    key: str  # that names it in the recipe
+    texts: Callable[[int], list[Text]]  # of one item. A chat has several if its template rewrites earlier turns
     fingerprint: str
+    held_out: Sequence[Text] = ()
+    eval_every: int = 0
 
 
 def load_corpus(settings: Pretrain, seed: int, chat: Chat, read: Callable[[Path], Iterator[str]] = documents) -> Corpus:
     source = str(settings.data)
     length = settings.sequence_length
     if source in GENERATORS:
-        return Corpus(lambda number: _generated(source, chat, Random(f"pretrain {seed} {number}")), source)
-    with blaming("pretrain.data"):
+        return Corpus(_KEY, lambda number: [generated_text(source, chat, f"pretrain {seed} {number}")], source)
+    with blaming(_KEY):
         stream = _indexed(Path(source)) if source.endswith(".idx") else tokenized(read(Path(source)), chat.tokenizer)
     if not (windows := max(len(stream) - 1, 0) // length):
         raise SettingError("pretrain.sequence_length", f"{source} has only {len(stream):,} tokens.")
 
-    def window(number: int) -> Text:
+    def window(number: int) -> list[Text]:
         start = shuffled_place(number, windows, seed) * length
-        return Text(stream[start : start + length + 1].astype(np.int64), np.arange(1, length + 1))
+        return [Text(stream[start : start + length + 1], np.arange(1, length + 1))]
 
     probe = stream[:: max(len(stream) >> 16, 1)]
-    return Corpus(window, f"{len(stream)} {hashlib.sha256(probe.tobytes()).hexdigest()}")
+    return Corpus(_KEY, window, f"{len(stream)} {hashlib.sha256(probe.tobytes()).hexdigest()}")
 
 
-def _generated(source: str, chat: Chat, rng: Random) -> Text:
+def generated_text(source: str, chat: Chat, seed: str) -> Text:
     """Return one generated document.
 
     Only the replies get a loss: the prompts are random, and predicting them would add nothing but noise.
@@ -57,7 +66,7 @@ def _generated(source: str, chat: Chat, rng: Random) -> Text:
     scored: list[int] = []
     messages: list[Message] = []
     tools: Tools = ()
-    for prompt, reply in GENERATORS[source].document(rng):
+    for prompt, reply in GENERATORS[source].document(Random(seed)):
         turn = prompt if isinstance(prompt, Turn) else Turn(prompt)
         said = as_messages(turn.prompt)
         tools = tools or turn.tools

@@ -3,17 +3,18 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nvfp4_rl.config.data import Source
+from nvfp4_rl.config.data import Source, names_a_function
 from nvfp4_rl.data.columns import ANSWER_NAMES, PROMPT_NAMES, Columns, fold, is_blank
 from nvfp4_rl.data.labels import meaning_of
+from nvfp4_rl.data.problem_functions import generated_rows
 from nvfp4_rl.data.rows import LabelPolicy, RowReader
 from nvfp4_rl.data.sources import find_files
-from nvfp4_rl.data.tables import is_spreadsheet, read_rows
+from nvfp4_rl.data.tables import Row, is_spreadsheet, read_rows
 from nvfp4_rl.envs.math.labels import marked_result, spellings
 from nvfp4_rl.envs.problem import Problem, Prompt, as_messages
 from nvfp4_rl.errors import SettingError, UserError
@@ -32,8 +33,11 @@ class _Found(NamedTuple):
 
 def load_problems(source: Source, label_policy: LabelPolicy, evaluating: bool = False) -> list[Problem]:
     """Return them in the order of first appearance. What is left out is counted in a warning."""
-    files = find_files(source, evaluating, read_card=label_policy.reads_cards)
-    found = [each for path in files for each in _read_file(path, source, label_policy)]
+    if names_a_function(source.path):
+        found = _read(Path(source.path), lambda: generated_rows(source, evaluating), source, label_policy)
+    else:
+        files = find_files(source, evaluating, read_card=label_policy.reads_cards)
+        found = [each for path in files for each in _read_file(path, source, label_policy)]
     if not found:
         raise UserError(f"{source.path} has no rows.")
     rows = sum(each.copies for each in found)
@@ -67,13 +71,24 @@ def prompt_key(prompt: Prompt) -> tuple[tuple[str, str, str], ...]:
     )
 
 
+def report_unusable(first_fault: str, unusable: int, total: int) -> None:
+    """Warn of a few unusable rows, and refuse more."""
+    if unusable > _MAX_UNUSABLE_SHARE * total:
+        raise UserError(f"{first_fault} Unusable rows: {unusable:,} of {total:,}.")
+    logger.warning(f"Left out {unusable:,} of {total:,} rows, which are unusable. The first is {first_fault}")
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def _read_file(path: Path, source: Source, label_policy: LabelPolicy) -> list[_Found]:
+    return _read(path, lambda: read_rows(path, lambda name: _matters(name, source, label_policy)), source, label_policy)
+
+
+def _read(path: Path, read: Callable[[], Iterable[Row]], source: Source, label_policy: LabelPolicy) -> list[_Found]:
     try:
-        rows = list(read_rows(path, lambda name: _matters(name, source, label_policy)))
+        rows = list(read())
         if not rows:
             return []
         columns = Columns([row.cells for row in rows])
@@ -94,11 +109,7 @@ def _read_file(path: Path, source: Source, label_policy: LabelPolicy) -> list[_F
         except UserError as error:
             faults.append((f"{path}: {row.place}: {error}", row.copies))
     if faults:
-        unusable = sum(copies for _, copies in faults)
-        total = sum(row.copies for row in rows)
-        if unusable > _MAX_UNUSABLE_SHARE * total:
-            raise UserError(f"{faults[0][0]} Unusable rows: {unusable:,} of {total:,}.")
-        logger.warning(f"Left out {unusable:,} of {total:,} rows, which are unusable. The first is {faults[0][0]}")
+        report_unusable(faults[0][0], sum(copies for _, copies in faults), sum(row.copies for row in rows))
     _warn_of_surprises(path, columns, reader, [each.problem for each in found], label_policy)
     return found
 

@@ -61,7 +61,7 @@ class RowReader:
 
     def _as_prompt(self, value: Any) -> Prompt:
         if isinstance(value, str) and _CHAT_AS_TEXT.match(value):  # an export wrote a chat as JSON text
-            value = _from_json(value)
+            value = from_json(value)
         # Spaces around a CSV file's cell are usually padding. Around a text to complete, or code, they count.
         if isinstance(value, Padded) and (self._label_policy.verbatim or "\n" in value.written):
             return value.written
@@ -93,25 +93,14 @@ class RowReader:
         labels.check_sign_is_clear(value)
         return labels.math_label(value)
 
-    def _plain_label(self, value: Any) -> Any:
-        return labels.exact_label(value) if self._label_policy.answers == "exact" else labels.as_written(value)
-
     def _tools(self, row: Mapping[str, Any]) -> Tools:
-        """Return the schemas in the row's `tools` column, which may also hold anything else."""
-        cell = _from_json(row.get("tools"))
-        listed = cell.get("tools", [cell]) if isinstance(cell, dict) else cell
-        schemas = [_without_nulls(_from_json(tool)) for tool in tool_schemas(listed)]
-        if not all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in schemas):
-            return ()
-        return tuple(map(_as_function, schemas))
+        return tools_of(row)
 
     def _template_kwargs(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        if is_blank(cell := row.get("chat_template_kwargs")):
-            return {}
-        if not isinstance(variables := _without_nulls(_from_json(cell)), dict):
-            raise UserError(f"'chat_template_kwargs' must be an object, not {cell!r:.60}.")
-        check_template_variables(variables)
-        return variables
+        return template_kwargs_of(row)
+
+    def _plain_label(self, value: Any) -> Any:
+        return labels.exact_label(value) if self._label_policy.answers == "exact" else labels.as_written(value)
 
 
 @dataclass(frozen=True)
@@ -142,7 +131,7 @@ def as_prompt(value: Any) -> Prompt:
         return str(value)
     if not isinstance(value, list):
         raise UserError(f"must be text or a list of messages, not {value!r:.60}.")
-    messages = tuple(message_from(_without_nulls(item)) for item in value)
+    messages = tuple(message_from(without_nulls(item)) for item in value)
     if messages[-1].role == "assistant":
         raise UserError("ends with the assistant's reply, which would give the answer away.")
     if not messages[-1].content.strip():
@@ -150,10 +139,29 @@ def as_prompt(value: Any) -> Prompt:
     return messages
 
 
+def tools_of(row: Mapping[str, Any]) -> Tools:
+    """Return the schemas in the row's `tools` column, which may also hold anything else."""
+    cell = from_json(row.get("tools"))
+    listed = cell.get("tools", [cell]) if isinstance(cell, dict) else cell
+    schemas = [without_nulls(from_json(tool)) for tool in tool_schemas(listed)]
+    if not all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in schemas):
+        return ()
+    return tuple(map(_as_function, schemas))
+
+
+def template_kwargs_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    if is_blank(cell := row.get("chat_template_kwargs")):
+        return {}
+    if not isinstance(variables := without_nulls(from_json(cell)), dict):
+        raise UserError(f"'chat_template_kwargs' must be an object, not {cell!r:.60}.")
+    check_template_variables(variables)
+    return variables
+
+
 def tool_schemas(cell: Any) -> list[Any]:
     """Return the items of a list, which may be written as JSON."""
-    items = _from_json(cell)
-    return _without_nulls(items) if isinstance(items, list) else []
+    items = from_json(cell)
+    return without_nulls(items) if isinstance(items, list) else []
 
 
 def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
@@ -194,7 +202,7 @@ def _is_solved(value: Any) -> bool:
     )
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -219,8 +227,8 @@ def _shown(value: Any) -> Any:
     return "" if value is None else value
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Drop null values at any depth, since Parquet gives each object of a column the keys of all the others."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

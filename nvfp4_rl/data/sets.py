@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nvfp4_rl.config.data import Data, Source
+from nvfp4_rl.config.data import NO_REWARD, Data, Source, names_a_function
 from nvfp4_rl.data.chat import Chat, with_system_prompt
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.problems import load_problems
@@ -35,6 +35,8 @@ def scoring_of(source: Source, further_kwargs: Mapping[str, Any]) -> Scoring:
         return Scoring(environment=source.environment, kwargs=kwargs, key=source.key("environment"))
     if source.reward is None:
         raise SettingError(source.key("reward_weights"), "needs a `reward` beside it.")
+    if source.reward == NO_REWARD:
+        return Scoring(key=source.key("reward"))
     names = [source.reward] if isinstance(source.reward, str) else source.reward
     weights = source.reward_weights or [1.0] * len(names)
     if len(weights) != len(names):
@@ -68,7 +70,7 @@ def local_sets(
     """Yield each file or folder of problems, how a new run reads it, and whether it is for evaluation."""
     for evaluating, sources in ((False, data.training_sets()), (True, data.evaluation_sets())):
         for source in sources.values():
-            if Path(source.path).is_absolute():
+            if Path(source.path).is_absolute() and not names_a_function(source.path):
                 scoring = scoring_of(source, eval_kwargs if evaluating else {})
                 yield source, label_policy_for(scoring, signatures[scoring], data.chat_template), evaluating
 

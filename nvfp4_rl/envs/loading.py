@@ -17,7 +17,7 @@ def load_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
     """Return a shipped function by name, or the one at `package.module:name` or `file.py:name`."""
     source, colon, attribute = shipped.get(name, name).rpartition(":")
     if not colon:
-        choices = f"{', '.join(shipped)}, package.module:function or file.py:function"
+        choices = ", ".join([*shipped, "package.module:function or file.py:function"])
         raise UserError(f"expected {choices}, not '{name}'.{did_you_mean(name, shipped)}")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)

@@ -25,7 +25,7 @@ _ENVIRONMENTS = {"nim": "nvfp4_rl.envs.nim:play", "calculator": "nvfp4_rl.envs.c
 
 @dataclass(frozen=True)
 class Scoring:
-    """An environment, or else rewards and their weights. `key` is the place in the recipe that names them."""
+    """An environment, or else rewards and their weights, if any. `key` is the place in the recipe that names them."""
 
     rewards: tuple[tuple[str, float], ...] = ()
     environment: str | None = None
@@ -71,11 +71,11 @@ class Rewards:
         self.signature = RewardSignature(
             reads_row=any(reward.reads_row for reward in rewards),
             needs_answer=any(reward.needs_answer for reward in rewards),
-            is_async=all(map(_is_async, functions)),
+            is_async=bool(functions) and all(map(_is_async, functions)),
             batched=any(reward.batched for reward in rewards),
             columns=tuple(column for reward in rewards for column in reward.columns),
             reads_prompt=any(reward.reads_prompt for reward in rewards),
-            required=rewards[0].required,
+            required=rewards[0].required if rewards else (),
         )
 
     def score(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Any
 
 from nvfp4_rl.backends.probes import Probes
 from nvfp4_rl.backends.start_check import check_kernels
+from nvfp4_rl.checkpoint.adapters import load_adapters
 from nvfp4_rl.checkpoint.files import verify
 from nvfp4_rl.checkpoint.loading import load_or_initialize
 from nvfp4_rl.checkpoint.speculators import StoredDrafter, drafter_files, read_drafter
+from nvfp4_rl.checkpoint.stages import SFT, Stage
+from nvfp4_rl.config.algorithm import TEACHER, UNQUANTIZED
 from nvfp4_rl.config.paths import DRAFTER
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
@@ -32,9 +36,11 @@ from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.drafter import drafter_folder, drafter_spec, run_with_this_drafter
-from nvfp4_rl.jobs.inputs import load_chat
+from nvfp4_rl.jobs.hooks import load_hooks, try_loss
+from nvfp4_rl.jobs.inputs import load_chat, teacher_folder
 from nvfp4_rl.jobs.mtp import head_folder, mtp_drafter
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
+from nvfp4_rl.jobs.teacher import TeacherModel, teacher_model
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import trained_parameters
@@ -50,6 +56,7 @@ from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.policy import Policy
+from nvfp4_rl.train.teacher import Teacher
 from nvfp4_rl.train.trainer import Trainer
 
 
@@ -74,6 +81,10 @@ class Assembly:
         return head_folder(self.recipe, self.spec)
 
     @cached_property
+    def teacher_folder(self) -> Path | None:
+        return teacher_folder(self.recipe, self.spec, self.chat)
+
+    @cached_property
     def drafter(self) -> DrafterSpec | None:
         return drafter_spec(self.recipe, self.spec)
 
@@ -91,13 +102,13 @@ class Assembly:
         spec = self.drafter
         return None if spec is None else lambda: self.stored_drafter(spec).weights
 
-    def blueprint(self, plan: PrecisionPlan, **options: Any) -> Blueprint:
+    def blueprint(self, plan: PrecisionPlan, spec: ModelSpec | None = None, **options: Any) -> Blueprint:
         """Describe a model. Every one starts here, so none runs on kernels that are neither measured nor checked."""
-        device = self.world.device
-        blueprint = Blueprint(self.spec, plan, device, kernels=self.recipe.launch.kernels, **options)
+        spec, device = spec or self.spec, self.world.device
+        blueprint = Blueprint(spec, plan, device, kernels=self.recipe.launch.kernels, **options)
         if blueprint.backend.needs_start_check:
             with blaming("launch.kernels"):
-                check_kernels(blueprint.backend, Probes(self.spec, plan, device).of_everything())
+                check_kernels(blueprint.backend, Probes(spec, plan, device).of_everything())
         return blueprint
 
     def model(
@@ -110,14 +121,20 @@ class Assembly:
         return model
 
     def policy(
-        self, weights: Path | None, samplers: Samplers, micro_batches: type[MicroBatchRunner] = MicroBatchRunner
+        self,
+        weights: Path | None,
+        samplers: Samplers,
+        micro_batches: type[MicroBatchRunner] = MicroBatchRunner,
+        adapter: Path | None = None,
     ) -> Policy:
-        """Return the one that RL trains."""
+        """Return the one that RL trains. It begins with SFT's `adapter`, if there is one."""
         recipe = self.recipe
         model = self._trainers_model(weights, value_head=recipe.algorithm.name == "ppo")
-        for weight, module in model.named_weights():
-            for parameter in trained_parameters(module):
-                parameter.requires_grad_(weight.name not in self.plans.frozen)
+        self._freeze_some(model)
+        if adapter:
+            load_adapters(model, adapter, self.world)
+            for _, each in model.named_adapters():
+                each.keep_as_start()
         drafter = None
         if spec := self.drafter:
             start = self.stored_drafter(spec)
@@ -131,24 +148,33 @@ class Assembly:
         )
         return Policy(trainer, self.chat, samplers, recipe.rollout.release_memory and not recipe.sampler_ranks)
 
-    def pretraining_policy(self, weights: Path | None) -> Policy:
-        recipe = self.recipe
-        blueprint = self.blueprint(self.plans.pretraining, exact=False, recompute=recipe.trainer.recompute)
-        trainer = Trainer(
-            self.model(blueprint, weights),
-            MicroBatchRunner(self.world, recipe.trainer.micro_batch_tokens, balance_loss=recipe.pretrain.balance_loss),
-            recipe.pretrain.optimizer,
-            megatron_settings(recipe.megatron),
+    def supervised_policy(self, stage: Stage, weights: Path | None) -> Policy:
+        """Pretraining trains all weights, and SFT those that RL does."""
+        recipe, settings = self.recipe, self.recipe.stages[stage.key]
+        adapters = self.plans.adapters if stage is SFT else {}
+        plan = self.plans.stages[stage.key]
+        model = self.model(
+            self.blueprint(plan, exact=False, recompute=recipe.trainer.recompute, adapters=adapters), weights
         )
-        return Policy(trainer, self.chat)
+        if stage is SFT:
+            self._freeze_some(model)
+        runner = MicroBatchRunner(self.world, recipe.trainer.micro_batch_tokens, balance_loss=settings.balance_loss)
+        return Policy(Trainer(model, runner, settings.optimizer, megatron_settings(recipe.megatron)), self.chat)
 
     def learner(self, policy: Policy, start: Path | None) -> Learner:
-        """Return the learner. With a KL term it has a frozen reference, whose weights are in `start`."""
-        recipe = self.recipe
-        reference = None
-        if recipe.algorithm.kl:  # an adapter's is the policy itself, with the adapter taken off
+        """Return the learner. A KL reference and the teacher `unquantized` have the weights in `start`."""
+        recipe, algorithm = self.recipe, self.recipe.algorithm
+        hooks = load_hooks(algorithm)
+        try_loss(hooks, algorithm, self.world.device)
+        reference = teacher = None
+        if own_model := teacher_model(recipe, self.spec):
+            weights = start if algorithm.teacher.path == UNQUANTIZED else self.teacher_folder
+            teacher = Teacher(policy, self._teachers_model(own_model, weights))
+        elif algorithm.teacher.path:
+            teacher = Teacher(policy, policy.model)
+        if algorithm.kl:  # an adapter's is the policy itself, as it began
             reference = policy.model if recipe.lora.rank else freeze(self._trainers_model(start, value_head=False))
-        return Learner(policy, reference, recipe.algorithm, recipe.rollout, recipe.seed, recipe.steps)
+        return Learner(policy, reference, algorithm, recipe.rollout, recipe.seed, recipe.steps, hooks, teacher)
 
     def sampler(self, plan: PrecisionPlan | None = None) -> Sampler:
         recipe = self.recipe
@@ -205,6 +231,24 @@ class Assembly:
                 return partial(BlockDrafter, self.drafter)
         return None
 
+    def _freeze_some(self, model: LanguageModel) -> None:
+        for weight, module in model.named_weights():
+            for parameter in trained_parameters(module):
+                parameter.requires_grad_(weight.name not in self.plans.frozen)
+
+    def _teachers_model(self, teacher: TeacherModel, weights: Path | None) -> LanguageModel:
+        blueprint = self.blueprint(teacher.plan, teacher.spec, exact=False)
+        if teacher.spec is self.spec:
+            return freeze(self.model(blueprint, weights))
+        groups = copy(self.world.pg_collection)
+        if not teacher.spec.moe:  # it has no experts to spread
+            groups.ep, groups.expt_dp = groups.tp, groups.dp
+        model = LanguageModel(blueprint, groups)
+        with blaming(TEACHER):
+            load_or_initialize(model, weights, self.recipe.seed, self.world)
+        freeze(model).keep_only_packed()
+        return model
+
     def _trainers_model(self, weights: Path | None, value_head: bool) -> LanguageModel:
         recipe = self.recipe
         blueprint = self.blueprint(
@@ -232,7 +276,7 @@ def build_load_balancer(recipe: Recipe, chat: Chat, samplers: int) -> LoadBalanc
 
     def together(assignment: Assignment) -> int:
         origin = assignment.origin
-        if signatures[origin.scoring].batched:
+        if origin.scoring.rewards and signatures[origin.scoring].batched:
             return assignment.samples
         prompt = with_system_prompt(assignment.problem.prompt, origin.system_prompt)
         tokens = len(chat.opening(prompt, assignment.problem.tools, assignment.problem.template_kwargs))
@@ -247,7 +291,8 @@ def sharing_a_prompt(recipe: Recipe, samples: int, prompt_tokens: int) -> int:
 
 
 def build_buffer(recipe: Recipe, task: Task, source: GroupSource, state: BufferState | None = None) -> GroupBuffer:
-    return GroupBuffer(source, task, recipe.rollout, recipe.algorithm, recipe.seed, recipe.data.max_failed_share, state)
+    failed_share, correct = recipe.data.max_failed_share, recipe.eval.correct
+    return GroupBuffer(source, task, recipe.rollout, recipe.algorithm, recipe.seed, failed_share, state, correct)
 
 
 def retention(recipe: Recipe, every: int, last: int | None = None) -> Retention:

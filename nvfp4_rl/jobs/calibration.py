@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.checkpoint.stages import STAGES
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.world import World
@@ -34,6 +35,10 @@ def settle_input_profiles(
 ) -> None:
     """Give `policy` what its own scale search and the samplers' need: its weights' profiles, or else new ones."""
     profiles, missing = known_profiles(recipe, policy, saved)
+    if missing and not task.training:
+        raise recipe.error(
+            "precision.scale_search", "it measures the experts' inputs on prompts, so it needs data.path."
+        )
     if missing:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
@@ -59,8 +64,8 @@ def known_profiles(
 def _source_of_weights(recipe: Recipe, saved: Saved | None) -> Path | None:
     if saved:
         return saved.weights
-    pretrained = Path(recipe.output_dir, "pretrained")
-    return pretrained if recipe.pretrain.steps and pretrained.exists() else model_folder(recipe)
+    results = [Path(recipe.output_dir, stage.result) for stage in STAGES if stage.key in recipe.stages]
+    return next(filter(Path.exists, results[::-1]), None) or model_folder(recipe)
 
 
 def _stored_profiles(folder: Path, weights: Collection[Weight]) -> dict[str, Tensor]:

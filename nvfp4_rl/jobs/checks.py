@@ -7,8 +7,11 @@ from pathlib import Path
 
 from nvfp4_rl.checkpoint.run_folder import check_ownership
 from nvfp4_rl.checkpoint.saved import latest_of_any_stage
+from nvfp4_rl.checkpoint.stages import STAGES
+from nvfp4_rl.config.algorithm import LOSSES, TEACHER, UNQUANTIZED
 from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.paths import hub_inputs, local_inputs, revision_keys
+from nvfp4_rl.config.precision import BF16
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.problems import check_columns
 from nvfp4_rl.data.sets import local_sets, scorings_of
@@ -19,6 +22,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.drafter import check_drafter_trains, drafter_spec
 from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, model_spec, precision_plans
 from nvfp4_rl.jobs.resuming import resumable
+from nvfp4_rl.jobs.teacher import check_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +30,10 @@ logger = logging.getLogger(__name__)
 def check_without_a_model(recipe: Recipe, training: bool) -> None:
     """Find the common mistakes in a second, before torch and transformers are imported."""
     check_settings(recipe)
+    if training:
+        check_has_work(recipe)
+    elif not (recipe.data.path or recipe.data.eval_path):
+        raise recipe.error("data.path", "this needs problems, and the recipe names none.")
     saved = latest_of_any_stage(Path(recipe.output_dir))
     if training and saved and recipe.parallel.expert != "auto":  # which the model decides
         check_ownership(Path(recipe.output_dir), local_inputs(recipe))
@@ -37,6 +45,25 @@ def check_without_a_model(recipe: Recipe, training: bool) -> None:
             signatures = inspect_rewards(recipe).signatures
             for source, label_policy, evaluating in local_sets(recipe.data, recipe.eval.environment_kwargs, signatures):
                 check_columns(source, label_policy, evaluating)
+
+
+def check_has_work(recipe: Recipe) -> None:
+    if recipe.is_for_own_loop:
+        return
+    if not recipe.steps and not recipe.stages:
+        problem = "there is nothing to do. Set it, or sft.steps. To measure a model, use `nvfp4-rl eval`."
+        raise recipe.error("steps", problem)
+    if recipe.data.path is None and not recipe.only_has_stages:
+        raise recipe.error("data.path", "RL and its evaluations need problems, and the recipe names none.")
+    if recipe.only_has_stages and recipe.rollout.max_staleness:
+        raise recipe.error("rollout.max_staleness", "without RL there is nothing to sample. Set it to 0.")
+    algorithm = recipe.algorithm
+    if recipe.steps and not (recipe.data.has_rewards or algorithm.teacher.path or _has_hooks(recipe)):
+        raise recipe.error("data.reward", f"with no reward and no {TEACHER} there is nothing to learn from.")
+
+
+def _has_hooks(recipe: Recipe) -> bool:
+    return bool(recipe.algorithm.advantage) or recipe.algorithm.loss not in LOSSES
 
 
 def inspect_rewards(recipe: Recipe) -> Inspection:
@@ -68,6 +95,10 @@ def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
 def checked_spec(recipe: Recipe) -> ModelSpec:
     check_settings(recipe)
     inspect_rewards(recipe)
+    if _has_hooks(recipe):
+        from nvfp4_rl.jobs.hooks import load_hooks  # slow: it imports torch
+
+        load_hooks(recipe.algorithm)
     if recipe.megatron:
         from nvfp4_rl.train.megatron_settings import megatron_settings  # slow: it imports Megatron
 
@@ -85,6 +116,7 @@ def check_settings(recipe: Recipe) -> None:
     _check_layout(recipe)
     _check_exactness(recipe)
     _check_algorithm(recipe)
+    _check_hooks_and_teacher(recipe)
     _check_adapter(recipe)
     _check_spec(recipe)
 
@@ -92,13 +124,12 @@ def check_settings(recipe: Recipe) -> None:
 def _check_sources(recipe: Recipe) -> None:
     if recipe.model.path is None and recipe.model.tokenizer is None:
         raise recipe.error("model", "needs 'path', or 'config' and 'tokenizer' for a model that starts at random.")
-    if recipe.pretrain.steps and recipe.pretrain.data is None:
-        raise recipe.error("pretrain.data", f"pretraining needs data: files, or {' or '.join(GENERATED)}.")
+    for stage in STAGES:
+        if stage.key in recipe.stages and recipe.value(stage.data_key) is None:
+            raise recipe.error(stage.data_key, f"{stage.title} needs data: files, or {' or '.join(GENERATED)}.")
     for key, revision_key in revision_keys(recipe).items():
         if recipe.value(revision_key) and key not in hub_inputs(recipe):
             raise recipe.error(revision_key, f"applies only to a hub name in {key}. Set it to null.")
-    if not recipe.steps and not recipe.pretrain.steps:
-        raise recipe.error("steps", "there is nothing to do. To measure a model, use `nvfp4-rl eval`.")
 
 
 def _check_sets(recipe: Recipe) -> None:
@@ -108,7 +139,8 @@ def _check_sets(recipe: Recipe) -> None:
             raise recipe.error(source.key("samples"), "is for evaluation sets. In training, rollout.samples decides.")
     trained = [(source.reward, source.environment) for source in data.training_sets().values()]
     for source in data.evaluation_sets().values():
-        if source.key("reward") == ("data", "reward") and (source.reward, source.environment) not in trained:
+        inherits = trained and source.key("reward") == ("data", "reward")
+        if inherits and (source.reward, source.environment) not in trained:
             problem = f"no training set is scored by {source.environment or source.reward}, which this set would be"
             ways = "Give it a `reward` of its own, or a training set's name, as in {NAME: {path: FILE}}"
             raise recipe.error(source.key("path"), f"{problem}. {ways}.")
@@ -176,7 +208,10 @@ def _check_exactness(recipe: Recipe) -> None:
 def _check_algorithm(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     rollout = recipe.rollout
-    if rollout.samples < 2 and (algorithm.name == "grpo" or algorithm.drop_uniform_groups):
+    compares = (
+        algorithm.name == "grpo" and recipe.data.has_rewards and not (algorithm.advantage or recipe.is_for_own_loop)
+    )
+    if rollout.samples < 2 and (compares or algorithm.drop_uniform_groups):
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
@@ -186,14 +221,32 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
 
+def _check_hooks_and_teacher(recipe: Recipe) -> None:
+    algorithm = recipe.algorithm
+    if algorithm.advantage and algorithm.name == "ppo":
+        raise recipe.error(
+            "algorithm.advantage", "PPO takes its advantages from the value head. Use algorithm.name=grpo."
+        )
+    if algorithm.loss not in LOSSES and algorithm.ratio == "sequence":
+        raise recipe.error(
+            "algorithm.ratio", "a loss of your own computes its ratio itself, from the column `sequence`."
+        )
+    if algorithm.teacher.path == UNQUANTIZED and algorithm.teacher.precision != BF16:
+        raise recipe.error("algorithm.teacher.precision", "the teacher `unquantized` is BF16. Remove this.")
+    for key in ("algorithm.drop_uniform_groups", "algorithm.retire_after"):
+        if recipe.value(key) and recipe.data.path and not recipe.data.has_rewards:
+            raise recipe.error(key, "needs a reward, and data.reward is none.")
+
+
 def _check_adapter(recipe: Recipe) -> None:
     if not recipe.lora.rank:
         if recipe.lora.alpha:
             logger.warning("lora.alpha has no effect without lora.rank: whole weights are trained.")
         return
-    if recipe.precision.backward != "dequantized":
-        problem = "an adapter needs 'dequantized': the others read the BF16 weights, which it leaves on the host."
-        raise recipe.error("precision.backward", problem)
+    for key in ("precision.backward", "sft.precision.backward"):
+        if recipe.value(key) != "dequantized":
+            problem = "an adapter needs 'dequantized': the others read the BF16 weights, which it leaves on the host."
+            raise recipe.error(key, problem)
     if recipe.trainer.spec == "transformer_engine":
         raise recipe.error("lora.rank", "needs trainer.spec=nvfp4_rl.")
     if recipe.self_check:
@@ -236,6 +289,8 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
         raise recipe.error("parallel.pipeline", f"must divide the model's {layers} layers{beside}.")
     longest_key = "rollout.max_episode_tokens" if recipe.rollout.max_episode_tokens else "rollout.max_tokens"
     lengths = {longest_key: recipe.longest_sequence, "eval.max_tokens": recipe.longest_eval_sequence}
+    if recipe.only_has_stages:
+        lengths = {}
     if recipe.pretrain.steps and recipe.pretrain.data not in GENERATED:
         lengths["pretrain.sequence_length"] = recipe.pretrain.sequence_length
     for key, length in lengths.items():
@@ -249,6 +304,7 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
 
         check_mtp(recipe, spec)
     precision_plans(recipe, spec)
+    check_teacher(recipe, spec)
     if drafter := drafter_spec(recipe, spec):
         check_drafter_trains(recipe, spec, drafter)
 

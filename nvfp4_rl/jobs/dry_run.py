@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from nvfp4_rl.checkpoint.saved import latest
+from nvfp4_rl.checkpoint.stages import SFT
 from nvfp4_rl.config.endpoint import Endpoint
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat, with_system_prompt
@@ -24,7 +25,7 @@ from nvfp4_rl.envs.workers.stopwatch import Stopwatch
 from nvfp4_rl.errors import UserError, blaming
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import inspect_rewards
-from nvfp4_rl.jobs.inputs import load_chat, task_of, with_commits
+from nvfp4_rl.jobs.inputs import corpus_of, load_chat, task_of, with_commits
 from nvfp4_rl.rollout.episodes import Assignment
 from nvfp4_rl.rollout.seats import Seats
 
@@ -48,6 +49,10 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
             logger.info(f"{source.path} loads: {len(read_source(source, label_policy, evaluating)):,} problems.")
         return
     chat = load_chat(recipe, spec)
+    if recipe.sft.steps:
+        corpus_of(SFT, recipe, spec, chat)
+    if data.path is None:
+        return
     task = task_of(recipe, chat, latest(Path(recipe.output_dir, "checkpoints")))
     logger.info(f"The data loads: {task.summary}.")
     examples = [(each.origin, each.problems[0]) for each in task.held_out]

@@ -11,7 +11,8 @@ from nvfp4_rl.checkpoint.adapters import load_adapters
 from nvfp4_rl.checkpoint.files import verify_weights
 from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
-from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.checkpoint.saved import Saved, latest, result_of
+from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import DataState, Task
@@ -37,11 +38,11 @@ logger = logging.getLogger(__name__)
 
 def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any]:
     with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
-        saved = latest(Path(recipe.output_dir, "checkpoints"))
+        saved = newest_policy(recipe, spec)
         weights = weights_to_measure(recipe, spec, saved)
         job = Assembly(recipe, spec, world)
         chat = job.chat
-        run = saved or _run_on_this_data(recipe, weights)
+        run = saved if saved and saved.is_of_rl else _run_on_this_data(recipe, weights)
         task = task_to_measure(recipe, chat, run)
         if saved:
             check_content(saved, recipe, {"model.tokenizer": chat.fingerprint})
@@ -71,6 +72,12 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         return result
 
 
+def newest_policy(recipe: Recipe, spec: ModelSpec) -> Saved | None:
+    """Return the run's newest checkpoint after pretraining, whose result is a model like any other."""
+    run = Path(recipe.output_dir)
+    return latest(run / "checkpoints") or (None if spec.quantized_as else result_of(SFT, run))
+
+
 def load_export(job: Assembly, sampler: Sampler, weights: Path) -> None:
     verify_weights(weights, job.world)
     with sampler.updating(version=0) as model:
@@ -94,7 +101,7 @@ def measured_model(job: Assembly, saved: Saved | None, weights: Path) -> Languag
 def _run_on_this_data(recipe: Recipe, weights: Path) -> Saved | None:
     """Return the checkpoint that `model.path` belongs to, if RL trained it on this recipe's `data.path`."""
     saved = Saved.that_holds(weights)
-    if saved is None or "rollouts" not in saved.state:
+    if saved is None or not saved.is_of_rl:
         return None
     then, now = ([source.path for source in each.data.training_sets().values()] for each in (recipe_of(saved), recipe))
     return saved if then == now else None
@@ -119,7 +126,7 @@ def weights_to_measure(recipe: Recipe, spec: ModelSpec, saved: Saved | None, ver
         saved.check_sizes(saved.files())
         weights: Path | None = saved.weights
     else:
-        pretrained = Path(recipe.output_dir, "pretrained")
+        pretrained = Path(recipe.output_dir, PRETRAINING.result)
         weights = pretrained if pretrained.exists() and not spec.quantized_as else model_folder(recipe)
     if weights is None:
         raise no_weights(recipe)

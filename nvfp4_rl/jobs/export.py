@@ -11,7 +11,7 @@ from nvfp4_rl.checkpoint.export import exporting, write_model
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.policy import check_base, merging_reader, plain_reader
 from nvfp4_rl.checkpoint.run_folder import recorded_recipe
-from nvfp4_rl.checkpoint.saved import Saved, latest_of_any_stage
+from nvfp4_rl.checkpoint.saved import Saved, checkpoint_at
 from nvfp4_rl.checkpoint.serving import serving_advice
 from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.recipe import Recipe
@@ -29,18 +29,18 @@ _UNQUANTIZED = " These are the weights before quantization, not quite the policy
 
 def export(run: Path, target: Path, layout: str, base: Path | None = None) -> str:
     """Return what to tell the user. `run` is an `output_dir`, or one checkpoint in it."""
-    saved = _checkpoint_at(run)
+    saved = checkpoint_at(run)
     if layout == "speculators":
         return _export_drafter(saved, target)
     recipe = recipe_of(saved)
     spec = describe(saved.model_config())
     plans = precision_plans(recipe, spec)
-    is_pretraining = "pretrain.data" in saved.state["inputs"]
-    adapters = {} if is_pretraining else plans.adapters
+    stage = saved.stage
+    adapters = plans.adapters if saved.has_adapter else {}
     if base and not adapters:
         raise UserError(f"--base names an adapter's base, and {saved.folder} holds whole weights.")
-    done = f"Wrote step {saved.step}{' of pretraining' if is_pretraining else ''} to {target}."
-    note = _UNQUANTIZED if (plans.pretraining if is_pretraining else plans.sampler).quantized else ""
+    done = f"Wrote step {saved.step}{f' of {stage.title}' if stage else ''} to {target}."
+    note = _UNQUANTIZED if (plans.stages[stage.key] if stage else plans.sampler).quantized else ""
     if adapters:
         base = _base_of(saved, recipe, base)
 
@@ -54,14 +54,8 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
     reader = merging_reader(saved, adapters, base, spec) if base else plain_reader(saved.weights, spec)
     with exporting(saved, target) as folder, reader as read:
         write_model(saved, folder, read, spec, plans.sampler, layout, base)
-    return f"{done}{note}\nTo check the files: {_check_command(saved, recipe, target)}"
-
-
-def _checkpoint_at(run: Path) -> Saved:
-    saved = Saved.read(run) if (run / "training").is_dir() else Saved.that_holds(run) or latest_of_any_stage(run)
-    if saved is None:
-        raise UserError(f"{run} has no checkpoint. Give the output_dir of a run.")
-    return saved
+    can_be_measured = recipe.data.path or recipe.data.eval_path
+    return done + note + (f"\nTo check the files: {_check_command(saved, recipe, target)}" if can_be_measured else "")
 
 
 def _export_drafter(saved: Saved, target: Path) -> str:
@@ -112,8 +106,7 @@ def _name_of_base(recipe: Recipe, base: Path | None) -> str | None:
 
 def _check_command(saved: Saved, recipe: Recipe, target: Path) -> str:
     """An export is a whole model, so the recipe's keys that describe another one are taken back."""
-    parent = saved.folder.resolve().parent
-    file = recorded_recipe(parent if saved.folder == saved.weights else parent.parent)
+    file = recorded_recipe(saved.run)
     target = target.resolve()
     withdrawn = {"model.revision": "null", "model.config": "null", "lora.rank": "0", "lora.alpha": "null"}
     settings = [f"{key}={value}" for key, value in withdrawn.items() if recipe.value(key)]

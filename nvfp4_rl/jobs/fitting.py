@@ -52,9 +52,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         yield {"parallel.expert": everywhere}
     for size in _larger_sampler_groups(recipe, spec):
         yield {"rollout.expert_parallel": size}
-    stages = {"optimizer.offload": recipe.optimizer}
-    if recipe.pretrain.steps:
-        stages["pretrain.optimizer.offload"] = recipe.pretrain.optimizer
+    stages = {} if recipe.only_has_stages else {"optimizer.offload": recipe.optimizer}
+    stages |= {f"{key}.optimizer.offload": stage.optimizer for key, stage in recipe.stages.items()}
     offload: Settings = {key: True for key, optimizer in stages.items() if not optimizer.offload}
     if offload and "OMP_NUM_THREADS" not in recipe.launch.env:
         offload["launch.env.OMP_NUM_THREADS"] = _OFFLOAD_THREADS

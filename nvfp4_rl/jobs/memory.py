@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
@@ -17,6 +17,7 @@ from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
+from nvfp4_rl.jobs.teacher import TeacherModel, teacher_model
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan, resolve_head
 
 _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
@@ -34,7 +35,7 @@ class Memory:
     trainer: dict[str, float]
     sampler: dict[str, float]
     runtime: dict[str, float]  # what is not a tensor
-    peak: float  # over the stages, pretraining too
+    peak: float  # over the stages, those before RL too
     host: float  # beside a GPU
     base: float  # the part of that which holds an adapter's base
 
@@ -45,24 +46,26 @@ class Disk:
 
     checkpoint: float
     checkpoints: int  # at once: an old one goes only when a new one is whole
-    pretrained: float
+    results: float  # of the stages before RL
     mtp_head: float  # one copy, which the checkpoints link to
 
     @property
     def peak(self) -> float:
-        return self.checkpoints * self.checkpoint + self.pretrained + self.mtp_head
+        return self.checkpoints * self.checkpoint + self.results + self.mtp_head
 
 
 @dataclass(frozen=True)
 class _Training:
-    """What RL and pretraining differ in."""
+    """What RL and the stages before it differ in."""
 
     plan: PrecisionPlan
     offload: bool
+    micro_batch_tokens: int
     frozen: frozenset[str] = frozenset()
     models: int = 1  # 2 with a KL reference of its own
     adapters: Mapping[str, Factors] = field(default_factory=dict)
     drafter: DrafterSpec | None = None
+    teacher: TeacherModel | None = None
 
     def trained_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         if factors := self.adapters.get(weight.name):
@@ -93,18 +96,21 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
         peak = originals + sampling + sum(runtime.values())
         return Memory(trainer, sampler, runtime, peak, process + base, base)
 
-    trainings = [rl]
-    if recipe.pretrain.steps:
-        trainings.append(_Training(plans.pretraining, recipe.pretrain.optimizer.offload))
-    busiest = max(sum(_largest_stage(recipe, spec, each, on_gpu).values()) for each in trainings)
-    if recipe.sampler_ranks:
+    trainings = [_supervised_training(recipe, plans, key) for key in recipe.stages]
+    trainings += [] if recipe.only_has_stages else [rl]
+    largest = max((_largest_stage(recipe, spec, each, on_gpu) for each in trainings), key=lambda of: sum(of.values()))
+    busiest = sum(largest.values())
+    if recipe.only_has_stages:
+        trainer, sampler, tensors = largest, {}, busiest
+    elif recipe.sampler_ranks:
         tensors = max(busiest, sampling)
     elif recipe.rollout.release_memory and on_gpu:
-        tensors = max(busiest, trainer["weights"] + trainer["optimizer"] + trainer.get("drafter", 0) + sampling)
+        stays = sum(size for part, size in trainer.items() if part not in ("gradients", "activations"))
+        tensors = max(busiest, stays + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
     each_rank = process + base + _profile_bytes(rl.plan.searched)
-    host = each_rank + max(map(_host_bytes, trainings)) / recipe.trainer_ranks
+    host = each_rank + (max(map(_host_bytes, trainings)) + _teachers_states(recipe, spec, rl)) / recipe.trainer_ranks
     return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host, base)
 
 
@@ -118,15 +124,38 @@ def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
     return Disk(
         checkpoint=policy + ((2 + _ADAM_BYTES) * rl.drafter.size if rl.drafter else 0),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
-        pretrained=weights if recipe.pretrain.steps else 0,
+        results=sum(2 * trained if key == "sft" and rl.adapters else weights for key in recipe.stages),
         mtp_head=_mtp_files(recipe, spec),
     )
 
 
 def _rl_training(recipe: Recipe, spec: ModelSpec, plans: Plans) -> _Training:
     models = 2 if recipe.algorithm.kl and not plans.adapters else 1
-    drafter = drafter_spec(recipe, spec)
-    return _Training(plans.trainer, recipe.optimizer.offload, plans.frozen, models, plans.adapters, drafter)
+    offload, tokens = recipe.optimizer.offload, _micro_batch_tokens(recipe)
+    drafter, teacher = drafter_spec(recipe, spec), teacher_model(recipe, spec)
+    return _Training(plans.trainer, offload, tokens, plans.frozen, models, plans.adapters, drafter, teacher)
+
+
+def _supervised_training(recipe: Recipe, plans: Plans, key: str) -> _Training:
+    stage = recipe.stages[key]
+    tokens = min(
+        max(recipe.trainer.micro_batch_tokens, stage.sequence_length), stage.batch_size * stage.sequence_length
+    )
+    training = _Training(plans.stages[key], stage.optimizer.offload, tokens)
+    return replace(training, frozen=plans.frozen, adapters=plans.adapters) if key == "sft" else training
+
+
+def _teachers_states(recipe: Recipe, spec: ModelSpec, rl: _Training) -> float:
+    """Return the host's bytes for a step's responses at full length: on their owners, and where they are trained."""
+    width = (rl.teacher.spec if rl.teacher else spec).hidden_size if recipe.algorithm.teacher.path else 0
+    return 2 * 2 * width * recipe.rollout.prompts * recipe.rollout.samples * recipe.rollout.max_tokens
+
+
+def _teachers_weights(recipe: Recipe, policy: ModelSpec, teacher: TeacherModel, stage: int, on_gpu: bool) -> float:
+    layout = recipe if teacher.spec is policy else recipe.replaced({"megatron": {}})
+    choices = _on_stage(layout, teacher.spec, teacher.plan, stage)
+    ranks = expert_ranks(recipe, policy)
+    return sum(_local_size(each.weight, each.weight.shape, ranks) * _gemm_bytes(each, on_gpu) for each in choices)
 
 
 def _host_bytes(training: _Training) -> float:
@@ -254,7 +283,10 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
             outside = 0 if weight.name == EMBEDDING else len(spec.layers)
             first_trained_layer = outside if weight.layer is None else weight.layer
     # Autograd keeps nothing below the first trained layer, and a pipeline has several micro-batches under way.
-    parts["activations"] = _activations(recipe, spec, len(spec.layers) - (first_trained_layer or 0))
+    layers = len(spec.layers) - (first_trained_layer or 0)
+    parts["activations"] = _activations(recipe, spec, layers, training.micro_batch_tokens)
+    if training.teacher:
+        parts["teacher"] = _teachers_weights(recipe, spec, training.teacher, stage, on_gpu)
     if (drafter := training.drafter) and stage == recipe.parallel.pipeline - 1:
         # It learns between the policy's micro-batches, whose hidden states are kept until then.
         kept = 2 * (len(drafter.taps) + 1) * _micro_batch_tokens(recipe) * spec.hidden_size
@@ -283,8 +315,7 @@ def _micro_batch_tokens(recipe: Recipe) -> int:
     return min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
 
 
-def _activations(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
-    tokens = _micro_batch_tokens(recipe)
+def _activations(recipe: Recipe, spec: ModelSpec, layers: int, tokens: int) -> float:
     hidden = spec.hidden_size
     ffn = spec.ffn
     attention = max(mixer.saved_values for mixer in spec.mixers)

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.mtp import check_head, copy_head, open_head
-from nvfp4_rl.checkpoint.saved import latest_of_any_stage, latest_pretraining
+from nvfp4_rl.checkpoint.saved import latest_of, latest_of_any_stage
+from nvfp4_rl.checkpoint.stages import PRETRAINING
 from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.drafters.mtp import Mtp, random_weights
@@ -55,6 +56,6 @@ def _checkpoint_with_weights(recipe: Recipe, spec: ModelSpec) -> Path | None:
     """Return the run's newest whole weights, if it has any. An adapter's checkpoints leave the head with the base."""
     if spec.quantized_as:  # only `eval` takes an export, and measures that
         return None
-    newest = latest_pretraining if recipe.lora.rank else latest_of_any_stage
-    saved = newest(Path(recipe.output_dir))
+    run = Path(recipe.output_dir)
+    saved = latest_of(PRETRAINING, run) if recipe.lora.rank else latest_of_any_stage(run)
     return saved.weights if saved else None

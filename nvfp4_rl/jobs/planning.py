@@ -6,7 +6,9 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.checkpoint.saved import Saved, latest, latest_of_any_stage, latest_pretraining
+from nvfp4_rl.checkpoint.saved import Saved, latest, latest_of, latest_of_any_stage
+from nvfp4_rl.checkpoint.stages import STAGES
+from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.load import stored_recipe
 from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS, kept_defaults
 from nvfp4_rl.config.recipe import Recipe
@@ -21,8 +23,8 @@ from nvfp4_rl.precision.plan import PrecisionPlan, frozen_weights, resolve
 class Plans:
     trainer: PrecisionPlan
     sampler: PrecisionPlan
-    pretraining: PrecisionPlan
-    frozen: frozenset[str]  # the names of the weights that RL leaves alone
+    stages: dict[str, PrecisionPlan]  # by key
+    frozen: frozenset[str]  # the names of the weights that SFT and RL leave alone
     adapters: dict[str, Factors]  # with `lora.rank`, for all the others
 
 
@@ -41,7 +43,7 @@ def precision_plans(recipe: Recipe, spec: ModelSpec) -> Plans:
     return Plans(
         trainer=trainer,
         sampler=resolve(samplers_own, spec, ("rollout", "precision")) if samplers_own else trainer,
-        pretraining=resolve(recipe.pretrain.precision, spec, ("pretrain", "precision")),
+        stages={key: resolve(recipe.value(key).precision, spec, (key, "precision")) for key, *_ in STAGES},
         frozen=frozenset(trainer.choices.keys() - adapters.keys()) if adapters else frozen,
         adapters=adapters,
     )
@@ -61,11 +63,14 @@ def expert_ranks(recipe: Recipe, spec: ModelSpec) -> int:
 def with_earlier_runs(recipe: Recipe) -> Recipe:
     """Find the weights of a run that `model` names, and keep the defaults that the run in `output_dir` began with."""
     settings: dict[str, Any] = {}
-    for key in ("model.path", "model.tokenizer"):
+    for key in ("model.path", "model.tokenizer", TEACHER):
         if (path := Path(recipe.value(key) or "")).is_absolute() and (saved := _checkpoint_at(path)):
+            if saved.has_adapter and key != "model.tokenizer":
+                problem = f"{saved.folder} holds only an adapter. Export it with --format bf16, or branch from it."
+                raise recipe.error(key, problem)
             settings[key] = str(saved.weights)
-    stages = [latest_pretraining(Path(recipe.output_dir)), latest(Path(recipe.output_dir, "checkpoints"))]
-    for saved in filter(None, stages):
+    run = Path(recipe.output_dir)
+    for saved in filter(None, [*(latest_of(stage, run) for stage in STAGES), latest(run / "checkpoints")]):
         settings |= {key: value for key, value in kept_defaults(saved.state).items() if not recipe.sets(key)}
     return recipe.replaced(settings)
 

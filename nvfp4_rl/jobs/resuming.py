@@ -1,6 +1,7 @@
 """Whether a recipe may go on from a checkpoint."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,20 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.planning import recipe_of
 
 # Changing these would make the saved weights, optimizer state or data position mean something else.
-_BINDING = ("seed", "model.", "lora.", "pretrain.", "precision.", "data.", "algorithm.name", "optimizer.offload")
-_PRETRAINING = ("seed", "model.path", "model.config", "model.tokenizer", "pretrain.")
+_BINDING = (
+    "seed",
+    "model.",
+    "lora.",
+    "pretrain.",
+    "sft.",
+    "precision.",
+    "data.",
+    "algorithm.name",
+    "optimizer.offload",
+)
+_BINDING_A_BRANCH = ("model.", "lora.", "pretrain.", "sft.", "algorithm.name", "optimizer.offload")
+_OF_PRETRAINING = ("model.path", "model.config", "model.tokenizer", "pretrain.")
+_OF_STAGE = {"pretrain": _OF_PRETRAINING, "sft": (*_OF_PRETRAINING, "model.freeze", "lora.", "sft.")}
 _INCIDENTAL = (
     "output_dir",
     "steps",
@@ -26,6 +39,8 @@ _INCIDENTAL = (
     "endpoint.public_host",
     "endpoint.max_request_mib",
     "pretrain.checkpoint_every",
+    "sft.checkpoint_every",
+    "sft.eval_every",
     "launch.executor",
     "launch.env.",
     "launch.gpu_memory",
@@ -50,15 +65,21 @@ def resumable(recipe: Recipe) -> Saved | None:
         return None
     if recipe.self_check:
         raise recipe.error("output_dir", f"a self-check cannot resume {saved.folder}. Set another output_dir.")
-    finished = saved.step >= recipe.steps
+    if recipe.steps and not (saved.is_of_rl or saved.is_branch):
+        raise recipe.error("output_dir", f"{saved.folder} is from a loop of your own. {way_on(saved)}")
+    finished = saved.step >= recipe.steps and not (saved.is_branch or recipe.is_for_own_loop)
+    binding = binding_keys(saved, recipe)
     for key, change in changes(saved, recipe).items():
         if key.startswith("checkpoint."):
             continue
-        if finished or (key.startswith(_BINDING) and not key.startswith("data.eval_")):
+        if finished or (key.startswith(binding) and not key.startswith("data.eval_")):
+            way_out = (
+                "Set another output_dir, or delete that one." if key.startswith(_BINDING_A_BRANCH) else way_on(saved)
+            )
             raise recipe.error(
                 key,
                 f"changed from {change}, but {recipe.output_dir} holds {'a finished run' if finished else 'a run'} "
-                f"of {saved.step} steps with the old value. Set another output_dir, or delete that one.",
+                f"of {saved.step} steps with the old value. {way_out}",
             )
     check_layout(saved, recipe)
     saved.check_sizes(saved.files())
@@ -76,8 +97,25 @@ def changes(saved: Saved, recipe: Recipe) -> dict[str, str]:
     return {key: f"{then.get(key)!r} to {now.get(key)!r}" for key in differing}
 
 
-def same_pretraining(saved: Saved, recipe: Recipe) -> bool:
-    return not any(key.startswith(_PRETRAINING) for key in changes(saved, recipe))
+def binding_keys(saved: Saved, recipe: Recipe) -> tuple[str, ...]:
+    """Return the beginnings of the keys that must stay as they are, for a recipe to go on from `saved`."""
+    if stage := saved.stage:
+        keys = _OF_STAGE[stage.key]
+        if not saved.is_branch:
+            return ("seed", *keys)
+        return (
+            keys
+            if saved.is_result
+            else (*(key for key in keys if key != f"{stage.key}."), f"{stage.key}.optimizer.offload")
+        )
+    if saved.is_branch:
+        return _BINDING_A_BRANCH
+    return tuple(key for key in _BINDING if key != "data." or not recipe.is_for_own_loop)
+
+
+def way_on(saved: Saved) -> str:
+    command = shlex.join(["nvfp4-rl", "branch", str(saved.folder), "NEW_DIR"])
+    return f"Set another output_dir. To go on from there with the change, run: {command} key=value"
 
 
 def same_layout(saved: Saved, recipe: Recipe) -> bool:
@@ -125,7 +163,8 @@ def check_content(saved: Saved, recipe: Recipe, fingerprints: Mapping[str, str])
     """Refuse inputs that have changed behind their names. `fingerprints` are by the key that names the input."""
     for key, fingerprint in fingerprints.items():
         if has_changed(saved, key, fingerprint):
-            raise recipe.error(key, f"its content has changed since {saved.folder} was saved. Set another output_dir.")
+            way_out = "Set another output_dir." if key.startswith(_BINDING_A_BRANCH) else way_on(saved)
+            raise recipe.error(key, f"its content has changed since {saved.folder} was saved. {way_out}")
 
 
 def has_changed(saved: Saved, name: str, fingerprint: str) -> bool:

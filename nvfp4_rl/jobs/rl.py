@@ -1,136 +1,56 @@
-"""One rank's part of a training job: pretraining if asked for, then RL or sampling for it."""
+"""The built-in loop's part of a training job."""
 
-import gc
 import logging
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 
 import torch.distributed as dist
 
-from nvfp4_rl.checkpoint.files import verify
-from nvfp4_rl.checkpoint.fingerprints import REFERENCE, reference_fingerprints
-from nvfp4_rl.checkpoint.saved import Saved
-from nvfp4_rl.config.recipe import Parallel, Recipe
-from nvfp4_rl.data.task import Task
-from nvfp4_rl.distributed.stopping import Stopped, StopSignal
-from nvfp4_rl.distributed.transport import Bridge
-from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.checkpoint.fingerprints import REFERENCE, fingerprint, reference_fingerprints
+from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.errors import SettingError
-from nvfp4_rl.families.spec import ModelSpec
-from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer, retention
-from nvfp4_rl.jobs.calibration import settle_input_profiles
+from nvfp4_rl.jobs.assembly import build_buffer, build_evaluation, retention
 from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
-from nvfp4_rl.jobs.drafter import run_with_this_drafter
-from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, model_folder, task_of
-from nvfp4_rl.jobs.mtp import keep_head
-from nvfp4_rl.jobs.pretrain import pretrained
-from nvfp4_rl.jobs.records import hold_folder, record_settings, track_metrics
-from nvfp4_rl.jobs.resuming import announce_changes, has_changed, resumable, same_layout
+from nvfp4_rl.jobs.records import record_settings, track_metrics
+from nvfp4_rl.jobs.resuming import check_content, has_changed
 from nvfp4_rl.jobs.self_check import self_check
-from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.jobs.session import Session
 from nvfp4_rl.report.run_log import RunLog
-from nvfp4_rl.rollout.overlap import RemoteSamplers, serve
-from nvfp4_rl.rollout.samplers import Samplers
+from nvfp4_rl.rollout.buffer import BufferState
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.loop import Loop
-from nvfp4_rl.train.phases import explaining_full_memory
-from nvfp4_rl.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, spec: ModelSpec, device_type: str) -> bool:
-    """Return whether the run reached its end, rather than being stopped by a signal."""
-    stop = StopSignal()
-    stop.listen()
-    ranks = Rendezvous.of_job(recipe.launch.timeout)
-    trainers = recipe.trainer_ranks
-    # On the bridge, the trainer is rank 0 and the samplers follow. Only the first trainer rank joins it.
-    bridge_ranks = ranks.part("bridge", max(ranks.rank - trainers + 1, 0), recipe.sampler_ranks + 1)
-    with explaining_full_memory():
-        if ranks.rank >= trainers:
-            size = recipe.rollout.expert_parallel
-            group, member = divmod(ranks.rank - trainers, size)
-            _be_a_sampler(recipe, spec, device_type, ranks.part(f"samplers {group}", member, size), bridge_ranks)
-            return True
-        with (
-            hold_folder(recipe) if ranks.rank == 0 else nullcontext(),
-            start_world(ranks.part("trainer", ranks.rank, trainers), recipe.parallel, device_type) as world,
-        ):
-            return _be_a_trainer(Assembly(recipe, spec, world), bridge_ranks, stop)
-
-
-def _be_a_sampler(
-    recipe: Recipe, spec: ModelSpec, device_type: str, group: Rendezvous, bridge_ranks: Rendezvous
-) -> None:
-    with start_world(group, Parallel(expert=group.size), device_type) as world:
-        job = Assembly(recipe, spec, world)
-        serve(job.episode_runner(job.sampler()), Bridge(bridge_ranks, world.device))
-
-
-def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal) -> bool:
-    recipe = job.recipe
-    samplers = _remote_samplers(job, bridge_ranks, stop) if recipe.sampler_ranks else job.colocated_samplers(stop=stop)
-    try:
-        saved = resumable(recipe)
-        task = task_of(recipe, job.chat, saved)
-        if saved:
-            check_unchanged(saved, recipe, job.spec, task, job.chat)
-        samplers.pause()
-        start = None
-        if not saved or recipe.keeps_reading_its_start:
-            start = pretrained(job, stop) if recipe.pretrain.steps else model_folder(recipe)
-            gc.collect()  # the pretraining stage's model and optimizer
-        policy = job.policy(saved.weights if saved and not job.plans.adapters else start, samplers)
-        _describe(recipe, policy.trainer, task, job.plans.frozen)
-        _reinforce(job, job.learner(policy, start), samplers, task, saved)
-    except Stopped as stopped:
-        logger.warning("Stopped. All completed steps are saved: run the same command to go on.")
-        if stopped.failure:
-            raise stopped.failure from None
-        return False
-    finally:
-        samplers.close()
-    return True
-
-
-def _remote_samplers(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal) -> RemoteSamplers:
-    recipe, world, plans = job.recipe, job.world, job.plans
-    balancer = build_load_balancer(recipe, job.chat, recipe.sampler_ranks)
-    bridge = Bridge(bridge_ranks, world.device) if world.rank == 0 else None
-    return RemoteSamplers(world, bridge, balancer, plans.sampler, plans.frozen, recipe.rollout.expert_parallel, stop)
-
-
-def _reinforce(job: Assembly, learner: Learner, samplers: Samplers, task: Task, saved: Saved | None) -> None:
-    recipe = job.recipe
-    policy = learner.policy
-    writer = job.world.rank == 0
-    checkpoints = _checkpoints(job, learner, task, saved)
-    is_measured_as_before = saved and not announce_new_conditions(saved, recipe, task, job.chat)
+def reinforce(session: Session) -> None:
+    job, policy, task, saved = session.job, session.policy, session.task, session.saved
+    recipe, writer = job.recipe, job.world.rank == 0
+    _describe(session)
+    learner = job.learner(policy, session.start.weights)
+    checkpoints = _checkpoints(session, learner)
+    position = _position(session)
+    is_measured_as_before = saved and position and not announce_new_conditions(saved, recipe, task, job.chat)
     if writer:
         record_settings(recipe, job.spec)
-        policy.mtp_head = None if recipe.lora.rank else keep_head(recipe, job.spec)
-    policy.release_gradients()
-    settle_input_profiles(recipe, policy.model, job.world, samplers, task, saved)
+    session.prepare()
     if learner.reference and learner.reference is not policy.model:
         learner.reference.use_input_profiles(policy.model.input_profiles)
 
-    buffer = build_buffer(recipe, task, policy, saved.state["rollouts"] if saved else None)
+    buffer = build_buffer(recipe, task, policy, position)
     evaluation = build_evaluation(recipe, task.held_out, recipe.eval.temperature)
     with (
-        self_check(recipe, policy.trainer, samplers, checkpoints) if recipe.self_check else nullcontext(),
+        self_check(recipe, policy.trainer, session.samplers, checkpoints) if recipe.self_check else nullcontext(),
         track_metrics(recipe, "rl", checkpoints.step, writer) as track,
         checkpoints.saving_on_stop(),
     ):
         folder, exact, now = Path(recipe.output_dir), recipe.rollout.exact, conditions(recipe, task, job.chat)
-        log = RunLog(folder, checkpoints.step, recipe.steps, writer, track, exact, now)
+        log = RunLog(folder, checkpoints.step, recipe.steps, writer, track, exact, now, recipe.data.has_rewards)
         if is_measured_as_before:
             log.adopt_evaluations()
-        kl_every = recipe.logging.quantization_kl_every
         dist.barrier()
-        Loop(recipe.steps, policy, buffer, learner, checkpoints, log, evaluation, recipe.eval, kl_every).run()
+        Loop(recipe.steps, policy, buffer, learner, checkpoints, log, evaluation, recipe.eval, recipe.logging).run()
     log.conclude()
     figure = recipe.checkpoint.keep_best
     if checkpoints.best.step:
@@ -139,52 +59,56 @@ def _reinforce(job: Assembly, learner: Learner, samplers: Samplers, task: Task, 
         logger.info(f"No step has a higher {figure} than the model before RL.")
 
 
-def _checkpoints(job: Assembly, learner: Learner, task: Task, saved: Saved | None) -> Checkpoints:
-    """Return the run's checkpoints, with the policy restored from `saved`. Refuse a changed base or reference."""
+def _checkpoints(session: Session, learner: Learner) -> Checkpoints:
+    """Return the run's checkpoints, with the policy restored. Refuse a changed base, reference or teacher."""
+    job, policy, task = session.job, session.policy, session.task
     recipe = job.recipe
-    policy = learner.policy
-    inputs = fingerprints(task, job.chat) | changeable_inputs(recipe, task, job.chat) | own_rows(task)
-    header = {"recipe": recipe.masked(), "inputs": inputs, "beginning": asdict(task.data_state)}
-    if recipe.lora.rank:
-        header["base"] = checked_base(policy.model, job.world, saved)
-    elif learner.reference:
-        inputs[REFERENCE] = _checked_fingerprint(learner.reference, job.world, saved)
+    header = session.header()
+    header["inputs"] |= changeable_inputs(recipe, task, job.chat) | own_rows(task) | _other_models(session, learner)
     if recipe.self_check:  # it is never resumed
         return Checkpoints(Path(recipe.output_dir, "self_check_checkpoints"), policy, retention(recipe, 0), header)
     when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)
     checkpoints = Checkpoints(Path(recipe.output_dir, "checkpoints"), policy, when, header)
-    if saved:
-        checkpoints.restore(saved, with_optimizer=same_layout(saved, recipe))
-        if policy.drafter and run_with_this_drafter(recipe) and same_layout(saved, recipe):
-            verify(saved, saved.files(saved.drafter), job.world)
-            policy.drafter.load_optimizer(saved.drafter)
-        announce_changes(saved, recipe)
+    session.restore(checkpoints.restore)
     return checkpoints
 
 
-def _checked_fingerprint(reference: LanguageModel, world: World, saved: Saved | None) -> str:
-    """Return the KL reference's fingerprint, and refuse another reference than that of `saved`."""
-    now = reference_fingerprints(reference, world)
-    if saved and any(has_changed(saved, name, each) for name, each in now.items()):
-        problem = f"its weights, the KL reference, have changed since {saved.folder} was saved."
-        raise SettingError("model.path", f"{problem} Put them back, or set another output_dir.")
-    return now[REFERENCE]
+def _other_models(session: Session, learner: Learner) -> dict[str, str]:
+    """Return the fingerprints of the KL reference and the teacher, and refuse others than the run had."""
+    job, saved = session.job, session.saved
+    found = {}
+    if learner.reference and learner.reference is not session.policy.model:
+        now = reference_fingerprints(learner.reference, job.world)
+        if saved and any(has_changed(saved, name, each) for name, each in now.items()):
+            problem = f"its weights, the KL reference, have changed since {saved.folder} was saved."
+            raise SettingError("model.path", f"{problem} Put them back, or set another output_dir.")
+        found[REFERENCE] = now[REFERENCE]
+    if learner.teacher and learner.teacher.model is not session.policy.model:
+        found[TEACHER] = fingerprint(learner.teacher.model, job.world)
+        if saved and not saved.is_branch:
+            check_content(saved, job.recipe, {TEACHER: found[TEACHER]})
+    return found
 
 
-def _describe(recipe: Recipe, trainer: Trainer, task: Task, frozen: frozenset[str]) -> None:
-    choices = trainer.model.blueprint.plan.choices.values()
-    total = sum(choice.weight.size for choice in choices)
-    shares = {
-        name: sum(c.weight.size for c in choices if c.format == name) / total for name in ("nvfp4", "fp8", "bf16")
-    }
-    if adapters := trainer.model.blueprint.adapters:
-        trained = f"an adapter of {sum(factors.size for factors in adapters.values()):,}"
-    else:
-        trained = f"{sum(choice.weight.size for choice in choices if choice.weight.name not in frozen) / total:.0%}"
-    formats = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share)
-    logger.info(f"Model: {total:,} parameters, {formats}; {trained} trained with {trainer.optimizer_name}")
-    ranks = f"{recipe.launch.world_size} x {trainer.world.device.type}"
-    logger.info(f"{recipe.algorithm.name.upper()} on {task.summary}; {ranks}")
+def _position(session: Session) -> BufferState | None:
+    """Return the run's place in its data. A branch with other data begins at the start of that."""
+    saved = session.saved
+    if saved is None or not saved.is_of_rl:
+        return None
+    if not has_changed(saved, "data.path", session.task.fingerprints.training):
+        return saved.state["rollouts"]
+    logger.warning(
+        f"The problems are not those of the first {saved.step} steps, so they begin at their start. "
+        "If some are the same, those steps may have trained on what is now held out."
+    )
+    return None
+
+
+def _describe(session: Session) -> None:
+    recipe, task = session.job.recipe, session.task
+    method = [recipe.algorithm.name.upper()] * recipe.data.has_rewards + ["distillation"] * bool(recipe.value(TEACHER))
+    ranks = f"{recipe.launch.world_size} x {session.job.world.device.type}"
+    logger.info(f"{' and '.join(method) or 'RL'} on {task.summary}; {ranks}")
     is_greedy = not recipe.eval.temperature and all(each.samples == 1 for each in task.held_out)
     if (recipe.eval.top_k or recipe.eval.top_p) and is_greedy:
         logger.warning("eval.top_k and eval.top_p have no effect while eval.temperature is 0.")

@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.endpoint.clients import Guests
@@ -14,7 +14,7 @@ from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly
 from nvfp4_rl.jobs.calibration import known_profiles
-from nvfp4_rl.jobs.evaluate import load_export, measured_model, weights_to_measure
+from nvfp4_rl.jobs.evaluate import load_export, measured_model, newest_policy, weights_to_measure
 from nvfp4_rl.jobs.resuming import check_content
 from nvfp4_rl.rollout.weight_updates import update_drafter, update_sampler
 
@@ -25,7 +25,7 @@ _IDLE_SECONDS = 1.0
 def serve(recipe: Recipe, spec: ModelSpec, device_type: str) -> None:
     """Answer until the process is interrupted."""
     with start_world(Rendezvous.alone(), recipe.parallel, device_type) as world:
-        saved = latest(Path(recipe.output_dir, "checkpoints"))
+        saved = newest_policy(recipe, spec)
         weights = weights_to_measure(recipe, spec, saved, verb="Serving")
         job = Assembly(recipe, spec, world)
         if saved:

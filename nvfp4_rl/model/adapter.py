@@ -23,7 +23,8 @@ class Adapter(torch.nn.Module):
     def __init__(self, blueprint: Blueprint, factors: Factors, expert_ranks: int = 1) -> None:
         super().__init__()
         self.factors = factors
-        self.is_applied = True
+        self.is_as_it_began = False
+        self._start: list[Tensor] = []  # both factors on the host, unless it began with no update
         self._backend = blueprint.backend.fastest
         self.lora_a = _factor(blueprint, factors.a, expert_ranks)
         self.lora_b = _factor(blueprint, factors.b, expert_ranks)
@@ -37,12 +38,16 @@ class Adapter(torch.nn.Module):
             matrix.copy_(torch.from_numpy(values))
         self.lora_b.zero_()
 
+    def keep_as_start(self) -> None:
+        self._start = [factor.data.to("cpu", copy=True) for factor in (self.lora_a, self.lora_b)]
+
     def merge(self, base: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the policy's BF16 weights on the device, from a `base` that may be on the host."""
         out = self.lora_a.new_empty(base.shape) if out is None else out
-        if not self.is_applied:
+        if self.is_as_it_began and not self._start:
             return out.copy_(base, non_blocking=True)
-        return merge(base, self.lora_a.data, self.lora_b.data, self.factors.scale, out)
+        a, b = self._start if self.is_as_it_began else (self.lora_a.data, self.lora_b.data)
+        return merge(base, a, b, self.factors.scale, out)
 
     def gradients(self, grad: Tensor, x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
         """Return both factors' for the rows `x` and the `grad` of their products, with no matrix of the full size."""

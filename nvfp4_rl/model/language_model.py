@@ -12,14 +12,14 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
-from nvfp4_rl.backends.differentiable import linear, token_logprobs
+from nvfp4_rl.backends.differentiable import Prediction, linear, token_logprobs
 from nvfp4_rl.backends.operands import RaggedSets
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.model.adapter import Adapter
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.model.projection import PackedProjection, TrainableProjection
+from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection, TrainableProjection
 from nvfp4_rl.model.vectors import RMSNorm
 
 
@@ -68,6 +68,9 @@ class LanguageModel(GPTModel):
         """Return the differentiable log-probabilities of `tokens` and the entropies, then those within any `kept`."""
         divisor = self.logit_temperature(torch.full(tokens.shape, temperature, device=tokens.device))
         return token_logprobs(self.blueprint.backend, hidden, self.shared_or_own_head(), tokens, divisor, kept)
+
+    def prediction(self, hidden: Tensor, temperature: float) -> Prediction:
+        return Prediction(hidden, self.shared_or_own_head(), temperature * self.blueprint.spec.logit_divisor)
 
     def values(self, hidden: Tensor) -> Tensor:
         return linear(self.blueprint.backend, hidden, self.value_head, torch.float32)[:, 0]
@@ -124,11 +127,17 @@ class LanguageModel(GPTModel):
                 module.is_bypassed = False
 
     @contextmanager
-    def without_adapters(self) -> Iterator[None]:
-        """Be the base model for a while, in the same memory. That takes two refreshes."""
-        self._apply_adapters(False)
+    def as_it_began(self) -> Iterator[None]:
+        """Take back what its adapters have learned for a while, in the same memory. That takes two refreshes."""
+        self._set_back_adapters(True)
         yield
-        self._apply_adapters(True)
+        self._set_back_adapters(False)
+
+    def keep_only_packed(self) -> None:
+        """Free what only a backward or a refresh reads of the quantized weights."""
+        for module in self.modules():
+            if isinstance(module, QuantizedProjection):
+                module.keep_only_packed()
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -162,10 +171,11 @@ class LanguageModel(GPTModel):
             layer_norm=lambda **_: RMSNorm(blueprint, "decoder.final_layernorm"),
         )
 
-    def _apply_adapters(self, applied: bool) -> None:
+    def _set_back_adapters(self, is_set_back: bool) -> None:
         for _, adapter in self.named_adapters():
-            adapter.is_applied = applied
-        self.refresh()
+            adapter.is_as_it_began = is_set_back
+        if self.blueprint.adapters:
+            self.refresh()
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
         for name, module in self.named_modules():

@@ -224,6 +224,10 @@ class QuantizedProjection(ExpertProjection):
         self.quantized = self.quantize_as(self.quantization.weights)
         self.packed.load(self.quantized)
 
+    def keep_only_packed(self) -> None:
+        self.weight.data = self.weight.new_empty(0)
+        self.quantized = None
+
     def multiply(self, x: Tensor, feed: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
         if self.is_bypassed:
             return super().multiply(x, feed, onto)

@@ -121,5 +121,5 @@ def _check_combinations(precision: Precision, section: Key) -> None:
         for other, its_value in others.items():
             if getattr(precision, key) == value and getattr(precision, other) == its_value:
                 raise SettingError((*section, key), f"'{value}' does not go with '{other}: {its_value}'.")
-    if precision.scale_search != "none" and section[0] == "pretrain":
-        raise SettingError((*section, "scale_search"), "it needs the inputs of a model that is trained already.")
+    if precision.scale_search != "none" and section[0] in ("pretrain", "sft", "algorithm"):
+        raise SettingError((*section, "scale_search"), "it is fitted to the policy's responses, so only RL has it.")

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.checkpoint.run_folder import RESPONSES, check_still_held
+from nvfp4_rl.checkpoint.run_folder import GROUPS, RESPONSES, check_still_held
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.report.files import keep_superseded, write_whole
 from nvfp4_rl.report.trackers import Track
@@ -111,10 +111,19 @@ class RunLog:
     """The RL stage's. Every rank has one, and one of them is the `writer`."""
 
     def __init__(
-        self, folder: Path, done: int, steps: int, writer: bool, track: Track, exact: bool, conditions: str = ""
+        self,
+        folder: Path,
+        done: int,
+        steps: int,
+        writer: bool,
+        track: Track,
+        exact: bool,
+        conditions: str = "",
+        has_rewards: bool = True,
     ) -> None:
         """`conditions` is a fingerprint of the evaluation's problems, rewards and settings."""
         self._conditions = conditions
+        self._has_rewards = has_rewards
         self._unchecked_steps = 0
         self._folder = folder
         self._writer = writer
@@ -140,7 +149,9 @@ class RunLog:
         self._metrics.add(step, metrics)
         self._track("rl", step, metrics)
         self._add_episodes(step, episodes)
-        names = {"reward": "reward", "grad norm": "grad_norm", "gap": "logprob_gap_max"}
+        names = {"reward": "reward"} if self._has_rewards else {}
+        names |= {"teacher KL": "teacher_kl"} if "teacher_kl" in metrics else {}
+        names |= {"grad norm": "grad_norm", "gap": "logprob_gap_max"}
         self._progress.show(step, {label: metrics[name] for label, name in names.items()})
         if self._exact and metrics["logprob_gap_tokens"] and metrics["logprob_gap_max"] != 0:
             logger.warning(
@@ -155,7 +166,7 @@ class RunLog:
                     f"Exactness went unchecked in step {step}, and in {self._unchecked_steps} steps so far: "
                     "all tokens of the first mini-batch were sampled with older weights."
                 )
-        self._uniform_steps = self._uniform_steps + 1 if metrics["uniform_share"] == 1 else 0
+        self._uniform_steps = self._uniform_steps + 1 if self._has_rewards and metrics["uniform_share"] == 1 else 0
         if self._uniform_steps and (step == 1 or self._uniform_steps == _UNIFORM_STEPS):
             logger.warning(
                 f"Within every prompt all rewards are equal (mean {metrics['reward']:.3g}), so nothing tells good "
@@ -168,6 +179,10 @@ class RunLog:
         self._track("eval", step, metrics)
         self._add_episodes(step, episodes)
         self.evaluations[step] = metrics
+        if "teacher_kl" in metrics:
+            logger.info(f"Held-out KL from the teacher at step {step}: {metrics['teacher_kl']:.4g}")
+        if not self._has_rewards:
+            return
         figure = headline(metrics)
         logger.info(f"Held-out {figure} at step {step}: {metrics[figure]:.3f} on {metrics['problems']} problems")
         for name, problems in named(metrics, "problems").items():
@@ -182,14 +197,21 @@ class RunLog:
         last = max(self.evaluations)
         latest = self.evaluations[last]
         first = min(step for step, each in self.evaluations.items() if conditions_of(each) == conditions_of(latest))
-        figure = "accuracy" if headline(self.evaluations[first]) == headline(latest) == "accuracy" else "reward"
-        before = f"{self.evaluations[first][figure]:.3f} " + (f"at step {first}, " if first else "before RL, ")
-        change = f"{before if first < last or not last else ''}{latest[figure]:.3f} after {last} steps"
+        earliest = self.evaluations[first]
+        figure, digits = "accuracy" if headline(earliest) == headline(latest) == "accuracy" else "reward", ".3f"
+        if not self._has_rewards and "teacher_kl" in earliest.keys() & latest.keys():
+            figure, digits = "teacher_kl", ".4g"
+        before = f"{earliest[figure]:{digits}} " + (f"at step {first}, " if first else "before RL, ")
+        change = f"{before if first < last or not last else ''}{latest[figure]:{digits}} after {last} steps"
         logger.info(f"Held-out {figure}: {change}. See {self._folder}")
 
     def responses(self, step: int, records: Iterable[Record]) -> None:
         if self._writer:
             write_records(self._folder / RESPONSES / f"step_{step:08}.jsonl", records)
+
+    def groups(self, step: int, records: list[Record]) -> None:
+        if self._writer and records:
+            write_records(self._folder / GROUPS / f"step_{step:08}.jsonl", records)
 
     def _add_episodes(self, step: int, episodes: list[Record]) -> None:
         for episode in episodes:

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Protocol, TypedDict
+from typing import NotRequired, Protocol, TypedDict
 
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.failures import Failures
+from nvfp4_rl.rollout.retirement import Retirement
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class GroupSource(Protocol):
 class BufferState(TypedDict):
     next: int
     unused: list[int]
+    streaks: NotRequired[dict[str, int]]  # of `Retirement`
 
 
 class GroupBuffer:
@@ -39,6 +41,7 @@ class GroupBuffer:
         seed: int,
         max_failed_share: float,
         state: BufferState | None = None,
+        correct: str | None = None,
     ) -> None:
         self._source = source
         self._task = task
@@ -53,10 +56,14 @@ class GroupBuffer:
         self._finished: dict[int, Group] = {}
         self._spares: dict[int, Group | None] = {}  # played before their turn; None until they arrive
         self._prefilled = 0
+        self._retirement = Retirement(task, algorithm.retire_after, correct, state.get("streaks", {}) if state else {})
 
     def state(self) -> BufferState:
         """Return its place in the data. Episodes in flight are not saved: after a restart they are played again."""
-        return {"next": self._next, "unused": sorted([*self._replay, *self._started])}
+        state: BufferState = {"next": self._next, "unused": sorted([*self._replay, *self._started])}
+        if streaks := self._retirement.streaks:
+            state["streaks"] = dict(streaks)
+        return state
 
     def collect(self, version: int) -> tuple[list[Group], dict[str, int]]:
         """Return the groups to train on at `version`, and counts of the work behind them.
@@ -65,16 +72,17 @@ class GroupBuffer:
         """
         rollout = self._rollout
         algorithm = self._algorithm
-        dropped = 0
+        self._retirement.check_some_are_left()
+        uniform: list[Group] = []
         droppable = algorithm.max_refills * rollout.prompts if algorithm.drop_uniform_groups else 0
         while True:
-            self._start_more(version, dropped)
+            self._start_more(version, len(uniform))
             for number in sorted(self._finished):
                 if not self._finished[number].trajectories:  # all of its episodes failed
                     del self._finished[number], self._started[number]
-                elif dropped < droppable and self._finished[number].uniform:
-                    del self._finished[number], self._started[number]
-                    dropped += 1
+                elif len(uniform) < droppable and self._finished[number].uniform:
+                    uniform.append(self._finished.pop(number))
+                    del self._started[number]
             due = {number for number, start in self._started.items() if version - start >= rollout.max_staleness}
             if len(self._finished) >= rollout.prompts and due <= self._finished.keys():
                 break
@@ -83,12 +91,15 @@ class GroupBuffer:
         while None in self._spares.values():
             self._receive()
         self._spares.clear()
+        dropped = len(uniform)
         if droppable and dropped == droppable:
             logger.warning(f"Dropped {dropped} uniform groups, the limit of algorithm.max_refills: keeping the rest.")
         numbers = sorted(self._finished, key=lambda number: (number not in due, number))
         chosen = sorted(numbers[: max(rollout.prompts, len(due))])
         for number in chosen:
             del self._started[number]
+        groups = [self._finished.pop(number) for number in chosen]
+        self._retirement.note([*uniform, *groups])
         counts = {
             "dropped_groups": dropped,
             "failed_episodes": self._failures.report(),
@@ -96,7 +107,7 @@ class GroupBuffer:
         }
         self._failures = self._new_tally()
         self._prefilled = 0
-        return [self._finished.pop(number) for number in chosen], counts
+        return groups, counts | self._retirement.metrics()
 
     def _start_more(self, version: int, dropped: int) -> None:
         kept = len(self._finished)
@@ -129,7 +140,7 @@ class GroupBuffer:
         return spares
 
     def _assignment(self, number: int, version: int) -> Assignment | None:
-        if (drawn := self._task.draw(number, self._seed)) is None:
+        if (drawn := self._task.draw(number, self._seed)) is None or self._retirement.has_retired(*drawn):
             return None
         origin, problem = drawn
         rollout = self._rollout

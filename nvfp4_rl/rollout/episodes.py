@@ -27,6 +27,7 @@ class Assignment:
     origin: SetSpec = field(default_factory=SetSpec)
     step: int = 0  # those that were done when it started
     shard: range | None = None  # the samples that one sampler plays, if not all
+    max_tokens: int | None = None  # of one reply, in place of the run's
 
     @property
     def to_play(self) -> range:

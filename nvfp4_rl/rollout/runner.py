@@ -15,7 +15,7 @@ from nvfp4_rl.engine.requests import Completion
 from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.conventions import Response, RewardContext
-from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.environments import POLICY, Turn
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.envs.results import Ending, Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Failure, Lost, Resume, Score
@@ -117,6 +117,8 @@ class EpisodeRunner:
 
     def _new_episode(self, assignment: Assignment, sample: int, peers: list[_Episode]) -> _Episode:
         rules = self._evaluation if assignment.evaluating else self._training
+        if assignment.max_tokens:
+            rules = replace(rules, max_tokens=assignment.max_tokens)
         return _Episode(Seats(assignment, sample, self._chat, rules), peers, next(self._names))
 
     def _begin(self, episode: _Episode, is_suspect: bool = False) -> None:
@@ -173,8 +175,10 @@ class EpisodeRunner:
         conversation = episode.seats.add(completion)
         if episode.has_environment:
             self._resume(episode, conversation.reply)
-        else:
+        elif episode.assignment.origin.scoring.rewards:
             self._score(episode, completion, conversation)
+        else:
+            self._reward(episode, Result({POLICY: 0.0}, {}))
 
     def _resume(self, episode: _Episode, reply: Reply) -> None:
         self._workers.submit([episode], Resume(episode.name, reply, f"{episode.seats.seed} {episode.seats.sampled}"))

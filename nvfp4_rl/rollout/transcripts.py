@@ -17,6 +17,17 @@ def shown_episodes(groups: Sequence[Group], chat: Chat, world: World) -> list[di
     return world.on_first_rank(owners, lambda place: _shown(*shown[place], chat))
 
 
+def whole_groups(
+    groups: Sequence[Group], advantages: Sequence[float], count: int, chat: Chat, world: World
+) -> list[dict[str, Any]]:
+    """One for each seat of each episode of `count` groups. `advantages` are in the order of `Group.by_seat`."""
+    chosen = {group.assignment.key for group in sorted(groups, key=lambda group: group.uniform)[:count]}
+    played = [(group, trajectory) for group in groups for seat in group.by_seat() for trajectory in seat]
+    saved = [(*pair, each) for pair, each in zip(played, advantages, strict=True) if pair[0].assignment.key in chosen]
+    owners = [trajectory.owner for _, trajectory, _ in saved]
+    return world.on_first_rank(owners, lambda place: _compared(*saved[place], chat))
+
+
 def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat, world: World) -> list[dict[str, Any]]:
     """One for each seat of each episode, with all that scoring it again takes. Those that failed are among them."""
     saved: list[tuple[Group, Trajectory, str | None]] = []
@@ -29,23 +40,29 @@ def saved_responses(by_set: Mapping[str, Sequence[Group]], chat: Chat, world: Wo
 
 
 def _shown(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:
-    answer = group.assignment.problem.answer
-    label = "" if answer is None else str(answer)[:_SHOWN_LABEL_CHARACTERS]
-    return {"held_out": group.assignment.evaluating, **_record(group, trajectory, chat), "answer": label}
+    return {"held_out": group.assignment.evaluating, **_record(group, trajectory, chat), "answer": _label(group)}
 
 
 def _saved(group: Group, trajectory: Trajectory, error: str | None, chat: Chat) -> dict[str, Any]:
     problem = group.assignment.problem
-    return _record(group, trajectory, chat) | {
-        "problem": group.assignment.number,
-        "sample": trajectory.sample,
-        "replies": group.payloads[trajectory.key].replies,
-        "tokens": trajectory.loss_tokens,
-        "truncated": trajectory.truncated,
-        "error": error,
-        "answer": problem.answer,
-        "row": problem.row,
-    }
+    replies = group.payloads[trajectory.key].replies
+    own = {"replies": replies, "error": error, "answer": problem.answer, "row": problem.row}
+    return _record(group, trajectory, chat) | _place_and_length(group, trajectory) | own
+
+
+def _compared(group: Group, trajectory: Trajectory, advantage: float, chat: Chat) -> dict[str, Any]:
+    own = {"advantage": advantage, "answer": _label(group)}
+    return _record(group, trajectory, chat) | _place_and_length(group, trajectory) | own
+
+
+def _place_and_length(group: Group, trajectory: Trajectory) -> dict[str, Any]:
+    place = {"problem": group.assignment.number, "sample": trajectory.sample}
+    return place | {"tokens": trajectory.loss_tokens, "truncated": trajectory.truncated}
+
+
+def _label(group: Group) -> str:
+    answer = group.assignment.problem.answer
+    return "" if answer is None else str(answer)[:_SHOWN_LABEL_CHARACTERS]
 
 
 def _record(group: Group, trajectory: Trajectory, chat: Chat) -> dict[str, Any]:

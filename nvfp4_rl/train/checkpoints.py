@@ -72,6 +72,7 @@ class Checkpoints:
         self._header = header
         self._world = policy.world
         self.step = self._saved_step = 0
+        self.branch_step: int | None = None  # that it took over from another run, if it goes on from there now
         self._is_saving = False
         self._position: dict[str, Any] = {}
         self._updates = 0  # the trainer's, at the end of that step
@@ -81,7 +82,8 @@ class Checkpoints:
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         self._policy.restore(saved, with_optimizer)
         self.step = self._saved_step = saved.step
-        self._pinned = self._to_pin(saved)
+        self.branch_step = saved.step if saved.is_branch else None
+        self._pinned = [] if saved.is_branch else self._to_pin(saved)
         logger.info(f"Resuming from {saved.folder}")
 
     def completed(self, step: int, **position: Any) -> None:

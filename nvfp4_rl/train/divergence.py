@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nvfp4_rl.backends.differentiable import token_kl
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.train.micro_batches import MicroBatchRunner, Scores
@@ -63,10 +64,5 @@ class Divergence:
     def _compare(self, hidden: Tensor, micro: MicroBatch) -> Scores:
         model = self._model
         unquantized = self._unquantized[tuple(micro.members)].to(hidden.device)
-        divisor = self._runner.temperature * model.blueprint.spec.logit_divisor
-        step = max(model.blueprint.backend.logits_at_a_time // model.blueprint.spec.vocabulary, 1)
-        parts = [hidden.new_empty(0, dtype=torch.float32)]
-        for pair in zip(unquantized.split(step), hidden.split(step), strict=True) if micro.members else ():
-            first, now = ((model.logits(states) / divisor).log_softmax(1) for states in pair)
-            parts.append(torch.kl_div(now, first, log_target=True).sum(1))
-        return {"kl": torch.cat(parts)}
+        first, now = (model.prediction(states, self._runner.temperature) for states in (unquantized, hidden))
+        return {"kl": token_kl(model.blueprint.backend, first, now)}

@@ -1,9 +1,8 @@
-"""From one step's episodes to weight updates: the pure functions of `algorithms`, put together."""
+"""From one step's episodes to weight updates."""
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
@@ -11,14 +10,18 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.algorithms import advantages, losses
+from nvfp4_rl.algorithms.hooks import Hooks, own_advantages
 from nvfp4_rl.config.algorithm import Algorithm
 from nvfp4_rl.config.recipe import Rollout
+from nvfp4_rl.distributed.stopping import Stopped
+from nvfp4_rl.errors import SettingError, UserError
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Group, Trajectory
-from nvfp4_rl.train.micro_batches import Scores, Statistics
-from nvfp4_rl.train.packing import MicroBatch
+from nvfp4_rl.train.micro_batches import Scores
+from nvfp4_rl.train.objective import RLObjective, gap
 from nvfp4_rl.train.policy import Policy
 from nvfp4_rl.train.samples import Samples
+from nvfp4_rl.train.teacher import Teacher
 from nvfp4_rl.train.trainer import lr_scale
 
 
@@ -28,7 +31,7 @@ class Experience:
 
     - `sampler_logprobs`. `fresh`: whether the token came from the weights that the trainer holds.
     - `old`: the trainer's log-probability before this step's updates. Absent if the only update's own pass gives it.
-    - `advantage`; for PPO `value` and `return`; for the KL term `reference`.
+    - `advantage`; for PPO `value` and `return`; for the KL term `reference`; and a teacher's own.
     - `weight`: the token's share in its mini-batch's loss.
     """
 
@@ -37,6 +40,7 @@ class Experience:
     trajectories: Tensor  # for each sample, the place of its trajectory among the step's
     fresh_tokens: Tensor  # for each sample, how many of its trajectory's tokens the trainer's weights chose
     has_gradient: Tensor  # for each sample, False if it is known to add none
+    advantages: Tensor  # for each trajectory. In PPO, the mean over its tokens
 
     def to_run(self, chosen: Tensor) -> Tensor:
         """Return which of the `chosen` samples an update runs: those with a gradient.
@@ -60,6 +64,8 @@ class Learner:
     rollout: Rollout
     seed: int
     steps: int
+    hooks: Hooks = field(default_factory=Hooks)
+    teacher: Teacher | None = None
 
     def prepare(self, groups: Sequence[Group], version: int) -> Experience:
         """Turn groups into samples with advantages. `version` is that of the trainer's weights."""
@@ -73,15 +79,18 @@ class Learner:
         has_gradient = torch.ones(len(samples), dtype=torch.bool)
 
         rewards = [self._shaped_rewards(seat) for _, seat in peers]
+        by_trajectory = torch.zeros(len(played))
         if algorithm.name == "grpo":
-            by_seat = [advantages.group_advantages(each, algorithm.baseline, algorithm.normalize) for each in rewards]
-            samples.set_column("advantage", by_sample := torch.cat(by_seat)[trajectories])
-            if not (algorithm.kl or algorithm.entropy):
+            by_trajectory = torch.cat(list(map(self._advantages, rewards, (seat for _, seat in peers))))
+            samples.set_column("advantage", by_sample := by_trajectory[trajectories])
+            if not (algorithm.kl or algorithm.entropy or self.teacher or self.hooks.loss):
                 has_gradient = by_sample != 0
-        experience = Experience(samples, prompts, trajectories, fresh_tokens, has_gradient)
+        experience = Experience(samples, prompts, trajectories, fresh_tokens, has_gradient, by_trajectory)
         self._add_scores(experience, version, all(set(each.versions) == {version} for _, each in played))
         if algorithm.name == "ppo":
-            self._add_gae(experience, torch.cat(rewards))
+            experience = replace(experience, advantages=self._add_gae(experience, torch.cat(rewards)))
+        if self.teacher:
+            self.teacher.read(samples)
         return experience
 
     def update(self, experience: Experience, step: int) -> dict[str, Any]:
@@ -90,13 +99,12 @@ class Learner:
         settings = policy.trainer.settings
         scale = lr_scale(settings, step, self.steps)
         policy.trainer.seed_rounding(self.seed, step)
-        objective = partial(loss, self.algorithm)
         updates = [
             _with_outside_share(policy.forward_backward(batch, objective, is_last=True)) | policy.optim_step(scale)
-            for batch in self._mini_batches(experience, step)
+            for batch, objective in self._mini_batches(experience, step)
         ]
         audited = self._audit(experience.samples) if self.rollout.audit else None
-        gap = audited or updates[0]
+        checked = audited or updates[0]
         averaged = [name for name in updates[0] if not name.startswith(("gap_", "spike", "skipped"))]
         if not experience.has_gradient.all():  # groups with equal rewards, which are left out, have the least entropy
             averaged = [name for name in averaged if name != "entropy"]
@@ -104,12 +112,25 @@ class Learner:
             **{name: statistics.fmean(update[name] for update in updates) for name in averaged},
             "lr": scale * settings.lr,
             "trained_tokens": int(experience.samples.loss_tokens[experience.has_gradient].sum()),
-            "logprob_gap_mean": gap["gap_sum"] / gap["gap_tokens"] if gap["gap_tokens"] else None,
-            "logprob_gap_max": gap["gap_max"] if gap["gap_tokens"] else None,
-            "logprob_gap_tokens": int(gap["gap_tokens"]),
+            "logprob_gap_mean": checked["gap_sum"] / checked["gap_tokens"] if checked["gap_tokens"] else None,
+            "logprob_gap_max": checked["gap_max"] if checked["gap_tokens"] else None,
+            "logprob_gap_tokens": int(checked["gap_tokens"]),
             "skipped_updates": sum(update["skipped"] for update in updates),
             "spike": next((update["spike"] for update in updates if update["spike"]), None),
         }
+
+    def _advantages(self, rewards: Tensor, peers: list[Trajectory]) -> Tensor:
+        if not self.hooks.advantage:
+            return advantages.group_advantages(rewards, self.algorithm.baseline, self.algorithm.normalize)
+        extras = {
+            "lengths": torch.tensor([peer.loss_tokens for peer in peers]),
+            "truncated": torch.tensor([peer.truncated for peer in peers]),
+            "fields": [dict(peer.fields) for peer in peers],
+        }
+        try:
+            return own_advantages(self.hooks.advantage, rewards, extras)
+        except UserError as error:  # on every rank, since all have the same rewards
+            raise Stopped(SettingError("algorithm.advantage", str(error))) from None
 
     def _add_scores(self, experience: Experience, version: int, all_are_fresh: bool) -> None:
         """Add the columns that compare the sampler, the trainer before its updates, and the reference."""
@@ -125,11 +146,14 @@ class Learner:
             if len(scored):
                 _keep_scores(scored, self.policy.score(scored), {"logprobs": "old", "values": "value"})
         if self.reference is not None:
-            with self.reference.without_adapters():  # it may be the policy itself
+            with self.reference.as_it_began():  # it may be the policy itself
                 _keep_scores(samples, self.policy.score(samples.bare(), self.reference), {"logprobs": "reference"})
 
-    def _add_gae(self, experience: Experience, rewards: Tensor) -> None:
-        """Add PPO's advantages and returns. A trajectory's segments count as one response, rewarded at its end."""
+    def _add_gae(self, experience: Experience, rewards: Tensor) -> Tensor:
+        """Add PPO's advantages and returns, and return each trajectory's mean advantage.
+
+        A trajectory's segments count as one response, rewarded at its end.
+        """
         samples = experience.samples
         settings = self.algorithm.value
         # Every rank needs all values, since advantages are whitened over the whole step.
@@ -144,6 +168,7 @@ class Learner:
         if self.algorithm.normalize:
             estimates = advantages.whiten(estimates)
         samples.set_column("advantage", estimates.split(lengths.tolist()))
+        return torch.stack([each.mean() for each in estimates.split(whole_lengths.tolist())])
 
     def _audit(self, samples: Samples) -> dict[str, float] | None:
         """Return the gap over all samples on rank 0, which logs it."""
@@ -153,7 +178,7 @@ class Learner:
         )
         if not columns:
             return None
-        return {name: value.item() for name, value in _gap(*map(torch.cat, zip(*columns, strict=True))).items()}
+        return {name: value.item() for name, value in gap(*map(torch.cat, zip(*columns, strict=True))).items()}
 
     def _shaped_rewards(self, peers: list[Trajectory]) -> Tensor:
         lengths = torch.tensor([peer.longest_reply for peer in peers])
@@ -162,8 +187,8 @@ class Learner:
         )
         return torch.tensor([peer.reward for peer in peers], dtype=torch.float64) - penalties
 
-    def _mini_batches(self, experience: Experience, step: int) -> Iterator[Samples]:
-        """Yield the samples that each update runs. Their weights also count those that are left out."""
+    def _mini_batches(self, experience: Experience, step: int) -> Iterator[tuple[Samples, RLObjective]]:
+        """Yield the samples that each update runs, and its loss. Their weights also count those that are left out."""
         algorithm = self.algorithm
         rng = Random(f"mini-batches {self.seed} {step}")
         prompts = experience.prompts.unique().tolist()  # a prompt's samples stay together
@@ -173,45 +198,13 @@ class Learner:
                 chosen = torch.isin(experience.prompts, torch.tensor(prompts[part :: algorithm.mini_batches]))
                 batch = _where(experience.samples, chosen)
                 units = experience.prompts[chosen], experience.trajectories[chosen]
-                batch.set_column("weight", losses.token_weights(batch.loss_tokens, *units, algorithm.average))
-                yield _where(experience.samples, experience.to_run(chosen))
-
-
-def loss(algorithm: Algorithm, scores: Scores, micro: MicroBatch) -> tuple[Tensor, Statistics]:
-    """Return this micro-batch's part of the mini-batch's loss and metrics."""
-    logprobs = scores["logprobs"]
-    columns = micro.columns
-    importance = algorithm.importance
-    old = columns.get("old", logprobs.detach())
-    log_ratio = logprobs - old
-    if algorithm.ratio == "sequence":
-        log_ratio = losses.sequence_log_ratio(log_ratio, micro.sequence)
-    per_token, clipped = losses.policy_loss(
-        log_ratio, columns["advantage"], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
-    )
-    logged = {"entropy": scores["entropy"], "clipped_share": clipped}
-
-    if importance.mode != "none":
-        sequence = micro.sequence if importance.level == "sequence" else None
-        weights, logged["importance_outside_share"] = losses.importance_weights(
-            old - columns["sampler_logprobs"], sequence, importance.bounds, mask=importance.mode == "mask"
-        )
-        per_token = per_token * weights
-    # Within kept sets, neither term could see or undo that the policy narrows them.
-    if algorithm.entropy:
-        per_token = per_token - algorithm.entropy * scores.get("whole_entropy", scores["entropy"])
-    if algorithm.kl:
-        logged["kl"] = losses.kl_estimate(scores.get("whole_logprobs", logprobs), columns["reference"])
-        per_token = per_token + algorithm.kl * logged["kl"]
-    if algorithm.name == "ppo":
-        logged["value_loss"] = losses.value_loss(
-            scores["values"], columns["value"], columns["return"], algorithm.value.clip
-        )
-        per_token = per_token + algorithm.value.weight * logged["value_loss"]
-
-    metrics = {name: (values * columns["weight"]).sum() for name, values in logged.items()}
-    metrics |= _gap(logprobs, columns["sampler_logprobs"], columns["fresh"]) | {"weight": columns["weight"].sum()}
-    return (per_token * columns["weight"]).sum(), metrics
+                average, scale = algorithm.average, 1.0
+                if average == "fixed":
+                    longest = len(experience.trajectories[chosen].unique()) * self.rollout.max_tokens
+                    average, scale = "token", int(batch.loss_tokens.sum()) / longest
+                batch.set_column("weight", losses.token_weights(batch.loss_tokens, *units, average))
+                objective = RLObjective(algorithm, self.hooks.loss, self.teacher, scale)
+                yield _where(experience.samples, experience.to_run(chosen)), objective
 
 
 def _with_outside_share(sums: dict[str, float]) -> dict[str, float]:
@@ -224,11 +217,6 @@ def _with_outside_share(sums: dict[str, float]) -> dict[str, float]:
 
 def _where(samples: Samples, mask: Tensor) -> Samples:
     return samples.select(mask.nonzero()[:, 0].tolist())
-
-
-def _gap(trainer: Tensor, sampler: Tensor, fresh: Tensor) -> Statistics:
-    gap = torch.nn.functional.pad((trainer - sampler).abs() * fresh, (0, 1))  # never empty
-    return {"gap_sum": gap.sum(), "gap_max": gap.max(), "gap_tokens": fresh.sum()}
 
 
 def _keep_scores(samples: Samples, scores: dict[int, Scores], column_of: dict[str, str]) -> None:

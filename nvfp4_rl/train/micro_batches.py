@@ -1,5 +1,6 @@
 """Running samples through a model in micro-batches, under Megatron's pipeline schedule."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,7 @@ from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split
 from nvfp4_rl.train.samples import AnySamples, Sample, Samples
 
 # Per scored token: "logprobs", "entropy", and with a value head "values". If the samples have kept sets, the first two
-# are within those, and "whole_logprobs" and "whole_entropy" are over the vocabulary.
+# are within those, and "whole_logprobs" and "whole_entropy" are over the vocabulary. An objective also gets "hidden".
 Scores = dict[str, Tensor]
 Statistics = dict[str, Tensor]  # summed over all micro-batches, or maximized if the name ends in "_max"
 Scorer = Callable[[Tensor, MicroBatch], Scores]  # from the hidden states that predict the scored tokens
@@ -40,9 +41,12 @@ class MicroBatchRunner:
             loss, statistics = objective(scores, micro)
             return loss, {name: value.detach() for name, value in (statistics | {"loss": loss}).items()}
 
+        def scorer(hidden: Tensor, micro: MicroBatch) -> Scores:
+            return self._scores(getattr(model, "module", model), hidden, micro) | {"hidden": hidden}
+
         if self.drafter:
             self.drafter.begin(self.temperature)
-        local = self._run(model, Samples.of(samples), finish, forward_only=False)
+        local = self._run(model, Samples.of(samples), finish, forward_only=False, scorer=scorer)
         parts = self._all_statistics([{name: value.item() for name, value in part.items()} for part in local])
         totals = {name: (max if name.endswith("_max") else sum)(part[name] for part in parts) for name in parts[0]}
         return totals | ({"drafter_loss": self.drafter.end()} if self.drafter else {})
@@ -60,6 +64,12 @@ class MicroBatchRunner:
 
         local = self._run(model, numbered, finish, forward_only=True, scorer=scorer)
         return dict(sorted(self._own_scores([pair for part in local for pair in part], numbered).items()))
+
+    def mean(self, model: LanguageModel, samples: AnySamples, name: str, scorer: Scorer | None = None) -> float:
+        """Return a score's mean over the scored tokens of all ranks."""
+        numbered = Samples.of(samples)
+        own = [(number, each[name].sum().item()) for number, each in self.score(model, numbered, scorer).items()]
+        return math.fsum(dict(self.world.gather(own)).values()) / int(numbered.loss_tokens.sum())
 
     def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
         return self.world.gather(local)

@@ -79,5 +79,5 @@ def _kept_sets(samples: Sequence[Sample], device: torch.device) -> RaggedSets | 
 
 
 def filler(like: Sample) -> Sample:
-    columns = {name: column.new_empty(0) for name, column in like.columns.items()}
+    columns = {name: column[:0].clone() for name, column in like.columns.items()}
     return Sample(like.tokens[:2], like.loss_positions[:0], columns, None if like.routes is None else like.routes[:1])

@@ -16,7 +16,7 @@ from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.samplers import Samplers
-from nvfp4_rl.train.micro_batches import Objective, Scores
+from nvfp4_rl.train.micro_batches import Objective, Scorer, Scores
 from nvfp4_rl.train.samples import AnySamples
 from nvfp4_rl.train.trainer import Trainer
 
@@ -58,10 +58,17 @@ class Policy:
         """Return the groups of `start` that have finished since the last call."""
         return self._ready_samplers().wait()
 
-    def score(self, samples: AnySamples, model: LanguageModel | None = None) -> dict[int, Scores]:
+    def score(
+        self, samples: AnySamples, model: LanguageModel | None = None, scorer: Scorer | None = None
+    ) -> dict[int, Scores]:
         """Run the policy or another `model` without gradients, and return the scores of this rank's own samples."""
         self.pause_sampling()
-        return self.trainer.runner.score(model or self.model, samples)
+        return self.trainer.runner.score(model or self.model, samples, scorer)
+
+    def mean(self, samples: AnySamples, name: str, scorer: Scorer | None = None) -> float:
+        """Return the mean of one of the policy's scores, over the tokens of all samples."""
+        self.pause_sampling()
+        return self.trainer.runner.mean(self.model, samples, name, scorer)
 
     def forward_backward(self, samples: AnySamples, objective: Objective, is_last: bool = False) -> dict[str, float]:
         """Add the objective's gradient to that of the next update, and return its statistics. Calls add up."""

@@ -225,8 +225,10 @@ def lr_scale(settings: Optimizer, step: int, steps: int) -> float:
     """Return the share of the peak rate for `step`, which counts from 1."""
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    return (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1.0
+    if settings.schedule == "constant":
+        return 1.0
+    progress = (step - 1 - settings.warmup_steps) / max(steps - settings.warmup_steps, 1)
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, value_lr: float) -> Any:

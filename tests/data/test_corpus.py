@@ -16,7 +16,7 @@ from tests.processes import TINY
 def corpus_of(path, **options):
     recipe = load_recipe(TINY, [f"pretrain.data={path}", "pretrain.sequence_length=3"])
     corpus = load_corpus(recipe.pretrain, recipe.seed, PLAIN, **options)
-    return [corpus.sequence(number).tokens.tolist() for number in range(3)]
+    return [corpus.texts(number)[0].tokens.tolist() for number in range(3)]
 
 
 def test_pretraining_on_text_files(tmp_path):

@@ -97,7 +97,7 @@ def test_without_adapters_it_is_the_base_and_afterwards_itself(world):
     model, tokens = adapted_model(world), random_tokens(30)
     with torch.no_grad():
         before = logprobs(model, tokens)
-        with model.without_adapters():
+        with model.as_it_began():
             assert_same_bits(logprobs(model, tokens), base := logprobs(random_model(world), tokens))
         assert_same_bits(logprobs(model, tokens), before)
     assert (before - base).abs().mean() > 0.05

@@ -164,9 +164,11 @@ class OneOfManyRunner(MicroBatchRunner):
         return local or [{"loss": 0.0, "gap_sum": 0.0, "gap_max": 0.0, "gap_tokens": 0.0}]  # a first stage has none
 
     def _own_scores(self, local: list[tuple[int, Scores]], samples: Samples) -> dict[int, Scores]:
-        return {number: _made_up_scores(sample) for number, sample in samples.own.items()} | dict(local)
+        like = local[0][1] if local else {}
+        return {number: _made_up_scores(sample, like) for number, sample in samples.own.items()} | dict(local)
 
 
-def _made_up_scores(sample: Sample) -> Scores:
+def _made_up_scores(sample: Sample, like: Scores) -> Scores:
     zeros = torch.zeros(len(sample.loss_positions))
-    return {"logprobs": sample.columns.get("sampler_logprobs", zeros), "entropy": zeros, "values": zeros}
+    others = {name: values.new_zeros(len(zeros), *values.shape[1:]) for name, values in like.items()}
+    return others | {"logprobs": sample.columns.get("sampler_logprobs", zeros), "entropy": zeros, "values": zeros}

@@ -45,7 +45,7 @@ class Rehearsal:
 
 
 class _WithRandomPrompts(Assembly):
-    mtp_folder = None  # so a head is random too
+    mtp_folder = teacher_folder = None  # so those are random too
 
     @cached_property
     def chat(self) -> Chat:
@@ -93,8 +93,7 @@ def _train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> 
     results = []
     for step in range(1, steps + 1):
         logger.info(f"Step {step} of {steps}")
-        _, metrics = take_step(step, policy, buffer, learner, Phases(job.world, card))
-        results.append(metrics)
+        results.append(take_step(step, policy, buffer, learner, Phases(job.world, card)).metrics)
     return results
 
 
