@@ -35,6 +35,9 @@ class Outage(RuntimeError):
     """A part of the job is gone. Unlike after a `UserError`, trying again may help."""
 
 
+EXPLAINED = (UserError, FloatingPointError, Outage)
+
+
 @contextmanager
 def blaming(key: str | Key) -> Iterator[None]:
     """Lay a `UserError` at the door of one key."""

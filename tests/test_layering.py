@@ -37,10 +37,11 @@ ORDER = [
     "jobs",
     "launch",
     "commands",
+    "api",
     "te",
 ]
 WITHOUT_MEGATRON = set(ORDER[: ORDER.index("distributed")]) - {"data"}  # which reads Megatron's corpus format
-READ_THE_WHOLE_RECIPE = ("config", "jobs", "launch", "commands")
+READ_THE_WHOLE_RECIPE = ("config", "jobs", "launch", "commands", "api")
 
 
 def imports_of(package):

@@ -23,6 +23,10 @@ def own_loss(function: Loss, logprobs: Tensor, columns: Mapping[str, Tensor]) ->
     if not len(logprobs):
         return logprobs
     loss = _called(function, logprobs.clone(), {name: column.clone() for name, column in columns.items()})
+    return check_loss(loss, logprobs)
+
+
+def check_loss(loss: Any, logprobs: Tensor) -> Tensor:
     if not isinstance(loss, Tensor) or loss.shape != logprobs.shape:
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.60}"
         raise UserError(f"the loss must return one value for each of the {len(logprobs)} tokens, not {found}.")

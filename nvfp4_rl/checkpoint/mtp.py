@@ -4,7 +4,6 @@ A Hugging Face folder has them among its own. A run copies them once, and each o
 """
 
 import logging
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from nvfp4_rl.checkpoint.branches import link_or_copy
 from nvfp4_rl.checkpoint.huggingface import Naming, read_into
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.run_folder import MTP_HEAD
@@ -107,7 +107,7 @@ def copy_head(folder: Path, spec: ModelSpec, run: Path) -> Path | None:
 def link_head(copy: Path, folder: Path) -> None:
     """Give a folder of weights the head. With hard links it takes no room, and stays whole when others are removed."""
     if copy.exists():
-        shutil.copytree(copy, folder / MTP_HEAD, copy_function=_link_or_copy)
+        shutil.copytree(copy, folder / MTP_HEAD, copy_function=link_or_copy)
     else:  # no reason to lose the trained weights
         logger.warning(f"{copy} is gone, so {folder} is saved without a head for multi-token prediction.")
 
@@ -120,10 +120,3 @@ def _is_whole(saved: Saved) -> bool:
         logger.warning(f"{saved.weights / MTP_HEAD} is damaged, so later checkpoints and their exports will lack it.")
         return False
     return True
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another file system, or one without links
-        shutil.copyfile(source, target)

@@ -1,9 +1,7 @@
 """The two programs, `nvfp4-rl` and `nemo-run`. Each command imports what it needs, so that errors come quickly."""
 
 import argparse
-import errno
 import json
-import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,16 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nvfp4_rl import __version__
-from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, Outage, PassingError, SettingError, UserError
+from nvfp4_rl.commands.starting import (
+    entered,
+    explained,
+    import_megatron_quietly,
+    log_to_terminal,
+    on_this_rank,
+    train_here,
+)
+from nvfp4_rl.errors import EXIT_MISTAKE, EXIT_OUTAGE, EXIT_STOPPED, EXPLAINED, Outage, PassingError, UserError
 from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
-    from nvfp4_rl.families.spec import ModelSpec
-
-_FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's would break the launcher's sbatch
-_NO_ROOM = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "the disk is full")
-_NO_ROOM[errno.EFBIG] = "a file has reached the limit of `ulimit -f` or of the file system"
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +49,13 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     summary = "answer OpenAI's and Anthropic's clients with the exact policy of a run's newest weights, or a model's"
     serve = _recipe_command(commands, "serve", _serve, summary, takes_runs=True)
     serve.add_argument("--port", type=int, default=8000, help="0 takes a free one (8000)")
+    summary = "start a new run from a checkpoint, with its optimizer, and with other data, rewards or settings"
+    branch = commands.add_parser("branch", help=summary, description=summary)
+    branch.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="or a run, for its newest")
+    branch.add_argument("folder", type=Path, metavar="NEW_DIR")
+    branch.add_argument("settings", metavar="key=value", nargs="*", help="on top of the checkpoint's recipe")
+    branch.add_argument("--no-start", action="store_true", help="only make the folder, with its recipe.yaml")
+    branch.set_defaults(command=_branch)
     export = commands.add_parser("export", help="write a run's newest weights for serving")
     export.add_argument("run", type=Path, metavar="RUN_DIR")
     export.add_argument("output", type=Path, metavar="OUT_DIR")
@@ -58,6 +66,7 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     report = commands.add_parser("report", help="compare runs on one HTML page, finished or not")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
     report.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.html")
+    report.add_argument("--follow", action="store_true", help="keep the page current, until Ctrl-C")
     report.set_defaults(command=_report)
     return _run(parser, argv)
 
@@ -110,7 +119,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse stops collecting settings at the first flag
         arguments.settings += rest
-    _log_to_terminal()
+    log_to_terminal()
     status = _status_of(arguments)
     if status == EXIT_MISTAKE and getattr(arguments, "mistake_file", None):
         arguments.mistake_file.write_text("the error above would come again.\n")
@@ -120,98 +129,38 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
 def _status_of(arguments: argparse.Namespace) -> int:
     try:
         return arguments.command(arguments)
-    except (UserError, FloatingPointError, Outage) as error:
-        recipe = getattr(arguments, "loaded", None)
-        located = recipe.error(error.key, error.problem) if recipe and isinstance(error, SettingError) else error
-        print(f"error: {located}", file=sys.stderr)
-        may_be_requeued = isinstance(error, PassingError) and getattr(arguments, "mistake_file", None)
-        return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        print(f"error: {_NO_ROOM[error.errno]}: {error}. Earlier checkpoints are intact.", file=sys.stderr)
-        return EXIT_MISTAKE
-    except MemoryError:
-        print("error: this process has run out of the host's memory.", file=sys.stderr)
-        return EXIT_MISTAKE
     except KeyboardInterrupt:
         return EXIT_STOPPED
-
-
-def _log_to_terminal() -> None:
-    """Set up logging. All ranks know the same figures, so only the first one prints them."""
-    logger = logging.getLogger("nvfp4_rl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    except Exception as raised:
+        error = explained(raised, getattr(arguments, "loaded", None))
+        if not isinstance(error, EXPLAINED):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        may_be_requeued = isinstance(error, PassingError) and getattr(arguments, "mistake_file", None)
+        return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
 
 
 def _load(arguments: argparse.Namespace, with_data: bool = True) -> "Recipe":
-    """Load the recipe and set the job's environment variables.
-
-    The libraries read their variables when they are imported, so this comes first.
-    """
     from nvfp4_rl.config.load import load_recipe
 
-    recipe = load_recipe(arguments.recipe, arguments.settings, with_data)
-    arguments.loaded = recipe  # it knows the file and line of a key that a part finds fault with
-    # Memory goes back and forth between sampler and trainer, and fixed segments would strand gigabytes of it.
-    if "PYTORCH_ALLOC_CONF" not in os.environ | recipe.launch.env:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if recipe.rollout.expert_parallel > 1:  # NCCL cannot register such segments for the collectives in a graph
-        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-    os.environ.update({name: value for name, value in recipe.launch.env.items() if name not in _FOR_THE_JOB_ALONE})
-    sys.path[:0] = filter(None, recipe.launch.env.get("PYTHONPATH", "").split(os.pathsep))
-    if recipe.launch.slurm.ssh:  # its files are on the cluster
-        return recipe
-    from nvfp4_rl.jobs.planning import with_earlier_runs
-
-    return with_earlier_runs(recipe)
-
-
-def _recipe_on_this_rank(
-    recipe: "Recipe", training: bool = False, takes_exports: bool = False
-) -> tuple["Recipe", "ModelSpec", str]:
-    """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
-    from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
-    from nvfp4_rl.config.paths import hub_inputs
-    from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
-    from nvfp4_rl.jobs.planning import with_settled_date, with_settled_layout
-
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    if size == 1 and recipe.launch.world_size > 1:
-        problem = (
-            f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
-        )
-        raise recipe.error("launch.processes", problem)
-    recipe = recipe.replaced({"launch.nodes": size // processes, "launch.processes": processes})
-    check_without_a_model(recipe, training)
-    if (device := device_type(recipe)) == "cpu":
-        cpu_without_fused.apply()
-    if hub_inputs(recipe):
-        from nvfp4_rl.jobs.inputs import with_commits
-
-        recipe = with_commits(recipe)
-    spec = check_recipe(recipe, takes_exports)
-    recipe = with_settled_date(with_settled_layout(recipe, spec))
-    check_machine(recipe, spec, training)
-    if training:
-        check_disk(recipe, spec)
-    _import_megatron_quietly()
-    return recipe, spec, device
-
-
-def _import_megatron_quietly() -> None:
-    """Import Megatron without its warnings, before a job's modules import it with them."""
-    import nvfp4_rl.distributed  # noqa: F401
+    arguments.loaded = load_recipe(arguments.recipe, arguments.settings, with_data)
+    return entered(arguments.loaded)
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments), training=True)
-    from nvfp4_rl.jobs.rl import reinforce
-    from nvfp4_rl.jobs.session import train
+    return 0 if train_here(_load(arguments)) else EXIT_STOPPED
 
-    return 0 if train(recipe, spec, device_type, reinforce) else EXIT_STOPPED
+
+def _branch(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.commands.branch import branch
+
+    arguments.loaded = branch(arguments.checkpoint, arguments.folder, arguments.settings, not arguments.no_start)
+    if arguments.no_start:
+        return 0
+    recipe = entered(arguments.loaded)
+    if recipe.launch.executor == "local" and recipe.launch.world_size == 1:
+        return 0 if train_here(recipe) else EXIT_STOPPED
+    return _launched(recipe, dry_run=False)
 
 
 def _rehearse(arguments: argparse.Namespace) -> int:
@@ -222,7 +171,7 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
 
 def _eval(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments), takes_exports=True)
+    recipe, spec, device_type = on_this_rank(_load(arguments), takes_exports=True)
     from nvfp4_rl.jobs.evaluate import evaluate
 
     metrics = evaluate(recipe, spec, device_type)
@@ -244,7 +193,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     recipe = _load(arguments, with_data=False)
     from nvfp4_rl.jobs.planning import as_one_sampler
 
-    recipe, spec, device_type = _recipe_on_this_rank(as_one_sampler(recipe), takes_exports=True)
+    recipe, spec, device_type = on_this_rank(as_one_sampler(recipe), takes_exports=True)
     from nvfp4_rl.jobs.serve import serve
 
     serve(recipe, spec, device_type)
@@ -253,7 +202,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 def _sensitivity(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.output, own_start=b"# From `nvfp4-rl sensitivity`")
-    recipe, spec, device_type = _recipe_on_this_rank(_load(arguments))
+    recipe, spec, device_type = on_this_rank(_load(arguments))
     from nvfp4_rl.commands.sensitivity import show_and_write
     from nvfp4_rl.jobs.sensitivity import Question, measure_sensitivity
 
@@ -272,7 +221,7 @@ def _export(arguments: argparse.Namespace) -> int:
     if not (arguments.run / "state.json").exists() and not latest_of_any_stage(arguments.run):
         raise UserError(f"{arguments.run} has no checkpoint. Give the output_dir of a run.")
     cpu_without_fused.apply()
-    _import_megatron_quietly()
+    import_megatron_quietly()
     from nvfp4_rl.jobs.export import export
 
     print(export(arguments.run, arguments.output, arguments.format, arguments.base))
@@ -280,9 +229,12 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
+    from nvfp4_rl.report.following import follow
     from nvfp4_rl.report.page import render
 
     _check_writable(arguments.output, own_start=b"<!doctype html")
+    if arguments.follow:
+        follow(arguments.runs, arguments.output)
     arguments.output.write_text(render(arguments.runs), encoding="utf-8", errors="replace")
     print(f"Wrote {arguments.output}")
     return 0
@@ -312,10 +264,13 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _launch(arguments: argparse.Namespace) -> int:
-    recipe = _load(arguments)
+    return _launched(_load(arguments), arguments.dry_run)
+
+
+def _launched(recipe: "Recipe", dry_run: bool) -> int:
     from nvfp4_rl.commands.launch import launch
     from nvfp4_rl.jobs.checks import check_without_a_model
 
     if recipe.launch.slurm.ssh is None:
         check_without_a_model(recipe, training=True)
-    return launch(recipe, arguments.dry_run)
+    return launch(recipe, dry_run)

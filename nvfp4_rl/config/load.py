@@ -37,6 +37,16 @@ def load_recipe(file: str | Path, settings: Sequence[str] = (), with_data: bool 
     _overlay(document, _read_with_bases(path, (), []))
     if "precision" not in document.values:
         document.values["precision"] = load_precision(_DEFAULT_PRESET, {}).model_dump()
+    return _with_settings(document, path, settings, with_data)
+
+
+def changed_recipe(values: dict[str, Any], origin: Path, settings: Sequence[str]) -> Recipe:
+    """Return the recipe that has these plain `values`, and `settings` on top."""
+    keys = (tuple(key.split(".")) for key in yaml_text.flatten(values))
+    return _with_settings(Document(values, dict.fromkeys(keys, Location(origin, 1))), origin, settings, with_data=True)
+
+
+def _with_settings(document: Document, path: Path, settings: Sequence[str], with_data: bool) -> Recipe:
     for setting in _parse_settings(settings):
         move_keys(setting)
         _expand_presets(setting, Path(), (), [])

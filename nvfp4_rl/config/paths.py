@@ -63,6 +63,12 @@ def local_inputs(recipe: Recipe) -> dict[str, Path]:
     return inputs
 
 
+def function_names(recipe: Recipe) -> dict[Key, str]:
+    """Return the functions that the recipe names by a file or a module, by their keys."""
+    texts = {key: holder[key[-1]] for key, holder in _file_settings(recipe.model_dump())}
+    return {key: text for key, text in texts.items() if _names_function(key, text) and ":" in text}
+
+
 def revision_keys(recipe: Recipe) -> dict[str, str]:
     """Return the keys that may name something on the hub, each with the key of its revision."""
     keys = {"model.path": "model.revision", "model.tokenizer": "model.tokenizer_revision"}

@@ -18,6 +18,15 @@ _SECRET_TEXT = re.compile(r"(Bearer |Basic |sk-|hf_|gh[pousr]_|github_pat_|xox[a
 _IN_A_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])([^=&\s]+=)[^&\s]+")
 
 
+def unmasked(values: Any, original: Any, key: Key = ()) -> Any:
+    """Return masked plain values with the secrets that `original` has at the same places."""
+    if masked(original, key) == values:
+        return original
+    if isinstance(values, dict) and isinstance(original, dict):
+        return {name: unmasked(value, original.get(name), (*key, name)) for name, value in values.items()}
+    return values
+
+
 def masked(values: Any, key: Key = ()) -> Any:
     """Return a recipe's plain values with `MASK` in place of each secret. `key` is their place in the recipe."""
     if isinstance(values, dict):

@@ -104,6 +104,14 @@ def texts_of(demonstration: Demonstration, chat: Chat, limit: int, tally: Counte
     return [Text(np.array(tokens, np.int32), np.array(positions, np.int32)) for tokens, positions in segments]
 
 
+def whole_texts_of(demonstration: Demonstration, chat: Chat, limit: int) -> list[Text]:
+    tally = Counter[str]()
+    texts = texts_of(demonstration, chat, limit, tally)
+    if tally["overlong"]:
+        raise UserError(f"the chat is longer than the model's {limit:,} positions.")
+    return texts
+
+
 def _chats(settings: Sft, prefix: str) -> list[Demonstration]:
     keys = {"path": f"{prefix}data", "revision": f"{prefix}revision", "split": f"{prefix}split", "subset": "subset"}
     source = Source(**{name: getattr(settings, key) for name, key in keys.items()})

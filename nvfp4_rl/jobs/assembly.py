@@ -207,7 +207,7 @@ class Assembly:
             Rules(rollout.max_tokens, recipe.longest_sequence, rollout.top_k, rollout.top_p, records_sets=True),
             evaluation or Rules(max_tokens, recipe.longest_eval_sequence, settings.top_k, settings.top_p),
             recipe.steps,
-            skip_failures=data.on_error == "skip",
+            skip_failures=data.on_error == "skip" or recipe.is_for_own_loop,
             endpoint=endpoint.model_copy(update={"port": port}),
         )
 

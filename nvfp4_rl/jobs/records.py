@@ -28,8 +28,11 @@ def record_settings(recipe: Recipe, spec: ModelSpec) -> None:
         tables["sampler"] = modules(plans.sampler)
     write_whole(folder / "precision.json", json.dumps(tables))
     file = recipe_file(folder, recipe.files)
-    if is_among(file, recipe.files):
-        return
+    if not is_among(file, recipe.files):
+        write_recipe(recipe, file)
+
+
+def write_recipe(recipe: Recipe, file: Path) -> None:
     values = recipe.model_dump(mode="json")
     text = yaml_text.dump(values)
     if file.exists() and file.read_bytes() != text.encode():

@@ -20,6 +20,7 @@ def chart_sections(runs: Mapping[str, Run]) -> dict[str, dict[str, str]]:
         f"Rewards, as means of {window} steps" if window > 1 else "Rewards": _rewards(every, window),
         "Evaluation": _evaluation(every),
         "Training": _training(every),
+        "Before RL": _stages(every),
         "Time and memory": _costs(runs),
     }
     drawn = {
@@ -41,6 +42,7 @@ def _evaluation(runs: Sequence[Run]) -> Charts:
     if not all("accuracy" in record for run in runs for record in run.evaluations):
         figures = {"reward": "reward"} | figures
     keys = {f"Held-out {title}": key for title, key in figures.items()}
+    keys["Held-out KL from the teacher"] = "teacher_kl"
     for name in _names((run.evaluations for run in runs), "problems"):
         keys |= {f"{name}: {title}": f"{key}/{name}" for title, key in figures.items()}
     return {title: [Line(series(run.evaluations, key)) for run in runs] for title, key in keys.items()}
@@ -48,6 +50,8 @@ def _evaluation(runs: Sequence[Run]) -> Charts:
 
 def _training(runs: Sequence[Run]) -> Charts:
     keys = {
+        "Share of 4-bit codes that a step changed": "changed_codes_share",
+        "KL from the teacher": "teacher_kl",
         "Entropy": "entropy",
         "Response length": "response_length",
         "Truncated share": "truncated_share",
@@ -56,6 +60,7 @@ def _training(runs: Sequence[Run]) -> Charts:
         "Largest log-probability gap": "logprob_gap_max",
         "KL from the reference": "kl",
         "KL from the unquantized weights": "quantization_kl",
+        "Retired problems": "retired_problems",
         "Value loss": "value_loss",
         "Drafter's loss": "drafter_loss",
     }
@@ -67,7 +72,19 @@ def _training(runs: Sequence[Run]) -> Charts:
         "Gradient norm, with spikes marked": [
             Line(series(run.steps, "grad_norm"), series(run.spikes, "grad_norm")) for run in runs
         ],
+    }
+
+
+def _stages(runs: Sequence[Run]) -> Charts:
+    def held_out(records: list[Record]) -> Line:
+        return Line(
+            [*((0, loss) for _, loss in series(records, "held_out_loss_before")), *series(records, "held_out_loss")]
+        )
+
+    return {
         "Pretraining loss": [Line(series(run.pretraining, "loss")) for run in runs],
+        "SFT loss": [Line(series(run.finetuning, "loss")) for run in runs],
+        "Held-out SFT loss": [held_out(run.finetuning) for run in runs],
     }
 
 

@@ -19,13 +19,14 @@ from nvfp4_rl.report.runs import Run, series
 _RECENT_STEPS = 10
 
 
-def render(folders: Sequence[Path]) -> str:
+def render(folders: Sequence[Path], reload_seconds: int | None = None) -> str:
     by_folder = {folder.resolve(): Run.read(folder) for folder in folders}
     common = os.path.commonpath([folder.parent for folder in by_folder])
     runs = {str(folder.relative_to(common)): run for folder, run in by_folder.items()}
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         runs=runs,
+        reload_seconds=reload_seconds,
         colors={name: color(number) for number, name in enumerate(runs)},
         summaries={name: _summary(run) for name, run in runs.items()},
         charts=chart_sections(runs),
@@ -41,7 +42,7 @@ def _summary(run: Run) -> dict[str, str]:
     rewards = [reward for _, reward in series(run.steps[-_RECENT_STEPS:], "reward")]
     gaps = [gap for _, gap in series(run.steps, "logprob_gap_max")]
     return {
-        "Steps": f"{len(run.steps)} of {run.settings.get('steps')}",
+        "Steps": f"{run.steps[-1]['step'] if run.steps else 0} of {run.settings.get('steps')}",
         f"Reward, last {_RECENT_STEPS} steps": f"{fmean(rewards):.3f}" if rewards else "",
         "Held-out accuracy": _change(run.evaluations, "accuracy"),
         "Held-out reward": _change(run.evaluations, "reward"),

@@ -28,6 +28,7 @@ class Assignment:
     step: int = 0  # those that were done when it started
     shard: range | None = None  # the samples that one sampler plays, if not all
     max_tokens: int | None = None  # of one reply, in place of the run's
+    keeps_replies: bool = False  # as an evaluation does
 
     @property
     def to_play(self) -> range:
@@ -64,7 +65,7 @@ class Payload:
     """The bulk of a trajectory. Only its owner rank has it."""
 
     segments: list[Segment] = field(default_factory=list)
-    replies: list[str] = field(default_factory=list)  # in an evaluation: as its reward or environment got them
+    replies: list[str] = field(default_factory=list)  # if kept: as its reward or environment got them
     texts: dict[str, str] = field(default_factory=dict)  # the fields of its result that are no numbers
 
 
@@ -137,6 +138,7 @@ class Recording:
 class FailedEpisode:
     cause: str
     trajectories: list[Trajectory]  # as far as they got
+    is_error: bool = True  # or else no reward applied to it
 
 
 @dataclass
@@ -148,12 +150,12 @@ class Group:
     failures: list[FailedEpisode] = field(default_factory=list)
     payloads: dict[tuple[int, str], Payload] = field(default_factory=dict)  # this rank's, by `Trajectory.key`
 
-    def add(self, played: Collection[Recording], failure: str | None = None) -> None:
+    def add(self, played: Collection[Recording], failure: str | None = None, is_error: bool = True) -> None:
         """Add an episode's seats. Those of one with a `failure` are not trained on."""
         trajectories = [each.trajectory for each in played]
         self.payloads |= {each.trajectory.key: each.payload for each in played}
         if failure:
-            self.failures.append(FailedEpisode(failure, trajectories))
+            self.failures.append(FailedEpisode(failure, trajectories, is_error))
         else:
             self.trajectories += trajectories
 

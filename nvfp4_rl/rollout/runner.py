@@ -37,6 +37,7 @@ class _Episode:
     response: Response | None = None  # for a reward
     finished: bool = False
     failure: str | None = None
+    is_error: bool = True
 
     @property
     def assignment(self) -> Assignment:
@@ -156,7 +157,7 @@ class EpisodeRunner:
             case _:
                 for episode, result in zip(episodes, answer, strict=True):
                     if isinstance(result, Unscored):
-                        self._fail(episode, result.cause, is_fatal=False)
+                        self._fail(episode, result.cause, is_error=False)
                     else:
                         self._reward(episode, result)
 
@@ -216,11 +217,12 @@ class EpisodeRunner:
             recording.reward(result)
         self._finish(episode)
 
-    def _fail(self, episode: _Episode, cause: str, is_fatal: bool = True) -> None:
+    def _fail(self, episode: _Episode, cause: str, is_error: bool = True) -> None:
         self._stop_sampling(episode)
         problem = episode.assignment.problem
         episode.failure = f"the reward or environment failed on the problem {problem.prompt!r:.200}:\n{cause}"
-        if is_fatal and not self._skip_failures:
+        episode.is_error = is_error
+        if is_error and not self._skip_failures:
             raise UserError(episode.failure)
         self._finish(episode)
 
@@ -230,5 +232,5 @@ class EpisodeRunner:
             return
         group = Group(episode.assignment, [])
         for peer in episode.peers:
-            group.add(peer.seats.recordings.values(), peer.failure)
+            group.add(peer.seats.recordings.values(), peer.failure, peer.is_error)
         self._finished.append(group)

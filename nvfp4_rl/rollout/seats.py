@@ -108,5 +108,5 @@ class Seats:
         recording = self.recordings[seat]
         recording.add(completion)
         recording.trajectory.truncated |= is_truncated
-        if self.assignment.evaluating:
-            recording.payload.replies.append(str(text))
+        if self.assignment.evaluating or self.assignment.keeps_replies:
+            recording.payload.replies.append(text)

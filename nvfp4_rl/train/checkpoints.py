@@ -112,7 +112,7 @@ class Checkpoints:
                 self.best.add(step, figures)
         if self.step and self.best.step == self.step:
             self.save()
-            self._remove_old()
+            self.remove_old()
 
     @contextmanager
     def saving_on_stop(self) -> Iterator[None]:
@@ -139,14 +139,22 @@ class Checkpoints:
         if self.step == self._saved_step:
             return
         self._is_saving = True
-        start = time.perf_counter()
-        target = self.folder(self.step)
-        self._policy.save(target, self._header | {"step": self.step, "pinned": self._pinned} | self._position)
+        self.write(self.folder(self.step))
         self._saved_step = self.step
         self._is_saving = False
-        self._report(target, time.perf_counter() - start)
         if remove_old:
-            self._remove_old()
+            self.remove_old()
+
+    def write(self, target: Path) -> None:
+        start = time.perf_counter()
+        self._policy.save(target, self._header | {"step": self.step, "pinned": self._pinned} | self._position)
+        self._report(target, time.perf_counter() - start)
+
+    def remove_old(self) -> None:
+        if self._world.rank == 0:
+            for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
+                if old not in map(self.folder, [*self.best.to_keep, *self._pinned]):
+                    remove(old)
 
     def folder(self, step: int) -> Path:
         return self.parent / f"step_{step:08}"
@@ -159,12 +167,6 @@ class Checkpoints:
             return saved.state["pinned"]
         logger.warning(f"The checkpoints that are in {self.parent} now stay until you delete them.")
         return [int(folder.name.removeprefix("step_")) for folder in checkpoint_folders(self.parent)]
-
-    def _remove_old(self) -> None:
-        if self._world.rank == 0:
-            for old in checkpoint_folders(self.parent)[: -self._retention.keep]:
-                if old not in map(self.folder, [*self.best.to_keep, *self._pinned]):
-                    remove(old)
 
     def _report(self, target: Path, seconds: float) -> None:
         logger.info(f"Saved {target} in {seconds:.1f} s")

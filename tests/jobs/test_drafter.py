@@ -73,8 +73,8 @@ def test_plan_counts_it(capsys):
         return json.loads(capsys.readouterr().out)["memory_gib"]
 
     plain, looked_up, drafted = (memory(f"rollout.speculation.method={name}") for name in ("none", "lookup", "drafter"))
-    assert (looked_up["peak"] - plain["peak"]) * GIB == pytest.approx(110592 * 68)
-    assert drafted["sampler"]["drafter_cache"] * GIB == 110592 * 2 * 2 * 4 * 128 * 2
+    assert (looked_up["peak"] - plain["peak"]) * GIB == pytest.approx(106496 * 68)
+    assert drafted["sampler"]["drafter_cache"] * GIB == 106496 * 2 * 2 * 4 * 128 * 2
     size = 2 * (2 * 2560 + 3 * 6144) * 2048 + 3 * 2048**2 + 2 * 151936 * 128
     assert drafted["trainer"]["drafter"] * GIB == pytest.approx(12 * size / 16, rel=1e-3)
     added = drafted["trainer"]["drafter"] + drafted["sampler"]["drafter"] + drafted["sampler"]["drafter_cache"]

@@ -115,7 +115,7 @@ def test_settings_that_exclude_each_other(keys, message):
 
 def test_pretraining_has_no_scale_search(capsys):
     assert nvfp4_rl(["plan", "quickstart.yaml", "pretrain.precision=nvfp4_search"])
-    assert "pretrain.precision.scale_search: it needs the inputs of a model that is trained" in capsys.readouterr().err
+    assert "pretrain.precision.scale_search: it is fitted to the policy's responses" in capsys.readouterr().err
 
 
 def test_a_width_that_is_no_multiple_of_16():

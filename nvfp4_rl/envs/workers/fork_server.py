@@ -194,7 +194,7 @@ def _load(scorings: Sequence[Scoring], inspecting: bool = True) -> Inspection | 
     torch = sys.modules.get("torch")
     uses_gpu = torch is not None and torch.cuda.is_initialized()
     survives_fork = threading.active_count() == 1 and _channels() <= before and not uses_gpu
-    code = code_fingerprint(name for scoring in scorings for name in scoring.functions) if inspecting else ""
+    code = code_fingerprint([name for scoring in scorings for name in scoring.functions]) if inspecting else ""
     return Inspection(signatures, survives_fork, uses_gpu, code)
 
 
