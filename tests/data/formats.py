@@ -44,7 +44,7 @@ TEMPLATES = {
         "{% endif %}{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}\n"
         "{% for key, value in c.function.arguments.items() %}<arg_key>{{ key }}</arg_key>\n"
         "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>"
-        "{% endfor %}{% endfor %}<|assistant|>"
+        "{% endfor %}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
     ),
     "mistral": (
         "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"

@@ -1,6 +1,7 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from statistics import fmean, stdev
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -58,6 +59,42 @@ def test_a_finished_run_beside_one_in_progress(finished, tmp_path):
     assert "KL from the unquantized weights" in page.texts
     assert "GPU memory in GiB: first" not in page.texts
     assert not {"script", "img", "link", "b"} & set(page.tags)
+
+
+def test_groups_stand_side_by_side_with_the_best_first(finished, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
+    saved = records(run / "groups", "step_00000004")
+    assert sorted(path.stem for path in (run / "groups").iterdir()) == ["step_00000001", "step_00000004"]
+    for group in (saved[:4], saved[4:]):
+        rewards = [each["reward"] for each in group]
+        expected = [(reward - fmean(rewards)) / (stdev(rewards) or 1) for reward in rewards]
+        assert [each["advantage"] for each in group] == pytest.approx(expected, abs=1e-4)
+    made_up = [saved[0] | {"advantage": value, "response": text} for value, text in [(-1, "worse"), (1, HOSTILE)]]
+    (run / "groups/step_00000004.jsonl").write_text("".join(json.dumps(each) + "\n" for each in made_up))
+    shutil.copy(run / "groups/step_00000004.jsonl", run / "groups/step_00000009.jsonl")  # of steps that were lost
+    assert nvfp4_rl(["report", str(run), "-o", str(tmp_path / "report.html")]) == 0
+    page = Page(tmp_path / "report.html")
+    assert page.texts.index(HOSTILE) < page.texts.index("worse")
+    assert [text for text in page.texts if ": step" in text] == ["run: step 4", "run: step 1"]
+    assert "Share of 4-bit codes that a step changed" in page.texts and "script" not in page.tags
+
+
+def test_a_page_follows_its_run_and_stops_reloading_at_the_end(finished, tmp_path, monkeypatch):
+    run, page = shutil.copytree(finished, tmp_path / "run"), tmp_path / "report.html"
+    for log in run.glob("*.jsonl"):
+        log.unlink()
+    seen = []
+
+    def sleep(_):
+        seen.append((Page(page).after("run", 1), "refresh" in page.read_text()))
+        shutil.copy(finished / "metrics.jsonl", run)
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("time.sleep", sleep)
+    assert nvfp4_rl(["report", str(run), "-o", str(page), "--follow"]) == 0
+    assert seen == [(["0 of 4"], True), (["4 of 4"], True)]
+    assert "refresh" not in page.read_text()
 
 
 def test_a_run_that_has_only_begun(finished, tmp_path):

@@ -163,3 +163,36 @@ def test_refills_take_one_more_round_where_they_would_take_five():
     recipe = load_recipe(TINY, ["algorithm.drop_uniform_groups=true", "rollout.prompts=32"])
     build_buffer(recipe, TASK, samplers).collect(0)
     assert samplers.rounds == [32, 32]  # and not 32, 16, 8, 4, 2, 1
+
+
+class Solving(Scripted):
+    """All samples of the problems in `solved` are right."""
+
+    solved = ("0", "1")
+
+    def _receive(self):
+        [group] = super()._receive()
+        for trajectory in group.trajectories if group.assignment.problem.prompt in self.solved else ():
+            trajectory.reward = 1
+        return [group]
+
+
+def test_a_problem_retires_after_its_streak_and_stays_retired_in_a_resumed_run():
+    recipe = load_recipe(TINY, ["rollout.prompts=2", "algorithm.retire_after=2"])
+    buffer, drawn = build_buffer(recipe, TASK, Solving()), Counter()
+    for step in range(12):
+        groups, counts = buffer.collect(step)
+        drawn.update(group.assignment.problem.prompt for group in groups)
+        buffer = build_buffer(recipe, TASK, Solving(), buffer.state())
+    assert (drawn, counts["retired_problems"]) == ({"0": 2, "1": 2} | dict.fromkeys("2345", 5), 2)
+
+
+def test_a_run_stops_when_all_problems_have_retired():
+    samplers = Solving()
+    samplers.solved = tuple("012345")
+    buffer = build_buffer(load_recipe(TINY, ["rollout.prompts=2", "algorithm.retire_after=1"]), TASK, samplers)
+    for step in range(3):
+        buffer.collect(step)
+    with pytest.raises(Stopped) as stopped:
+        buffer.collect(3)
+    assert "all 6 problems have retired" in str(stopped.value.failure)

@@ -1,0 +1,134 @@
+"""SFT, teachers and hooks in whole jobs."""
+
+import json
+import os
+import signal
+import sys
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from tests import forked
+from tests.data.files import write
+from tests.helpers import assert_same_bits
+from tests.models import LLAMA, reference_model
+from tests.processes import final_weights, records, stored_tensors, without_times
+
+CHATS = [{"prompt": f"{number}+1=", "completion": str(number + 1)} for number in range(40)]
+ADAPTER = ["lora.rank=4", "algorithm.kl=0.1"]
+
+
+def with_sft(folder):
+    data = write(folder / "chats.jsonl", CHATS)
+    return [f"sft={{data: {data}, steps: 4, batch_size: 6, checkpoint_every: 2, optimizer: {{lr: 3e-3}}}}"]
+
+
+def die_before(name):
+    def audit(event, arguments):
+        if event == "os.rename" and str(arguments[1]).endswith(name):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
+def exported(run):
+    forked.nvfp4_rl("export", run, run / "export", "--format", "bf16")
+    return transformers.AutoModelForCausalLM.from_pretrained(run / "export", dtype=torch.float32)
+
+
+@pytest.mark.parametrize("more", [["sft.precision=nvfp4_rl"], pytest.param(ADAPTER, marks=pytest.mark.long)])
+def test_from_sft_through_rl_to_an_export_with_a_kill_in_each_stage(tmp_path, more):
+    settings = [*with_sft(tmp_path), *more, "pretrain.steps=2", "pretrain.checkpoint_every=1"]
+    settings += ["steps=2", "checkpoint.every=1"]
+    forked.train(unbroken := tmp_path / "unbroken", *settings)
+    run = tmp_path / "run"
+    for name in ("pretrained", "finetuned", "checkpoints/step_00000002"):
+        assert forked.train(run, *settings, before=partial(die_before, name), check=False).returncode == -signal.SIGKILL
+    assert f"Resuming from {run}/checkpoints/step_00000001" in forked.train(run, *settings).stdout
+    for log in ("pretrain", "sft", "metrics", "eval"):
+        assert without_times(records(run, log)) == without_times(records(unbroken, log))
+    for actual, expected in zip(exported(run).parameters(), exported(unbroken).parameters(), strict=True):
+        assert_same_bits(actual, expected)
+    first, *_, last = records(run, "sft")
+    assert last["held_out_loss"] < first["held_out_loss_before"]
+    assert {step["logprob_gap_max"] for step in records(run)} == {0}
+    assert records(run)[0].get("kl", 0) == 0  # the reference is what SFT made
+
+
+@pytest.mark.parametrize("more", [[], pytest.param(ADAPTER[:1], marks=pytest.mark.long)])
+def test_sft_alone_exports_a_model_with_its_held_out_loss(tmp_path, more):
+    held_out = write(tmp_path / "held_out.jsonl", CHATS[:1])
+    settings = [*with_sft(tmp_path), *more, f"sft.eval_data={held_out}", "steps=0", "data.path=null", "precision=bf16"]
+    forked.train(run := tmp_path / "run", *settings)
+    model = exported(run)
+    tokens = transformers.AutoTokenizer.from_pretrained(run / "export")("0+1=1<|end|>", return_tensors="pt").input_ids
+    expected = model(tokens, labels=tokens.where(torch.arange(6) >= 4, -100)).loss.item()
+    assert records(run, "sft")[-1]["held_out_loss"] == pytest.approx(expected, rel=0.02)
+    assert not (run / "metrics.jsonl").exists()
+
+
+@pytest.mark.long
+def test_two_ranks_have_one_ranks_sft_loss(tmp_path):
+    settings = [*with_sft(tmp_path), "steps=1"]
+    forked.train(tmp_path / "one", *settings)
+    forked.finish_ranks(forked.start_ranks(2, tmp_path / "two", *settings, "parallel.pipeline=2"))
+    one, two = ([step["loss"] for step in records(tmp_path / name, "sft")] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def dense_teacher(tmp_path_factory):
+    reference_model(LLAMA | {"vocab_size": 260}).save_pretrained(folder := tmp_path_factory.mktemp("teacher"))
+    return [f"algorithm.teacher.path={folder}", "data.reward=none", "rollout.samples=1", "eval.temperature=1"]
+
+
+def test_a_teacher_alone_teaches(tmp_path, dense_teacher):
+    forked.train(tmp_path, *dense_teacher, "algorithm.teacher.precision=nvfp4_weight_only", "steps=6")
+    before, after = (each["teacher_kl"] for each in records(tmp_path, "eval"))
+    assert after < 0.9 * before
+    assert {step["logprob_gap_max"] for step in records(tmp_path)} == {0}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2", "rollout.max_staleness=1"])
+def test_two_ranks_have_one_ranks_teacher_kl(tmp_path, dense_teacher, layout):
+    forked.train(tmp_path / "one", *dense_teacher, "steps=2")
+    forked.finish_ranks(forked.start_ranks(2, tmp_path / "two", *dense_teacher, "steps=2", layout))
+    one, two = (records(tmp_path / name, "eval")[0]["teacher_kl"] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=1e-3)
+    assert records(tmp_path / "two")[0]["grad_norm"] > 0
+
+
+@pytest.mark.long
+def test_the_unquantized_start_teaches_the_same_with_an_adapter_and_after_a_resume(tmp_path):
+    settings = ["algorithm.teacher.path=unquantized", "data.reward=none", "pretrain.steps=2"]
+    forked.train(tmp_path / "whole", *settings, "steps=2")
+    forked.train(tmp_path / "adapter", *settings, "steps=2", "lora.rank=4")
+    whole, adapter = (records(tmp_path / name)[0]["teacher_kl"] for name in ("whole", "adapter"))
+    assert whole > 0 and adapter == pytest.approx(whole, rel=0.05)
+    for steps in (1, 2):
+        forked.train(tmp_path / "resumed", *settings, f"steps={steps}")
+    assert without_times(records(tmp_path / "resumed")) == without_times(records(tmp_path / "whole"))
+
+
+def test_a_teacher_with_other_tokens_is_refused(tmp_path):
+    reference_model(LLAMA).save_pretrained(tmp_path / "teacher")
+    result = forked.train(tmp_path / "run", f"algorithm.teacher.path={tmp_path}/teacher", check=False)
+    assert "algorithm.teacher.path: it needs the policy's tokenizer of 257 tokens, and has 67." in result.stdout
+
+
+def test_hooks_in_a_file_reach_the_weights(tmp_path):
+    (tmp_path / "hooks.py").write_text(
+        "def loss(logprobs, columns):\n    return -logprobs * (columns['advantage'] - 7)\n"
+        "def seven(rewards):\n    return [7] * len(rewards)\n"
+    )
+    hooks = [f"algorithm.loss={tmp_path}/hooks.py:loss", f"algorithm.advantage={tmp_path}/hooks.py:seven"]
+    forked.train(run := tmp_path / "run", *hooks, "steps=1", "pretrain.steps=1", "optimizer.weight_decay=0")
+    [step] = records(run)
+    assert (step["grad_norm"], step["changed_codes_share"], step["trained_tokens"]) == (0, 0, step["tokens"])
+    start = stored_tensors(run / "pretrained")
+    for name, tensor in final_weights(run).items():
+        assert_same_bits(tensor, start[name])
+    assert json.loads((run / "groups/step_00000001.jsonl").read_text().splitlines()[0])["advantage"] == 7
