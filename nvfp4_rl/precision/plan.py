@@ -122,4 +122,6 @@ def _check_combinations(precision: Precision, section: Key) -> None:
             if getattr(precision, key) == value and getattr(precision, other) == its_value:
                 raise SettingError((*section, key), f"'{value}' does not go with '{other}: {its_value}'.")
     if precision.scale_search != "none" and section[0] in ("pretrain", "sft", "algorithm"):
-        raise SettingError((*section, "scale_search"), "it is fitted to the policy's responses, so only RL has it.")
+        raise SettingError(
+            (*section, "scale_search"), "it is fitted to the policy's responses in RL. Here, set it to none."
+        )

@@ -57,7 +57,7 @@ def test_from_sft_through_rl_to_an_export_with_a_kill_in_each_stage(tmp_path, mo
     assert records(run)[0].get("kl", 0) == 0  # the reference is what SFT made
 
 
-@pytest.mark.parametrize("more", [[], pytest.param(ADAPTER[:1], marks=pytest.mark.long)])
+@pytest.mark.parametrize("more", [[], pytest.param(["lora.rank=4", "pretrain.steps=1"], marks=pytest.mark.long)])
 def test_sft_alone_exports_a_model_with_its_held_out_loss(tmp_path, more):
     held_out = write(tmp_path / "held_out.jsonl", CHATS[:1])
     settings = [*with_sft(tmp_path), *more, f"sft.eval_data={held_out}", "steps=0", "data.path=null", "precision=bf16"]
@@ -85,7 +85,7 @@ def dense_teacher(tmp_path_factory):
 
 
 def test_a_teacher_alone_teaches(tmp_path, dense_teacher):
-    forked.train(tmp_path, *dense_teacher, "algorithm.teacher.precision=nvfp4_weight_only", "steps=6")
+    forked.train(tmp_path, *dense_teacher, "algorithm.teacher.precision=nvfp4_rl", "steps=6")
     before, after = (each["teacher_kl"] for each in records(tmp_path, "eval"))
     assert after < 0.9 * before
     assert {step["logprob_gap_max"] for step in records(tmp_path)} == {0}
