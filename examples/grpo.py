@@ -17,9 +17,8 @@ def clipped_loss(logprobs: Tensor, columns: dict[str, Tensor]) -> Tensor:
 
 
 def accuracy(policy: nvfp4_rl.Policy) -> float:
-    return sum(response.reward == 1 for [response] in policy.play(policy.held_out, temperature=0)) / len(
-        policy.held_out
-    )
+    greedy = policy.play(policy.held_out, temperature=0)
+    return sum(response.reward == 1 for [response] in greedy) / len(greedy)
 
 
 with nvfp4_rl.Policy(*sys.argv[1:]) as policy:
@@ -32,7 +31,8 @@ with nvfp4_rl.Policy(*sys.argv[1:]) as policy:
             rewards = torch.tensor([response.reward for response in group])
             advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6) / tokens  # the loss is summed over tokens
             batch += [each.example(advantage=value) for each, value in zip(group, advantages, strict=True) if value]
+        metrics = {}
         if batch:
             metrics = policy.forward_backward(batch, loss=clipped_loss) | policy.optim_step()
-            print(f"step {step + 1}  grad norm {metrics['grad_norm']:.3f}  gap {metrics['logprob_gap_max']}")
+        print(f"step {step + 1}  grad norm {metrics.get('grad_norm', 0):.3f}  gap {metrics.get('logprob_gap_max')}")
     print(f"held-out accuracy {accuracy(policy):.3f}, saved in {policy.save()}")

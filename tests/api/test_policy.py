@@ -204,4 +204,4 @@ def test_the_shipped_loop_learns_the_quickstarts_task(tmp_path, processes):
     output = run(python_command(ROOT / "examples/grpo.py", "quickstart.yaml", *settings), timeout=900).stdout
     before, after = map(float, re.findall(r"held-out accuracy ([\d.]+\d)", output))
     assert after > before + 0.3
-    assert set(re.findall(r"gap (\S+)", output)) == {"0.0"}
+    assert set(re.findall(r"gap (\S+)", output)) - {"None"} == {"0.0"}
