@@ -82,6 +82,8 @@ class Learner:
         by_trajectory = torch.zeros(len(played))
         if algorithm.name == "grpo":
             by_trajectory = torch.cat(list(map(self._advantages, rewards, (seat for _, seat in peers))))
+            if self.hooks.advantage:  # it may draw random numbers, and all ranks must agree
+                by_trajectory = self.policy.world.gather([by_trajectory])[0]
             samples.set_column("advantage", by_sample := by_trajectory[trajectories])
             if not (algorithm.kl or algorithm.entropy or self.teacher or self.hooks.loss):
                 has_gradient = by_sample != 0

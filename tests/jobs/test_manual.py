@@ -1,4 +1,4 @@
-"""Every recipe and program in the pages on data, rewards and evaluation takes a step, on top of the tiny recipe."""
+"""Every recipe and program in these pages takes a step, on top of the tiny recipe."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ from tests.hub_server import serving
 from tests.judge_server import judging
 from tests.processes import ROOT, TINY, records, train
 
-PAGES = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("data", "rewards", "evaluation"))
+NAMES = ("data", "rewards", "evaluation", "algorithms", "sft")
+PAGES = "".join((ROOT / f"docs/{name}.md").read_text() for name in NAMES)
 QUIZ = [{"question": f"Which is {n}?", "options": f"A) {n} B) 99", "answer": "A"} for n in range(8)]
 FILES = {
     "math.jsonl": SUMS[1:],
@@ -20,6 +21,7 @@ FILES = {
     "code_test.parquet": CODE[:1],
     "poems.jsonl": POEMS[4:],
     "quiz.csv": QUIZ,
+    "chats.jsonl": SUMS,
 }
 
 
@@ -37,7 +39,7 @@ def test_an_example_runs(tmp_path, example):
     small = ["steps=1", "rollout.samples=2", "data.concurrency=2"]
     with judging() as judge, serving() as hub:
         recipe = tmp_path / "recipe.yaml"
-        recipe.write_text(f"extends: {TINY}\n" + example.replace("http://localhost:8000", judge))
+        recipe.write_text(f"extends: {TINY}\n" + example.replace("http://localhost:8000", judge).replace("steps: 200", "steps: 2"))
         if name := re.search(r"path: (\w[\w-]*/[\w-]+)\n", example):
             hub.push(name[1], {"README.md": b"", "data/all.jsonl": Path(tmp_path, "math.jsonl").read_bytes()})
             settings = [f"launch.env.HF_ENDPOINT={hub.endpoint}", f"launch.env.HF_HOME={tmp_path}/hub"]
