@@ -33,7 +33,7 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 _SCRATCH = ".export.partial"
 # transformers would load packed experts without their global scales, thousands of times too large. Engines pass over
 # the key that names its weights' file, and transformers stops at one that names none, and shows it.
-_NOT_FOR_TRANSFORMERS = {CHOSEN_FILE: "none: transformers misreads NVFP4 experts. Export with --format bf16."}
+_NOT_FOR_TRANSFORMERS = {CHOSEN_FILE: "none: transformers misreads these NVFP4 files. Export with --format bf16."}
 
 
 @contextmanager
@@ -65,8 +65,9 @@ def write_model(
     shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
     profiles = stored_input_profiles(saved.weights)
     with open_head(base or saved.weights, spec) as head:
-        quantized = None if layout == "bf16" else export_formats.quantization_config(layout, plan, spec, head.layers)
-        _write_config(folder, spec, head.layers, quantized)
+        _write_config(
+            folder, spec, head.layers, {} if layout == "bf16" else _nvfp4_keys(layout, plan, spec, head.layers)
+        )
         write_shards(folder, chain(_tensors(read, profiles, spec, plan, layout), head.tensors()))
     if layout == "bf16":  # whatever quantizes these weights needs them
         write_input_profiles(profiles, folder)
@@ -93,7 +94,7 @@ def _filling(target: Path) -> Iterator[Path]:
 def _tensors(
     read: Reader, input_profiles: Mapping[str, Tensor], spec: ModelSpec, plan: PrecisionPlan, layout: str
 ) -> Iterator[dict[str, Tensor]]:
-    naming = Naming(spec.spelling)
+    naming = Naming(spec.spelling if layout == "bf16" else spec.spelling.in_nvfp4)
     searched = set(plan.searched)
     for choice in plan.choices.values():
         weight = choice.weight
@@ -112,11 +113,19 @@ def _tensors(
         tensors: dict[str, Tensor] = {}
         for name, amax in zip(codes, q.amax.repeat_interleave(len(weight.modules)), strict=True):
             parts = export_formats.projection(layout, codes[name], scales[name], amax, how.weights.peak)
+            parts |= export_formats.placeholders(export_formats.LAYOUTS[layout], weight)
             tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
         yield tensors
 
 
-def _write_config(folder: Path, spec: ModelSpec, head_layers: int, quantization_config: dict[str, Any] | None) -> None:
+def _nvfp4_keys(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {"quantization_config": export_formats.quantization_config(layout, plan, spec, head_layers)}
+    if not spec.moe:
+        keys[export_formats.ACTIVATIONS] = plan.precision.activations
+    return keys if export_formats.transformers_reads(layout, spec) else keys | _NOT_FOR_TRANSFORMERS
+
+
+def _write_config(folder: Path, spec: ModelSpec, head_layers: int, further_keys: dict[str, Any]) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | without_withdrawn(spec.config)
@@ -125,6 +134,4 @@ def _write_config(folder: Path, spec: ModelSpec, head_layers: int, quantization_
     config |= {"model_type": spec.family, "dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if spec.spelling.has_drafting_layers:
         config |= dict.fromkeys(LAYER_COUNTS, head_layers)
-    if quantization_config:
-        config |= {"quantization_config": quantization_config} | _NOT_FOR_TRANSFORMERS
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config | further_keys)

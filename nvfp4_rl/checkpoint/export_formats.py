@@ -9,6 +9,7 @@ from torch import Tensor
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.mtp import head_weights
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.quant.minifloat import divide, encode_scale
 from nvfp4_rl.quant.nvfp4 import BLOCK
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     factor_encodes: bool  # or else it decodes
 
 
+ACTIVATIONS = "nvfp4_rl_activations"  # in `config.json`: the policy's, which a dense model's file cannot tell engines
 _WEIGHT_ONLY = "W4A16_NVFP4"  # modelopt's name
 LAYOUTS = {
     "modelopt": Layout("weight", "weight_scale_2", "input_scale", (), factor_encodes=False),
@@ -43,10 +45,9 @@ def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None
         "no weight is quantized": not plan.quantized,
         "some experts are FP8": any(choice.format == "fp8" for choice in plan.quantized),
         f"engines run a layer's experts in one format, and layers {mixed} have two": mixed,
-        "engines have per-token scales only for routed experts": any(not c.weight.is_routed for c in plan.quantized),
+        "engines have per-token scales only for routed experts": spec.moe
+        and any(not c.weight.is_routed for c in plan.quantized),
         "per-tensor activation scales would need calibration": plan.precision.activation_scale == "tensor",
-        "this family stores its experts stacked, which has no NVFP4 form": spec.spelling.stacked_experts,
-        "engines' names for this family's unquantized modules are not known": spec.spelling.renames,
     }
     for reason, applies in reasons.items():
         if applies:
@@ -54,7 +55,7 @@ def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None
 
 
 def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: float) -> dict[str, Tensor]:
-    """Return one matrix's tensors. The activations' factor is a placeholder, since each token has its own."""
+    """Return one matrix's tensors."""
     names = LAYOUTS[layout]
     gain = encode_scale(amax, peak)
     factor = gain if names.factor_encodes else divide(1.0, gain, gain.device)
@@ -62,14 +63,19 @@ def projection(layout: str, codes: Tensor, scales: Tensor, amax: Tensor, peak: f
         names.codes: codes,
         "weight_scale": scales,
         names.factor: factor.reshape(names.factor_shape),
-        names.input_factor: torch.ones(names.factor_shape),
     }
+
+
+def placeholders(layout: Layout, weight: Weight) -> dict[str, Tensor]:
+    """Engines want a factor for an expert's activations, where each token has its own. A dense MLP must have none."""
+    return {layout.input_factor: torch.ones(layout.factor_shape)} if weight.is_routed else {}
 
 
 def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int = 0) -> dict[str, Any]:
     """The `head_layers` of multi-token prediction stay as they came, in BF16."""
     # Whole names only: vLLM also matches an entry as a substring, so "model.layers.1" would cover layer 10.
     ignore = ["lm_head"]
+    spelling = spec.spelling.in_nvfp4
     unquantized = [choice.weight for choice in plan.choices.values() if choice.format == "bf16"]
     for depth in range(head_layers):
         unquantized += head_weights(spec, depth)
@@ -78,12 +84,15 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_
         if weight.layer is None or len(weight.shape) == 1:
             continue
         if weight.is_routed:
-            experts = weight.label.rpartition(".")[0]
+            experts = spelling.of(weight.label.rpartition(".")[0])
             ignore += [experts, f"{experts}.*" if layout == "modelopt" else rf"re:{re.escape(experts)}\..*"]
         else:
-            ignore += map(spec.spelling.of, [*weight.modules, weight.label])
+            ignore += (
+                spelling.of(f"{name}.weight").removesuffix(".weight") for name in [*weight.modules, weight.label]
+            )
     ignore = list(dict.fromkeys(ignore))
-    weights_only = plan.precision.activations == "bf16"
+    # An engine would scale a dense MLP's activations by one number from the file, and none would be the policy's.
+    weights_only = plan.precision.activations == "bf16" or not spec.moe
     if layout == "modelopt":
         algorithm = _WEIGHT_ONLY if weights_only else "NVFP4"
         return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": BLOCK, "ignore": ignore}
@@ -102,8 +111,15 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_
     }
 
 
-def is_weight_only(config: dict[str, Any]) -> bool:
-    """Whether a `quantization_config` tells engines to leave the activations in BF16."""
+def transformers_reads(layout: str, spec: ModelSpec) -> bool:
+    return layout == "compressed-tensors" and not spec.moe
+
+
+def was_weight_only(model_config: dict[str, Any]) -> bool:
+    """Whether the policy of an export had BF16 activations."""
+    if ACTIVATIONS in model_config:
+        return model_config[ACTIVATIONS] == "bf16"
+    config = model_config["quantization_config"]
     if config["quant_method"] == "modelopt":
         return config.get("quant_algo") == _WEIGHT_ONLY
     return not any(group.get("input_activations") for group in config.get("config_groups", {}).values())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4_rl.checkpoint.export_formats import LAYOUTS, Layout, is_weight_only
+from nvfp4_rl.checkpoint.export_formats import LAYOUTS, Layout, placeholders, was_weight_only
 from nvfp4_rl.checkpoint.huggingface import Naming, read_into
 from nvfp4_rl.checkpoint.stored_tensors import open_undecoded
 from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
@@ -24,7 +24,7 @@ def read_nvfp4_export(folder: Path, sampler: LanguageModel) -> Iterator[tuple[st
     """Yield each of this rank's parameters as a trainer would send it."""
     blueprint = sampler.blueprint
     layout = LAYOUTS[str(blueprint.spec.quantized_as)]
-    naming = Naming(blueprint.spec.spelling)
+    naming = Naming(blueprint.spec.spelling.in_nvfp4)
     with ExitStack() as files:
         stored = without_drafting_layers(folder, open_undecoded(folder, files), blueprint.spec)
         _check(folder, stored, blueprint, naming, layout)
@@ -58,7 +58,7 @@ def _packed(stored: dict[str, Any], modules: list[str], layout: Layout, peak: fl
 
 
 def _check(folder: Path, stored: dict[str, Any], blueprint: Blueprint, naming: Naming, layout: Layout) -> None:
-    if is_weight_only(blueprint.spec.config["quantization_config"]) and blueprint.plan.precision.activations != "bf16":
+    if was_weight_only(blueprint.spec.config) and blueprint.plan.precision.activations != "bf16":
         problem = f"quantizes activations, and {folder} is marked as weight-only, so no engine would."
         raise SettingError("precision", f"{problem} Use the precision of the run that was exported.")
     expected: dict[str, tuple[int, ...]] = {}
@@ -76,5 +76,5 @@ def _check(folder: Path, stored: dict[str, Any], blueprint: Blueprint, naming: N
             expected[f"{module}.{layout.codes}"] = (rows, columns // 2)
             expected[f"{module}.weight_scale"] = (rows, columns // BLOCK)
             expected[f"{module}.{layout.factor}"] = layout.factor_shape
-            expected[f"{module}.{layout.input_factor}"] = layout.factor_shape  # per-token scales take its place
+            expected |= {f"{module}.{name}": layout.factor_shape for name in placeholders(layout, choice.weight)}
     check_tensors(folder, {name: tuple(tensor.get_shape()) for name, tensor in stored.items()}, expected)

@@ -7,10 +7,8 @@ from nvfp4_rl.config.precision import Precision
 
 
 def serving_advice(layout: str, precision: Precision, family: str, target: Path) -> str:
-    folder = shlex.quote(str(target))
-    # vLLM would apply the top-k and top-p of the model's generation_config.json, which RL never used.
-    vllm = f"vllm serve {folder} --generation-config vllm"
-    sglang = f"python -m sglang.launch_server --model-path {folder}"
+    vllm = _vllm(target)
+    sglang = f"python -m sglang.launch_server --model-path {shlex.quote(str(target))}"
     if precision.activations == "bf16":
         lines = ["On any GPU, vLLM uses these weights with BF16 activations, which is the run's policy:", f"  {vllm}"]
         if layout == "modelopt":
@@ -27,6 +25,22 @@ def serving_advice(layout: str, precision: Precision, family: str, target: Path)
         "transformers cannot load these files. Give it --format bf16.",
     ]
     return "\n".join(lines)
+
+
+def dense_serving_advice(precision: Precision, target: Path, transformers_reads: bool) -> str:
+    lines = ["On any GPU, vLLM uses these weights with BF16 activations:", f"  {_vllm(target)}"]
+    if precision.activations != "bf16":
+        lines.append(
+            "Warning: the run quantized the activations too. Only `nvfp4-rl serve` does that with these files."
+        )
+    if not transformers_reads:
+        lines.append("transformers cannot load these files. Give it --format compressed-tensors, or bf16.")
+    return "\n".join(lines)
+
+
+def _vllm(target: Path) -> str:
+    # vLLM would apply the top-k and top-p of the model's generation_config.json, which RL never used.
+    return f"vllm serve {shlex.quote(str(target))} --generation-config vllm"
 
 
 def _sglang_weight_only(sglang: str, family: str) -> list[str]:

@@ -1,15 +1,18 @@
 """Granite MoE: four multipliers, and checkpoints that stack the experts."""
 
+from nvfp4_rl.families import mixtral
 from nvfp4_rl.families.common import Config, grouped_attention, model_spec, require
 from nvfp4_rl.families.spec import LayerSpec, ModelSpec, MoE, Spelling
 
+_ROUTER = ("mlp.gate.weight", "block_sparse_moe.router.layer.weight")
 _SPELLING = Spelling(
     renames=(
-        ("mlp.gate.weight", "block_sparse_moe.router.layer.weight"),
+        _ROUTER,
         ("mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"),
         ("mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"),
     ),
     stacked_experts=True,
+    unstacked=Spelling(renames=(_ROUTER, *mixtral.SPELLING.renames)),  # as vLLM names them after cutting the stacks
 )
 
 

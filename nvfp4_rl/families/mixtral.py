@@ -3,7 +3,7 @@
 from nvfp4_rl.families.common import Config, grouped_attention, model_spec, require
 from nvfp4_rl.families.spec import LayerSpec, ModelSpec, MoE, Spelling
 
-_SPELLING = Spelling(
+SPELLING = Spelling(
     renames=(
         (".mlp.", ".block_sparse_moe."),
         (".gate_proj.weight", ".w1.weight"),
@@ -22,4 +22,4 @@ def describe(config: Config) -> ModelSpec:
         normalize_top_k=True,
     )
     layer = LayerSpec(grouped_attention(config), moe)
-    return model_spec(config, [layer] * config.num_hidden_layers, spelling=_SPELLING)
+    return model_spec(config, [layer] * config.num_hidden_layers, spelling=SPELLING)

@@ -77,6 +77,11 @@ class Spelling:
     stacked_experts: bool = False  # a projection of all experts is one tensor
     shared_module: str = "shared_expert"
     has_drafting_layers: bool = False  # multi-token prediction's may follow the model's own: see `mtp.py`
+    unstacked: "Spelling | None" = None  # of NVFP4 files, which have no form for `stacked_experts`
+
+    @property
+    def in_nvfp4(self) -> "Spelling":
+        return self.unstacked or self
 
     def of(self, name: str) -> str:
         name = name.replace(".shared_expert.", f".{self.shared_module}.")

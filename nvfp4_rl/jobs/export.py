@@ -12,8 +12,9 @@ from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.policy import check_base, merging_reader, plain_reader
 from nvfp4_rl.checkpoint.run_folder import recorded_recipe
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_at
-from nvfp4_rl.checkpoint.serving import serving_advice
+from nvfp4_rl.checkpoint.serving import dense_serving_advice, serving_advice
 from nvfp4_rl.config.paths import hub_inputs
+from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors
@@ -48,7 +49,7 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         return done + _export_adapter(saved, recipe, spec, adapters, base, target) + note
     if layout != "bf16":
         export_formats.check_expressible(plans.sampler, spec, layout)
-        note = "\n" + serving_advice(layout, plans.sampler.precision, spec.family, target)
+        note = "\n" + _advice(layout, plans.sampler.precision, spec, target)
     if adapters and base is None:
         raise UserError("this run's base is random, and no folder holds it, so there is nothing to merge into.")
     reader = merging_reader(saved, adapters, base, spec) if base else plain_reader(saved.weights, spec)
@@ -56,6 +57,12 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         write_model(saved, folder, read, spec, plans.sampler, layout, base)
     can_be_measured = recipe.data.path or recipe.data.eval_path
     return done + note + (f"\nTo check the files: {_check_command(saved, recipe, target)}" if can_be_measured else "")
+
+
+def _advice(layout: str, precision: Precision, spec: ModelSpec, target: Path) -> str:
+    if spec.moe:
+        return serving_advice(layout, precision, spec.family, target)
+    return dense_serving_advice(precision, target, export_formats.transformers_reads(layout, spec))
 
 
 def _export_drafter(saved: Saved, target: Path) -> str:

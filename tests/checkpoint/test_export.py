@@ -53,6 +53,13 @@ assert nvfp4_rl(["train", recipe, f"output_dir={folder}/run", *settings]) == 0
 for format in formats:
     assert nvfp4_rl(["export", f"{folder}/run", f"{folder}/{format}", "--format", format]) == 0
 """
+LOGITS = """
+import os, sys, torch, transformers
+
+os.chdir(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained("./compressed-tensors")
+torch.save(model(torch.load("tokens.pt")).logits, "logits.pt")
+"""
 
 
 def exported(folder, config, *formats):
@@ -249,6 +256,45 @@ def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precisi
     assert "gives model.layers.1.mlp.experts.0.gate_proj the format nvfp4" in refusal
 
 
+@pytest.mark.parametrize(
+    ("config", "layout", "packed"),
+    [
+        (LLAMA, "modelopt", "mlp.up_proj.weight"),
+        (GRANITE, "compressed-tensors", "block_sparse_moe.experts.3.w3.weight_packed"),
+        (MIXTRAL, "modelopt", "block_sparse_moe.experts.3.w2.weight"),
+    ],
+    ids=["llama", "granite", "mixtral"],
+)
+def test_other_families_exports_carry_the_trained_policy_under_vllms_names(tmp_path, config, layout, packed):
+    output = exported(tmp_path, config, layout)
+    assert responses_of(*printed_check(output)) == responses_of("eval", tmp_path / "run/recipe.yaml")
+    tensors = tensors_in(tmp_path / layout)
+    assert tensors[f"model.layers.0.{packed}"].dtype == torch.uint8
+    ignore = json.loads((tmp_path / layout / "config.json").read_text())["quantization_config"]["ignore"]
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2 and "embed" not in name:
+            assert any(name.startswith(f"{entry}.") for entry in ignore) == (tensor.dtype == torch.bfloat16), name
+
+
+def test_transformers_runs_a_dense_export_with_the_quantized_weights(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    output = exported(tmp_path, QWEN2_DENSE, "compressed-tensors")
+    assert "Warning: the run quantized the activations too" in output
+    assert not any("input_global_scale" in name for name in tensors_in(tmp_path / "compressed-tensors"))
+    tokens = torch.tensor([random_tokens(20)])
+    torch.save(tokens, tmp_path / "tokens.pt")
+    forked.python("-c", LOGITS, tmp_path)  # the library fails in a process that has a process group
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "original")
+    unquantized = expected(tokens).logits
+    mlp = expected.model.layers[0].mlp
+    for modules in ([mlp.gate_proj, mlp.up_proj], [mlp.down_proj]):
+        q = quantize(torch.cat([each.weight.data for each in modules]), "tensor", four_over_six="mse", bound=256)
+        for module, weight in zip(modules, q.dequantize().chunk(len(modules)), strict=True):
+            module.weight.data.copy_(weight)
+    assert_near(torch.load(tmp_path / "logits.pt"), expected(tokens).logits, 0.02)
+    assert (unquantized - expected(tokens).logits).norm() > 0.06 * unquantized.norm()
+
+
 def test_an_existing_folder_is_left_alone(qwen3):
     with pytest.raises(UserError, match="exists already"):
         export(qwen3[0] / "run", qwen3[0] / "original", "bf16")
@@ -299,7 +345,7 @@ def test_no_ignored_name_is_part_of_a_quantized_one():
         (QWEN3, {"experts": "fp8"}, "FP8"),
         (QWEN3, {"overrides": [{"match": "*.1.*.down_proj", "format": "bf16"}]}, r"layers \[1\] have two"),
         (QWEN3, {"activation_scale": "tensor"}, "calibration"),
-        (GRANITE, {}, "stacked"),
+        (QWEN2, {"overrides": [{"match": "*shared_expert.*", "format": "nvfp4"}]}, "only for routed experts"),
     ],
 )
 def test_a_policy_that_the_format_cannot_express_is_refused(config, precision, reason):

@@ -39,7 +39,9 @@ def test_an_example_runs(tmp_path, example):
     small = ["steps=1", "rollout.samples=2", "data.concurrency=2"]
     with judging() as judge, serving() as hub:
         recipe = tmp_path / "recipe.yaml"
-        recipe.write_text(f"extends: {TINY}\n" + example.replace("http://localhost:8000", judge).replace("steps: 200", "steps: 2"))
+        recipe.write_text(
+            f"extends: {TINY}\n" + example.replace("http://localhost:8000", judge).replace("steps: 200", "steps: 2")
+        )
         if name := re.search(r"path: (\w[\w-]*/[\w-]+)\n", example):
             hub.push(name[1], {"README.md": b"", "data/all.jsonl": Path(tmp_path, "math.jsonl").read_bytes()})
             settings = [f"launch.env.HF_ENDPOINT={hub.endpoint}", f"launch.env.HF_HOME={tmp_path}/hub"]
