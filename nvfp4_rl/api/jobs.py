@@ -11,7 +11,7 @@ from nvfp4_rl.api.ranks import Ranks
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import function_names
 from nvfp4_rl.config.recipe import Recipe
-from nvfp4_rl.envs.script_functions import SCRIPT, VARIABLE, Copy
+from nvfp4_rl.envs.script_functions import SCRIPT, VARIABLE, pickled
 from nvfp4_rl.errors import UserError, did_you_mean
 from nvfp4_rl.jobs.calls import Start
 from nvfp4_rl.jobs.checks import check_settings
@@ -31,7 +31,7 @@ _KEYS = {
 class Job:
     recipe: Recipe
     start: Start
-    functions: dict[str, Copy]  # of the caller's, by their names in the recipe
+    functions: dict[str, bytes]  # of the caller's, pickled and by their names in the recipe
 
     @classmethod
     def of(
@@ -72,10 +72,10 @@ def _name(keyword: str, function: Function, given: Mapping[str, Function]) -> st
     return f"{SCRIPT}:{name if name.isascii() and name.isidentifier() and not is_shared else keyword}"
 
 
-def _copies(recipe: Recipe, given: Mapping[str, Function]) -> dict[str, Copy]:
+def _copies(recipe: Recipe, given: Mapping[str, Function]) -> dict[str, bytes]:
     """Copy also those that the recipe names in the calling script: importing that would run it again."""
     script = sys.modules[SCRIPT]
-    own_file = Path(script.__file__).resolve() if getattr(script, "__file__", None) and script.__file__ else None
+    own_file = Path(file).resolve() if (file := getattr(script, "__file__", None)) else None
     copies = {}
     for key, name in function_names(recipe).items():
         source, _, attribute = name.rpartition(":")
@@ -85,7 +85,7 @@ def _copies(recipe: Recipe, given: Mapping[str, Function]) -> dict[str, Copy]:
         if not callable(function):
             raise recipe.error(key, f"the calling script has not defined a function '{attribute}' so far.")
         try:
-            copies[name] = Copy.of(function)
+            copies[name] = pickled(function)
         except UserError as error:
             raise recipe.error(key, str(error)) from None
     return copies

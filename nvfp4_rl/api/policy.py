@@ -18,11 +18,13 @@ from nvfp4_rl.algorithms.hooks import Loss, check_loss
 from nvfp4_rl.api.calls import Calls
 from nvfp4_rl.api.jobs import Function, Job
 from nvfp4_rl.data.demonstrations import demonstration_of
-from nvfp4_rl.envs.environments import Said, Turn
+from nvfp4_rl.envs.environments import Turn
 from nvfp4_rl.envs.problem import Message, Problem, Tools
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.jobs.calls import Call, LossAnswer, LossQuery
 from nvfp4_rl.rollout.responses import Example, Response
+
+type Prompt = str | Sequence[Message | Mapping[str, Any]] | Problem
 
 
 class Policy:
@@ -79,7 +81,7 @@ class Policy:
 
     def sample(
         self,
-        prompts: Sequence[Said | Problem],
+        prompts: Sequence[Prompt],
         samples: int = 1,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -92,7 +94,7 @@ class Policy:
 
     def play(
         self,
-        problems: Sequence[Said | Problem],
+        problems: Sequence[Prompt],
         samples: int = 1,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -144,7 +146,10 @@ class Policy:
     def _responses(
         self, prompts: Sequence[Any], rewarded: bool, samples: int, max_tokens: int | None, temperature: float | None
     ) -> list[list[Response]]:
-        problems = [each if isinstance(each, Problem) else Problem(each) for each in _listed(prompts, "prompts")]
+        prompts = _listed(prompts, "prompts")
+        if any(isinstance(each, Message | Mapping) for each in prompts):
+            raise UserError("a prompt is a text, a list of messages or a Problem. For one chat, pass [messages].")
+        problems = [each if isinstance(each, Problem) else Problem(each) for each in prompts]
         problems = [replace(each, prompt=Turn(each.prompt).prompt) for each in problems]
         limit = None if max_tokens is None else _count(max_tokens, "max_tokens")
         options = rewarded, _count(samples, "samples"), limit, _amount(temperature, "temperature")

@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nvfp4_rl.envs import script_functions
-from nvfp4_rl.envs.script_functions import Copy
 from nvfp4_rl.errors import Outage
 from nvfp4_rl.jobs.calls import Failed, LossAnswer, LossQuery, send
 
@@ -27,7 +26,7 @@ _LIBRARIES = [Path(prefix, name) for prefix in (sys.prefix, sys.base_prefix) for
 class Ranks:
     """What they print goes to `sys.stderr` while it waits for them, so a notebook shows it in the right cell."""
 
-    def __init__(self, count: int, functions: Mapping[str, Copy]) -> None:
+    def __init__(self, count: int, functions: Mapping[str, bytes]) -> None:
         self._held = ExitStack()
         self._connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from nvfp4_rl.checkpoint.saved import BRANCHED_FROM, TENSOR_CHECKSUMS, Saved, result_of
+from nvfp4_rl.checkpoint.saved import BRANCHED_FROM, TENSOR_CHECKSUMS, Saved, checksums, result_of
 from nvfp4_rl.checkpoint.stages import STAGES
 
 ORIGIN = f"{BRANCHED_FROM}.txt"
@@ -33,7 +33,8 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def _origin(saved: Saved) -> bytes:
-    return os.fsencode(f"{saved.folder.resolve()}\n")
+    """Its path alone would not tell it from a later run's checkpoint at the same place."""
+    return os.fsencode(f"{saved.folder.resolve()}\n{checksums(saved.folder, ['state.json'])['state.json']}\n")
 
 
 def _had(saved: Saved, key: str) -> bool:

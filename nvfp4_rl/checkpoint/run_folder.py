@@ -23,6 +23,7 @@ _SIGNATURES = {
     "precision.json": b'{"trainer": [',
     "checkpoints/step_????????/state.json": b'"format_version"',
     **{f"{stage.result}/state.json": b'"format_version"' for stage in STAGES},
+    **{f"{stage.checkpoints}/step_????????/state.json": b'"format_version"' for stage in STAGES},
 }
 # What a job that has not begun to train leaves, and what a new file system has.
 _BEFORE_A_RUN = (".lock", "precision.json.partial", "lost+found")

@@ -74,8 +74,12 @@ class Saved:
 
     @property
     def run(self) -> Path:
-        """The `output_dir` that it lies in."""
-        return self.folder.resolve().parents[0 if self.is_result else 1]
+        """The `output_dir` that it lies in, or else the one that it was saved from."""
+        parent = self.folder.resolve().parent
+        if self.is_result:
+            return parent
+        lies_in_a_run = parent.name == (self.stage.checkpoints if self.stage else "checkpoints")
+        return parent.parent if lies_in_a_run else Path(self.state["recipe"]["output_dir"])
 
     @property
     def weights(self) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from nvfp4_rl.checkpoint.branches import is_branch_of, seed_branch
+from nvfp4_rl.checkpoint.branches import ORIGIN, is_branch_of, seed_branch
 from nvfp4_rl.checkpoint.run_folder import RECIPE, recorded_recipe
 from nvfp4_rl.checkpoint.saved import BRANCHED_FROM, Saved, checkpoint_at
 from nvfp4_rl.config.load import changed_recipe
@@ -32,11 +32,11 @@ def branch(checkpoint: Path, folder: Path, settings: Sequence[str], starts: bool
     recipe = _recipe(saved, folder, settings)
     _check(saved, recipe, starts)
     run = Path(recipe.output_dir)
-    if not is_branch_of(saved, run):
-        _make(saved, recipe)
-    elif not starts:
-        raise UserError(f"{run} is that branch already. Change its {RECIPE}, or name another folder.")
     command = shlex.join(["nemo-run", "launch", str(run / RECIPE)])
+    if not (run / ORIGIN).exists():
+        _make(saved, recipe)
+    elif not (starts and is_branch_of(saved, run)):
+        raise UserError(f"{run} is a branch already. Name another folder, or go on with that one: {command}")
     logger.info(f"{run} branches off {saved.folder}." + ("" if starts else f" Start it with: {command}"))
     return recipe
 

@@ -25,7 +25,7 @@ def load_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
         raise UserError(f"{name} is a function of the program that called nvfp4_rl.run. Here, name it as file.py:f.")
     try:
         if name in copies():
-            return pickle.loads(copies()[name].pickled)
+            return pickle.loads(copies()[name])
         module = _import_file(Path(source)) if source.endswith(".py") else import_module(source)
     except (Exception, SystemExit) as error:  # it is the user's code, and may raise anything
         raise UserError(f"cannot import {source}: {type(error).__name__}: {error}") from error
@@ -43,7 +43,7 @@ def code_fingerprint(names: Collection[str]) -> str:
     imported = set(filter(None, map(_file_of, list(sys.modules.values()))))
     homes = [file.parent for file in own]
     own |= {file for file in imported if _is_under(file, homes) and not _is_under(file, libraries)}
-    texts = [*map(Path.read_bytes, own), *(copies()[name].source.encode() for name in copies().keys() & names)]
+    texts = [*map(Path.read_bytes, own), *(copies()[name] for name in copies().keys() & names)]
     return hashlib.sha256(b"".join(sorted(hashlib.sha256(text).digest() for text in texts))).hexdigest()
 
 

@@ -109,7 +109,8 @@ def binding_keys(saved: Saved, recipe: Recipe) -> tuple[str, ...]:
             else (*(key for key in keys if key != f"{stage.key}."), f"{stage.key}.optimizer.offload")
         )
     if saved.is_branch:
-        return _BINDING_A_BRANCH
+        draws_its_start_again = recipe.keeps_reading_its_start and not (recipe.model.path or recipe.stages)
+        return ("seed", *_BINDING_A_BRANCH) if draws_its_start_again else _BINDING_A_BRANCH
     return tuple(key for key in _BINDING if key != "data." or not recipe.is_for_own_loop)
 
 

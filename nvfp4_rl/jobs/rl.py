@@ -7,10 +7,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from nvfp4_rl.checkpoint.fingerprints import REFERENCE, fingerprint, reference_fingerprints
-from nvfp4_rl.config.algorithm import TEACHER
+from nvfp4_rl.config.algorithm import TEACHER, UNQUANTIZED
 from nvfp4_rl.errors import SettingError
 from nvfp4_rl.jobs.assembly import build_buffer, build_evaluation, retention
 from nvfp4_rl.jobs.comparability import announce_new_conditions, changeable_inputs, conditions, own_rows
+from nvfp4_rl.jobs.planning import recipe_of
 from nvfp4_rl.jobs.records import record_settings, track_metrics
 from nvfp4_rl.jobs.resuming import check_content, has_changed
 from nvfp4_rl.jobs.self_check import self_check
@@ -85,7 +86,9 @@ def _other_models(session: Session, learner: Learner) -> dict[str, str]:
         found[REFERENCE] = now[REFERENCE]
     if learner.teacher and learner.teacher.model is not session.policy.model:
         found[TEACHER] = fingerprint(learner.teacher.model, job.world)
-        if saved and not saved.is_branch:
+        if saved and (
+            job.recipe.value(TEACHER) == UNQUANTIZED == recipe_of(saved).value(TEACHER) or not saved.is_branch
+        ):
             check_content(saved, job.recipe, {TEACHER: found[TEACHER]})
     return found
 

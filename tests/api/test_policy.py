@@ -92,6 +92,7 @@ def test_a_wrong_call_names_its_cause_and_harms_nothing(policy, tmp_path):
     (tmp_path / "notes.txt").touch()
     calls = {
         "`prompts` must be a list": lambda: policy.sample("1+1="),
+        "For one chat, pass [messages]": lambda: policy.sample([{"role": "user", "content": "1+1="}]),
         "a prompt is empty": lambda: policy.sample([""]),
         "`samples` must be a positive whole number": lambda: policy.sample(["1"], samples=0),
         "may have 126 tokens, too few for max_tokens=126": lambda: policy.sample(["1"], max_tokens=126),
@@ -195,6 +196,14 @@ def test_a_built_in_run_is_opened_and_not_written_to(tmp_path):
         policy.save(tmp_path / "mine")
     forked.nvfp4_rl("branch", tmp_path / "mine", tmp_path / "branch", "steps=2")
     forked.train(trained, "steps=2")
+
+
+@pytest.mark.long
+def test_an_adapter_that_is_saved_elsewhere_still_finds_its_base(tmp_path):
+    with nvfp4_rl.Policy(TINY, f"output_dir={tmp_path}/run", "lora.rank=4", "pretrain.steps=1") as policy:
+        policy.save(tmp_path / "best")
+    forked.nvfp4_rl("export", tmp_path / "best", tmp_path / "export", "--format", "bf16")
+    assert "pretrain [" not in forked.nvfp4_rl("branch", tmp_path / "best", tmp_path / "branch", "steps=1").stdout
 
 
 @pytest.mark.long

@@ -50,6 +50,16 @@ def test_a_script_without_a_guard_lends_its_functions(script, name, processes):
 
 
 @pytest.mark.long
+def test_a_resume_notices_a_change_in_what_a_scripts_reward_uses(script, tmp_path):
+    def notices(steps):
+        return "rewards have changed" in run(python_command(*script, "data.reward=__main__:constant", steps)).stdout
+
+    assert [notices("steps=1"), notices("steps=2")] == [False, False]
+    (tmp_path / "neighbour.py").write_text("SCORE = 0.5")
+    assert notices("steps=3")
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_job_saves_and_ends_with_its_caller(script, tmp_path, ending):
     command = python_command(*script, "steps=100000", "checkpoint.every=0")

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 
@@ -7,7 +8,7 @@ from nvfp4_rl.config.load import load_recipe
 from tests import forked
 from tests.data.files import SUMS, write
 from tests.helpers import assert_same_bits
-from tests.jobs.test_pipeline import with_sft
+from tests.jobs.test_pipeline import die_before, with_sft
 from tests.processes import final_weights, python_command, records, run, without_times
 
 SETTINGS = ["pretrain.steps=1", "algorithm.kl=0.1", "checkpoint.every=1", "checkpoint.keep=3", "launch.env.KEY=hidden"]
@@ -64,9 +65,34 @@ def test_a_folder_in_use_and_a_lost_secret_are_refused(trunk, tmp_path, capsys):
     (tmp_path / "notes.txt").touch()
     assert nvfp4_rl(["branch", str(trunk), str(tmp_path), "steps=4"]) == 2
     assert "A branch needs a new folder" in capsys.readouterr().err
-    alone = shutil.copytree(trunk / "checkpoints/step_00000003", tmp_path / "alone")
+    alone = shutil.copytree(trunk / "checkpoints", tmp_path / "alone/checkpoints").parent
     assert nvfp4_rl(["branch", str(alone), str(tmp_path / "new"), "steps=4"]) == 2
     assert "launch.env.KEY: the checkpoint has this secret masked" in capsys.readouterr().err
+
+
+def test_a_branch_is_not_taken_for_one_of_a_later_run_at_the_same_place(trunk, tmp_path, capsys):
+    source = shutil.copytree(trunk, tmp_path / "source")
+    assert nvfp4_rl(["branch", str(source), str(tmp_path / "new"), "--no-start"]) == 0
+    state = source / "checkpoints/step_00000003/state.json"
+    state.write_text(state.read_text().replace('"lr": 0.001', '"lr": 0.5'))
+    assert nvfp4_rl(["branch", str(source), str(tmp_path / "new"), "steps=4"]) == 2
+    assert f"go on with that one: nemo-run launch {tmp_path}/new/recipe.yaml" in capsys.readouterr().err
+
+
+def test_a_random_start_that_is_still_read_keeps_its_seed(tmp_path, capsys):
+    forked.train(tmp_path / "run", "steps=1")
+    arguments = ["branch", str(tmp_path / "run"), str(tmp_path / "new"), "seed=7", "--no-start"]
+    for setting in ("algorithm.kl=0.1", "algorithm.teacher.path=unquantized"):
+        assert nvfp4_rl([*arguments, setting]) == 2
+        assert "seed: changed from 1 to 7" in capsys.readouterr().err
+    assert nvfp4_rl(arguments) == 0
+
+
+def test_a_branch_of_an_unfinished_stage_finishes_it(tmp_path):
+    settings = [*with_sft(tmp_path), "steps=0", "data.path=null"]
+    forked.train(tmp_path / "run", *settings, before=partial(die_before, "finetuned"), check=False)
+    forked.nvfp4_rl("branch", tmp_path / "run", tmp_path / "new")
+    assert records(tmp_path / "new", "sft") == records(tmp_path / "run", "sft")[2:]
 
 
 @pytest.mark.long
