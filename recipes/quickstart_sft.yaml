@@ -1,4 +1,4 @@
-# The whole pipeline on a CPU: pretraining, then SFT on worked examples, then RL. `nvfp4-rl export` takes the result.
+# The whole pipeline on a CPU: pretraining, then SFT in NVFP4 on the same additions, then RL.
 extends: quickstart.yaml
 output_dir: runs/quickstart-sft
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from nvfp4_rl.api.ranks import Ranks
 from nvfp4_rl.config.load import load_recipe
@@ -25,6 +26,8 @@ _KEYS = {
     "loss": "algorithm.loss",
     "advantage": "algorithm.advantage",
 }
+
+_by_folder = WeakValueDictionary[str, Ranks]()  # in a notebook, running a cell again is the usual way to a second job
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,14 @@ class Job:
     def ranks(self) -> Ranks:
         """Under torchrun the caller is a rank itself, and starts only that one."""
         launch = self.recipe.launch
-        if "RANK" in os.environ:
-            return Ranks(1, self.functions)
-        if launch.nodes > 1:
+        folder = self.recipe.output_dir
+        if (earlier := _by_folder.get(folder)) and not earlier.has_ended:
+            raise UserError(f"an earlier Policy of this program still has {folder}. Call its close() first.")
+        is_a_rank = "RANK" in os.environ
+        if launch.nodes > 1 and not is_a_rank:
             raise self.recipe.error("launch.nodes", "a program starts ranks only on its own machine. Set it to 1.")
-        return Ranks(launch.processes, self.functions)
+        _by_folder[folder] = ranks = Ranks(1 if is_a_rank else launch.processes, self.functions)
+        return ranks
 
 
 def _name(keyword: str, function: Function, given: Mapping[str, Function]) -> str:

@@ -191,6 +191,8 @@ def test_a_built_in_run_is_opened_and_not_written_to(tmp_path):
     forked.train(trained := tmp_path / "run", "steps=1")
     with nvfp4_rl.Policy(trained / "recipe.yaml") as policy:
         assert policy.step == 1
+        with pytest.raises(nvfp4_rl.UserError, match="an earlier Policy of this program still has"):
+            nvfp4_rl.Policy(trained / "recipe.yaml")
         with pytest.raises(nvfp4_rl.UserError, match="is a run of the built-in loop"):
             policy.save()
         policy.save(tmp_path / "mine")

@@ -50,6 +50,13 @@ def test_a_script_without_a_guard_lends_its_functions(script, name, processes):
 
 
 @pytest.mark.long
+def test_under_torchrun_each_process_runs_its_own_rank(script):
+    assert (
+        run(python_command(*script, "data.reward=__main__:constant", "steps=1", ranks=2)).stdout.count("2 x cpu") == 1
+    )
+
+
+@pytest.mark.long
 def test_a_resume_notices_a_change_in_what_a_scripts_reward_uses(script, tmp_path):
     def notices(steps):
         return "rewards have changed" in run(python_command(*script, "data.reward=__main__:constant", steps)).stdout
