@@ -14,7 +14,7 @@ import nvfp4_rl
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
 from tests.models import DENSE, reference_model
-from tests.processes import ROOT, TINY, final_weights, python_command, run, stored_tensors
+from tests.processes import HANG_SECONDS, ROOT, TINY, final_weights, python_command, run, stored_tensors
 
 
 def likelihood(logprobs, columns):
@@ -53,7 +53,9 @@ def test_an_update_raises_what_it_rewards_and_the_sampler_follows(policy):
     policy.optim_step(lr=0)
 
 
-def test_calls_add_up_and_a_failure_or_an_interrupt_drops_the_gradient(policy):
+def test_calls_add_up_and_a_failure_or_an_interrupt_drops_the_gradient(policy, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     [responses] = policy.sample(["1+1="], samples=2)
     first, second = (each.example(weight=range(len(each.tokens))) for each in responses)
     policy.forward_backward([first, second], likelihood)
@@ -61,7 +63,7 @@ def test_calls_add_up_and_a_failure_or_an_interrupt_drops_the_gradient(policy):
 
     def interrupted(logprobs, columns):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        was_caught.wait()
+        assert was_caught.wait(HANG_SECONDS)
         return likelihood(logprobs, columns)
 
     was_caught = threading.Event()

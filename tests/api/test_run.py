@@ -13,8 +13,10 @@ from tests import forked
 from tests.processes import ENVIRONMENT, TINY, python_command, records, run, wait_until, without_times
 
 SCRIPT = """
-import sys, nvfp4_rl
+import signal, sys, nvfp4_rl
 from neighbour import SCORE
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 def constant(response, answer):
     return SCORE
