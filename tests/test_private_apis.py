@@ -55,6 +55,7 @@ HOMES = {
     "ProcessGroupGloo": "distributed/transport.py",  # tests/jobs/test_overlap.py
     "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
     "_sync_sub_optimizers_state_to_hdo": "patches/adam_state.py",  # tests/train/test_adam_state.py
+    "_SelectorTransport": "patches/collected_transports.py",  # tests/patches/test_collected_transports.py
     "_getframe": "patches/cpu_tensor_methods.py",
     "_version": "integrations/stock_modules.py",  # tests/integrations/test_stock_spec.py
     "_quantizer": "integrations/te_quantizer.py",

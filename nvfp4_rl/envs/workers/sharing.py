@@ -15,6 +15,7 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 from nvfp4_rl.envs.workers.forks import ending_children
+from nvfp4_rl.patches import collected_transports
 
 NO_JOB = 0
 
@@ -83,6 +84,10 @@ _current: ContextVar[Share] = ContextVar("share")
 
 class SharedLoop(asyncio.SelectorEventLoop):
     """An event loop that runs each step of a task as its job's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        collected_transports.apply()
 
     def call_soon[*Ts](
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
