@@ -53,7 +53,7 @@ def _link(saved: Saved, target: Path) -> None:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         link_or_copy(saved.folder / name, target / name)
     with suppress(FileNotFoundError):  # format version 1 has none
-        checksums = saved.weights / TENSOR_CHECKSUMS
-        shutil.copyfile(checksums, target / checksums.relative_to(saved.folder))
+        unlisted = saved.weights / TENSOR_CHECKSUMS
+        shutil.copyfile(unlisted, target / unlisted.relative_to(saved.folder))
     state = json.loads((saved.folder / "state.json").read_text())  # as written, in its own format version
     (target / "state.json").write_text(json.dumps(state | {BRANCHED_FROM: str(saved.folder.resolve())}, indent=2))

@@ -131,6 +131,11 @@ def recipe_file(folder: Path, sources: Collection[Path]) -> Path:
     return folder / RESOLVED_RECIPE if is_among(folder / RECIPE, sources) else recorded_recipe(folder)
 
 
+def is_occupied(path: Path) -> bool:
+    """Whether anything but an empty folder is there."""
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
 def is_among(file: Path, others: Collection[Path]) -> bool:
     return file.exists() and any(other.exists() and other.samefile(file) for other in others)
 

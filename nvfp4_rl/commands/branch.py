@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nvfp4_rl.checkpoint.branches import ORIGIN, is_branch_of, seed_branch
-from nvfp4_rl.checkpoint.run_folder import RECIPE, recorded_recipe
+from nvfp4_rl.checkpoint.run_folder import RECIPE, is_occupied, recorded_recipe
 from nvfp4_rl.checkpoint.saved import BRANCHED_FROM, Saved, checkpoint_at
 from nvfp4_rl.config.load import changed_recipe
 from nvfp4_rl.config.paths import revision_keys
@@ -82,7 +82,7 @@ def _check(saved: Saved, recipe: Recipe, starts: bool) -> None:
 def _make(saved: Saved, recipe: Recipe) -> None:
     """The folder appears whole or not at all."""
     run = Path(recipe.output_dir)
-    if run.exists() and not (run.is_dir() and not any(run.iterdir())):
+    if is_occupied(run):
         raise UserError(f"{run} exists. A branch needs a new folder, or an empty one.")
     try:
         run.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """A rank's side of `nvfp4_rl.Policy`. Every rank gets the same calls, so all refuse a wrong one together."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.checkpoint.run_folder import is_occupied
 from nvfp4_rl.data.chat import with_system_prompt
 from nvfp4_rl.data.demonstrations import Demonstration
 from nvfp4_rl.data.sets import SetSpec
@@ -136,7 +138,7 @@ class OwnLoop:
     def save(self, folder: Path | None) -> Path:
         session, checkpoints = self._session, self._checkpoints
         target = folder or checkpoints.folder(self.step())
-        is_taken = any(self._policy.world.gather([target.exists() and (target.is_file() or any(target.iterdir()))]))
+        is_taken = any(self._policy.world.gather([is_occupied(target)]))
         if folder and is_taken:
             raise UserError(f"{folder} exists. Name a new folder, or an empty one.")
         if not folder and session.saved and session.saved.is_of_rl and not session.saved.is_branch:
@@ -194,19 +196,11 @@ class OwnLoop:
     def _response(self, group: Group, trajectory: Trajectory, rewarded: bool) -> Response:
         payload = group.payloads[trajectory.key]
         logprobs = [logprob for segment in payload.segments for logprob in segment.logprobs]
-        # At another temperature than the trainer's, the sampler's figures say nothing about the trainer's.
-        is_on_policy = group.assignment.temperature == self._recipe.rollout.temperature
-        contexts = [
-            Context(
-                np.array(segment.tokens),
-                np.array(segment.loss_positions),
-                np.stack(segment.routes) if segment.routes else None,
-                segment.kept if segment.kept.sizes and is_on_policy else None,
-            )
-            for segment in payload.segments
-        ]
-        old = {"old": np.array(logprobs, np.float32)}
-        example = Example(contexts, old, self.step()) if is_on_policy else Example(contexts)
+        contexts = list(map(Context.of, payload.segments))
+        if group.assignment.temperature == self._recipe.rollout.temperature:
+            example = Example(contexts, {"old": np.array(logprobs, np.float32)}, self.step())
+        else:  # the sampler's figures and sets then say nothing about the trainer's
+            example = Example([replace(each, kept=None) for each in contexts])
         return Response(
             replies=[reply if isinstance(reply, Reply) else Reply(reply) for reply in payload.replies],
             tokens=example.tokens,

@@ -9,6 +9,7 @@ import numpy as np
 from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.envs.problem import Reply
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.rollout.episodes import Segment
 
 _GIVEN_COLUMNS = ("old", "sequence")
 
@@ -21,6 +22,12 @@ class Context:
     loss_positions: np.ndarray
     routes: np.ndarray | None = None
     kept: KeptSets | None = None
+
+    @classmethod
+    def of(cls, segment: Segment) -> Self:
+        routes = np.stack(segment.routes) if segment.routes else None
+        kept = segment.kept if segment.kept.sizes else None
+        return cls(np.array(segment.tokens), np.array(segment.loss_positions), routes, kept)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.rollout.episodes import Group, Segment, Trajectory
+from nvfp4_rl.rollout.responses import Context
 
 
 @dataclass
@@ -80,6 +81,5 @@ type AnySamples = Samples | Sequence[Sample]
 
 def _sample_of(segment: Segment) -> Sample:
     columns = {"sampler_logprobs": torch.tensor(segment.logprobs), "version": torch.tensor(segment.versions)}
-    routes = np.stack(segment.routes) if segment.routes else None
-    kept = segment.kept if segment.kept.sizes else None
-    return Sample(np.array(segment.tokens), np.array(segment.loss_positions), columns, routes, kept)
+    context = Context.of(segment)
+    return Sample(context.tokens, context.loss_positions, columns, context.routes, context.kept)
