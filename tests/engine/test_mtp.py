@@ -62,8 +62,10 @@ def logits_by_transformers(longer, stored, tokens, drafts):
 @torch.no_grad()
 def test_its_logits_equal_those_from_transformers_layers(world, tmp_path, config):
     """Over a page's end, and after rejected drafts."""
+    if world.device.type == "cuda":  # in BF16, a near tie would choose other experts than the reference does
+        config = config | {"num_experts_per_tok": config["n_routed_experts"], "n_group": 1, "topk_group": 1}
     longer = save_with_a_head(config, tmp_path)
-    dtype, tolerance = (torch.float32, 1e-5) if world.device.type == "cpu" else (torch.bfloat16, 0.15)
+    dtype, tolerance = (torch.float32, 1e-5) if world.device.type == "cpu" else (torch.bfloat16, 0.05)
     model = LanguageModel(blueprint_for(world, config, BF16, dtype=dtype), world.pg_collection)
     load_huggingface(model, tmp_path)
     sampler = drafting_in_turn(sampler_for(world, model, drafter=partial(stored_head, tmp_path)), [3], runs_ahead=False)

@@ -116,6 +116,7 @@ def test_the_teachers_kl_is_logged_and_falls(world, kind):
     assert (metrics["teacher_kl"], metrics["logprob_gap_max"]) == (pytest.approx(expected, rel=0.03), 0)
     assert metrics["grad_norm"] > 0
     if kind == "another model":
+        learner.update(learner.prepare(groups, version=1), step=2)
         assert learner.teacher.mean_kl(experience.samples.bare()) < 0.8 * expected
 
 
