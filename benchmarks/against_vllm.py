@@ -42,9 +42,9 @@ def generate(
     return [completion for [completion] in sampler.generate(requests)]
 
 
-def peer_times(format: str, kind: str) -> dict[str, float]:
+def peer_times(name: str, kind: str) -> dict[str, float]:
     """Return what `vllm_peer` has measured on this card."""
-    path = PEER_RESULTS / f"{format}.json"
+    path = PEER_RESULTS / f"{name}.json"
     if not path.exists():
         return {}
     result = json.loads(path.read_text())

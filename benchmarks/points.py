@@ -1,11 +1,13 @@
 """Where and how sampling is timed, for us and for vLLM alike. vLLM's environment has none of our dependencies."""
 
+import json
 import math
 import random
 import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import NormalDist
+from typing import Any
 
 # (sequences, context). The flagship gives a GPU 16 sequences, and fewer remain as they grow.
 TAIL = [(16, 512), (14, 1536), (11, 2560), (8, 3584), (6, 4608), (4, 5632), (3, 6656), (2, 7680), (1, 8192)]
@@ -15,6 +17,21 @@ ROLLOUTS = [16, 32]  # responses: a flagship rank's, and the one-GPU recipe's
 MAX_LENGTH = 32256
 MAX_BATCH = 256
 
+CONFIG = json.loads((Path(__file__).parent.parent / "recipes/models/Qwen/Qwen3-30B-A3B.json").read_text())
+ACCEPTANCES = (0.72, 0.62)  # of each draft
+# Five layers and seven drafts, as the published DFlash for this model has, and the whole vocabulary.
+DRAFTER: dict[str, Any] = {
+    "speculators_model_type": "dflash",
+    "transformer_layer_config": {
+        "num_hidden_layers": 5,
+        "intermediate_size": 6144,
+        **{key: CONFIG[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
+    },
+    "aux_hidden_state_layer_ids": [2, 13, 24, 35, 46],
+    "mask_token_id": 0,
+    "draft_vocab_size": CONFIG["vocab_size"],
+}
+
 PEER_FORMATS = ("bf16", "fp8", "nvfp4", "nvfp4-fp8-cache")
 PEER_RESULTS = Path("runs/vllm")
 
@@ -22,6 +39,10 @@ _FEW_TOKENS = 8
 _MANY_TOKENS = 72
 
 Generate = Callable[[list[list[int]], list[int]], object]  # samples so many tokens after each prompt
+
+
+def peer_name(format: str, acceptance: float | None) -> str:
+    return format if acceptance is None else f"{format}-drafts-{acceptance}"
 
 
 def all_milliseconds(generate: Generate) -> dict[str, float]:

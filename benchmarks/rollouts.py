@@ -9,66 +9,44 @@ from functools import partial
 
 import torch
 
+from benchmarks.acceptance import Tally
 from benchmarks.against_vllm import generate, peer_times
 from benchmarks.models import FLAGSHIP, QWEN3, free_memory, full_sampler
-from benchmarks.points import PEER_FORMATS, ROLLOUTS, rollout_seconds
+from benchmarks.points import ACCEPTANCES, DRAFTER, PEER_FORMATS, ROLLOUTS, peer_name, rollout_seconds
 from benchmarks.tables import Row
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.drafters.block import BlockDrafter
 from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.drafters.lookup import Lookup
-from nvfp4_rl.engine.draft_count import DraftCount
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.block_drafter import describe_drafter
 from nvfp4_rl.families.registry import describe
 
-_ACCEPTANCES = (0.72, 0.62)
 _LIMITS = Limits(max_batch=max(ROLLOUTS), max_length=8704, cache_tokens=140_000)
-_DRAFTER = {  # five layers and seven drafts, as the published DFlash for this model has, and the whole vocabulary
-    "speculators_model_type": "dflash",
-    "transformer_layer_config": {
-        "num_hidden_layers": 5,
-        "intermediate_size": 6144,
-        **{key: QWEN3[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
-    },
-    "aux_hidden_state_layer_ids": [2, 13, 24, 35, 46],
-    "mask_token_id": 0,
-    "draft_vocab_size": QWEN3["vocab_size"],
-}
-
-
-class _Tally(DraftCount):
-    """Also counts what its choices came to."""
-
-    passes = accepted = checked = 0
-
-    def observe(self, batch: int, count: int, accepted: list[int], seconds: float | None) -> None:
-        super().observe(batch, count, accepted, seconds)
-        self.passes += len(accepted)
-        self.accepted += sum(accepted)
-        self.checked += sum(min(each + 1, count) for each in accepted)
 
 
 def rollouts(world: World, sizes: Sequence[int] = ROLLOUTS) -> Iterator[Row]:
-    """Seconds, the drafter's work included. A shorter rollout has recorded most CUDA graphs before."""
+    """Seconds, the drafter's work included."""
     sampler = _drafting_sampler(world)
-    temperatures = {acceptance: _temperature_for(acceptance, sampler) for acceptance in _ACCEPTANCES}
+    temperatures = {acceptance: _temperature_for(acceptance, sampler) for acceptance in ACCEPTANCES}
+    _warm_up(sampler, max(sizes))
     for responses in sizes:
-        rollout_seconds(partial(generate, sampler, temperature=max(temperatures.values())), responses, shortened=8)
-        peers = {format: peer_times(format, "rollouts").get(str(responses)) for format in PEER_FORMATS}
-        best = min(((seconds, format) for format, seconds in peers.items() if seconds), default=None)
         for acceptance, temperature in temperatures.items():
-            sampler.draft_count = tally = _Tally(_LIMITS.max_drafts)
+            sampler.draft_count = tally = Tally(_LIMITS.max_drafts)
             sampler.scheduler.cache.forget()
             seconds = rollout_seconds(partial(generate, sampler, temperature=temperature), responses)
+            plain, drafting = _best_peer(responses), _best_peer(responses, acceptance)
             yield {
                 "responses": responses,
                 "acceptance, set": acceptance,
-                "as it came out": tally.accepted / tally.checked,
-                "tokens a pass": 1 + tally.accepted / tally.passes,
+                "as it came out": tally.acceptance(),
+                "tokens a pass": tally.tokens_per_pass(),
                 "ours, s": seconds,
-                **({f"vLLM {best[1]}, s": best[0], "speed-up": best[0] / seconds} if best else {}),
+                "vLLM, s": plain or "not measured",
+                "speed-up": plain / seconds if plain else "",
+                "vLLM with drafts, s": drafting or "not measured",
+                "speed-up over that": drafting / seconds if drafting else "",
             }
 
 
@@ -85,11 +63,28 @@ def useless_drafts(world: World) -> Iterator[Row]:
     yield {"none, s": seconds[0], "lookup, s": seconds[1], "ratio": seconds[1] / seconds[0]}
 
 
+def _best_peer(responses: int, acceptance: float | None = None) -> float | None:
+    times = (peer_times(peer_name(format, acceptance), "rollouts").get(str(responses)) for format in PEER_FORMATS)
+    return min(filter(None, times), default=None)
+
+
+def _warm_up(sampler: Sampler, responses: int) -> None:
+    """Record the CUDA graphs, as a run's first rollouts do and as vLLM does when it starts."""
+    for drafts in (0, 1, 2, 3, 5, 7):
+        sampler.draft_count = Tally(_LIMITS.max_drafts, fixed=drafts)
+        for batch in range(1, responses + 1):
+            generate(sampler, [[token] for token in range(batch)], [2] * batch)
+    rollout_seconds(partial(generate, sampler), responses, shortened=128)
+
+
 def _drafting_sampler(world: World) -> Sampler:
-    spec = describe_drafter(_DRAFTER, describe(QWEN3))
+    spec = describe_drafter(DRAFTER, describe(QWEN3))
     sampler = full_sampler(world, FLAGSHIP, _LIMITS, drafter=partial(BlockDrafter, spec))
     assert isinstance(sampler.drafter, BlockDrafter)
     sampler.drafter.load(DrafterWeights.random(spec, seed=0))
+    # So the token alone chooses its experts, as with vLLM's dummy weights. Otherwise the responses to one prompt
+    # choose similar ones, and a pass reads fewer.
+    sampler.model.embedding.word_embeddings.weight.data.mul_(256)
     return sampler
 
 

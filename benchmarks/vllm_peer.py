@@ -11,6 +11,9 @@ import torch
 import vllm
 
 from benchmarks.points import (
+    ACCEPTANCES,
+    CONFIG,
+    DRAFTER,
     MAX_BATCH,
     MAX_LENGTH,
     PEER_FORMATS,
@@ -18,10 +21,10 @@ from benchmarks.points import (
     POINTS,
     ROLLOUTS,
     all_milliseconds,
+    peer_name,
     rollout_seconds,
 )
 
-_CONFIG = Path(__file__).parent.parent / "recipes/models/Qwen/Qwen3-30B-A3B.json"
 _LAYERS = range(48)
 _QUANTIZATION = {
     "fp8": {  # as in Qwen's own FP8 checkpoint
@@ -43,50 +46,89 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_peer", description=__doc__)
     parser.add_argument("format", choices=PEER_FORMATS)
     parser.add_argument("--rollouts", type=int, nargs="+", choices=ROLLOUTS, default=[], help="also time these whole")
+    parser.add_argument("--no-steps", action="store_true", help="time only the rollouts")
+    parser.add_argument("--acceptance", type=float, choices=ACCEPTANCES, help="draft, and accept this share at random")
+    parser.add_argument("--drafts", type=int, default=5, help="in each pass, with --acceptance")
     arguments = parser.parse_args()
+    format, rollouts, acceptance = arguments.format, arguments.rollouts, arguments.acceptance
+    steps = not (arguments.no_steps or acceptance)
+    if not (steps or rollouts):
+        parser.error("--no-steps and --acceptance need --rollouts")
     with TemporaryDirectory() as folder:
-        measure(start(arguments.format, Path(folder), arguments.rollouts), arguments.format, arguments.rollouts)
+        drafting = speculation(Path(folder, "drafter"), acceptance, arguments.drafts) if acceptance else None
+        measure(start(format, Path(folder), rollouts, drafting), peer_name(format, acceptance), rollouts, steps)
 
 
-def start(format: str, folder: Path, rollouts: list[int]) -> Any:
-    config = json.loads(_CONFIG.read_text())
+def speculation(folder: Path, acceptance: float, drafts: int) -> dict[str, Any]:
+    """Write the config of the drafter that `rollouts` times, and return vLLM's settings for it."""
+    layers = DRAFTER["transformer_layer_config"] | {"model_type": "qwen3", "head_dim": CONFIG["head_dim"]}
+    layers |= {key: CONFIG[key] for key in ("max_position_embeddings", "rope_theta")}
+    config = layers | {
+        "architectures": ["DFlashDraftModel"],
+        "dflash_config": {
+            "mask_token_id": DRAFTER["mask_token_id"],
+            "target_layer_ids": [layer - 1 for layer in DRAFTER["aux_hidden_state_layer_ids"]],  # it counts outputs
+        },
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")  # only this one has the drafter in a whole CUDA graph
+    return {
+        "method": "dflash",
+        "model": str(folder),
+        "num_speculative_tokens": drafts,
+        "draft_sample_method": "probabilistic",  # greedy drafts from dummy weights repeat one token, and its experts
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": [acceptance**place for place in range(1, drafts + 1)],
+    }
+
+
+def start(format: str, folder: Path, rollouts: list[int], drafting: dict[str, Any] | None) -> Any:
+    config = dict(CONFIG)
     weights = format.removesuffix("-fp8-cache")
     if weights in _QUANTIZATION:
         config["quantization_config"] = _QUANTIZATION[weights]
     (folder / "config.json").write_text(json.dumps(config))
+    batches = range(1, max(rollouts, default=0) + 1)
+    sizes = (
+        [batch * (1 + drafting["num_speculative_tokens"]) for batch in batches]
+        if drafting
+        else [*batches, *dict(POINTS)]
+    )
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that `apply_model` can take a function
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
         max_model_len=MAX_LENGTH,
-        max_num_seqs=MAX_BATCH,
+        max_num_seqs=max(rollouts) if drafting else MAX_BATCH,
         max_num_batched_tokens=16384,
         kv_cache_dtype="auto" if weights == format else "fp8",
         kv_cache_memory_bytes=(14 if weights == format else 7) << 30,
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
-        compilation_config={
-            "cudagraph_capture_sizes": sorted({*range(1, max(rollouts, default=0) + 1), *dict(POINTS)})
-        },
+        compilation_config={"cudagraph_capture_sizes": sorted(set(sizes))},
+        speculative_config=drafting,
     )
     llm.apply_model(_spread_routing)
     return llm
 
 
-def measure(llm: Any, format: str, rollouts: list[int]) -> None:
+def measure(llm: Any, name: str, rollouts: list[int], steps: bool) -> None:
     def generate(prompts: list[list[int]], lengths: list[int]) -> None:
         options = [vllm.SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0, detokenize=False) for n in lengths]
         outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
         assert [len(output.outputs[0].token_ids) for output in outputs] == lengths
 
+    for responses in rollouts:
+        rollout_seconds(generate, responses, shortened=64)
     result = {
         "version": vllm.__version__,
         "card": str(torch.cuda.get_device_properties().uuid),
-        "milliseconds": all_milliseconds(generate),
+        "milliseconds": all_milliseconds(generate) if steps else {},
         "rollouts": {responses: rollout_seconds(generate, responses) for responses in rollouts},
     }
     PEER_RESULTS.mkdir(parents=True, exist_ok=True)
-    (PEER_RESULTS / f"{format}.json").write_text(json.dumps(result))
+    (PEER_RESULTS / f"{name}.json").write_text(json.dumps(result))
 
 
 def _spread_routing(model: torch.nn.Module) -> None:

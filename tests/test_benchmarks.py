@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import interfaces
+from benchmarks.acceptance import Tally
 from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Runs
@@ -78,3 +79,11 @@ def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path,
         Runs(str(TINY), ["steps=2"], tmp_path, processes=1).pretrain()
     with pytest.raises(SystemExit, match="holds a study with other settings"):
         Runs(str(TINY), ["steps=3"], tmp_path, processes=1).pretrain()
+
+
+def test_a_draft_counts_only_if_all_before_it_were_right():
+    tally = Tally(most=7, fixed=3)
+    tally.observe(batch=4, count=tally.choose(), accepted=[0, 1, 3], seconds=None)
+    tally.observe(batch=1, count=0, accepted=[0], seconds=None)
+    assert tally.acceptance() == 4 / (1 + 2 + 3)
+    assert (tally.tokens_per_pass(), tally.drafts_per_pass()) == (2, 9 / 4)
