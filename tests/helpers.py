@@ -27,10 +27,10 @@ def wide_copies(*tensors):
     return [tensor.detach().cpu().double().requires_grad_() for tensor in tensors]
 
 
-def assert_same_function(outputs, inputs, expected_outputs, expected_inputs):
+def assert_same_function(outputs, inputs, expected_outputs, expected_inputs, tolerance=1e-2):
     """Compare outputs, and the gradients of a random projection of them."""
     upstream = [torch.randn(output.shape).to(output.dtype) for output in outputs]
     grads = torch.autograd.grad(outputs, inputs, [g.to(outputs[0].device) for g in upstream])
     expected_grads = torch.autograd.grad(expected_outputs, expected_inputs, [g.double() for g in upstream])
     for actual, expected in zip([*outputs, *grads], [*expected_outputs, *expected_grads], strict=True):
-        assert_near(actual, expected)
+        assert_near(actual, expected, tolerance)

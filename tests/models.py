@@ -105,7 +105,44 @@ DEEPSEEK = {key: value for key, value in GLM.items() if key not in ("attention_b
     "rms_norm_eps": 0.01,  # which the latents' norms must not take
 }
 MOONLIGHT = DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "topk_group": 1}
+QWEN3_5 = DENSE | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_WITH_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 64,
+}
+QWEN3_NEXT = QWEN3_5 | _WITH_EXPERTS | {"model_type": "qwen3_next"}
+QWEN3_5_MOE = {key: value for key, value in QWEN3_NEXT.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text"
+}
+GPT_OSS = DENSE | {
+    "model_type": "gpt_oss",
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "sliding_window": 20,
+    "swiglu_limit": 1.5,  # which small random weights reach
+}
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
+
+
+def multimodal(text):
+    """Return the config in the form that Qwen publishes, with a tiny vision encoder."""
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+    return {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "text_config": dict(text),
+        "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+    }
 
 
 def blueprint_for(world, config=QWEN3, precision=MIXED, lora=None, **options):
@@ -120,7 +157,8 @@ def random_model(world, config=QWEN3, precision=MIXED, seed=0, **options):
     model.initialize(seed)
     for weight, module in model.named_weights():
         if weight.role != "weight":
-            module.weight.data.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) * 0.1)
+            whole = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) * 0.1
+            module.weight.data += (whole[list(model.local_experts())] if weight.is_routed else whole).to(world.device)
     model.refresh()
     return model
 
@@ -142,9 +180,12 @@ def adapted_model(world, config=QWEN3, precision=MIXED, share_factors=True, **op
 
 
 def reference_model(config):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    kind = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(**config))
+    is_centred_on_0 = config["model_type"].startswith(("qwen3_5", "qwen3_next"))
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(mean="norm" in name, std=0.1).copy_(parameter.bfloat16())
+        mean = -2 if name.endswith("A_log") else ("linear_attn.norm" if is_centred_on_0 else "norm") in name
+        parameter.data.normal_(mean=mean, std=0.1).copy_(parameter.bfloat16())
     for name, buffer in model.named_buffers():
         if "e_score_correction_bias" in name:
             buffer.normal_(std=0.3)
@@ -188,9 +229,10 @@ def sampler_for(
     step_tokens=8192,
     blueprint=None,
     ep_size=1,
+    cache_sequences=None,
     **options,
 ):
-    limits = Limits(max_batch, max_length, cache_tokens, step_tokens)
+    limits = Limits(max_batch, max_length, cache_tokens, step_tokens, cache_sequences=cache_sequences)
     sampler = Sampler(blueprint or model.blueprint, world.sampler_groups(ep_size), limits, **options)
     update_sampler(sampler, model, version=0)
     return sampler

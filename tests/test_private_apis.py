@@ -19,7 +19,7 @@ import torch.distributed as dist
 from nvfp4_rl.backends.gpu import attention_backward
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gradients import accumulator, for_autograd
-from nvfp4_rl.backends.operands import Attended
+from nvfp4_rl.backends.operands import Attended, Softmax
 from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.distributed import transport
 from nvfp4_rl.distributed.world import Rendezvous
@@ -53,7 +53,6 @@ HOMES = {
     "_unpickler": "patches/object_collectives.py",  # tests/distributed/test_world.py
     "create_group": "distributed/shared_groups.py",  # tests/distributed/test_world.py
     "ProcessGroupGloo": "distributed/transport.py",  # tests/jobs/test_overlap.py
-    "silu_backward": "backends/reference.py",  # tests/backends/test_moe_ops.py
     "_sync_sub_optimizers_state_to_hdo": "patches/adam_state.py",  # tests/train/test_adam_state.py
     "_SelectorTransport": "patches/collected_transports.py",  # tests/patches/test_collected_transports.py
     "_getframe": "patches/cpu_tensor_methods.py",
@@ -114,7 +113,7 @@ def test_flash_attentions_backward_takes_what_we_give_it():
     assert (log_sum.shape, log_sum.dtype) == ((4, 16), torch.float32)
     assert (rng_state.shape, rng_state.dtype) == ((2,), torch.uint64)
     sequences = sequences_of([9, 7], [9, 7], q.device)
-    grads = Hopper(q.device).attention_gradients(out, q, k, k, Attended(out, log_sum), sequences, 1)
+    grads = Hopper(q.device).attention_gradients(out, q, k, k, Attended(out, log_sum), sequences, Softmax(1))
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
@@ -127,7 +126,7 @@ def test_cudnns_backward_takes_what_we_give_it(monkeypatch):
     assert (theirs.shape, theirs.dtype) == ((1, 4, 5000, 1), torch.float32)
     log_sum = theirs[0, :, :, 0]
     sequences = sequences_of([4096, 904], [4096, 904], q.device)
-    grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), sequences, 1)
+    grads = Hopper(q.device).attention_gradients(q, q, k, k, Attended(q, log_sum), sequences, Softmax(1))
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 

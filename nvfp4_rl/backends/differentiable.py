@@ -9,7 +9,8 @@ from torch import Tensor
 from nvfp4_rl.backends import gradients
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.kept_scores import add_gradient_among, score_among
-from nvfp4_rl.backends.operands import Attended, RaggedSets, Scaled, ScoreGradients, Sequences
+from nvfp4_rl.backends.operands import Attended, DeltaRule, RaggedSets, Scaled, ScoreGradients, Sequences, Softmax
+from nvfp4_rl.families.spec import Clamp
 
 _CHUNK_ROWS = 128  # chunks of logits are multiples of this, to fill a GEMM's tiles
 
@@ -20,8 +21,16 @@ def linear(
     return _Linear.apply(backend, x, weight, dtype or x.dtype, onto)
 
 
-def swiglu(backend: Backend, gate_up: Scaled) -> Tensor:
-    return _SwiGLU.apply(backend, gate_up.values, gate_up.row_scale)
+def swiglu(backend: Backend, gate_up: Scaled, clamp: Clamp | None = None) -> Tensor:
+    return _SwiGLU.apply(backend, gate_up.values, gate_up.row_scale, clamp)
+
+
+def add_bias(backend: Backend, rows: Scaled, bias: Tensor, expert: Tensor) -> Tensor:
+    return _AddBias.apply(backend, rows.values, rows.row_scale, bias, expert)
+
+
+def delta_rule(backend: Backend, x: Tensor, rule: DeltaRule, sequences: Sequences) -> Tensor:
+    return _DeltaRule.apply(backend, x, rule.convolution, rule.dt_bias, rule, sequences)
 
 
 def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -29,10 +38,12 @@ def combine(backend: Backend, outputs: Scaled, rows: Tensor, probs: Tensor, onto
 
 
 def as_attention(
-    backend: Backend, result: Attended, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float
+    backend: Backend, result: Attended, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax
 ) -> Tensor:
     """Return values that were computed in another way, with the gradient of the attention that they equal."""
-    return _AsAttention.apply(backend, result, q, k, v, sequences, scale)
+    return _AsAttention.apply(
+        backend, result, sequences, softmax, q, k, v, *([] if softmax.sinks is None else [softmax.sinks])
+    )
 
 
 def token_logprobs(
@@ -90,14 +101,53 @@ class _Linear(torch.autograd.Function):
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None) -> Tensor:
+    def forward(ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None, clamp: Clamp | None) -> Tensor:
         ctx.save_for_backward(values, row_scale)
         ctx.backend = backend
-        return backend.swiglu(Scaled(values, row_scale))
+        ctx.clamp = clamp
+        return backend.swiglu(Scaled(values, row_scale), clamp)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.backend.swiglu_gradient(Scaled(*ctx.saved_tensors), grad), None
+        return None, ctx.backend.swiglu_gradient(Scaled(*ctx.saved_tensors), grad, ctx.clamp), None, None
+
+
+class _AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, values: Tensor, row_scale: Tensor | None, bias: Tensor, expert: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(expert)
+        ctx.backend = backend
+        ctx.bias = bias
+        return backend.add_bias(Scaled(values, row_scale), bias, expert)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (expert,) = ctx.saved_tensors
+        *_, for_bias, _ = ctx.needs_input_grad
+        if not for_bias:
+            return None, grad, None, None, None
+        total = gradients.accumulator(ctx.bias)
+        if len(grad):  # as a GEMM, since adding rows by their index takes atomics
+            is_its_own = expert[:, None] == torch.arange(len(total), device=expert.device)
+            ctx.backend.add_weight_gradient(total, is_its_own.to(grad.dtype), grad)
+        return None, grad, None, gradients.for_autograd(ctx.bias, total), None
+
+
+class _DeltaRule(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, x: Tensor, _taps: Tensor, _dt_bias: Tensor, rule: DeltaRule, sequences: Sequences
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.backend = backend
+        ctx.others = rule, sequences
+        return backend.delta_rule(x, rule, sequences, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.backend.delta_rule_gradients(grad, *ctx.saved_tensors, *ctx.others), None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -128,26 +178,17 @@ class _Combine(torch.autograd.Function):
 class _AsAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        backend: Backend,
-        result: Attended,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sequences: Sequences,
-        scale: float,
+        ctx: Any, backend: Backend, result: Attended, sequences: Sequences, softmax: Softmax, *inputs: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(q, k, v, *result)
+        ctx.save_for_backward(*inputs[:3], *result)
         ctx.backend = backend
-        ctx.sequences = sequences
-        ctx.scale = scale
+        ctx.others = sequences, softmax
         return result.values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *result = ctx.saved_tensors
-        grads = ctx.backend.attention_gradients(grad, q, k, v, Attended(*result), ctx.sequences, ctx.scale)
-        return None, None, *grads, None, None
+        return None, None, None, None, *ctx.backend.attention_gradients(grad, q, k, v, Attended(*result), *ctx.others)
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -14,16 +14,19 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import (
     Attended,
+    DeltaRule,
     ExpertRows,
+    RecurrentState,
     Rotary,
     RowWeights,
     Scaled,
     ScoreGradients,
     Scores,
     Sequences,
+    Softmax,
     Truncation,
 )
-from nvfp4_rl.families.spec import MoE
+from nvfp4_rl.families.spec import Clamp, MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
@@ -138,9 +141,11 @@ class Backend(ABC):
         """For a caller that keeps no packed bytes, so that a back end may skip them."""
         return self.gemm_operand(self.quantize(x, scheme), source, weights, x.dtype)
 
-    def activated_operand(self, gate_up: Scaled, scheme: Scheme, weights: RowWeights) -> Scaled:
+    def activated_operand(
+        self, gate_up: Scaled, scheme: Scheme, weights: RowWeights, clamp: Clamp | None = None
+    ) -> Scaled:
         """Likewise for the second projection."""
-        return self.quantized_operand(self.swiglu(gate_up), None, scheme, weights)
+        return self.quantized_operand(self.swiglu(gate_up, clamp), None, scheme, weights)
 
     @abstractmethod
     def packed_weights(
@@ -154,14 +159,19 @@ class Backend(ABC):
     # Attention
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Differentiable, and rounded once."""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        """Multiply by `weight + offset`. Differentiable, and rounded once."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, by_silu: bool) -> Tensor:
+        """Multiply a matrix by the sigmoid or the SiLU of `gates`, whose rows may lie apart. Differentiable."""
 
     @abstractmethod
     def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         """Return normalized and rotated queries `[T, V * G, D]` and keys `[T, V, D]`, and values. Differentiable.
 
-        As in Megatron, `qkv` is `[T, V, G + 2, D]`: a key/value head's queries, then its key, then its value.
+        As in Megatron, `qkv` is `[T, V, G + 2, D]`: a key/value head's queries, then its key, then its value. Its
+        tokens may lie apart.
         """
 
     @abstractmethod
@@ -171,7 +181,7 @@ class Backend(ABC):
         """Return the queries, and write each token's key and value to its slot."""
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
         """Attend causally to keys and values `[slots, V, D]`. Differentiable if not paged."""
 
     @abstractmethod
@@ -180,9 +190,22 @@ class Backend(ABC):
 
     @abstractmethod
     def attention_gradients(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
     ) -> Sequence[Tensor]:
-        """Return those of `q`, `k` and `v`, whose attention is `result`. Values may differ from keys in size."""
+        """Return those of `q`, `k`, `v` and any sinks, whose attention is `result`. Values may have another size."""
+
+    # Linear attention
+
+    @abstractmethod
+    def delta_rule(self, x: Tensor, rule: DeltaRule, sequences: Sequences, state: RecurrentState | None) -> Tensor:
+        """Map `[T, inputs]`, whose rows may lie apart, to `[T, heads, value size]`, one token after the other.
+
+        Without a `state` the sequences are whole. With one, it is moved on as `sequences.recurrence` says.
+        """
+
+    @abstractmethod
+    def delta_rule_gradients(self, grad: Tensor, x: Tensor, rule: DeltaRule, sequences: Sequences) -> Sequence[Tensor]:
+        """Return those of `x`, the convolution and `dt_bias`."""
 
     # Experts
 
@@ -204,11 +227,15 @@ class Backend(ABC):
         """Sort the `[T, k]` choices among `experts`."""
 
     @abstractmethod
-    def swiglu(self, gate_up: Scaled) -> Tensor:
-        """Map `[R, 2I]`, gate first, to `silu(gate) * up`."""
+    def add_bias(self, rows: Scaled, bias: Tensor, expert: Tensor) -> Tensor:
+        """Return the scaled rows, each plus its expert's row of `bias`, rounded once."""
 
     @abstractmethod
-    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor: ...
+    def swiglu(self, gate_up: Scaled, clamp: Clamp | None = None) -> Tensor:
+        """Map `[R, 2I]`, gate first, to `silu(gate) * up`, or to what `clamp` says."""
+
+    @abstractmethod
+    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor, clamp: Clamp | None = None) -> Tensor: ...
 
     @abstractmethod
     def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:

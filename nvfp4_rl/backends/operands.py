@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.config.recipe import MOST_KEPT
-from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.families.mixers import PAGE, GatedDeltaNet
 from nvfp4_rl.families.spec import Rope
 from nvfp4_rl.quant.formats import Quantized, peak
 from nvfp4_rl.quant.minifloat import per_row
@@ -30,6 +30,38 @@ class Scaled(NamedTuple):
     row_scale: Tensor | None = None
 
 
+class Recurrence(NamedTuple):
+    """Where each of `B` sequences has its recurrent state, and how far that has come. All int32."""
+
+    slots: Tensor
+    absorbed: Tensor  # the tokens that its matrices have absorbed. With 0, nothing in the slot is read
+    settled: Tensor  # those that they are to have absorbed after this pass
+
+
+class RecurrentState(NamedTuple):
+    """One layer's: see `families.mixers.Recurrent`."""
+
+    matrices: Tensor  # [slots, heads, value size, key size]
+    recent: Tensor  # [slots, n, inputs]: position p is at p % n
+
+
+class DeltaRule(NamedTuple):
+    """A Gated DeltaNet's weights between its projections."""
+
+    spec: GatedDeltaNet
+    convolution: Tensor  # [channels, taps], the oldest token's first
+    a_log: Tensor  # [heads]: the log of the rate of decay
+    dt_bias: Tensor  # [heads]
+
+
+class Softmax(NamedTuple):
+    """How attention weighs its keys."""
+
+    scale: float
+    window: int | None = None  # a query sees only so many, its own included
+    sinks: Tensor | None = None  # [heads]: one more score for each query, which has no value
+
+
 @dataclass(frozen=True)
 class Sequences:
     """Where each of `B` sequences lies. Its queries are its last tokens. Tensors are int32."""
@@ -41,6 +73,7 @@ class Sequences:
     pages: Tensor | None = None  # [B, P]
     key_starts: Tensor | None = None  # [B + 1]
     keys: Sequence[int] = ()
+    recurrence: Recurrence | None = None  # in a sampler whose model has recurrent layers
 
     def __post_init__(self) -> None:
         assert (self.pages is None) == (self.key_starts is not None) == bool(self.keys), "say where the keys are"
@@ -77,6 +110,7 @@ class Rotary:
     q_norm: Tensor | None
     k_norm: Tensor | None
     eps: float
+    norm_offset: float = 0.0
 
 
 @dataclass(frozen=True)

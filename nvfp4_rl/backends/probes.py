@@ -10,10 +10,22 @@ from torch import Tensor
 
 from nvfp4_rl.backends import differentiable
 from nvfp4_rl.backends.interface import Backend
-from nvfp4_rl.backends.operands import ExpertRows, Rotary, RowWeights, Scaled, Sequences, Truncation, rotary_table
+from nvfp4_rl.backends.operands import (
+    DeltaRule,
+    ExpertRows,
+    Recurrence,
+    RecurrentState,
+    Rotary,
+    RowWeights,
+    Scaled,
+    Sequences,
+    Softmax,
+    Truncation,
+    rotary_table,
+)
 from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.backends.reference import Reference
-from nvfp4_rl.families.mixers import PAGE, GroupedAttention, LatentAttention
+from nvfp4_rl.families.mixers import PAGE, GatedDeltaNet, GroupedAttention, LatentAttention
 from nvfp4_rl.families.spec import ModelSpec, MoE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
@@ -55,6 +67,8 @@ class Probes:
                     yield from self._grouped_attention(mixer)
                 case LatentAttention():
                     yield from self._latent(mixer)
+                case GatedDeltaNet():
+                    yield from self._delta_net(mixer)
                 case _:
                     assert_never(mixer)
         if self._spec.moe:
@@ -92,8 +106,10 @@ class Probes:
         yield Probe("matmul", lambda backend, n: [backend.matmul(x[:n], weight, x.dtype, onto=logits[:n].to(x.dtype))])
         yield Probe("matmul to FP32", lambda backend, n: [backend.matmul(x[:n], weight, torch.float32)])
         yield _backward("matmul", differentiable.linear, x, weight)
-        yield Probe("rms_norm", lambda backend, n: [backend.rms_norm(x[:n], gain, 1e-6)])
+        yield Probe("rms_norm", lambda backend, n: [backend.rms_norm(x[:n], gain, 1e-6, self._spec.norm_offset)])
         yield _backward("rms_norm", lambda backend, *inputs: backend.rms_norm(inputs[0], inputs[1], 1e-6), x, gain)
+        yield Probe("gate", lambda backend, n: [backend.gate(x[:n], x[:n].flip(1), by_silu=True)])
+        yield _backward("gate", lambda backend, x, gates: backend.gate(x, gates, by_silu=False), x, x.flip(1))
         yield Probe("score", lambda backend, n: backend.score(logits[:n], tokens[:n], ones[:n]))
         yield _backward("score", logprobs, x, weight * hidden**-0.5)
         yield Probe("truncate", truncated)
@@ -103,7 +119,14 @@ class Probes:
         rope = self._spec.rope
         qkv = self._random(TOKENS, kv_heads, queries + 2, size)
         gain = self._random(size) if normed else None
-        rotary = Rotary(rotary_table(TOKENS, size, rope, self._device), int(size * rope.share), gain, gain, 1e-6)
+        rotary = Rotary(
+            rotary_table(TOKENS, size, rope, self._device),
+            int(size * rope.share),
+            gain,
+            gain,
+            1e-6,
+            self._spec.norm_offset,
+        )
 
         def joined(backend: Backend, qkv: Tensor) -> Tensor:
             return torch.cat(backend.split_heads(qkv, self._positions, rotary), 1)
@@ -122,16 +145,20 @@ class Probes:
     def _grouped_attention(self, heads: GroupedAttention) -> Iterator[Probe]:
         yield from self._split_heads(heads.kv_heads, heads.heads // heads.kv_heads, heads.head_size, heads.qk_norm)
         q, k, v = (self._random(TOKENS, count, heads.head_size) for count in (heads.heads, *[heads.kv_heads] * 2))
+        sinks = [self._random(heads.heads)] if heads.sinks else []
+        softmax = Softmax(heads.scale, heads.window, *sinks)
 
         def attend(backend: Backend, n: int) -> list[Tensor]:
             passes = self._passes(n)
-            return [torch.cat([backend.attention(q[rows], k, v, where, heads.scale) for rows, where in passes])]
+            return [torch.cat([backend.attention(q[rows], k, v, where, softmax) for rows, where in passes])]
 
-        def packed(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return backend.attention(q, k, v, self._sequence(TOKENS, TOKENS), heads.scale)
+        def packed(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+            return backend.attention(
+                q, k, v, self._sequence(TOKENS, TOKENS), Softmax(heads.scale, heads.window, *sinks)
+            )
 
         yield Probe("attention", attend)
-        yield _backward("attention", packed, q, k, v)
+        yield _backward("attention", packed, q, k, v, *sinks)
 
     def _latent(self, heads: LatentAttention) -> Iterator[Probe]:
         yield from self._split_heads(1, heads.heads, heads.rotary_size, normed=False)
@@ -150,12 +177,35 @@ class Probes:
             """A latent as wide as the expanded keys is one key/value head, so no matrix need expand it."""
             whole = self._sequence(TOKENS, TOKENS)
             result = backend.latent_attention(q.detach(), k.detach()[:, 0], v.shape[2], whole, heads.scale)
-            return differentiable.as_attention(backend, result, q, k, v, whole, heads.scale)
+            return differentiable.as_attention(backend, result, q, k, v, whole, Softmax(heads.scale))
 
         yield Probe("matmul_by_head", lambda backend, n: [backend.matmul_by_head(q[:n], to_values)])
         yield Probe("latent_attention", attend)
         key = self._random(TOKENS, 1, heads.nope_dim + heads.rotary_size)
         yield _backward("latent_attention", expanded, self._random(TOKENS, 2, key.shape[2]), key, key[..., :32])
+
+    def _delta_net(self, net: GatedDeltaNet) -> Iterator[Probe]:
+        x, taps = self._random(TOKENS, net.inputs), self._random(sum(net.channels), net.taps)
+        rule = DeltaRule(net, taps, self._random(net.heads).float() - 2, self._random(net.heads))
+
+        def recur(backend: Backend, n: int) -> list[Tensor]:
+            state = RecurrentState(
+                x.new_empty(1, *net.state().matrices, dtype=torch.float32), x.new_empty(1, net.taps, net.inputs)
+            )
+            parts = []
+            for rows, where in self._passes(n):
+                start, stop, _ = rows.indices(TOKENS)
+                where = replace(where, recurrence=Recurrence(*self._positions.new_tensor([[0], [start], [stop]])))
+                parts.append(backend.delta_rule(x[rows], rule, where, None if n == TOKENS else state))
+            return [torch.cat(parts)]
+
+        def whole(backend: Backend, x: Tensor, taps: Tensor, dt_bias: Tensor) -> Tensor:
+            own = rule._replace(convolution=taps, dt_bias=dt_bias)
+            return differentiable.delta_rule(backend, x, own, self._sequence(len(x), len(x)))
+
+        yield Probe("delta_rule", recur)
+        # The reference keeps the matrices of every token, so this has only three of the library's chunks.
+        yield _backward("delta_rule", whole, x[:150], taps, rule.dt_bias)
 
     def _routing(self, moe: MoE) -> Iterator[Probe]:
         logits, bias = self._random(TOKENS, moe.experts).float(), self._random(moe.experts).float() / 8
@@ -177,7 +227,7 @@ class Probes:
         rows = torch.arange(2 * TOKENS, dtype=torch.int32, device=self._device).view(TOKENS, 2)
 
         def activated(backend: Backend, gate_up: Tensor) -> Tensor:
-            return differentiable.swiglu(backend, Scaled(gate_up))
+            return differentiable.swiglu(backend, Scaled(gate_up), self._spec.ffn.clamp)
 
         def combined(backend: Backend, values: Tensor, probs: Tensor) -> Tensor:
             return differentiable.combine(backend, Scaled(values), rows[: len(probs)], probs)
@@ -189,6 +239,11 @@ class Probes:
         yield Probe("group_by_expert", sorted_rows, is_forward=False)
         yield Probe("swiglu", lambda backend, n: [activated(backend, gate_up[:n])])
         yield _backward("swiglu", activated, gate_up)
+        if self._spec.moe and self._spec.moe.biased:
+            yield Probe(
+                "add_bias",
+                lambda b, n: [b.add_bias(Scaled(values[:n], probs[:n, 0].clone()), values, rows[:n, 1].clone())],
+            )
         yield Probe("combine", lambda backend, n: [combined(backend, values, probs[:n])])
         yield _backward("combine", combined, values, probs)
 
@@ -244,10 +299,11 @@ class Probes:
     def _activations(self, x: Tensor, format: str, scheme: Scheme) -> Iterator[Probe]:
         def activated(backend: Backend, n: int) -> list[Tensor]:
             """Each back end's SwiGLU rounds in its own way, so it is compared with itself."""
+            clamp = self._spec.ffn.clamp
             gate_up = Scaled(torch.cat([x[:n], x[:n].flip(1)], 1))
             met = RowWeights(x.new_ones(1, dtype=torch.float32), 0 * self._positions[:n])
-            fused = backend.activated_operand(gate_up, scheme, met)
-            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up), scheme), None, met, x.dtype)
+            fused = backend.activated_operand(gate_up, scheme, met, clamp)
+            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up, clamp), scheme), None, met, x.dtype)
             assert fused.row_scale is not None and apart.row_scale is not None
             return [(fused.values == apart.values).all(1), fused.row_scale == apart.row_scale]
 

@@ -1,33 +1,33 @@
-"""Every operation in plain PyTorch. A CPU runs this, and on any device the kernels are tested against it.
-
-`aten.silu_backward` has no public name, and is called only here. `tests/backends/test_moe_ops.py` checks its result.
-"""
+"""Every operation in plain PyTorch. A CPU runs this, and on any device the kernels are tested against it."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention, silu
+from torch.nn.functional import pad, silu
 
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
     MASS_UNIT,
     SIGMOID_EPSILON,
     Attended,
+    DeltaRule,
     ExpertRows,
+    RecurrentState,
     Rotary,
     RowWeights,
     Scaled,
     ScoreGradients,
     Scores,
     Sequences,
+    Softmax,
     Truncation,
     occupied,
 )
+from nvfp4_rl.backends.reference_mixers import attend, recur
 from nvfp4_rl.config.recipe import MOST_KEPT
-from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.families.spec import MoE
+from nvfp4_rl.families.spec import Clamp, MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
@@ -94,14 +94,17 @@ class Reference(Backend):
     ) -> PackedWeights:
         return _DecodedWeights(self, shape, scheme)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._unrounded_norm(x, weight, eps).to(x.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        return self._unrounded_norm(x, weight, eps, offset).to(x.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor, by_silu: bool) -> Tensor:
+        return (x * (silu if by_silu else torch.sigmoid)(gates.to(self._wide))).to(x.dtype)
 
     def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         cos, sin = rotary.table[positions, None].unflatten(2, (2, -1, rotary.span // 2)).unbind(2)
 
         def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
-            wide = heads if norm is None else self._unrounded_norm(heads, norm, rotary.eps)
+            wide = heads if norm is None else self._unrounded_norm(heads, norm, rotary.eps, rotary.norm_offset)
             first, second = wide.unflatten(2, (-1, rotary.span)).chunk(2, dim=3)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], 3).flatten(2).to(qkv.dtype)
 
@@ -113,26 +116,29 @@ class Reference(Backend):
         queries, keys[slots], values[slots] = self.split_heads(qkv, positions, rotary)
         return queries
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        decoding = sequences.query_starts.diff() == 1
-        if sequences.pages is None or decoding.all() or not decoding.any():
-            return self._padded_attention(q, k, v, sequences, scale, slice(None))
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        for chosen in (decoding, ~decoding):  # apart, or each lone query would be padded to a whole chunk
-            out[chosen.repeat_interleave(sequences.query_starts.diff())] = self._padded_attention(
-                q, k, v, sequences, scale, chosen
-            )
-        return out
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
+        return attend(q, k, v, sequences, softmax, self._wide)
 
     def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
-        return Attended(self.attention(q, latents[:, None], latents[:, None, :rank], sequences, scale))
+        return Attended(self.attention(q, latents[:, None], latents[:, None, :rank], sequences, Softmax(scale)))
 
     @torch.enable_grad()
     def attention_gradients(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
     ) -> Sequence[Tensor]:
         q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
-        return torch.autograd.grad(self.fastest.attention(q, k, v, sequences, scale), (q, k, v), grad)
+        sinks = [] if softmax.sinks is None else [softmax.sinks.detach().requires_grad_()]
+        out = self.fastest.attention(q, k, v, sequences, Softmax(softmax.scale, softmax.window, *sinks))
+        return torch.autograd.grad(out, (q, k, v, *sinks), grad)
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, sequences: Sequences, state: RecurrentState | None) -> Tensor:
+        return recur(x, rule, sequences, state, self._wide)
+
+    @torch.enable_grad()
+    def delta_rule_gradients(self, grad: Tensor, x: Tensor, rule: DeltaRule, sequences: Sequences) -> Sequence[Tensor]:
+        x, taps, dt_bias = (each.detach().requires_grad_() for each in (x, rule.convolution, rule.dt_bias))
+        out = self.fastest.delta_rule(x, rule._replace(convolution=taps, dt_bias=dt_bias), sequences, None)
+        return torch.autograd.grad(out, (x, taps, dt_bias), grad)
 
     def route(self, logits: Tensor, count: int, normalize: bool, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         chosen = _best(logits, count) if given is None else given.long()
@@ -162,14 +168,16 @@ class Reference(Backend):
             rows=order.argsort().view_as(chosen).int(),
         )
 
-    def swiglu(self, gate_up: Scaled) -> Tensor:
-        gate, up = _halves(gate_up)
-        return (silu(gate.double()) * up).to(gate_up.values.dtype)
+    def add_bias(self, rows: Scaled, bias: Tensor, expert: Tensor) -> Tensor:
+        return (_scaled(rows) + bias[expert]).to(rows.values.dtype)
 
-    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor) -> Tensor:
-        gate, up = _halves(gate_up)
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-        return torch.cat([grad_gate, grad * silu(gate)], 1).to(grad.dtype)
+    def swiglu(self, gate_up: Scaled, clamp: Clamp | None = None) -> Tensor:
+        return _activated(_scaled(gate_up).double(), clamp).to(gate_up.values.dtype)
+
+    def swiglu_gradient(self, gate_up: Scaled, grad: Tensor, clamp: Clamp | None = None) -> Tensor:
+        with torch.enable_grad():
+            wide = _scaled(gate_up).detach().requires_grad_()
+            return torch.autograd.grad(_activated(wide, clamp), wide, grad.float())[0].to(grad.dtype)
 
     def combine(self, outputs: Scaled, rows: Tensor, probs: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
         values, row_scale = outputs
@@ -221,36 +229,13 @@ class Reference(Backend):
         noise = np.stack([np.random.default_rng(key).gumbel(size=logits.shape[1]) for key in keys])
         return (logits + torch.from_numpy(noise).to(logits.device) * temperature[:, None]).argmax(1)
 
-    def _padded_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, chosen: Tensor | slice
-    ) -> Tensor:
-        """Pad each chosen sequence with repeats of its own last token, so that none sees another's values."""
-        starts = sequences.query_starts[:-1, None][chosen].long()
-        lengths = sequences.key_lengths[chosen, None].long()
-        counts = sequences.query_starts.diff()[chosen, None]
-        place = torch.arange(int(counts.max()), device=q.device)
-        key_position = torch.arange(int(lengths.max()), device=q.device)
-        query = place.minimum(counts - 1)
-        key = key_position.minimum(lengths - 1)
-        if sequences.pages is None:
-            assert sequences.key_starts is not None
-            slots = sequences.key_starts[:-1, None][chosen] + key
-        else:
-            slots = sequences.pages[chosen].gather(1, key // PAGE) * PAGE + key % PAGE
-
-        def gather(x: Tensor, index: Tensor) -> Tensor:
-            return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(self._wide)
-
-        visible = key_position <= (lengths - counts + query)[:, None, :, None]
-        out = scaled_dot_product_attention(
-            gather(q, starts + query), gather(k, slots), gather(v, slots), visible, scale=scale, enable_gqa=True
-        )
-        real = (place < counts).flatten().nonzero()[:, 0]
-        return out.to(q.dtype).transpose(1, 2).flatten(0, 1).index_select(0, real)
-
-    def _unrounded_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def _unrounded_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         wide = x.to(self._wide)
-        return wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+        return (
+            wide
+            * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+            * (weight.float() + offset if offset else weight)
+        )
 
 
 class _DecodedWeights(PackedWeights):
@@ -274,6 +259,14 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.detach().argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def _halves(gate_up: Scaled) -> tuple[Tensor, ...]:
-    values, row_scale = gate_up
-    return (values.float() if row_scale is None else values * row_scale[:, None]).chunk(2, dim=1)
+def _scaled(rows: Scaled) -> Tensor:
+    values, row_scale = rows
+    return values.float() if row_scale is None else values * row_scale[:, None]
+
+
+def _activated(gate_up: Tensor, clamp: Clamp | None) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    if clamp is None:
+        return silu(gate) * up
+    gate = gate.clamp(max=clamp.limit)
+    return gate * (gate * clamp.sharpness).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)

@@ -12,19 +12,19 @@ from torch import Tensor
 
 from nvfp4_rl.backends.selection import select_backend
 from nvfp4_rl.checkpoint import export_formats
+from nvfp4_rl.checkpoint.carried import Carried, open_carried
 from nvfp4_rl.checkpoint.huggingface import Naming
 from nvfp4_rl.checkpoint.input_profiles import PROFILES, stored_input_profiles, write_input_profiles
-from nvfp4_rl.checkpoint.mtp import open_head
 from nvfp4_rl.checkpoint.policy import Reader
-from nvfp4_rl.checkpoint.run_folder import MTP_HEAD
+from nvfp4_rl.checkpoint.run_folder import CARRIED
 from nvfp4_rl.checkpoint.saved import TENSOR_CHECKSUMS, Saved, checksums
 from nvfp4_rl.checkpoint.shards import write_json, write_shards
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mtp import LAYER_COUNTS
+from nvfp4_rl.families.mtp import layer_counts
 from nvfp4_rl.families.reading import without_withdrawn
-from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.spec import TEXT_CONFIG, ModelSpec
 from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, CHOSEN_FILE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
@@ -60,15 +60,15 @@ def write_model(
     layout: str,
     base: Path | None = None,
 ) -> None:
-    """The tokenizer and the profiles of any scale search come from `saved`. So does a head, unless a `base` has it."""
-    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", "state.json", PROFILES, MTP_HEAD)
+    """The tokenizer and the profiles of any scale search come from `saved`. Carried tensors may lie with a `base`."""
+    not_for_serving = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt", "state.json", PROFILES, CARRIED)
     shutil.copytree(saved.weights, folder, ignore=not_for_serving, dirs_exist_ok=True)
     profiles = stored_input_profiles(saved.weights)
-    with open_head(base or saved.weights, spec) as head:
+    with open_carried(base or saved.weights, spec) as carried:
         _write_config(
-            folder, spec, head.layers, {} if layout == "bf16" else _nvfp4_keys(layout, plan, spec, head.layers)
+            folder, spec, carried.head_layers, {} if layout == "bf16" else _nvfp4_keys(layout, plan, spec, carried)
         )
-        write_shards(folder, chain(_tensors(read, profiles, spec, plan, layout), head.tensors()))
+        write_shards(folder, chain(_tensors(read, profiles, spec, plan, layout), carried.tensors()))
     if layout == "bf16":  # whatever quantizes these weights needs them
         write_input_profiles(profiles, folder)
 
@@ -118,20 +118,25 @@ def _tensors(
         yield tensors
 
 
-def _nvfp4_keys(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int) -> dict[str, Any]:
-    keys: dict[str, Any] = {"quantization_config": export_formats.quantization_config(layout, plan, spec, head_layers)}
+def _nvfp4_keys(layout: str, plan: PrecisionPlan, spec: ModelSpec, carried: Carried) -> dict[str, Any]:
+    described = export_formats.quantization_config(layout, plan, spec, carried.head_layers, carried.vision_modules)
+    keys: dict[str, Any] = {"quantization_config": described}
     if not spec.moe:
         keys[export_formats.ACTIVATIONS] = plan.precision.activations
     return keys if export_formats.transformers_reads(layout, spec) else keys | _NOT_FOR_TRANSFORMERS
 
 
 def _write_config(folder: Path, spec: ModelSpec, head_layers: int, further_keys: dict[str, Any]) -> None:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto as auto
 
-    config = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[spec.family]]} | without_withdrawn(spec.config)
+    is_multimodal = spec.spelling.is_multimodal
+    classes = (
+        auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if is_multimodal else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    config: dict[str, Any] = {"architectures": [classes[spec.family]]} | without_withdrawn(spec.config)
     config.pop("auto_map", None)  # it names code, which is not copied
     config.pop(CHOSEN_FILE, None)  # it names a file of the base
-    config |= {"model_type": spec.family, "dtype": "bfloat16", "torch_dtype": "bfloat16"}
-    if spec.spelling.has_drafting_layers:
-        config |= dict.fromkeys(LAYER_COUNTS, head_layers)
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), "bfloat16")
+    config |= {"model_type": spec.family} | dtypes
+    (config[TEXT_CONFIG] if is_multimodal else config).update(dtypes | dict.fromkeys(layer_counts(spec), head_layers))
     write_json(folder / "config.json", config | further_keys)

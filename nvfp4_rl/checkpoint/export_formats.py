@@ -1,6 +1,7 @@
 """The two NVFP4 checkpoint layouts."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ LAYOUTS = {
 def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None:
     formats: dict[int | None, set[str]] = {}
     for choice in plan.choices.values():
-        if choice.weight.is_routed:
+        if choice.weight.part == "routed":
             formats.setdefault(choice.weight.layer, set()).add(choice.format)
     mixed = [layer for layer, found in formats.items() if len(found) > 1]
     reasons = {
@@ -71,17 +72,20 @@ def placeholders(layout: Layout, weight: Weight) -> dict[str, Tensor]:
     return {layout.input_factor: torch.ones(layout.factor_shape)} if weight.is_routed else {}
 
 
-def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int = 0) -> dict[str, Any]:
-    """The `head_layers` of multi-token prediction stay as they came, in BF16."""
+def quantization_config(
+    layout: str, plan: PrecisionPlan, spec: ModelSpec, head_layers: int = 0, vision_modules: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The `head_layers` of multi-token prediction and the `vision_modules` stay as they came, in BF16."""
     # Whole names only: vLLM also matches an entry as a substring, so "model.layers.1" would cover layer 10.
-    ignore = ["lm_head"]
+    ignore = ["lm_head", *vision_modules]
     spelling = spec.spelling.in_nvfp4
     unquantized = [choice.weight for choice in plan.choices.values() if choice.format == "bf16"]
     for depth in range(head_layers):
         unquantized += head_weights(spec, depth)
-        ignore.append(f"model.layers.{len(spec.layers) + depth}.shared_head.head")
+        if spec.spelling.head == "last_layers":
+            ignore.append(f"model.layers.{len(spec.layers) + depth}.shared_head.head")
     for weight in unquantized:
-        if weight.layer is None or len(weight.shape) == 1:
+        if weight.layer is None or not weight.is_matrix:
             continue
         if weight.is_routed:
             experts = spelling.of(weight.label.rpartition(".")[0])
@@ -112,7 +116,8 @@ def quantization_config(layout: str, plan: PrecisionPlan, spec: ModelSpec, head_
 
 
 def transformers_reads(layout: str, spec: ModelSpec) -> bool:
-    return layout == "compressed-tensors" and not spec.moe
+    """Its text-only classes would not match the names of a multimodal model's unquantized modules."""
+    return layout == "compressed-tensors" and not spec.moe and not spec.spelling.is_multimodal
 
 
 def was_weight_only(model_config: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
-from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
+from nvfp4_rl.checkpoint.tensor_check import check_tensors, only_the_policys
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.spec import ModelSpec
@@ -50,9 +50,7 @@ def megatron_reader(folder: Path, spec: ModelSpec) -> Callable[[Weight], torch.T
         if key not in stored:
             raise UserError(f"{folder} has no tensor {key}.")
         offsets = [(0, weight.layer, len(spec.layers))] if is_stacked else []
-        data = torch.empty(
-            stored[key][len(offsets) :], dtype=torch.float32 if weight.is_choice_bias else torch.bfloat16
-        )
+        data = torch.empty(stored[key][len(offsets) :], dtype=torch.float32 if weight.is_fixed else torch.bfloat16)
         shard = dist_checkpointing.ShardedTensor.from_rank_offsets(key, data, *offsets, prepend_axis_num=len(offsets))
         loaded = dist_checkpointing.load({key: shard}, str(folder), validate_access_integrity=False)[key]
         if loaded.numel() < weight.size:
@@ -65,7 +63,7 @@ def megatron_reader(folder: Path, spec: ModelSpec) -> Callable[[Weight], torch.T
 @torch.no_grad()
 def load_megatron(model: LanguageModel, folder: Path) -> None:
     shards = _weight_shards(model)
-    stored = without_drafting_layers(folder, _stored_shapes(folder), model.blueprint.spec)
+    stored = only_the_policys(folder, _stored_shapes(folder), model.blueprint.spec)
     for shard in shards.values():
         shard.key = stored_key(shard.key, stored)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from nvfp4_rl.checkpoint.export_formats import LAYOUTS, Layout, placeholders, was_weight_only
 from nvfp4_rl.checkpoint.huggingface import Naming, read_into
 from nvfp4_rl.checkpoint.stored_tensors import open_undecoded
-from nvfp4_rl.checkpoint.tensor_check import check_tensors, without_drafting_layers
+from nvfp4_rl.checkpoint.tensor_check import check_tensors, only_the_policys
 from nvfp4_rl.errors import SettingError, UserError
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.blueprint import Blueprint
@@ -26,7 +26,7 @@ def read_nvfp4_export(folder: Path, sampler: LanguageModel) -> Iterator[tuple[st
     layout = LAYOUTS[str(blueprint.spec.quantized_as)]
     naming = Naming(blueprint.spec.spelling.in_nvfp4)
     with ExitStack() as files:
-        stored = without_drafting_layers(folder, open_undecoded(folder, files), blueprint.spec)
+        stored = only_the_policys(folder, open_undecoded(folder, files), blueprint.spec)
         _check(folder, stored, blueprint, naming, layout)
         for weight, module in sampler.named_weights():
             experts = sampler.local_experts() if weight.is_routed else range(1)

@@ -14,7 +14,7 @@ from nvfp4_rl.errors import PassingError, SettingError
 LOGS = "logs"  # the launcher's, as job-ID.log
 RESPONSES = "responses"  # a run's as step_N.jsonl, and those of the `eval` command as eval-TIME.jsonl
 GROUPS = "groups"  # whole training groups, as step_N.jsonl
-MTP_HEAD = "mtp_head"  # in a run and beside its checkpoints' weights: the model's head for multi-token prediction
+CARRIED = "carried"  # in a run and beside its checkpoints' weights: a head for multi-token prediction, a vision encoder
 RECIPE = "recipe.yaml"
 RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RECIPE` itself
 
@@ -34,7 +34,7 @@ _REPLACED = (
     "episodes.jsonl",
     *(name for stage in STAGES for name in (stage.checkpoints, f"{stage.key}.jsonl")),
     GROUPS,
-    MTP_HEAD,
+    CARRIED,
 )
 
 

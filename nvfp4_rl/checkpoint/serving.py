@@ -7,6 +7,8 @@ from nvfp4_rl.config.precision import Precision
 
 
 def serving_advice(layout: str, precision: Precision, family: str, target: Path) -> str:
+    if family == "gpt_oss":
+        return "`nvfp4-rl serve` runs these files. For gpt-oss, vLLM and transformers need --format bf16."
     vllm = _vllm(target)
     sglang = f"python -m sglang.launch_server --model-path {shlex.quote(str(target))}"
     if precision.activations == "bf16":

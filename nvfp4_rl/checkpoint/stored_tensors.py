@@ -1,4 +1,4 @@
-"""The tensors of a folder of safetensors files, read on demand. Block-FP8 matrices are decoded to BF16."""
+"""The tensors of a folder of safetensors files, read on demand. Block-FP8 and MXFP4 matrices are decoded to BF16."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import Tensor
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.json_files import read_object
 from nvfp4_rl.families.weight_files import weight_files
+from nvfp4_rl.quant.minifloat import unpack_e2m1
 
 _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
 _EXPONENT_TYPES = ("F8_E8M0", "U8")  # UE8M0 scales, under their own type or as bytes
@@ -39,6 +40,9 @@ def open_tensors(folder: Path, files: ExitStack) -> dict[str, Any]:
 
 def decoded(folder: Path, undecoded: dict[str, Any]) -> dict[str, Any]:
     tensors = dict(undecoded)
+    for name in undecoded:
+        if (stem := name.removesuffix("_blocks")) != name and f"{stem}_scales" in undecoded:
+            tensors[stem] = _MXFP4(stem, tensors.pop(name), tensors.pop(f"{stem}_scales"))
     encoded = [
         name
         for name, tensor in tensors.items()
@@ -49,8 +53,8 @@ def decoded(folder: Path, undecoded: dict[str, Any]) -> dict[str, Any]:
         codes = tensors[name]
         if codes.get_dtype() != "F8_E4M3" or not block or name + _SCALES not in tensors:
             raise UserError(
-                f"{name} in {folder} is {codes.get_dtype()}. Of quantized weights only block FP8 can be read, "
-                f"with its {_SCALES} tensors and a weight_block_size in config.json."
+                f"{name} in {folder} is {codes.get_dtype()}. Of quantized weights only gpt-oss's MXFP4 can be read, "
+                f"and block FP8 with its {_SCALES} tensors and a weight_block_size in config.json."
             )
         tensors[name] = _BlockFP8(name, codes, tensors.pop(name + _SCALES), block)
     return tensors
@@ -82,6 +86,37 @@ class _BlockFP8:
         height, width = map(min, self._block, (rows, columns))
         scales = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)
         return (codes.float() * scales[..., :rows, :columns]).to(torch.bfloat16)
+
+
+class _MXFP4:
+    """gpt-oss's experts: 32 codes of 4 bits in 16 bytes, and one power of 2 for them. Every value is exact in BF16."""
+
+    def __init__(self, name: str, blocks: Any, scales: Any) -> None:
+        shape = scales.get_shape()
+        if (blocks.get_dtype(), len(shape), blocks.get_shape()) != (
+            "U8",
+            3,
+            [*shape, 16],
+        ) or scales.get_dtype() not in _EXPONENT_TYPES:
+            found = f"{blocks.get_dtype()} {blocks.get_shape()} and {scales.get_dtype()} {shape}"
+            raise UserError(f"{name}_blocks and its scales are {found}. MXFP4 has 16 bytes for each scale's one.")
+        self._blocks = blocks
+        self._scales = scales
+
+    def get_dtype(self) -> str:
+        return "BF16"
+
+    def get_shape(self) -> list[int]:
+        """As the family's BF16 files have them, with the outputs last."""
+        experts, outputs, blocks = self._scales.get_shape()
+        return [experts, 32 * blocks, outputs]
+
+    def __getitem__(self, experts: slice) -> Tensor:
+        matrices = [
+            (unpack_e2m1(blocks) * scales.view(torch.float8_e8m0fnu).float()[..., None]).flatten(1).to(torch.bfloat16)
+            for blocks, scales in zip(self._blocks[experts], self._scales[experts], strict=True)
+        ]
+        return torch.stack(matrices).mT
 
 
 def _block_size(folder: Path) -> list[int] | None:

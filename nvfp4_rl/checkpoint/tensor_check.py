@@ -2,30 +2,34 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mtp import head_layers
-from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.mtp import MTP, head_prefixes
+from nvfp4_rl.families.spec import VISION, ModelSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 logger = logging.getLogger(__name__)
 
 
-def without_drafting_layers[T](folder: Path, stored: dict[str, T], spec: ModelSpec) -> dict[str, T]:
-    """Multi-token prediction is no part of the policy. `mtp.py` reads a head that is stored as its family's are."""
-    if not spec.spelling.has_drafting_layers:
+def only_the_policys[T](folder: Path, stored: dict[str, T], spec: ModelSpec) -> dict[str, T]:
+    """Leave out a head for multi-token prediction and a vision encoder. `carried.py` reads those."""
+    if not spec.spelling.head:
         return stored
-    layers = tuple(
-        found[1] for name in stored if (found := re.fullmatch(r"(.*layers\.(?:\d+\.)?)eh_proj\.weight", name))
-    )
-    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(layers)}
-    head = head_layers(stored, spec)
-    if count := sum(name not in kept and not name.startswith(head) for name in stored):
-        logger.info(f"Passing over {count} tensors of multi-token prediction in {folder}. Exports will lack them.")
+    layers = [found[1] for name in stored if (found := re.fullmatch(r"(.*layers\.(?:\d+\.)?)eh_proj\.weight", name))]
+    others = (MTP, VISION, VISION.removeprefix("model.")) if spec.spelling.head == "mtp" else tuple(layers)
+    kept = {name: tensor for name, tensor in stored.items() if not name.startswith(others)}
+    carried = carried_prefixes(stored, spec)
+    if dropped := [name for name in stored if name not in kept and not name.startswith(carried)]:
+        logger.info(f"Passing over {len(dropped)} tensors in {folder}, such as {dropped[0]}. Exports will lack them.")
     return kept
+
+
+def carried_prefixes(names: Collection[str], spec: ModelSpec) -> tuple[str, ...]:
+    """Return how the names begin of the tensors that are no part of the policy, and that its exports keep."""
+    return head_prefixes(names, spec) + ((VISION,) if spec.spelling.is_multimodal else ())
 
 
 def check_tensors(folder: Path, stored: Shapes, expected: Shapes) -> None:

@@ -188,6 +188,8 @@ class Rollout(Section):
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None
     """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
+    cache_sequences: Positive | None = None
+    """How many [recurrent states or windows](hybrids.md) a sampler keeps. By default twice its sequences."""
     speculation: Speculation = Speculation()
     release_memory: bool = False
     """Free the sampler's weights and cache while the trainer runs, and the gradients while the sampler does."""

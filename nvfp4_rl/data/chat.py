@@ -11,6 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from nvfp4_rl.data import harmony
 from nvfp4_rl.data.control_tokens import ControlTokens
 from nvfp4_rl.data.history import calls_of
 from nvfp4_rl.data.replies import read_reply
@@ -56,13 +57,16 @@ class Chat:
         return self.template and self._template.shows_tools
 
     @property
-    def end_of_turn(self) -> int | None:
-        """The control token that the template writes after a reply. A base model does not list it as an end token."""
+    def ends_of_turn(self) -> set[int]:
+        """The control tokens that the template writes after a reply. A base model does not list them as end tokens."""
+        if self._is_harmony:
+            return {self._control.ids[each] for each in (harmony.CALL, harmony.RETURN)}
         if self.template:
             with suppress(UserError):  # it takes no second turn
                 question, reply = Message("user", "-"), Message("assistant", "-")
-                return self._control.at_start(self._after_reply([question, reply], [question], (), None).lstrip())
-        return None
+                token = self._control.at_start(self._after_reply([question, reply], [question], (), None).lstrip())
+                return set() if token is None else {token}
+        return set()
 
     def opening(
         self, messages: Prompt, tools: Tools = (), variables: Variables = None, limit: int | None = None
@@ -169,6 +173,8 @@ class Chat:
     def read(self, tokens: list[int], thought: str = "", tools: Tools = (), earlier_calls: int = 0) -> Reply:
         """Return a response's text with its parts. Its calls are numbered from `earlier_calls`."""
         text = self._said(tokens, thought)
+        if self._is_harmony:
+            return harmony.read_harmony(text, tools, earlier_calls)
         return read_reply(text, thought, self._template.call_format if tools else None, tools, earlier_calls)
 
     def save_tokenizer(self, folder: Path) -> None:
@@ -196,6 +202,14 @@ class Chat:
         return "".join(
             self.tokenizer.decode(list(run), skip_special_tokens=not special_tokens) if is_known else "\ufffd"
             for is_known, run in runs
+        )
+
+    @cached_property
+    def _is_harmony(self) -> bool:
+        return (
+            self.template
+            and self._control.ids.keys() >= harmony.TOKENS
+            and harmony.CALL in str(self.tokenizer.chat_template)
         )
 
     @cached_property
@@ -247,6 +261,7 @@ class Chat:
         if not self.template and message.role != "tool":
             return message
         is_reply = message.role == "assistant"
+        message = harmony.as_harmony(message) if self._is_harmony else message
         return Message(message.role, *self._control.escaped([message.content, message.extra], is_reply=is_reply))
 
     def _encode(self, text: str, add_special_tokens: bool, limit: int | None) -> list[int]:

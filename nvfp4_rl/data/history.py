@@ -19,6 +19,7 @@ class Spelling:
     arguments_as_text: bool = False
     needs_no_content: bool = False  # it shows calls only where the content is None
     one_in_a_message: bool = False
+    alternates: bool = False  # it shows only a message's first call, and takes each result for the last call's
     write: Callable[[Functions], str] | None = None  # if it shows them only as a part of the content
 
 
@@ -43,15 +44,19 @@ def spelled(messages: Sequence[Message], spelling: Spelling) -> list[Message]:
     numbers = count()
     result: list[Message] = []
     answered: dict[int, Mapping[str, Any]] = {}  # the call, by the place of its result
+    deferred: dict[int, Message] = {}  # likewise, with its message
     for place, message in enumerate(messages):
         if message.role == "tool":
+            result += [deferred[place]] if place in deferred else []
             result.append(_result(message, answered.get(place), spelling, numbers))
         elif given := calls_of(message):
             calls = [_call(call, spelling, next(numbers)) for call in given]
             following = takewhile(lambda later: messages[later].role == "tool", range(place + 1, len(messages)))
             pairs = _pairs(given, {later: messages[later].extra.get("tool_call_id") for later in following})
             answered = {later: calls[number] for later, number in pairs.items()}
-            result += _with_calls(message, calls, spelling)
+            said = _with_calls(message, calls, spelling)
+            deferred = {later: said[number] for later, number in pairs.items()} if spelling.alternates else {}
+            result += [each for number, each in enumerate(said) if not deferred or number not in pairs.values()]
         elif "tool_calls" in message.extra:  # templates test for the key's presence
             result.append(_without_calls(message))
         else:
@@ -97,7 +102,7 @@ def _with_calls(message: Message, calls: list[dict[str, Any]], spelling: Spellin
     if spelling.write:
         text = message.content + spelling.write([call["function"] for call in calls])
         return [replace(_without_calls(message), content=text)]
-    first, *others = [[call] for call in calls] if spelling.one_in_a_message else [calls]
+    first, *others = [[call] for call in calls] if spelling.one_in_a_message or spelling.alternates else [calls]
     return [
         replace(message, extra={**message.extra, "tool_calls": first}),
         *(Message(message.role, "", {"tool_calls": each}) for each in others),

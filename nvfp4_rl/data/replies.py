@@ -1,7 +1,6 @@
 """Taking a reply apart into its thought, its calls and the rest."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from nvfp4_rl.data.tool_calls import Format, Written
 from nvfp4_rl.envs.problem import Reply, Tools
@@ -30,10 +29,7 @@ def read_reply(said: str, opened_thought: str, call_format: Format | None, tools
     reply.reasoning = "\n\n".join(filter(None, (each.text.strip() for each in thoughts)))
     reply.content = content.strip() if calls else content.lstrip("\n") if thoughts else content
     if call_format:
-        reply.tool_calls = tuple(
-            replace(call, id=call_format.id_of(call.name, number, call.id))
-            for number, call in enumerate(calls, earlier_calls)
-        )
+        reply.tool_calls = call_format.numbered(calls, earlier_calls)
     return reply
 
 

@@ -116,7 +116,8 @@ class Template:
             for spelling in _spellings(call_format):
                 text = self._written(spelling, calls=1).partition(MARK)[2]
                 if call_format.sign in text and _has_the_probes_call(text, call_format):
-                    return call_format, replace(spelling, one_in_a_message=not self._written(spelling, calls=2))
+                    two = self._written(spelling, calls=2).partition(MARK)[2]
+                    return call_format, replace(spelling, one_in_a_message=not two, alternates=two == text)
         spellings = _spellings(GRANITE)
         if "<|tool_call|>" in self._written(spellings[0], calls=1).partition(MARK)[0]:
             return GRANITE, replace(spellings[0], write=GRANITE.write)

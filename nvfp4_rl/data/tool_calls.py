@@ -60,6 +60,11 @@ class Format:
             end = closing.end() if closing else len(text)
             return Written([_unreadable(error)], end, text[opening.start() : end])
 
+    def numbered(self, calls: Sequence[ToolCall], first: int) -> tuple[ToolCall, ...]:
+        return tuple(
+            replace(call, id=self.id_of(call.name, number, call.id)) for number, call in enumerate(calls, first)
+        )
+
 
 def _json_calls(ending: re.Pattern[str], text: str, start: int, _: Tools, has_ids: bool = False) -> Written:
     """Parse `{"name": ..., "arguments": ...}`, or a list of those."""
@@ -237,8 +242,20 @@ _LLAMA = Format(
     sign='"parameters"',
     has_end_tag=False,
 )
+# The rest of the header lies between the name and the arguments. `harmony.py` takes whole replies apart.
+HARMONY = Format(
+    re.compile(r"to="),
+    re.compile(r"\}(?=<\|call\|>)"),
+    partial(
+        _named_json,
+        re.compile(rf"functions\.(?P<name>{_NAME}+)(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>"),
+        re.compile(r"\s*(?=<\|call\|>|\Z)"),
+    ),
+    sign="<|call|>",
+    has_end_tag=False,
+)
 
-FORMATS = (_QWEN, _QWEN_CODER, _GLM, _MISTRAL, _DEEPSEEK_V3, _DEEPSEEK_V3_1, _KIMI, _LLAMA)
+FORMATS = (_QWEN, _QWEN_CODER, _GLM, _MISTRAL, _DEEPSEEK_V3, _DEEPSEEK_V3_1, _KIMI, _LLAMA, HARMONY)
 # Granite 3's template only describes its calls. It asks for one tag, and the model writes another.
 GRANITE = Format(
     re.compile(r"<\|tool_call\|>|<tool_call>"),

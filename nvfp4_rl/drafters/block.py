@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.backends.operands import Sequences, Softmax
 from nvfp4_rl.drafters.block_network import BlockNetwork
 from nvfp4_rl.drafters.block_weights import DrafterWeights, by_name
 from nvfp4_rl.drafters.interface import Anchors, Drafter, Pass, slots_at
@@ -101,13 +101,14 @@ class BlockDrafter(Drafter):
     def _attention(self, q: Tensor, keys: Tensor, values: Tensor, sequences: Sequences) -> Tensor:
         """Attention is causal. So for a block to see all of itself, its rows pose as the heads of its last token."""
         heads, block = self.spec.attention, self.spec.block_size
+        softmax = Softmax(heads.scale)
         if sequences.most_queries == block:
-            return self._backend.attention(q, keys, values, sequences, heads.scale).flatten(1)
+            return self._backend.attention(q, keys, values, sequences, softmax).flatten(1)
         blocks = len(q) // block
         by_kv_head = q.reshape(blocks, block, heads.kv_heads, -1).transpose(1, 2)
         # Always a copy. In a graph, attention would else fetch all keys but the last before they are written.
         as_heads = by_kv_head.clone(memory_format=torch.contiguous_format)
-        out = self._backend.attention(as_heads.view(blocks, -1, heads.head_size), keys, values, sequences, heads.scale)
+        out = self._backend.attention(as_heads.view(blocks, -1, heads.head_size), keys, values, sequences, softmax)
         return out.reshape(as_heads.shape).transpose(1, 2).reshape(len(q), -1)
 
     def _as_policys(self, logits: Tensor) -> Tensor:

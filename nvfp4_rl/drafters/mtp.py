@@ -1,4 +1,4 @@
-"""Drafts from the head for multi-token prediction that GLM-4.5 and DeepSeek-V3 ship.
+"""Drafts from the head for multi-token prediction that GLM-4.5, DeepSeek-V3 and Qwen3.5 ship.
 
 At position p the head takes the policy's last hidden state and token p + 1, and predicts token p + 2. For each further
 draft it takes its own output and its last draft, one position on.
@@ -14,7 +14,7 @@ from torch import Tensor
 from nvfp4_rl.backends.operands import Sequences
 from nvfp4_rl.drafters.interface import Anchors, Drafter, Pass, slots_at
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.families.mtp import head_spec
+from nvfp4_rl.families.mtp import head_spec, head_state
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -68,7 +68,7 @@ class Mtp(Drafter):
         self.head = Head(policy)
         self.head.load(fill)
         blueprint = self.head.blueprint
-        self.states = blueprint.spec.states
+        self.states = [head_state(blueprint.spec)]
         pages = -(-cache_tokens // PAGE) + 1  # with the scratch page
         self.register_buffer("outputs", blueprint.empty(pages, blueprint.spec.hidden_size).zero_(), persistent=False)
         # Methods, since a module would make the policy's weights a part of this one.
@@ -119,8 +119,8 @@ def random_weights(blueprint: Blueprint, seed: int) -> Fill:
     generator = torch.Generator(blueprint.device).manual_seed(seed)
 
     def fill(target: Tensor, weight: Weight, experts: range) -> None:
-        if len(weight.shape) == 1:
-            target.fill_(1.0 if weight.role == "weight" else 0.0)
+        if not weight.is_matrix:
+            target.fill_(weight.start_value(blueprint.spec.norm_offset))
         else:
             target.normal_(std=blueprint.spec.init_std, generator=generator)
 

@@ -3,18 +3,19 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.backends.operands import Recurrence, Sequences
 from nvfp4_rl.drafters.interface import Drafter, Pass
 from nvfp4_rl.engine.clock import Clock
 from nvfp4_rl.engine.drawing import draw
 from nvfp4_rl.engine.inputs import Inputs, Shape
-from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.limits import CacheSizes, Limits
 from nvfp4_rl.engine.lockstep import StepSync
 from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.engine.scheduler import Step
@@ -53,13 +54,16 @@ class PendingStep(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: LanguageModel, drafter: Drafter | None, limits: Limits, record_routes: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, drafter: Drafter | None, limits: Limits, sizes: CacheSizes, record_routes: bool
+    ) -> None:
         self._model = model
         self._drafter = drafter
+        self._sizes = sizes
         self._device = model.blueprint.device
         # Near its end, a sequence can have the drafts of two steps beyond its last token.
         self._most_pages = pages_for(limits.max_length + (2 * PAGE if drafter else 0))
-        self.states = States(model.blueprint, drafter.states if drafter else (), limits.cache_tokens, record_routes)
+        self.states = States(model.blueprint, drafter.states if drafter else (), sizes, record_routes)
         self._graphs: dict[Shape, tuple[Inputs, torch.cuda.CUDAGraph, Outputs]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
 
@@ -68,13 +72,12 @@ class Executor:
 
         In an expert-parallel group the step may be empty, and `sync` decides its shape.
         """
-        if step.copies:
-            self.states.copy(step.copies)
+        self.states.before_step(step.copies)
         decodes = sync.all_decode if sync else step.only_decodes
         has_graph = decodes and self._graph_pool is not None
         shape = self._shape(step, sync, decodes, has_graph)._replace(sets=sync.sets if sync else step.sets)
         recorded = self._graphs.get(shape) if has_graph else None
-        inputs = recorded[0] if recorded else Inputs(shape, self._device)
+        inputs = recorded[0] if recorded else Inputs(shape, self._sizes, self._device)
         inputs.fill(step.work)
         if after:
             used, accepted = len(step.work), after.outputs.accepted
@@ -87,6 +90,7 @@ class Executor:
             outputs = self._forward(
                 inputs, fixed_size=decodes
             )  # this also compiles the kernels, which a capture cannot
+        self.states.after_step(step.copies)
         wanted = ((outputs.drawn,), outputs.kept, outputs.routes)
         fetched = [[each.to("cpu", non_blocking=True, copy=True) for each in group] for group in wanted]
         clock.stop()
@@ -112,7 +116,7 @@ class Executor:
 
     def _shape(self, step: Step, sync: StepSync | None, decodes: bool, has_graph: bool) -> Shape:
         """Members of a group that all decode pad their steps to the largest. An idle one serves the others."""
-        pages = max((len(each.pages) for each in step.work), default=1)
+        pages = max((len(each.place.pages) for each in step.work), default=1)
         if not decodes:
             return Shape(step.tokens or 1, len(step.work) or 1, len(step.work) or 1, pages)
         sequences = sync.most_sequences if sync else len(step.work) or 1
@@ -130,10 +134,15 @@ class Executor:
         given, width, drafter = inputs.on_device, inputs.width, self._drafter
         if drafter and width > 1:
             given.tokens.view(-1, width)[:, 1:] = drafter.propose(inputs.anchors, width - 1, self.states.drafter)
+        recurrence = Recurrence(*given.recurrence) if self._sizes.slots else None
+        sequences = Sequences(given.starts, given.lengths, inputs.queries, pages=given.pages, recurrence=recurrence)
         batch = Batch(
             given.tokens,
             given.positions,
-            Sequences(given.starts, given.lengths, inputs.queries, pages=given.pages),
+            sequences,
+            windows=(replace(sequences, pages=given.window_pages), given.window_slots)
+            if self._sizes.window_pages
+            else None,
             states=self.states.layers,
             slots=given.slots,
             chosen=None if self.states.routes is None else [],

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from nvfp4_rl.drafters.interface import Anchors, slots_at
+from nvfp4_rl.engine.limits import CacheSizes
 from nvfp4_rl.engine.pages import SCRATCH_PAGE
 from nvfp4_rl.engine.requests import SamplingParams, Sets
 from nvfp4_rl.engine.scheduler import Work
+from nvfp4_rl.engine.snapshots import SCRATCH_SLOT
 from nvfp4_rl.families.mixers import PAGE
 
 _LARGEST_TOP_K = (1 << 31) - 1
@@ -36,6 +38,10 @@ class InputFields[Array: (np.ndarray, Tensor)]:
     lengths: Array  # [B]
     groups: Array  # [B]
     pages: Array  # [B, P]
+    # Each of these is empty unless the cache has such a part.
+    window_slots: Array  # [T]
+    window_pages: Array  # [B, P]
+    recurrence: Array  # [3, B]
 
 
 class Shape(NamedTuple):
@@ -56,7 +62,7 @@ class Shape(NamedTuple):
 class Inputs:
     """A step's inputs on the host, and their twins on the device."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
+    def __init__(self, shape: Shape, cache: CacheSizes, device: torch.device) -> None:
         rules = 0 if shape.sets == Sets.WHOLE else shape.draws
         sizes = {
             "seeds": 2 * shape.draws,
@@ -73,6 +79,9 @@ class Inputs:
             "lengths": shape.sequences,
             "groups": shape.sequences,
             "pages": shape.sequences * shape.pages,
+            "window_slots": shape.tokens if cache.window_pages else 0,
+            "window_pages": shape.sequences * shape.pages if cache.window_pages else 0,
+            "recurrence": 3 * shape.sequences if cache.slots else 0,
         }
         self.width = shape.width
         self.sets = shape.sets
@@ -111,15 +120,24 @@ class Inputs:
             rules = [_rule(each.completion.request.sampling) for each in work] + [_NO_RULE] * (len(counts) - used)
             host.top_k[:], host.top_p[:], host.is_listed[:] = np.repeat(rules, width, axis=0).T
         host.starts[1:] = counts.cumsum()
-        for row, ((completion, pages, start, end), first) in enumerate(zip(work, host.starts.tolist(), strict=False)):
+        for row, ((completion, place, start, end), first) in enumerate(zip(work, host.starts.tolist(), strict=False)):
             if tokens := completion.tokens[start:end]:
                 host.tokens[first : first + len(tokens)] = tokens
-            host.pages[row, : len(pages)] = pages
+            host.pages[row, : len(place.pages)] = place.pages
         host.pages[used:, 0] = SCRATCH_PAGE
         host.rows[:] = (host.starts[1:, None] + np.arange(-width, 0)).flatten()
         host.owners[:] = owners = np.arange(len(counts)).repeat(counts)
         host.positions[:] = np.arange(len(owners)) + (host.lengths - host.starts[1:])[owners]
         host.slots[:] = host.pages[owners, host.positions // PAGE] * PAGE + host.positions % PAGE
+        if host.window_slots.size:
+            host.window_pages[used:, 0] = SCRATCH_PAGE
+            for table, each in zip(host.window_pages, work, strict=False):
+                reached = each.place.window_pages[: len(table)]
+                table[: len(reached)] = reached
+            host.window_slots[:] = host.window_pages[owners, host.positions // PAGE] * PAGE + host.positions % PAGE
+        if host.recurrence.size:
+            progress = [(each.place.slot, each.place.absorbed, each.place.settled) for each in work]
+            host.recurrence.T[:] = progress + [(SCRATCH_SLOT, 0, 0)] * (len(counts) - used)
         self.queries = counts.tolist()
         # A pinned copy of its own, since the next `fill` may come before the device has read this one.
         source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer
@@ -136,6 +154,8 @@ class Inputs:
         if accepted is not None:
             given.lengths[:used].add_(accepted)
             slots.copy_(slots_at(given.pages[:used], positions.add_(accepted[:, None])))
+            if len(given.window_slots):
+                given.window_slots.view(-1, self.width)[:used] = slots_at(given.window_pages[:used], positions)
 
 
 def _rule(sampling: SamplingParams) -> tuple[int, float, bool]:
@@ -151,4 +171,6 @@ def _split(buffer: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
         "top_p": parts["top_p"].view(torch.float64),
         "temperatures": parts["temperatures"].view(torch.float32),
         "pages": parts["pages"].view(sizes["lengths"], -1),
+        "window_pages": parts["window_pages"].view(sizes["lengths"], sizes["window_pages"] // sizes["lengths"]),
+        "recurrence": parts["recurrence"].view(3, sizes["recurrence"] // 3),
     }

@@ -7,6 +7,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import pairwise
 from typing import NamedTuple
 
 from nvfp4_rl.families.mixers import PAGE
@@ -20,6 +21,10 @@ class Match(NamedTuple):
     length: int  # of the beginning that need not be computed
     whole: list[int]  # pages to share
     partial: int | None  # one to copy, since its user may go on writing to it
+
+    def cut_to(self, length: int) -> "Match":
+        pages = [*self.whole, self.partial]
+        return Match(length, self.whole[: length // PAGE], pages[length // PAGE] if length % PAGE else None)
 
 
 def pages_for(tokens: int) -> int:
@@ -48,14 +53,19 @@ class Pages:
         self._users[page] = 1
         return page
 
-    def share(self, pages: Sequence[int]) -> None:
-        for page in pages:
+    def continuing(self, match: Match, copies: dict[int, int]) -> list[int]:
+        """Return the pages of a sequence that begins with `match`, and add its partial one to `copies`."""
+        for page in _without_scratch(match.whole):
             self._unused.pop(page, None)
             self._users[page] += 1
+        if match.partial is None:
+            return list(match.whole)
+        copies[own := self.take()] = match.partial
+        return [*match.whole, own]
 
     def release(self, pages: Sequence[int]) -> None:
         """A sequence's end is given up before its beginning, without which nobody could find it."""
-        for page in reversed(pages):
+        for page in reversed(_without_scratch(pages)):
             self._users[page] -= 1
             if not self._users[page]:
                 self._unused[page] = None
@@ -64,24 +74,41 @@ class Pages:
     def remember(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
         """Note that `pages` begin with these tokens."""
         for page, prefix in zip(pages, _prefixes_of(tokens), strict=False):
-            if prefix not in self._by_prefix:
+            if page != SCRATCH_PAGE and prefix not in self._by_prefix:
                 self._by_prefix[prefix] = page
                 self._prefixes.setdefault(page, []).append(prefix)
 
     def find(self, tokens: Sequence[int]) -> Match:
         """Return the longest beginning of `tokens` that ends with a whole page, or where remembered tokens did."""
         whole: list[int] = []
-        for earlier, own in _prefixes_of(tokens):
-            size = next((size for size in range(len(own), 0, -1) if (earlier, own[:size]) in self._by_prefix), 0)
-            page = self._by_prefix.get((earlier, own[:size]))
+        for page, size in self.each_of(tokens):
             if page is None or size < PAGE:
                 return Match(len(whole) * PAGE + size, whole, page)
             whole.append(page)
         return Match(len(whole) * PAGE, whole, None)
 
+    def each_of(self, tokens: Sequence[int]) -> Iterator[tuple[int | None, int]]:
+        """For each page's worth of `tokens`, yield the page that has most of them, and how many."""
+        for earlier, own in _prefixes_of(tokens):
+            size = next((size for size in range(len(own), 0, -1) if (earlier, own[:size]) in self._by_prefix), 0)
+            yield self._by_prefix.get((earlier, own[:size])), size
+
     def forget(self) -> None:
         self._by_prefix.clear()
         self._prefixes.clear()
+
+
+def digests_at(tokens: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
+    """Return those of the beginnings of `tokens` that have these ascending lengths."""
+    earlier, digests = sha256(), []
+    for start, end in pairwise([0, *lengths]):
+        earlier.update(array("i", tokens[start:end]))
+        digests.append(earlier.digest())
+    return digests
+
+
+def _without_scratch(pages: Sequence[int]) -> list[int]:
+    return [page for page in pages if page != SCRATCH_PAGE]
 
 
 def _prefixes_of(tokens: Sequence[int]) -> Iterator[_Prefix]:

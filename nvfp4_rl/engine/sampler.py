@@ -55,11 +55,12 @@ class Sampler:
         self.version: int | None = None
         self.limits = limits
         self.device = blueprint.device
-        self.scheduler = Scheduler(CacheManager(limits.cache_tokens), limits.max_batch, blueprint.spec.max_positions)
+        sizes = limits.cache_sizes(blueprint.spec.states, has_drafter=drafter is not None)
+        self.scheduler = Scheduler(CacheManager(sizes), limits.max_batch, blueprint.spec.max_positions)
         self.runs_ahead = self.device.type == "cuda"  # a CPU would gain nothing
         self.shares_experts = pg_collection.ep.size() > 1
         self._group = pg_collection.ep
-        self._executor = Executor(self.model, self.drafter, limits, record_routes)
+        self._executor = Executor(self.model, self.drafter, limits, sizes, record_routes)
         self._ahead: PendingStep | None = None
         tensors = [*self._executor.states.tensors, *([] if borrows_weights else weights)]
         tensors += [*self.drafter.parameters(), *self.drafter.buffers()] if self.drafter else []
@@ -195,7 +196,7 @@ class Sampler:
             seconds = None if launched.is_first else launched.clock.seconds
             self.draft_count.observe(launched.graph_size, step.drafts, list(accepted.values()), seconds)
         states = self._executor.states
-        for completion, pages, *_ in extending.values() if states.routes is not None else ():
+        for completion, place, *_ in extending.values() if states.routes is not None else ():
             known = completion.routes  # one that was preempted keeps the routes that it was sampled with
-            known.extend(states.routes_at(pages, range(len(known), len(completion.tokens) - 1)))
+            known.extend(states.routes_at(place.pages, range(len(known), len(completion.tokens) - 1)))
         return [completion for completion in accepted if completion.finished]

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nvfp4_rl.engine.cache import CacheManager, Copies
+from nvfp4_rl.engine.cache import CacheManager, Copies, Place
 from nvfp4_rl.engine.requests import Completion, Request, Sets
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.mixers import PAGE
@@ -18,7 +18,7 @@ class Work(NamedTuple):
     """A sequence's tokens from `start` to `end`. A token is drawn after the last of them, and after each draft."""
 
     completion: Completion
-    pages: list[int]
+    place: Place
     start: int
     end: int
 
@@ -32,13 +32,13 @@ class Work(NamedTuple):
         return self.end == len(self.completion.tokens) and not self.completion.finished
 
     def moved(self, tokens: int) -> "Work":
-        return Work(self.completion, self.pages, self.start + tokens, self.end + tokens)
+        return Work(self.completion, self.place, self.start + tokens, self.end + tokens)
 
 
 @dataclass
 class Step:
     work: list[Work] = field(default_factory=list)
-    copies: Copies = field(default_factory=list)
+    copies: Copies = field(default_factory=Copies)
     tokens: int = 0  # that go in, beside any drafts
     only_decodes: bool = True  # then it has a CUDA graph
     drafts: int = 0  # for each sequence. The device guesses them, so the host knows only how many
@@ -145,7 +145,7 @@ class Scheduler:
     def _advance(self, completion: Completion, end: int) -> Work:
         state = self.running[completion]
         start, state.computed = state.computed, end
-        return Work(completion, self.cache.pages_of(completion), start, end)
+        return Work(completion, self.cache.advance(completion, start, end), start, end)
 
     def _make_room(self) -> None:
         """Give each running sequence slots for all its tokens. If those run out, the youngest waits again."""
@@ -164,14 +164,14 @@ class Scheduler:
             places = len(self.running) + len(next_step)
             if places >= self._max_batch:
                 break
-            match = self.cache.match(completion.tokens[:-1])  # the last token gives the logits
-            if not self.cache.has_room(match, len(completion.tokens), others=places):
+            hit = self.cache.match(completion.tokens[:-1])  # the last token gives the logits
+            if not self.cache.has_room(hit, len(completion.tokens), others=places):
                 self._short_of_room = not next_step
                 break
             self.waiting.popleft()
-            if self.cache.is_ready(match):
-                self.cache.open(completion, match, len(completion.tokens))
-                self.running[completion] = _Running(computed=match.length)
+            if self.cache.is_ready(hit):
+                self.cache.open(completion, hit, len(completion.tokens))
+                self.running[completion] = _Running(computed=hit.length)
                 self._prefill(completion, step, token_budget)
             else:
                 next_step.append(completion)
@@ -179,13 +179,15 @@ class Scheduler:
 
     def _prefill(self, completion: Completion, step: Step, token_budget: int) -> None:
         state = self.running[completion]
-        work = self._advance(completion, min(len(completion.tokens), state.computed + token_budget - step.tokens))
+        shared = len(completion.request.prompt) - 1  # with the other samples of its prompt
+        # A recurrent state can be copied only where a step ends.
+        wanted = shared if self.cache.snapshots and state.computed < shared else len(completion.tokens)
+        work = self._advance(completion, min(wanted, state.computed + token_budget - step.tokens))
         step.add(work)
         # Another newcomer may share a page that this one completes, and a graph reads earlier keys too soon for that.
         step.only_decodes &= work.queries == 1 and work.end % PAGE != 0
         completion.prefilled += work.queries
         state.decoding = work.end == len(completion.tokens)
-        shared = len(completion.request.prompt) - 1  # with the other samples of its prompt
         self.cache.commit(completion, work.end, fork=shared if work.start < shared <= work.end else None)
 
     def _preempt_youngest(self) -> None:

@@ -1,11 +1,12 @@
 """The keys of a transformers config that the families have in common."""
 
+from dataclasses import replace
 from typing import Any
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mixers import GroupedAttention
+from nvfp4_rl.families.mixers import GroupedAttention, MixerSpec
 from nvfp4_rl.families.rope import max_positions, read_rope
-from nvfp4_rl.families.spec import LayerSpec, ModelSpec
+from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec, MoE
 
 Config = Any  # a `transformers.PretrainedConfig`, which is slow to import
 
@@ -26,7 +27,7 @@ def model_spec(config: Config, layers: list[LayerSpec], rotates_a_part: bool = F
     )
 
 
-def grouped_attention(config: Config, scale: float | None = None, **particular: bool) -> GroupedAttention:
+def grouped_attention(config: Config, scale: float | None = None, **particular: Any) -> GroupedAttention:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return GroupedAttention(
         heads=config.num_attention_heads,
@@ -35,6 +36,20 @@ def grouped_attention(config: Config, scale: float | None = None, **particular: 
         scale=head_size**-0.5 if scale is None else scale,
         **particular,
     )
+
+
+def layers_by_type(config: Config, mixers: dict[str, MixerSpec], ffn: DenseMLP | MoE) -> list[LayerSpec]:
+    if unknown := set(config.layer_types) - mixers.keys():
+        raise UserError(f"layer_types has {min(unknown)!r}; with these keys, supported are {', '.join(mixers)}.")
+    return [LayerSpec(mixers[kind], ffn) for kind in config.layer_types]
+
+
+def layers_with_windows(config: Config, attention: GroupedAttention, ffn: DenseMLP | MoE) -> list[LayerSpec]:
+    """For the families whose `layer_types` say which layers have the sliding window."""
+    mixers: dict[str, MixerSpec] = {"full_attention": attention}
+    if config.sliding_window:
+        mixers["sliding_attention"] = replace(attention, window=config.sliding_window)
+    return layers_by_type(config, mixers, ffn)
 
 
 def require(config: Config, **supported: Any) -> None:

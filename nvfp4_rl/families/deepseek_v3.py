@@ -7,7 +7,7 @@ from nvfp4_rl.families.common import Config, model_spec, require
 from nvfp4_rl.families.mixers import LatentAttention, MixerSpec
 from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec, MoE, SharedExpert, SigmoidRouter, Spelling
 
-SPELLING = Spelling(shared_module="shared_experts", has_drafting_layers=True)
+SPELLING = Spelling(shared_module="shared_experts", head="last_layers")
 
 
 def describe(config: Config) -> ModelSpec:

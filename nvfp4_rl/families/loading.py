@@ -8,9 +8,9 @@ from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import SettingError, UserError, blaming, did_you_mean
 from nvfp4_rl.families.json_files import read_object
-from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys, family_of
+from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys, family_of, overridden, text_part
 from nvfp4_rl.families.registry import check_family, describe, describe_shipped
-from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.spec import TEXT_CONFIG, ModelSpec
 from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, check_no_adapter
 
 # Each is one size, under any of its names. Left to transformers' defaults, a typing error would build a huge model.
@@ -42,6 +42,8 @@ _UNDECLARED = {
     "scoring_func",
     "topk_method",
     "moe_layer_freq",
+    "full_attention_interval",
+    "mtp_num_hidden_layers",
 }
 
 
@@ -61,21 +63,23 @@ def load_spec(model: Model, defaults: Mapping[str, Any]) -> ModelSpec:
         raise SettingError("model.path", f"{model.path} has no config.json. Give its keys in model.config.")
     if not stored:
         with blaming("model.config"):
-            _check_sizes_are_given(model.config)
+            _check_sizes_are_given(overridden({}, model.config))
     if file and file.is_relative_to(SHIPPED / "models") and not model.config:
         return describe_shipped(stored)
     with blaming("model.config" if model.config else "model.path"):
-        return describe({**defaults, **stored, **model.config})
+        return describe(overridden({**defaults, **stored}, model.config))
 
 
 def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
     """Refuse a key of `model.config` that would have no effect."""
-    known = declared_keys(spec.family) | _UNDECLARED | set(EXPERT_COUNTS if spec.moe else ())
-    for key, value in typed.items():
+    config = text_part(spec.config)
+    known = declared_keys(spec.family) | declared_keys(family_of(config)) | _UNDECLARED
+    known |= set(EXPERT_COUNTS if spec.moe else ())
+    nested = typed.get(TEXT_CONFIG) if spec.spelling.is_multimodal else None
+    for key, value in {**typed, **(nested or {})}.items():
         if value is not None and key not in known:
             problem = f"{spec.family} has no such key. Remove it, or set it to null.{did_you_mean(key, known)}"
             raise SettingError(("model", "config", key), problem)
-    config = spec.config
     for place in (config, config.get("rope_parameters") or {}):
         if (theta := place.get("rope_theta")) and float(theta) != spec.rope.theta:
             winner = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
@@ -85,6 +89,7 @@ def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
 
 def _check_sizes_are_given(config: Mapping[str, Any]) -> None:
     check_family(config)
+    config = text_part(config)
     declared = declared_keys(family_of(config))
     for names in _REQUIRED:
         if declared.intersection(names) and all(config.get(name) is None for name in names):

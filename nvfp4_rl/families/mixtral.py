@@ -14,12 +14,12 @@ SPELLING = Spelling(
 
 
 def describe(config: Config) -> ModelSpec:
-    require(config, sliding_window=None, router_jitter_noise=0.0)
+    require(config, router_jitter_noise=0.0)
     moe = MoE(
         experts=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         expert_size=config.intermediate_size,
         normalize_top_k=True,
     )
-    layer = LayerSpec(grouped_attention(config), moe)
+    layer = LayerSpec(grouped_attention(config, window=config.sliding_window), moe)
     return model_spec(config, [layer] * config.num_hidden_layers, spelling=SPELLING)

@@ -1,10 +1,9 @@
 """Dense Qwen2 and Qwen2.5: biased queries, keys and values."""
 
-from nvfp4_rl.families.common import Config, grouped_attention, model_spec, require
-from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec
+from nvfp4_rl.families.common import Config, grouped_attention, layers_with_windows, model_spec
+from nvfp4_rl.families.spec import DenseMLP, ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
-    require(config, use_sliding_window=False)
-    layer = LayerSpec(grouped_attention(config, qkv_bias=True), DenseMLP(config.intermediate_size))
-    return model_spec(config, [layer] * config.num_hidden_layers)
+    attention = grouped_attention(config, qkv_bias=True)
+    return model_spec(config, layers_with_windows(config, attention, DenseMLP(config.intermediate_size)))

@@ -1,11 +1,11 @@
 """Qwen2-MoE: biased queries, keys and values, and a shared expert with a gate."""
 
-from nvfp4_rl.families.common import Config, grouped_attention, model_spec, require
-from nvfp4_rl.families.spec import LayerSpec, ModelSpec, MoE, SharedExpert
+from nvfp4_rl.families.common import Config, grouped_attention, layers_with_windows, model_spec, require
+from nvfp4_rl.families.spec import ModelSpec, MoE, SharedExpert
 
 
 def describe(config: Config) -> ModelSpec:
-    require(config, use_sliding_window=False, decoder_sparse_step=1, mlp_only_layers=[])
+    require(config, decoder_sparse_step=1, mlp_only_layers=[])
     shared_size = config.shared_expert_intermediate_size
     moe = MoE(
         experts=config.num_experts,
@@ -14,5 +14,4 @@ def describe(config: Config) -> ModelSpec:
         normalize_top_k=config.norm_topk_prob,
         shared=SharedExpert(shared_size, gated=True) if shared_size else None,
     )
-    layer = LayerSpec(grouped_attention(config, qkv_bias=config.qkv_bias), moe)
-    return model_spec(config, [layer] * config.num_hidden_layers)
+    return model_spec(config, layers_with_windows(config, grouped_attention(config, qkv_bias=config.qkv_bias), moe))

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mixers import MixerSpec, Paged
+from nvfp4_rl.families.mixers import MixerSpec, State
+
+LANGUAGE_MODEL = "model.language_model."
+VISION = "model.visual."
+TEXT_CONFIG = "text_config"
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class DenseMLP:
 
     experts: ClassVar[int] = 1
     top_k: ClassVar[int] = 1
+    clamp: ClassVar[None] = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class SigmoidRouter:
 
 
 @dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's activation, `gate * sigmoid(sharpness * gate) * (up + 1)`. Gate and |up| are first cut to the limit."""
+
+    limit: float
+    sharpness: float
+
+
+@dataclass(frozen=True)
 class MoE:
     experts: int
     top_k: int
@@ -43,6 +56,8 @@ class MoE:
     normalize_top_k: bool
     shared: SharedExpert | None = None
     sigmoid: SigmoidRouter | None = None  # or else the scores are a softmax
+    biased: bool = False  # the router and both of each expert's projections
+    clamp: Clamp | None = None  # or else the activation is `silu(gate) * up`
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -75,8 +90,10 @@ class Spelling:
 
     renames: tuple[tuple[str, str], ...] = ()  # (a part of Qwen's name for a tensor, this family's), applied in order
     stacked_experts: bool = False  # a projection of all experts is one tensor
+    transposed_experts: bool = False  # such a tensor is [experts, inputs, outputs], and its gate and up alternate
     shared_module: str = "shared_expert"
-    has_drafting_layers: bool = False  # multi-token prediction's may follow the model's own: see `mtp.py`
+    head: Literal["last_layers", "mtp"] | None = None  # where one for multi-token prediction lies: see `mtp.py`
+    is_multimodal: bool = False  # then the policy is the `LANGUAGE_MODEL`, beside a `VISION` encoder
     unstacked: "Spelling | None" = None  # of NVFP4 files, which have no form for `stacked_experts`
 
     @property
@@ -87,7 +104,7 @@ class Spelling:
         name = name.replace(".shared_expert.", f".{self.shared_module}.")
         for qwens, own in self.renames:
             name = name.replace(qwens, own)
-        return name
+        return LANGUAGE_MODEL + name.removeprefix("model.") if self.is_multimodal and name[:6] == "model." else name
 
 
 @dataclass(frozen=True)
@@ -101,11 +118,17 @@ class ModelSpec:
     norm_eps: float
     tied_embeddings: bool
     init_std: float
+    norm_offset: float = 0.0  # is added to the weights of norms, in FP32
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     spelling: Spelling = Spelling()
     config: dict[str, Any] = field(default_factory=dict, compare=False)  # `config.json` as it was given
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The part of `config` that describes the policy."""
+        return self.config[TEXT_CONFIG] if self.spelling.is_multimodal else self.config
 
     @property
     def quantized_as(self) -> str | None:
@@ -119,7 +142,7 @@ class ModelSpec:
         return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property
-    def states(self) -> list[Paged]:
+    def states(self) -> list[State]:
         """What a sampler keeps for each layer."""
         return [layer.mixer.state() for layer in self.layers]
 

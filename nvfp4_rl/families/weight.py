@@ -1,7 +1,7 @@
 """One parameter of a model, and the Hugging Face tensors that it is made of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
@@ -9,7 +9,8 @@ EMBEDDING = "embedding.word_embeddings.weight"
 
 # "dense" is a dense model's MLP, "first_dense" one before a model's experts, and "attention" a mixer's projection.
 Part = Literal["routed", "dense", "shared", "first_dense", "attention", "other"]
-Role = Literal["weight", "bias", "e_score_correction_bias"]  # the last part of a Hugging Face name
+# The last part of a Hugging Face name.
+Role = Literal["weight", "bias", "e_score_correction_bias", "A_log", "dt_bias", "sinks"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Published:
     name: str  # for all of them together
     parts: tuple[tuple[str, int], ...]  # each module, and its rows
     runs: int = 1  # each part is cut into this many runs of rows, and ours has the parts' runs in turn
+    order: tuple[range, ...] = ()  # of those rows, if ours has them in yet another
+    is_convolution: bool = False  # then each row has an axis of 1 before its taps
 
     @classmethod
     def whole(cls, module: str, rows: int) -> "Published":
@@ -26,7 +29,17 @@ class Published:
 
     def under(self, parent: str) -> "Published":
         parts = tuple((f"{parent}.{part}", rows) for part, rows in self.parts)
-        return Published(f"{parent}.{self.name}", parts, self.runs)
+        return replace(self, name=f"{parent}.{self.name}", parts=parts)
+
+
+def sorted_pieces(first: int, repeats: int, sizes: Sequence[int]) -> list[tuple[range, ...]]:
+    """Rows from `first` on repeat a pattern of pieces with these sizes. Return where each kind of piece lies."""
+    period = sum(sizes)
+    starts = (first + sum(sizes[:kind]) for kind in range(len(sizes)))
+    return [
+        tuple(range(row, row + size) for row in range(start, start + repeats * period, period))
+        for start, size in zip(starts, sizes, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -41,11 +54,20 @@ class Weight:
     is_routed: bool = False  # it has a matrix for each routed expert, and ranks may each hold some of those
     layer: int | None = None
     role: Role = "weight"
+    is_norm: bool = False  # of the model's own kind: see `ModelSpec.norm_offset`
 
     @classmethod
     def plain(cls, name: str, module: str, *shape: int, part: Part = "other") -> "Weight":
         """Return one that is a single Hugging Face module's."""
         return cls(name, shape, Published.whole(module, shape[0]), part)
+
+    @classmethod
+    def norm(cls, name: str, module: str, size: int) -> "Weight":
+        return replace(cls.plain(name, module, size), is_norm=True)
+
+    @classmethod
+    def vector(cls, name: str, module: str, size: int, role: Role) -> "Weight":
+        return replace(cls.plain(name, module, size), role=role)
 
     @property
     def is_stacked(self) -> bool:
@@ -53,9 +75,24 @@ class Weight:
         return len(self.shape) == 3
 
     @property
-    def is_choice_bias(self) -> bool:
-        """A sigmoid router's, which is never trained and stays in FP32: BF16 would change its choices."""
-        return self.role == "e_score_correction_bias"
+    def has_expert_axis(self) -> bool:
+        """The routed experts' biases have one too."""
+        return self.is_stacked or self.is_routed
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is never trained and stays in FP32. BF16 would change a router's choices, or a rate of decay."""
+        return self.role in ("e_score_correction_bias", "A_log")
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role == "weight" and len(self.shape) > 1
+
+    def start_value(self, norm_offset: float) -> float:
+        """Return what a random model fills it with, unless it is a matrix."""
+        if self.role == "dt_bias":
+            return -3.0  # a state then keeps a token for about 20 steps
+        return 1.0 - norm_offset * self.is_norm if self.role == "weight" else 0.0
 
     @property
     def is_main_expert(self) -> bool:

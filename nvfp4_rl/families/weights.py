@@ -18,7 +18,7 @@ def weights_of(spec: ModelSpec) -> dict[str, Weight]:
             weights.append(
                 replace(weight, name=name, source=weight.source.under(f"model.layers.{number}"), layer=number)
             )
-    weights.append(Weight.plain("decoder.final_layernorm.weight", "model.norm", spec.hidden_size))
+    weights.append(Weight.norm("decoder.final_layernorm.weight", "model.norm", spec.hidden_size))
     if not spec.tied_embeddings:
         weights.append(Weight.plain("output_layer.weight", "lm_head", *table))
     return {weight.name: weight for weight in weights}
@@ -37,9 +37,9 @@ def layer_weights(layer: LayerSpec, spec: ModelSpec) -> Iterator[Weight]:
     """Yield them by their modules' names within the layer."""
     ffn = layer.ffn
     hidden = spec.hidden_size
-    yield Weight.plain("input_layernorm", "input_layernorm", hidden)
+    yield Weight.norm("input_layernorm", "input_layernorm", hidden)
     yield from layer.mixer.weights(hidden)
-    yield Weight.plain("pre_mlp_layernorm", "post_attention_layernorm", hidden)
+    yield Weight.norm("pre_mlp_layernorm", "post_attention_layernorm", hidden)
     if isinstance(ffn, MoE):
         yield from _moe(ffn, hidden)
     else:
@@ -49,9 +49,13 @@ def layer_weights(layer: LayerSpec, spec: ModelSpec) -> Iterator[Weight]:
 def _moe(moe: MoE, hidden: int) -> Iterator[Weight]:
     yield Weight.plain("mlp.router", "mlp.gate", moe.experts, hidden)
     if moe.sigmoid:
-        gate = Published.whole("mlp.gate", moe.experts)
-        yield Weight("mlp.choice_bias", (moe.experts,), gate, role="e_score_correction_bias")
-    yield from _mlp("mlp.experts", "mlp.experts", moe.experts, moe.expert_size, hidden, "routed")
+        yield Weight.vector("mlp.choice_bias", "mlp.gate", moe.experts, "e_score_correction_bias")
+    experts = list(_mlp("mlp.experts", "mlp.experts", moe.experts, moe.expert_size, hidden, "routed"))
+    yield from experts
+    if moe.biased:
+        yield Weight.vector("mlp.router_bias", "mlp.gate", moe.experts, "bias")
+        for each in experts:
+            yield Weight(f"{each.name}_bias", each.shape[:2], each.source, is_routed=True, role="bias")
     if moe.shared:
         yield from _mlp("mlp.shared_experts", "mlp.shared_expert", 1, moe.shared.size, hidden, "shared")
     if moe.shared and moe.shared.gated:

@@ -27,7 +27,6 @@ from nvfp4_rl.drafters.block import BlockDrafter
 from nvfp4_rl.drafters.block_weights import DrafterWeights
 from nvfp4_rl.drafters.interface import Drafter
 from nvfp4_rl.drafters.lookup import Lookup
-from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.envs.workers.pool import Workers
@@ -39,7 +38,7 @@ from nvfp4_rl.jobs.drafter import drafter_folder, drafter_spec, run_with_this_dr
 from nvfp4_rl.jobs.hooks import load_hooks, try_loss
 from nvfp4_rl.jobs.inputs import load_chat, teacher_folder
 from nvfp4_rl.jobs.mtp import head_folder, mtp_drafter
-from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans
+from nvfp4_rl.jobs.planning import Plans, cache_tokens, precision_plans, sampler_limits
 from nvfp4_rl.jobs.teacher import TeacherModel, teacher_model
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -182,12 +181,7 @@ class Assembly:
         return Sampler(
             self.blueprint(plan or self.plans.sampler, exact=rollout.exact),
             self.world.sampler_groups(rollout.expert_parallel),
-            Limits(
-                rollout.max_batch,
-                recipe.longest_sampled_sequence,
-                cache_tokens(recipe),
-                max_drafts=rollout.speculation.max_drafts,
-            ),
+            sampler_limits(recipe),
             record_routes=rollout.replay_routing and not rollout.exact,
             releasable=rollout.release_memory,
             borrows_weights=recipe.sampler_borrows_weights,

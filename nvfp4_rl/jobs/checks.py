@@ -18,6 +18,7 @@ from nvfp4_rl.data.sets import local_sets, scorings_of
 from nvfp4_rl.envs.workers.fork_server import Inspection, inspect_functions
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
+from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.drafter import check_drafter_trains, drafter_spec
 from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, model_spec, precision_plans
@@ -271,6 +272,8 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
     if recipe.trainer.spec == "transformer_engine":
         if spec.family != "qwen3_moe":
             raise recipe.error("trainer.spec", f"this spec is mapped only for qwen3_moe, not {spec.family}.")
+        if any(isinstance(mixer, GroupedAttention) and mixer.window for mixer in spec.mixers):
+            raise recipe.error("trainer.spec", "this spec is not mapped for a sliding window.")
         if spec.rope.scaled_frequencies:
             raise recipe.error("trainer.spec", "this spec is not mapped for a scaled rotary embedding.")
     spreads = {"rollout.expert_parallel": recipe.rollout.expert_parallel, "parallel.expert": expert_ranks(recipe, spec)}

@@ -7,7 +7,7 @@ from typing import Any
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.memory import estimate_memory
-from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks
+from nvfp4_rl.jobs.planning import expert_ranks, sampler_limits
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -59,7 +59,10 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         offload["launch.env.OMP_NUM_THREADS"] = _OFFLOAD_THREADS
     if offload:
         yield offload
-    tokens = cache_tokens(recipe)
+    limits = sampler_limits(recipe)
+    if sequences := limits.cache_sizes(spec.states, has_drafter=False).sequences:
+        yield {"rollout.cache_sequences": max(sequences * 5 // 8, 1)}  # fewer snapshots, and as many sequences
+    tokens = limits.cache_tokens
     while tokens > recipe.longest_sampled_sequence:
         tokens = max(tokens * 3 // 4, recipe.longest_sampled_sequence)
         yield {"rollout.cache_tokens": tokens}

@@ -43,6 +43,7 @@ _OWN_TOKENIZER_FILES = [
     "*.model",
     "special_tokens_map.json",
     "added_tokens.json",
+    "*processor_config.json",  # engines want a multimodal model's
     "chat_template.*",
     "additional_chat_templates/*",
 ]
@@ -188,7 +189,7 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
     stop_tokens = set(recipe.rollout.stop_tokens)
     generations = [_generation_config(recipe, each) for each in ("model.tokenizer", "model.path")]
     with blaming("model"):
-        for config in ({"eos_token_id": tokenizer.eos_token_id}, spec.config, *generations):
+        for config in ({"eos_token_id": tokenizer.eos_token_id}, spec.config, spec.text_config, *generations):
             stop_tokens.update(end_tokens(config))
     chat = Chat(
         tokenizer,
@@ -201,7 +202,7 @@ def load_chat(recipe: Recipe, spec: ModelSpec) -> Chat:
         today=recipe.data.date,
         files=files,
     )
-    return chat if chat.end_of_turn is None else replace(chat, stop_tokens=chat.stop_tokens | {chat.end_of_turn})
+    return replace(chat, stop_tokens=chat.stop_tokens | chat.ends_of_turn)
 
 
 def _teacher_spec(recipe: Recipe, policy: ModelSpec) -> ModelSpec:

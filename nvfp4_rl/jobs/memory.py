@@ -10,13 +10,13 @@ from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.block_drafter import DrafterSpec
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.families.mtp import head_weights, names_a_head
+from nvfp4_rl.families.mtp import head_state, head_weights, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
-from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans
+from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans, sampler_limits
 from nvfp4_rl.jobs.teacher import TeacherModel, teacher_model
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan, resolve_head
 
@@ -47,11 +47,11 @@ class Disk:
     checkpoint: float
     checkpoints: int  # at once: an old one goes only when a new one is whole
     results: float  # of the stages before RL
-    mtp_head: float  # one copy, which the checkpoints link to
+    carried: float  # one copy, which the checkpoints link to
 
     @property
     def peak(self) -> float:
-        return self.checkpoints * self.checkpoint + self.results + self.mtp_head
+        return self.checkpoints * self.checkpoint + self.results + self.carried
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def estimate_disk(recipe: Recipe, spec: ModelSpec) -> Disk:
         checkpoint=policy + ((2 + _ADAM_BYTES) * rl.drafter.size if rl.drafter else 0),
         checkpoints=min(saves, recipe.checkpoint.keep + 1),
         results=sum(2 * trained if key == "sft" and rl.adapters else weights for key in recipe.stages),
-        mtp_head=_mtp_files(recipe, spec),
+        carried=_mtp_files(recipe, spec) + _vision_files(recipe, spec),
     )
 
 
@@ -186,10 +186,11 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     # With expert parallelism, rows are also copied for sending, on arrival, and for their return.
     widest = max(ffn.top_k * ((1 if ep_size == 1 else 3) * spec.hidden_size + 3 * ffn.expert_size) for ffn in ffns)
     prefill = max(tokens * 2 * (4 * spec.hidden_size + widest), _scratch_bytes(spec, tokens))
+    cache = sampler_limits(recipe).cache_sizes(spec.states, has_drafter=recipe.rollout.speculation.method != "none")
     exchanged_rows = 0 if ep_size == 1 else ep_size * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
     return {
         "weights": 0 if recipe.sampler_borrows_weights else sum(sizes.values()),
-        "cache": cache_tokens(recipe) * sum(state.token_bytes for state in spec.states),
+        "cache": sum(map(cache.bytes_of, spec.states)),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
     }
 
@@ -205,15 +206,21 @@ def _mtp_weights(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: b
 
 def _mtp_cache(recipe: Recipe, spec: ModelSpec) -> float:
     """One more layer's state, and an output for each page."""
-    return cache_tokens(recipe) * (spec.states[-1].token_bytes + 2 * spec.hidden_size / PAGE)
+    return cache_tokens(recipe) * (head_state(spec).token_bytes + 2 * spec.hidden_size / PAGE)
 
 
 def _mtp_files(recipe: Recipe, spec: ModelSpec) -> float:
-    """A head comes with copies of the embedding and the output layer. An adapter's stays with its base."""
+    """A head may come with copies of the embedding and the output layer. An adapter's stays with its base."""
     is_copied = recipe.model.path and names_a_head(spec) and (recipe.pretrain.steps or not recipe.lora.rank)
-    return (
-        2 * (sum(each.size for each in head_weights(spec)) + 2 * spec.vocabulary * spec.hidden_size) if is_copied else 0
-    )
+    copies = 2 * spec.vocabulary * spec.hidden_size if spec.spelling.head == "last_layers" else 0
+    return 2 * (sum(each.size for each in head_weights(spec)) + copies) if is_copied else 0
+
+
+def _vision_files(recipe: Recipe, spec: ModelSpec) -> float:
+    """Its blocks' matrices, which are nearly all of it."""
+    vision = spec.config.get("vision_config") or {} if recipe.model.path and not recipe.lora.rank else {}
+    depth, hidden, wide = (vision.get(key, 0) for key in ("depth", "hidden_size", "intermediate_size"))
+    return 2 * depth * hidden * (4 * hidden + 2 * wide)
 
 
 def _drafting(recipe: Recipe, drafter: DrafterSpec | None) -> dict[str, float]:

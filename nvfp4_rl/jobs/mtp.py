@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from nvfp4_rl.checkpoint.mtp import check_head, copy_head, open_head
+from nvfp4_rl.checkpoint.carried import check_head, copy_carried, may_carry, open_carried
 from nvfp4_rl.checkpoint.saved import latest_of, latest_of_any_stage
 from nvfp4_rl.checkpoint.stages import PRETRAINING
 from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.drafters.mtp import Mtp, random_weights
-from nvfp4_rl.families.mtp import LAYER_COUNTS, names_a_head
+from nvfp4_rl.families.mtp import layer_counts, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import cache_tokens
@@ -18,9 +18,8 @@ from nvfp4_rl.model.language_model import LanguageModel
 def check_mtp(recipe: Recipe, spec: ModelSpec, may_download: bool = False) -> None:
     """Refuse a model without a head. A config without its weights, which is all that `plan` needs, is believed."""
     if not names_a_head(spec):
-        cause = (
-            f"this model's {LAYER_COUNTS[0]} is 0" if spec.spelling.has_drafting_layers else f"{spec.family} has none"
-        )
+        zero = [key for key in layer_counts(spec) if spec.text_config.get(key) == 0]
+        cause = f"this model's {zero[0]} is 0" if zero else f"{spec.family} has none"
         problem = f"mtp needs a head for multi-token prediction, and {cause}. Choose another method."
         raise recipe.error("rollout.speculation.method", problem)
     if "model.path" in hub_inputs(recipe) and not (may_download or _checkpoint_with_weights(recipe, spec)):
@@ -41,15 +40,15 @@ def mtp_drafter(recipe: Recipe, folder: Path | None, policy: LanguageModel) -> M
     """Without a folder the head is random."""
     if folder is None:
         return Mtp(policy, cache_tokens(recipe), random_weights(policy.blueprint, recipe.seed))
-    with open_head(folder, policy.blueprint.spec) as head:
-        head.check()
-        return Mtp(policy, cache_tokens(recipe), head.fill)
+    with open_carried(folder, policy.blueprint.spec) as carried:
+        carried.check_head()
+        return Mtp(policy, cache_tokens(recipe), carried.fill)
 
 
-def keep_head(recipe: Recipe, spec: ModelSpec) -> Path | None:
+def keep_carried(recipe: Recipe, spec: ModelSpec) -> Path | None:
     """Return the copy that a stage's checkpoints are to link to, whatever the method. One rank calls this."""
-    folder = head_folder(recipe, spec) if names_a_head(spec) else None
-    return copy_head(folder, spec, Path(recipe.output_dir)) if folder else None
+    folder = head_folder(recipe, spec) if may_carry(spec) else None
+    return copy_carried(folder, spec, Path(recipe.output_dir)) if folder else None
 
 
 def _checkpoint_with_weights(recipe: Recipe, spec: ModelSpec) -> Path | None:

@@ -12,6 +12,7 @@ from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.load import stored_recipe
 from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS, kept_defaults
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.mixers import PAGE
@@ -96,6 +97,7 @@ def as_one_sampler(recipe: Recipe) -> Recipe:
     """Return the recipe for one process with the whole model, and the cache of one of the job's samplers."""
     layout = {"launch.nodes": 1, "launch.processes": 1, "parallel.expert": 1, "parallel.pipeline": 1, "megatron": {}}
     rollout = {"max_staleness": 0, "sampler_ranks": None, "expert_parallel": 1, "cache_tokens": cache_tokens(recipe)}
+    rollout["cache_sequences"] = sampler_limits(recipe).cache_sequences
     unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}
     return recipe.replaced(layout | unused | {f"rollout.{key}": value for key, value in rollout.items()})
 
@@ -116,12 +118,28 @@ def _settled_config_keys(recipe: Recipe) -> dict[str, Any]:
     return {key: config[key] for key in IMPLIED_CONFIG_KEYS if key in config}
 
 
+def sampler_limits(recipe: Recipe) -> Limits:
+    """By default each sequence has room for one snapshot too."""
+    rollout = recipe.rollout
+    return Limits(
+        rollout.max_batch,
+        recipe.longest_sampled_sequence,
+        cache_tokens(recipe),
+        max_drafts=rollout.speculation.max_drafts,
+        cache_sequences=rollout.cache_sequences or 2 * _sequences_at_once(recipe),
+    )
+
+
+def _sequences_at_once(recipe: Recipe) -> int:
+    return min(recipe.prompts_per_sampler * recipe.rollout.samples, recipe.rollout.max_batch)
+
+
 def cache_tokens(recipe: Recipe) -> int:
     """Return the size of each sampler's cache. By default it holds all of that sampler's sequences at full length."""
     rollout = recipe.rollout
     if rollout.cache_tokens:
         return rollout.cache_tokens
-    sequences = min(recipe.prompts_per_sampler * rollout.samples, rollout.max_batch)
+    sequences = _sequences_at_once(recipe)
     # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
     has_turns = any(source.environment for source in recipe.data.training_sets().values())
     shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)

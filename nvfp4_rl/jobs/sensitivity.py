@@ -2,14 +2,13 @@
 
 import logging
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.saved import Saved, latest
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.distributed.stopping import raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
-from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.mixers import PAGE
@@ -18,7 +17,7 @@ from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.jobs.assembly import Assembly, freeze
 from nvfp4_rl.jobs.calibration import own_responses, settle_input_profiles
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
-from nvfp4_rl.jobs.planning import cache_tokens
+from nvfp4_rl.jobs.planning import sampler_limits
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
 from nvfp4_rl.precision.plan import resolve
@@ -84,7 +83,8 @@ def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, questi
     task = task_to_measure(recipe, job.chat, saved)
     max_tokens = min(question.tokens, rollout.max_tokens)
     max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
-    limits = Limits(rollout.max_batch, max_length, min(cache_tokens(recipe), prompts * (max_length + PAGE)))
+    usual = sampler_limits(recipe)
+    limits = replace(usual, max_length=max_length, cache_tokens=min(usual.cache_tokens, prompts * (max_length + PAGE)))
     groups = world.sampler_groups(rollout.expert_parallel)
     sampler = Sampler(policy.blueprint, groups, limits, releasable=rollout.release_memory)
     samplers = job.colocated_samplers(sampler, evaluation=Rules(max_tokens, max_length))

@@ -19,7 +19,7 @@ from nvfp4_rl.jobs.assembly import Assembly, build_load_balancer
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.drafter import run_with_this_drafter
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, task_of
-from nvfp4_rl.jobs.mtp import keep_head
+from nvfp4_rl.jobs.mtp import keep_carried
 from nvfp4_rl.jobs.records import hold_folder
 from nvfp4_rl.jobs.resuming import announce_changes, resumable, same_layout
 from nvfp4_rl.jobs.stages import Start, run_stages
@@ -65,7 +65,7 @@ class Session:
     def prepare(self) -> None:
         job, policy = self.job, self.policy
         if job.world.rank == 0 and not job.recipe.lora.rank:
-            policy.mtp_head = keep_head(job.recipe, job.spec)
+            policy.carried = keep_carried(job.recipe, job.spec)
         policy.release_gradients()
         settle_input_profiles(job.recipe, policy.model, job.world, self.samplers, self.task, self.saved)
 

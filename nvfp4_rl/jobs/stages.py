@@ -15,7 +15,7 @@ from nvfp4_rl.data.corpus import Corpus
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.jobs.assembly import Assembly, retention
 from nvfp4_rl.jobs.inputs import checked_base, corpus_of, model_folder
-from nvfp4_rl.jobs.mtp import keep_head
+from nvfp4_rl.jobs.mtp import keep_carried
 from nvfp4_rl.jobs.records import record_settings, track_metrics
 from nvfp4_rl.jobs.resuming import (
     announce_changes,
@@ -86,7 +86,7 @@ def _complete(stage: Stage, job: Assembly, before: Weights, stop: StopSignal) ->
         announce_changes(saved, recipe)
     if world.rank == 0:
         record_settings(recipe, spec)
-        policy.mtp_head = None if has_adapter else keep_head(recipe, spec)
+        policy.carried = None if has_adapter else keep_carried(recipe, spec)
     _train(stage, job, policy, corpus, checkpoints, stop)
 
     with atomic_folder(run / stage.result, header | {"step": settings.steps}, world) as folder:

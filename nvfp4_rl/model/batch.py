@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends.operands import Sequences
+from nvfp4_rl.backends.operands import RecurrentState, Sequences
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class Batch:
     positions: Tensor  # [T]
     sequences: Sequences
     key_rows: Tensor | None = None  # without a cache: the token behind each key, if sequences share some
-    states: Sequence[Tensor] = ()  # a sampler's, for each layer. A paged one is [parts, slots, heads, size]
+    states: Sequence[Tensor | RecurrentState] = ()  # a sampler's, by layer. A paged one is [parts, slots, heads, size]
     slots: Tensor | None = None  # [T]: where in a paged state these tokens go
+    windows: tuple[Sequences, Tensor] | None = None  # `sequences` and `slots` for windows with pages of their own
     routes: Tensor | None = None  # [T, routed layers, top_k]: experts to use instead of the routers' choice
     chosen: list[Tensor] | None = None  # receives each layer's [T, top_k] experts
     # Receives the [T, H] inputs of the layers that it names, detached. One past the last names that layer's output.

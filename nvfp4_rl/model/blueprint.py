@@ -40,10 +40,10 @@ class Blueprint:
         """Allocate a module's weight, in the shape that the model's definition gives it."""
         weight = self.plan.choices[f"{module}.weight"].weight
         values = torch.empty(weight.shape, dtype=self.dtype_of(weight), device=self.device)
-        return torch.nn.Parameter(values, requires_grad=not weight.is_choice_bias)
+        return torch.nn.Parameter(values, requires_grad=not weight.is_fixed)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
-        return torch.float32 if weight.is_choice_bias else self.dtype
+        return torch.float32 if weight.is_fixed else self.dtype
 
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -145,8 +145,8 @@ class LanguageModel(GPTModel):
         numbers = {name: number for number, name in enumerate(self.blueprint.plan.choices)}
         generator = torch.Generator(self.blueprint.device)
         for weight, module in self.named_weights():
-            if len(weight.shape) == 1:
-                module.weight.fill_(1.0 if weight.role == "weight" else 0.0)
+            if not weight.is_matrix:
+                module.weight.fill_(weight.start_value(self.blueprint.spec.norm_offset))
                 continue
             matrices = (
                 zip(self.local_experts(), module.weight, strict=True) if weight.is_routed else [(0, module.weight)]
@@ -193,6 +193,7 @@ def _transformer_config(blueprint: Blueprint, pg_collection: Any, settings: Mapp
         num_moe_experts=spec.moe.experts if spec.moe else None,
         moe_ffn_hidden_size=spec.moe.expert_size if spec.moe else None,
         moe_layer_freq=1 if spec.is_uniform else [int(layer.ffn == spec.moe) for layer in spec.layers],
+        hetereogenous_dist_checkpoint=not spec.is_uniform,
         moe_token_dispatcher_type="alltoall",
         moe_router_dtype="fp32",
         add_bias_linear=False,

@@ -12,7 +12,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from nvfp4_rl.backends.differentiable import as_attention
-from nvfp4_rl.backends.operands import Attended, Rotary, rotary_table
+from nvfp4_rl.backends.operands import Attended, Rotary, Softmax, rotary_table
 from nvfp4_rl.families.mixers import LatentAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
@@ -53,7 +53,8 @@ class LatentSelfAttention(MegatronModule):
             k_plain, v = self.linear_kv_up_proj(latent).unflatten(1, (spec.heads, -1)).split(self.expanded_sizes, 2)
             q = torch.cat([q_plain, q_rotary], 2)
             k = torch.cat([k_plain, k_rotary.expand_as(q_rotary)], 2)
-            out = as_attention(self.backend, result, q, batch.as_keys(k), batch.as_keys(v), batch.sequences, spec.scale)
+            k, v = batch.as_keys(k), batch.as_keys(v)
+            out = as_attention(self.backend, result, q, k, v, batch.sequences, Softmax(spec.scale))
         return self.linear_proj(out.flatten(1), onto=onto)
 
     def _queries(self, x: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from megatron.core.transformer.transformer_layer import BaseTransformerLayer, ge
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.mixers import GatedDeltaNet, GroupedAttention, LatentAttention
 from nvfp4_rl.families.spec import MixerSpec
 from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.delta_net import DeltaNet
 from nvfp4_rl.model.experts import LoneExpert
 from nvfp4_rl.model.latent_attention import LatentSelfAttention
 from nvfp4_rl.model.moe import MixtureOfExperts
@@ -65,7 +66,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
             return self._add(x, self.mlp, self.pre_mlp_layernorm(x))
         return self._add(x, self.mlp, self.pre_mlp_layernorm(x), batch)
 
-    def _add(self, x: Tensor, block: torch.nn.Module, *inputs: Tensor | Batch | None) -> Tensor:
+    def _add(self, x: Tensor, block: torch.nn.Module, *inputs: object) -> Tensor:
         if self.residual_scale == 1:
             return block(*inputs, onto=x)  # the block's last kernel adds
         return x + block(*inputs) * self.residual_scale
@@ -83,4 +84,6 @@ def _build_mixer(config: Any, blueprint: Blueprint, layer: int, spec: MixerSpec)
             return SelfAttention(config, blueprint, layer, spec)
         case LatentAttention():
             return LatentSelfAttention(config, blueprint, layer, spec)
+        case GatedDeltaNet():
+            return DeltaNet(config, blueprint, layer, spec)
     assert_never(spec)

@@ -32,7 +32,8 @@ class MixtureOfExperts(MegatronModule):
         self.router = Linear(blueprint, f"{name}.router")
         if self.spec.sigmoid:
             self.choice_bias = Bias(blueprint, f"{name}.choice_bias")
-        self.experts = Experts(config, blueprint, f"{name}.experts", pg_collection)
+        self.router_bias = Bias(blueprint, f"{name}.router_bias") if self.spec.biased else None
+        self.experts = Experts(config, blueprint, f"{name}.experts", pg_collection, self.spec)
         if shared := self.spec.shared:
             self.shared_experts = LoneExpert(config, blueprint, f"{name}.shared_experts", pg_collection)
             self.shared_gate = Linear(blueprint, f"{name}.shared_gate") if shared.gated else None
@@ -44,13 +45,20 @@ class MixtureOfExperts(MegatronModule):
         if not self.spec.shared:
             return self.experts(x, probs, dispatch, onto=onto)
         routed = self.experts(x, probs, dispatch)
-        gate = self.shared_gate(x, torch.float32).double().sigmoid().float() if self.shared_gate else None
+        gate = self._shared_gate(x)
         both = self.shared_experts(x, gate, onto=routed)
         return both if onto is None else onto + both
+
+    def _shared_gate(self, x: Tensor) -> Tensor | None:
+        if self.shared_gate is None:
+            return None
+        logits = self.shared_gate(x, torch.float32)
+        return self.backend.gate(torch.ones_like(logits), logits, by_silu=False)
 
     def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each token's `[T, top_k]` experts, and their weights."""
         logits = self.router(x, torch.float32)
+        logits = logits if self.router_bias is None else logits + self.router_bias.weight
         given = None if batch.routes is None else batch.routes[:, self.place_among_routed]
         if self.spec.sigmoid:
             chosen, probs = self.backend.route_by_sigmoid(logits, self.choice_bias.weight, self.spec, given)

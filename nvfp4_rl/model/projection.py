@@ -17,6 +17,7 @@ from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import Scaled, occupied
 from nvfp4_rl.backends.products import quantized_product
 from nvfp4_rl.distributed.dispatch import Feed, InPlace
+from nvfp4_rl.families.spec import Clamp
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.adapter import Adapter, base_on_the_host
 from nvfp4_rl.model.blueprint import Blueprint
@@ -52,8 +53,8 @@ class Projection(torch.nn.Module):
 
     backend: Backend
 
-    def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
-        return self(swiglu(self.backend, gate_up), feed)
+    def after_swiglu(self, gate_up: Scaled, feed: InPlace, clamp: Clamp | None = None) -> Scaled:
+        return self(swiglu(self.backend, gate_up, clamp), feed)
 
 
 class PackedProjection(Projection):
@@ -68,11 +69,11 @@ class PackedProjection(Projection):
     def forward(self, x: Tensor, feed: Feed) -> Scaled:
         return quantized_product(self.backend, feed.send(x), feed.source, feed.layout, self.packed, self.quantization)
 
-    def after_swiglu(self, gate_up: Scaled, feed: InPlace) -> Scaled:
+    def after_swiglu(self, gate_up: Scaled, feed: InPlace, clamp: Clamp | None = None) -> Scaled:
         how = self.quantization
         if how.activations is None or not how.per_token:
-            return super().after_swiglu(gate_up, feed)
-        operand = self.backend.activated_operand(gate_up, how.activations, self.packed.for_rows(feed.layout))
+            return super().after_swiglu(gate_up, feed, clamp)
+        operand = self.backend.activated_operand(gate_up, how.activations, self.packed.for_rows(feed.layout), clamp)
         return self.packed.multiply(operand, feed.layout)
 
     def load(self, parts: Sequence[Tensor]) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Container
 from typing import assert_never
 
-from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention, MixerSpec
+from nvfp4_rl.families.mixers import GatedDeltaNet, GroupedAttention, LatentAttention, MixerSpec
 from nvfp4_rl.families.spec import DenseMLP, LayerSpec
 
 _RENAMED = {
     "self_attention.qkv_bias.weight": "self_attention.linear_qkv.bias",
+    "self_attention.proj_bias.weight": "self_attention.linear_proj.bias",
     "mlp.experts.": "mlp.experts.experts.",
     "mlp.shared_gate.weight": "mlp.shared_experts.gate_weight",
     "mlp.choice_bias.weight": "mlp.router.expert_bias",
@@ -32,6 +33,8 @@ def _of_mixer(mixer: MixerSpec) -> dict[str, str]:
             return _BEFORE_QKV
         case LatentAttention():
             return _OF_LATENTS
+        case GatedDeltaNet():  # stock Megatron's has its rows in another order, so the two share no checkpoints
+            return {}
     assert_never(mixer)
 
 

@@ -61,7 +61,7 @@ def resolve_head(precision: Precision, spec: ModelSpec) -> PrecisionPlan:
 
 def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[str]:
     """Return the names of the weights that `model.freeze` selects, and of those that are never trained."""
-    frozen = {name for name, weight in weights_of(spec).items() if weight.is_choice_bias}
+    frozen = {name for name, weight in weights_of(spec).items() if weight.is_fixed}
     for index, selector in enumerate(selectors):
         with blaming(("model", "freeze", index)):
             frozen |= {weight.name for weight in select_weights(selector, spec)}

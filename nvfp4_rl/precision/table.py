@@ -14,7 +14,7 @@ def modules(plan: PrecisionPlan) -> list[dict[str, Any]]:
         {
             "name": c.weight.label,
             "layer": c.weight.layer,
-            "format": "fp32" if c.weight.is_choice_bias else c.format,
+            "format": "fp32" if c.weight.is_fixed else c.format,
             "rule": c.rule,
             "parameters": c.weight.size,
         }

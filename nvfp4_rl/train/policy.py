@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from nvfp4_rl.checkpoint.adapters import load_adapters, save_adapters
+from nvfp4_rl.checkpoint.carried import link_carried
 from nvfp4_rl.checkpoint.files import atomic_folder, verify
 from nvfp4_rl.checkpoint.input_profiles import save_input_profiles
 from nvfp4_rl.checkpoint.megatron import save_megatron
-from nvfp4_rl.checkpoint.mtp import link_head
 from nvfp4_rl.checkpoint.run_folder import check_still_held
 from nvfp4_rl.checkpoint.saved import DRAFTER_FOLDER, Saved
 from nvfp4_rl.data.chat import Chat
@@ -38,7 +38,7 @@ class Policy:
         self.drafter = trainer.runner.drafter
         self.chat = chat
         self.version = 0
-        self.mtp_head: Path | None = None  # the run's copy, which the first rank saves with whole weights
+        self.carried: Path | None = None  # the run's copy, which the first rank saves with whole weights
         self._samplers = samplers
         if samplers and self.drafter:
             samplers.drafter_weights = self.drafter.weights
@@ -105,8 +105,8 @@ class Policy:
             generation = {**self.chat.generation_config, "eos_token_id": sorted(self.chat.stop_tokens)}
             (folder / "generation_config.json").write_text(json.dumps(generation))
             self.chat.save_tokenizer(folder)
-            if self.mtp_head:
-                link_head(self.mtp_head, folder)
+            if self.carried:
+                link_carried(self.carried, folder)
 
     def restore(self, saved: Saved, with_optimizer: bool = True) -> None:
         """Go on from a checkpoint. The model must have been built with its weights, unless they are an adapter's."""

@@ -245,8 +245,9 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, 
     plan = model.blueprint.plan
     for weight, module in model.named_weights():
         quantized = plan.choices[weight.name].format != "bf16"
+        is_spared = not weight.is_matrix or (quantized and not plan.precision.weight_decay)
         for parameter in trained_parameters(module):
-            parameter.no_weight_decay = quantized and not plan.precision.weight_decay  # type: ignore[attr-defined]
+            parameter.no_weight_decay = is_spared  # type: ignore[attr-defined]
     overrides = get_standard_config_overrides(config) | {
         ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": value_lr, "wd_mult": 0.0},

@@ -17,10 +17,20 @@ from triton.backends.compiler import GPUTarget
 from nvfp4_rl.backends.cuda import compiling, launching
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.hopper import Hopper
-from nvfp4_rl.backends.operands import Rotary, RowWeights, Scaled, ScoreGradients, Sequences, Truncation
+from nvfp4_rl.backends.operands import (
+    DeltaRule,
+    Rotary,
+    RowWeights,
+    Scaled,
+    ScoreGradients,
+    Sequences,
+    Softmax,
+    Truncation,
+)
 from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.backends.triton.quantize import fake_quantize
-from nvfp4_rl.families.spec import MoE, SigmoidRouter
+from nvfp4_rl.families.mixers import GatedDeltaNet
+from nvfp4_rl.families.spec import Clamp, MoE, SigmoidRouter
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.input_profile import random_profile
@@ -123,11 +133,31 @@ def attention_kernels(backend):
     forward_and_backward(q, k, v)
     for size in (128, 32) if isinstance(backend, Hopper) else (128,):  # its own kernel does not take heads of 32
         q, k, v = (each[..., :size].contiguous() for each in (q, k, v))
-        backend.attention(q, k, v, unpaged(16), 1.0)
+        backend.attention(q, k, v, unpaged(16), Softmax(1.0))
         for count in (1, 4):
             backend.attention(
-                q[:count], k, v, Sequences(int32(0, count), int32(16), [count], int32(*range(128))[None]), 1.0
+                q[:count], k, v, Sequences(int32(0, count), int32(16), [count], int32(*range(128))[None]), Softmax(1.0)
             )
+
+
+def hybrid_kernels(backend):
+    """At the widths of Qwen3.5-35B-A3B, and then of gpt-oss."""
+    net = GatedDeltaNet(heads=32, key_heads=16, key_size=128, value_size=128, taps=4)
+    backend.delta_rule(
+        bf16(16, net.inputs), DeltaRule(net, bf16(8192, 4), torch.zeros(32), bf16(32)), unpaged(16), None
+    )
+    forward_and_backward(backend.gate(bf16(16, 4096), bf16(16, 4096), by_silu=True))
+    paged = Sequences(int32(0, 1), int32(16), [1], int32(*range(128))[None])
+    for heads, kv_heads, size, softmax in [
+        (16, 2, 256, Softmax(1.0)),
+        (64, 8, 64, Softmax(1.0, 128, bf16(64))),
+        (64, 8, 64, Softmax(1.0, None, bf16(64))),
+    ]:
+        for count, sequences in ((16, unpaged(16)), (1, paged)):
+            backend.attention(bf16(count, heads, size), *bf16(2, 16, kv_heads, size), sequences, softmax)
+    backend.add_bias(Scaled(bf16(1, 5760), torch.ones(1)), bf16(32, 5760), int32(0))
+    backend.activated_operand(Scaled(bf16(1, 5760)), SCHEMES[0], RowWeights(torch.ones(1), int32(0)), Clamp(7.0, 1.702))
+    forward_and_backward(swiglu(backend, Scaled(bf16(1, 5760)), Clamp(7.0, 1.702)))
 
 
 def latent_attention_kernels(backend):
@@ -197,7 +227,7 @@ if __name__ == "__main__":
     torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
     for name in names:
         backend = GPU_BACKENDS[name](torch.device("cpu"))  # nothing runs, so the tensors may lie anywhere
-        for kernels in (attention_kernels, latent_attention_kernels, token_kernels, expert_kernels):
+        for kernels in (attention_kernels, hybrid_kernels, latent_attention_kernels, token_kernels, expert_kernels):
             kernels(backend)
         for scheme, *sizes in [
             (SCHEMES[0], (4, 12, 24, 128, 512)),

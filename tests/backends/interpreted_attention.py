@@ -10,6 +10,7 @@ from triton import cdiv
 from nvfp4_rl.backends.gpu import common
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gpu.portable import Portable
+from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares
 from nvfp4_rl.families.mixers import PAGE
 from tests.backends.interpreted import CPU, assert_close
@@ -41,9 +42,9 @@ def grouped_case(queries, lengths, heads, groups):
     return q, k, v, textbook_of_each(q.double(), k.double(), v.double(), queries, lengths, SCALE)
 
 
-def textbook_log_sum(q, k, queries, lengths):
+def textbook_log_sum(q, k, queries, lengths, *window_and_sinks):
     parts = zip(q.double().split(queries), k.double().split(lengths), strict=True)
-    return torch.cat([textbook_scores(*part, SCALE).logsumexp(2) for part in parts], 1)
+    return torch.cat([textbook_scores(*part, SCALE, *window_and_sinks).logsumexp(2) for part in parts], 1)
 
 
 @pytest.mark.parametrize("is_paged", [False, True], ids=["unpaged", "paged"])
@@ -55,29 +56,43 @@ def textbook_log_sum(q, k, queries, lengths):
 def test_grouped_attention(case, heads, groups, is_paged):
     q, k, v, expected = grouped_case(*case, heads, groups)
     cache, sequences = laid_out([k, v], *case, is_paged)
-    out, log_sum = attend(q, *cache, sequences, SCALE)
+    out, log_sum = attend(q, *cache, sequences, Softmax(SCALE))
     assert_close(out, expected)
     assert_close(log_sum, textbook_log_sum(q, k, *case))
+
+
+@pytest.mark.parametrize(("window", "size"), [(None, 256), (PAGE + 1, SIZE), (30, SIZE)])
+@pytest.mark.parametrize("case", [MANY_QUERIES, ([3, 2], [CHUNK + 2, 2])], ids=["many queries", "few queries"])
+def test_sinks_with_windows_and_wide_heads(case, window, size):
+    q, (k, v), sinks = torch.randn(sum(case[0]), 2, size) / 2, torch.randn(2, sum(case[1]), 1, size), 3 * torch.randn(2)
+    expected = textbook_of_each(q.double(), k.double(), v.double(), *case, SCALE, window, sinks.double())
+    cache, sequences = laid_out([k, v], *case, is_paged=True)
+    softmax = Softmax(SCALE, window, sinks)
+    out, log_sum = attend(q, *cache, sequences, softmax)
+    assert_close(out, expected)
+    assert_close(log_sum, textbook_log_sum(q, k, *case, window, sinks.double()))
+    if sequences.most_queries < 4:
+        assert_close(Portable(CPU).attention(q, *cache, sequences, softmax), expected)
 
 
 def test_decoding_with_a_program_for_each_chunk():
     q, k, v, expected = grouped_case(*DECODE, 2, 1)
     cache, sequences = laid_out([k, v], *DECODE, is_paged=True)
-    assert_close(Hopper(CPU).attention(q, *cache, sequences, SCALE), expected)
+    assert_close(Hopper(CPU).attention(q, *cache, sequences, Softmax(SCALE)), expected)
 
 
 def test_decoding_with_more_chunks_than_programs():
     case = [1, 1], [2 * CHUNK + 1, PAGE + 1]
     q, k, v, expected = grouped_case(*case, 4, 2)
     cache, sequences = laid_out([k, v], *case, is_paged=True)
-    assert_close(attend_in_shares(q, *cache, sequences, SCALE, shares=2), expected)
+    assert_close(attend_in_shares(q, *cache, sequences, Softmax(SCALE), shares=2), expected)
 
 
 def test_a_back_end_attends_with_several_queries_for_each_long_paged_sequence():
     case = [2, 4], [CHUNK + 1, 9]
     q, k, v, expected = grouped_case(*case, 2, 1)
     cache, sequences = laid_out([k, v], *case, is_paged=True)
-    assert_close(Portable(CPU).attention(q, *cache, sequences, SCALE), expected)
+    assert_close(Portable(CPU).attention(q, *cache, sequences, Softmax(SCALE)), expected)
 
 
 @pytest.mark.parametrize(

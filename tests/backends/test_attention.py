@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from nvfp4_rl.backends.gpu import attention_backward
-from nvfp4_rl.backends.operands import Rotary, Sequences, rotary_table
+from nvfp4_rl.backends.operands import Rotary, Sequences, Softmax, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton.attention import CHUNK
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import Rope
 from tests.helpers import assert_near, assert_same_bits, assert_same_function, randn, wide_copies
 
-HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64)])
+HEADS = pytest.mark.parametrize(("heads", "groups", "size"), [(32, 4, 128), (4, 2, 32), (6, 2, 64), (16, 2, 256)])
+WINDOWS = pytest.mark.parametrize(("window", "has_sinks"), [(None, True), (7, False), (128, True), (600, False)])
 FEWER_QUERIES = pytest.mark.parametrize(
     ("queries", "lengths"),
     [([3, 70, 1, 20, 66], [PAGE + 1, 70, 2 * PAGE, CHUNK + 9, 200]), ([1, 1, 1], [CHUNK + 1, 1, PAGE])],
@@ -34,20 +35,22 @@ def last_rows(queries, lengths):
     return torch.cat([torch.arange(end - count, end) for end, count in zip(accumulate(lengths), queries, strict=True)])
 
 
-def textbook_scores(q, k, scale):
-    """The queries are the last tokens."""
+def textbook_scores(q, k, scale, window=None, sinks=None):
+    """The queries are the last tokens, and any sinks the last column."""
     scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) * scale
-    return scores.masked_fill(torch.ones(len(q), len(k)).triu(1 + len(k) - len(q)).bool(), -torch.inf)
+    age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    scores = scores.masked_fill((age < 0) | (age >= (window or len(k))), -torch.inf)
+    return scores if sinks is None else torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
 
 
-def textbook_attention(q, k, v, scale):
-    weights = textbook_scores(q, k, scale).softmax(2)
+def textbook_attention(q, k, v, *softmax):
+    weights = textbook_scores(q, k, *softmax).softmax(2)[..., : len(k)]
     return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(q.shape[1] // v.shape[1], 1))
 
 
-def textbook_of_each(q, k, v, queries, lengths, scale):
+def textbook_of_each(q, k, v, queries, lengths, *softmax):
     parts = zip(q.split(queries), k.split(lengths), v.split(lengths), strict=True)
-    return torch.cat([textbook_attention(*part, scale) for part in parts])
+    return torch.cat([textbook_attention(*part, *softmax) for part in parts])
 
 
 @HEADS
@@ -84,9 +87,24 @@ def test_fewer_queries_than_keys_in_a_sequence_that_is_long_enough_for_cudnn(gpu
 @FEWER_QUERIES
 def test_fewer_queries_than_keys_keep_their_bits(backend, device, queries, lengths, heads, groups, size):
     q, k, v = (randn(sum(lengths), count, size, device=device, scale=2) for count in (heads, groups, groups))
-    whole = backend.attention(q, k, v, sequences_of(lengths, lengths, device), size**-0.5)
+    whole = backend.attention(q, k, v, sequences_of(lengths, lengths, device), Softmax(size**-0.5))
     rows = last_rows(queries, lengths)
-    assert_same_bits(backend.attention(q[rows], k, v, sequences_of(queries, lengths, device), size**-0.5), whole[rows])
+    assert_same_bits(
+        backend.attention(q[rows], k, v, sequences_of(queries, lengths, device), Softmax(size**-0.5)), whole[rows]
+    )
+
+
+@WINDOWS
+def test_windows_and_sinks_and_their_gradients(backend, window, has_sinks):
+    check_against_the_textbook(
+        backend, [1, 150, 700], 8, 2, 64, queries=[1, 150, 90], window=window, has_sinks=has_sinks
+    )
+
+
+@pytest.mark.gpu
+@WINDOWS
+def test_windows_and_sinks_in_a_sequence_that_is_long_enough_for_cudnn(gpu, window, has_sinks):
+    check_against_the_textbook(gpu, [2100], 8, 1, 64, window=window, has_sinks=has_sinks)
 
 
 def test_the_reference_with_scores_far_below_zero(reference):
@@ -97,25 +115,39 @@ def test_cudnn_gets_only_whole_tiles():
     assert attention_backward._CUDNN_BUCKET % 128 == 0
 
 
-def check_against_the_textbook(backend, lengths, heads, groups, size, shift=0, queries=None):
+def check_against_the_textbook(
+    backend, lengths, heads, groups, size, shift=0, queries=None, window=None, has_sinks=False
+):
     device, queries = backend.device, queries or lengths
     shapes = [(sum(queries), heads), (sum(lengths), groups), (sum(lengths), groups)]
     qkv = [randn(*shape, size, device=device) for shape in shapes]
     if shift:  # a small column of the keys, or it would magnify the rounding in the queries' gradient
         qkv[0].data[..., 0] = shift * size**0.5
         qkv[1].data[..., 0] = 1
-    wide = wide_copies(*qkv)
-    expected = textbook_of_each(*wide, queries, lengths, size**-0.5)
-    actual = backend.attention(*qkv, sequences_of(queries, lengths, device), size**-0.5)
-    assert_same_function([actual], qkv, [expected], wide)
+    sinks = [randn(heads, device=device, scale=3)] if has_sinks else []
+    wide = wide_copies(*qkv, *sinks)
+    expected = textbook_of_each(*wide[:3], queries, lengths, size**-0.5, window, *wide[3:])
+    actual = backend.attention(*qkv, sequences_of(queries, lengths, device), Softmax(size**-0.5, window, *sinks))
+    assert_same_function([actual], qkv + sinks, [expected], wide)
 
 
 @HEADS
+def test_decode_and_prefill_equal_the_packed_forward(backend, heads, groups, size):
+    check_every_way_through_a_cache(backend, heads, groups, size, Softmax(size**-0.5))
+
+
+@WINDOWS
+def test_decode_and_prefill_equal_the_packed_forward_with_windows_and_sinks(backend, device, window, has_sinks):
+    sinks = randn(16, device=device, scale=9) if has_sinks else None
+    check_every_way_through_a_cache(backend, 16, 2, 64, Softmax(0.125, window, sinks))
+
+
 @torch.no_grad()
-def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, groups, size):
+def check_every_way_through_a_cache(backend, heads, groups, size, softmax):
+    device = backend.device
     length = 3 * PAGE if isinstance(backend, Reference) else 66 * PAGE
     q, k, v = (randn(5 + length, count, size, device=device, scale=2) for count in (heads, groups, groups))
-    expected = backend.attention(q, k, v, sequences_of([5, length], [5, length], device), size**-0.5)[5:]
+    expected = backend.attention(q, k, v, sequences_of([5, length], [5, length], device), softmax)[5:]
 
     pages = torch.randperm(length // PAGE, device=device)
     cache = [x[5:].unflatten(0, (-1, PAGE))[pages.argsort()].flatten(0, 1) for x in (k, v)]
@@ -128,14 +160,16 @@ def test_decode_and_prefill_equal_the_packed_forward(backend, device, heads, gro
     for queries, ends in cases:
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))
-        assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
+        assert_same_bits(backend.attention(q[5:][rows], *cache, sequences, softmax), expected[rows])
         if isinstance(backend, Reference):  # a GPU has no other attention
-            assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, size**-0.5), expected[rows])
+            assert_near(backend.fastest.attention(q[5:][rows], *cache, sequences, softmax), expected[rows])
 
 
 @HEADS
-@pytest.mark.parametrize(("normed", "share"), [(True, 1), (False, 1), (True, 0.5)])
-def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed, share):
+@pytest.mark.parametrize(
+    ("normed", "share", "offset"), [(True, 1, 0), (False, 1, 0), (True, 0.5, 0), (True, 0.25, 1.0)]
+)
+def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed, share, offset):
     span = int(size * share)
     qkv = randn(19, groups, heads // groups + 2, size, device=device)
     norms = [randn(size, device=device) for _ in range(2 * normed)]
@@ -143,20 +177,21 @@ def test_qk_norm_and_rotation(backend, device, heads, groups, size, normed, shar
     wide, *wide_norms = wide_copies(qkv, *norms)
 
     def rotated(x, norm):
-        x = x * x.square().mean(2, keepdim=True).add(1e-6).rsqrt() * wide_norms[norm] if normed else x
+        x = x * x.square().mean(2, keepdim=True).add(1e-6).rsqrt() * (wide_norms[norm] + offset) if normed else x
         angles = positions[:, None, None] * 1e6 ** -(torch.arange(0, span, 2).double() / span)
         turned = torch.complex(*x[..., :span].chunk(2, dim=2)) * (1j * angles).exp()
         return torch.cat([turned.real, turned.imag, x[..., span:]], 2)
 
     expected = [rotated(wide[:, :, :-2].flatten(1, 2), 0), rotated(wide[:, :, -2], 1), wide[:, :, -1]]
-    rotary = Rotary(rotary_table(5000, size, Rope(1e6, share), device), span, *(norms or [None, None]), 1e-6)
-    actual = backend.split_heads(qkv, positions.to(device), rotary)
+    rotary = Rotary(rotary_table(5000, size, Rope(1e6, share), device), span, *(norms or [None, None]), 1e-6, offset)
+    spaced = torch.cat([qkv, qkv], 1)[:, :groups] if offset else qkv  # as a gated layer's is
+    actual = backend.split_heads(spaced, positions.to(device), rotary)
     assert_same_function(actual, [qkv, *norms], expected, [wide, *wide_norms])
 
     keys, values = torch.zeros(2, 8, groups, size, dtype=qkv.dtype, device=device)
     slots = torch.tensor([5, 2], dtype=torch.int32, device=device)
     with torch.no_grad():
-        queries = backend.split_heads_into(qkv[3:5], positions[3:5].to(device), rotary, keys, values, slots)
+        queries = backend.split_heads_into(spaced[3:5], positions[3:5].to(device), rotary, keys, values, slots)
     for cached, whole in zip((queries, keys[slots], values[slots]), actual, strict=True):
         assert_same_bits(cached, whole[3:5])
 

@@ -5,6 +5,7 @@ import torch
 
 from nvfp4_rl.backends.cuda import attention, few_rows
 from nvfp4_rl.backends.cuda.few_rows import FewRowsTile
+from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.quant import formats
@@ -84,12 +85,15 @@ def test_one_nvfp4_matrix_in_pieces(reference):
     assert_rounded_from(products, expected.flatten(0, 1))
 
 
-def attention_case(queries, lengths, heads, groups, size, is_paged):
-
+def attention_case(queries, lengths, heads, groups, size, is_paged, sinks=None):
     q, (k, v) = torch.randn(sum(queries), heads, size).bfloat16(), torch.randn(2, sum(lengths), groups, size).bfloat16()
     cache, sequences = laid_out([k, v], queries, lengths, is_paged)
-    expected = textbook_of_each(q.double(), k.double(), v.double(), queries, lengths, SCALE)
-    return (q, *cache, sequences, SCALE), expected, textbook_log_sum(q, k, queries, lengths)
+    expected = textbook_of_each(q.double(), k.double(), v.double(), queries, lengths, SCALE, None, sinks)
+    return (
+        (q, *cache, sequences, Softmax(SCALE, None, sinks)),
+        expected,
+        textbook_log_sum(q, k, queries, lengths, None, sinks),
+    )
 
 
 def test_attention_over_packed_sequences():
@@ -105,6 +109,15 @@ def test_attention_by_chunks_has_the_bits_of_attention_in_one_walk():
     queries = [1, 1, 2, 3, 1, 25, 1]
     lengths = [1, PAGE + 1, 2 * PAGE, 2 * PAGE + 1, CHUNK, CHUNK + 2, 2 * CHUNK + 70]
     arguments, expected, log_sum = attention_case(queries, lengths, 3, 1, 128, is_paged=True)
+    result = attention.attend(*arguments)
+    assert_rounded_from(result.values, expected, slack=2**-9)
+    torch.testing.assert_close(result.log_sum.double(), log_sum, rtol=1e-5, atol=1e-5)
+    assert_same_bits(attention.attend_by_chunks(*arguments), result.values)
+
+
+def test_sinks_in_one_walk_and_by_chunks():
+    sinks = torch.tensor([-4, 0, 3, 9]).bfloat16()
+    arguments, expected, log_sum = attention_case([1, 3], [1, CHUNK + 2], 4, 2, 64, is_paged=True, sinks=sinks)
     result = attention.attend(*arguments)
     assert_rounded_from(result.values, expected, slack=2**-9)
     torch.testing.assert_close(result.log_sum.double(), log_sum, rtol=1e-5, atol=1e-5)

@@ -3,6 +3,7 @@ import torch
 
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu import common
+from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.mixers import PAGE
 from tests.backends.test_attention import FEWER_QUERIES, last_rows, sequences_of, textbook_attention, textbook_of_each
@@ -56,7 +57,7 @@ def test_an_absorbed_forward_has_the_gradients_of_the_expanded_form(backend, dev
     qkv = [q, k.requires_grad_(), v.requires_grad_()]
     wide = wide_copies(*qkv)
     expected = textbook_of_each(*wide, queries, lengths, scale)
-    assert_same_function([as_attention(backend, result, *qkv, sequences, scale)], qkv, [expected], wide)
+    assert_same_function([as_attention(backend, result, *qkv, sequences, Softmax(scale))], qkv, [expected], wide)
 
 
 @SHAPES

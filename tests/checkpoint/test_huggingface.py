@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file, save_model
 
-from nvfp4_rl.checkpoint.huggingface import load_huggingface
+from nvfp4_rl.checkpoint.huggingface import Naming, load_huggingface
 from nvfp4_rl.config.precision import BF16
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.model.batch import pack
@@ -16,6 +16,7 @@ from tests.models import (
     DEEPSEEK,
     DENSE,
     GLM,
+    GPT_OSS,
     GRANITE,
     LLAMA,
     MIXTRAL,
@@ -23,12 +24,18 @@ from tests.models import (
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
     blueprint_for,
+    multimodal,
     random_tokens,
     reference_model,
 )
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+EVERY_EXPERT = {"num_experts_per_tok": 4}  # so that no rounding changes a route
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -55,6 +62,15 @@ def load(world, folder, **options):
         (DEEPSEEK | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}, {}),
         (MOONLIGHT, {}),
         (DEEPSEEK | {"rope_interleave": False, "v_head_dim": 64}, {}),
+        (QWEN3_NEXT | {"attention_bias": True, "norm_topk_prob": False}, {}),
+        (multimodal(QWEN3_5 | {"tie_word_embeddings": True}), {}),
+        (multimodal(QWEN3_5_MOE | EVERY_EXPERT), {"save_original_format": False}),
+        (QWEN3_5_MOE, {}),
+        (GPT_OSS, {}),
+        (MIXTRAL | EVERY_EXPERT | {"sliding_window": 9}, {}),
+        (QWEN2_DENSE | WINDOWS, {}),
+        (QWEN2 | WINDOWS, {}),
+        (QWEN3 | WINDOWS, {}),
     ],
     ids=[
         "qwen3-per-expert-sharded",
@@ -70,6 +86,15 @@ def load(world, folder, **options):
         "deepseek-yarn",
         "moonlight",
         "deepseek-rotating-halves",
+        "qwen3-next-biased",
+        "qwen3.5-multimodal-tied",
+        "qwen3.5-multimodal-stacked",
+        "qwen3.5-text-only",
+        "gpt-oss",
+        "mixtral-window",
+        "dense-qwen2-window",
+        "qwen2-window",
+        "qwen3-window",
     ],
 )
 @torch.no_grad()
@@ -100,6 +125,61 @@ def test_the_gradients_of_latent_attention_equal_transformers(world, tmp_path, c
     assert len(of_attention) == len(list(reference.model.layers[0].self_attn.parameters()))
     for label, module in of_attention.items():
         assert_near(module.weight.grad, reference.get_submodule(label).weight.grad, 0.04)
+
+
+@pytest.mark.parametrize("config", [QWEN3_NEXT, QWEN3_5_MOE, GPT_OSS], ids=lambda config: config["model_type"])
+def test_every_gradient_of_a_hybrid_equals_transformers(world, tmp_path, config):
+    reference = reference_model(config | EVERY_EXPERT)
+    reference.save_pretrained(tmp_path)
+    tokens = torch.tensor(random_tokens(90))
+    (reference(tokens[None], labels=tokens[None]).loss * -89).backward()
+    is_exact = world.device.type == "cpu"
+    model = load(world, tmp_path, dtype=torch.float32 if is_exact else torch.bfloat16)
+    hidden = model(pack([tokens[:-1].tolist()], world.device))[:, 0]
+    model.logprobs(hidden, tokens[1:].to(world.device), 1.0)[0].sum().backward()
+
+    expected = {name: each.grad for name, each in reference.named_parameters() if not name.endswith("A_log")}
+    naming = Naming.of(expected, model.blueprint.spec.spelling)
+    trained = [(weight, module.weight.grad) for weight, module in model.named_weights() if not weight.is_fixed]
+    actual = {name: part for weight, grad in trained for name, part in naming.split(weight, grad.cpu()).items()}
+    assert actual.keys() == expected.keys()
+    for name, grad in actual.items():
+        assert_near(grad, expected[name], 1e-4 if is_exact else 0.15)
+
+
+def save_as_mxfp4(folder):
+    """Replace gpt-oss's experts by random codes. Return their values, by OCP's table."""
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    tensors, values = load_file(folder / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        scales = torch.randint(118, 124, codes.shape[:3])
+        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        tensors[f"{name}_scales"] = scales.byte()
+        values[name] = (table[codes] * 2.0 ** (scales[..., None] - 127)).flatten(2).mT
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    return values
+
+
+def test_mxfp4_experts_are_decoded_exactly(world, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    reference_model(GPT_OSS).save_pretrained(tmp_path)
+    values, stored = save_as_mxfp4(tmp_path), load_file(tmp_path / "model.safetensors")
+    model = load(world, tmp_path)
+    assert model.blueprint.spec.quantized_as is None
+    for weight, module in model.named_weights():
+        if weight.is_quantizable:
+            [(name, ours)] = Naming(model.blueprint.spec.spelling).split(weight, module.weight).items()
+            assert_same_bits(ours, values[name].bfloat16())
+            assert_same_bits(ours, convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"]))
+
+    save_file(stored | {f"{name}_scales": stored[f"{name}_scales"][..., 1:].clone()}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="MXFP4 has 16 bytes for each scale"):
+        load(world, tmp_path)
 
 
 def test_kimis_name_and_its_stored_frequencies_change_nothing(world, tmp_path):
@@ -193,7 +273,7 @@ def test_a_drafting_layer_is_kept_or_passed_over_openly_and_no_other_is(world, t
         config = json.loads((tmp_path / "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}))
         load(world, tmp_path)
-    assert f"Passing over {len(further) + 1} tensors of multi-token prediction" in caplog.text
+    assert f"Passing over {len(further) + 1} tensors in" in caplog.text
 
 
 @pytest.fixture
@@ -236,7 +316,7 @@ def test_ue8m0_scales_are_powers_of_two(world, block_fp8, dtype):
 
 @pytest.mark.parametrize(
     ("scales", "message"),
-    [(None, "only block FP8"), (torch.ones(1, 1), r"need \[2, 1\]"), (torch.ones(2, 1).int(), "is I32")],
+    [(None, "and block FP8 with its"), (torch.ones(1, 1), r"need \[2, 1\]"), (torch.ones(2, 1).int(), "is I32")],
 )
 def test_fp8_is_never_read_without_its_scales(world, block_fp8, scales, message):
     folder, tensors = block_fp8

@@ -74,10 +74,25 @@ TEMPLATES = {
     "llama": _turns(
         _refusing("not loop.first") + '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     ),
+    "harmony": (
+        "{{ tools | tojson if tools }}{% set last = namespace() %}{% for m in messages if m.role != 'developer' %}"
+        "{% if m.role == 'tool' %}<|start|>functions.{{ last.name }} to=assistant<|message|>{{ m.content }}<|end|>"
+        "{% elif m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set last.name = f.name %}"
+        + _refusing("m.content and m.thinking")
+        + "{% if m.content %}<|start|>assistant<|channel|>analysis<|message|>{{ m.content }}<|end|>{% endif %}"
+        "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+        "{{ f.arguments | tojson }}<|call|>"
+        "{% elif m.role != 'assistant' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>"
+        "{% else %}{% set is_last = loop.last and not add_generation_prompt %}"
+        "{% if is_last and m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+        "{% endif %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+        "{{ '<|return|>' if is_last else '<|end|>' }}{% endif %}"
+        "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    ),
     "granite": _turns("", tools="{% if tools %}Use <|tool_call|>. {{ tools | tojson }}{% endif %}"),
     "unknown": _turns("{{ f.name }}({{ f.arguments | tojson }})"),
 }
-FAMILIES = [family for family in TEMPLATES if family != "unknown"]
+FAMILIES = [family for family in TEMPLATES if family not in ("unknown", "harmony")]  # that has its own tests
 
 
 @cache
@@ -85,7 +100,8 @@ def chat_of(family):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = TEMPLATES[family]
     tokenizer.add_tokens(sorted(set(re.findall("<[|\uff5c][^<>]+>|</?tool_call>", str(TEMPLATES[family])))))
-    ends = ["<|end|>", "<|user|>", "<|observation|>"] if family == "glm" else ["<|end|>"]
+    own_ends = {"glm": ["<|end|>", "<|user|>", "<|observation|>"], "harmony": ["<|call|>", "<|return|>"]}
+    ends = own_ends.get(family, ["<|end|>"])
     return Chat(tokenizer, frozenset(tokenizer.convert_tokens_to_ids(ends)))
 
 

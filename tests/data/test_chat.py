@@ -159,6 +159,6 @@ def test_a_stop_string_within_a_thought_ends_nothing(thought, stop, in_thoughts,
 
 
 def test_the_token_after_a_reply_in_the_template_ends_one():
-    assert chat_with(TEMPLATE).end_of_turn == 256
-    assert chat_with(TEMPLATE.replace("<|end|>", "")).end_of_turn is None
-    assert PLAIN.end_of_turn is None
+    assert chat_with(TEMPLATE).ends_of_turn == {256}
+    assert chat_with(TEMPLATE.replace("<|end|>", "")).ends_of_turn == set()
+    assert PLAIN.ends_of_turn == set()

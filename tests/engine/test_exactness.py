@@ -23,6 +23,7 @@ from tests.models import (
     DEEPSEEK,
     DENSE,
     GLM,
+    GPT_OSS,
     GRANITE,
     LLAMA,
     MIXED,
@@ -31,6 +32,8 @@ from tests.models import (
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
+    QWEN3_5,
+    QWEN3_5_MOE,
     at_qwen3s_widths,
     blueprint_for,
     random_model,
@@ -73,6 +76,8 @@ def largest_gap(model, groups, replay=False):
         (MIXTRAL, Precision(), 1.0),
         (DEEPSEEK, Precision(), 1.0),
         (MOONLIGHT, MIXED, 1.0),
+        (QWEN3_5, Precision(), 1.0),
+        (GPT_OSS, MIXED, 1.0),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
 )
@@ -104,7 +109,9 @@ def test_no_gap_with_a_scale_search_or_bf16_activations(world, config, keys):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["portable", "blackwell"])
-@pytest.mark.parametrize("config", [QWEN3, QWEN2, LLAMA, DEEPSEEK], ids=lambda config: config["model_type"])
+@pytest.mark.parametrize(
+    "config", [QWEN3, QWEN2, LLAMA, DEEPSEEK, QWEN3_5_MOE, GPT_OSS], ids=lambda config: config["model_type"]
+)
 def test_no_gap_on_other_chips_kernels(world, config, kernels):
     model = random_model(world, config | {"max_position_embeddings": 2048}, kernels=kernels)
     sampler = sampler_for(world, model, max_length=2048, step_tokens=300)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nvfp4_rl.checkpoint.carried import open_carried
 from nvfp4_rl.checkpoint.huggingface import load_huggingface
-from nvfp4_rl.checkpoint.mtp import open_head
 from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.drafters.mtp import Mtp
 from nvfp4_rl.engine.requests import Request, SamplingParams
@@ -30,7 +30,7 @@ def config(request):
 
 
 def stored_head(folder, policy):
-    with open_head(folder, policy.blueprint.spec) as head:
+    with open_carried(folder, policy.blueprint.spec) as head:
         return Mtp(policy, 4096, head.fill)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nvfp4_rl.checkpoint.mtp import copy_head, open_head
+from nvfp4_rl.checkpoint.carried import copy_carried, open_carried
 from nvfp4_rl.commands.plan import plan
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.errors import UserError
@@ -75,7 +75,7 @@ def test_it_drafts_in_runs_that_are_fresh_resumed_overlapped_or_begun_from_other
     (tmp_path / "model/model.safetensors").unlink()
     forked.train(run, MTP, "pretrain.steps=1", "steps=2", recipe=recipe)
     assert [row["logprob_gap_max"] for row in records(run)] == [0, 0]
-    copies = list(run.rglob("mtp_head/*.safetensors"))
+    copies = list(run.rglob("carried/*.safetensors"))
     assert len(copies) == 4 and len({file.stat().st_ino for file in copies}) == 1
 
     packed = exported(run, "compressed-tensors")
@@ -84,13 +84,13 @@ def test_it_drafts_in_runs_that_are_fresh_resumed_overlapped_or_begun_from_other
     adapter = tmp_path / "adapter"
     settings = [MTP, f"model.path={run}", "lora.rank=4", "rollout.max_staleness=1", "rollout.sampler_ranks=1"]
     forked.finish_ranks(forked.start_ranks(2, adapter, *settings, recipe=recipe))
-    assert not list(adapter.rglob("mtp_head"))
+    assert not list(adapter.rglob("carried"))
     assert_same_tensors(tensors_in(exported(adapter, "bf16"), HEAD), head)
 
     copies[0].write_bytes(copies[0].read_bytes()[:-1] + b"!")
     damaged = forked.train(run, "pretrain.steps=1", "steps=3", recipe=recipe)
     assert "is damaged, so later checkpoints" in damaged.stdout
-    assert not (run / "checkpoints/step_00000003/weights/mtp_head").exists()
+    assert not (run / "checkpoints/step_00000003/weights/carried").exists()
 
 
 @pytest.mark.long
@@ -112,8 +112,8 @@ def test_a_head_in_block_fp8_is_decoded_and_further_layers_stay(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"weight_block_size": [128, 128]}}))
     spec = describe(DEEPSEEK | SMALL)
     (tmp_path / "run").mkdir()
-    assert_same_tensors(tensors_in(copy_head(tmp_path, spec, tmp_path / "run")), expected)
-    with open_head(tmp_path, spec) as head:
+    assert_same_tensors(tensors_in(copy_carried(tmp_path, spec, tmp_path / "run")), expected)
+    with open_carried(tmp_path, spec) as head:
         assert head.layers == 2
 
 

@@ -50,7 +50,14 @@ void clear_from(int key, Tile& values, int warpgroup) {
   meet(1 + warpgroup, 128);
 }
 
-void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q, float scale, const Outputs& out) {
+void attend(
+    Shared& shared,
+    const Sequences& sequences,
+    int warp,
+    const bf16* q,
+    const bf16* sinks,
+    float scale,
+    const Outputs& out) {
   auto& ring = shared.ring;
   u32 number = 0;  // of the next keys. Their values are one later
   for_own_tasks(sequences, [&](const Task& task) {
@@ -59,6 +66,7 @@ void attend(Shared& shared, const Sequences& sequences, int warp, const bf16* q,
     rows.load_queries(q);
     if (!SPLIT) {
       UNROLL for (auto& each : shared.folded) each[threadIdx.x] = {};
+      UNROLL for (int which = 0; which < 2; ++which) rows.folded_sums[which] = first_sums(sinks, rows.head(which));
     }
     float decay[2];
     rows.start_scoring(ring.await_filled(number));
@@ -117,6 +125,7 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) 
     const int* pages,
     int count,
     int pages_stride,
+    const bf16* sinks,
     float scale,
     int tokens,
     bf16* out,
@@ -131,7 +140,7 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) 
   const int warp = own_warp();
   if (warp < WARPGROUPS * 4) {
     take_registers<WARPGROUPS == 1 ? 232 : 240>();
-    attend(shared, sequences, warp, q, scale, {out, log_sums, chunk_values, chunk_sums, tokens});
+    attend(shared, sequences, warp, q, sinks, scale, {out, log_sums, chunk_values, chunk_sums, tokens});
   } else {
     give_registers<24>();
     if (warp == WARPGROUPS * 4) request_tiles(shared, sequences, keys, values);

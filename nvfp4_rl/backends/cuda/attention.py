@@ -1,4 +1,4 @@
-"""Hopper's attention, for heads of 64 and 128."""
+"""Hopper's attention, for heads of 64 and 128 without a window."""
 
 import math
 
@@ -8,7 +8,7 @@ from triton import cdiv
 
 from nvfp4_rl.backends.cuda import launching
 from nvfp4_rl.backends.cuda.launching import MOST_SHARED_BYTES, Kernel, TensorMap
-from nvfp4_rl.backends.operands import Attended, Sequences
+from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
 
@@ -16,33 +16,33 @@ HEAD_SIZES = (64, 128)
 WARPGROUP_ROWS = 64
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Attended:
+def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Attended:
     result = Attended(q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
-    kernel = _kernel(q, k, sequences, is_split=False)
-    kernel.launch((_row_tiles(q, k, sequences, 2), 1), *_inputs(q, k, v, sequences, scale), *result, None, None)
+    kernel = _kernel(q, k, sequences, softmax, is_split=False)
+    kernel.launch((_row_tiles(q, k, sequences, 2), 1), *_inputs(q, k, v, sequences, softmax), *result, None, None)
     return result
 
 
-def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
     """For few queries of each sequence, which would leave the card idle. It holds FP32 outputs for every chunk."""
     tokens, heads, size = q.shape
     chunks = cdiv(sequences.most_keys, CHUNK)
     weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
     sums = weighted.new_empty(chunks, tokens, heads, 2)
     blocks = min(chunks * _row_tiles(q, k, sequences, 1), launching.processors())
-    kernel = _kernel(q, k, sequences, is_split=True)
-    kernel.launch((blocks, 1), *_inputs(q, k, v, sequences, scale), None, None, weighted, sums)
+    kernel = _kernel(q, k, sequences, softmax, is_split=True)
+    kernel.launch((blocks, 1), *_inputs(q, k, v, sequences, softmax), None, None, weighted, sums)
 
     out = q.new_empty(q.shape)
     at_once = 20 if chunks <= 20 else 32  # one round for the usual 8k tokens and a prompt, or what the registers hold
-    constants = {"HEADS": heads, "SIZE": size, "CHUNK": CHUNK, "AT_ONCE": at_once}
+    constants = {"HEADS": heads, "SIZE": size, "CHUNK": CHUNK, "SINKS": softmax.sinks is not None, "AT_ONCE": at_once}
     fold = Kernel("attention_fold", tuple(constants.items()), threads=size)
     grid = (sequences.most_queries * heads, len(sequences.queries))
-    fold.launch(grid, sequences.query_starts, sequences.key_lengths, tokens, weighted, sums, out)
+    fold.launch(grid, sequences.query_starts, sequences.key_lengths, tokens, softmax.sinks, weighted, sums, out)
     return out
 
 
-def _kernel(q: Tensor, k: Tensor, sequences: Sequences, is_split: bool) -> Kernel:
+def _kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, is_split: bool) -> Kernel:
     _, heads, size = q.shape
     warpgroups = 1 if is_split else 2
     shared_bytes = 130 << 10 if is_split else MOST_SHARED_BYTES  # decoding leaves room for the kernels around it
@@ -53,6 +53,7 @@ def _kernel(q: Tensor, k: Tensor, sequences: Sequences, is_split: bool) -> Kerne
         "PAGE": PAGE,
         "CHUNK": CHUNK,
         "PAGED": sequences.pages is not None,
+        "SINKS": softmax.sinks is not None,
         "SPLIT": is_split,
         "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
         "WARPGROUPS": warpgroups,
@@ -62,7 +63,7 @@ def _kernel(q: Tensor, k: Tensor, sequences: Sequences, is_split: bool) -> Kerne
     return Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes)
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> list[launching.Argument]:
+def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> list[launching.Argument]:
     pages = sequences.pages
     return [
         *(TensorMap.of_panels(each.view(len(each), -1), panels=1, rows=PAGE) for each in (k, v)),
@@ -73,7 +74,8 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float)
         pages,
         len(sequences.queries),
         0 if pages is None else pages.stride(0),
-        scale * math.log2(math.e),
+        softmax.sinks,
+        softmax.scale * math.log2(math.e),
         len(q),
     ]
 

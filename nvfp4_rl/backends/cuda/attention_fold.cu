@@ -3,14 +3,20 @@
 #include "attention_sums.cuh"
 
 extern "C" __global__ __launch_bounds__(SIZE, 1) void attention_fold(
-    const int* query_starts, const int* key_lengths, int tokens, const float* weighted, const Sums* sums, bf16* out) {
+    const int* query_starts,
+    const int* key_lengths,
+    int tokens,
+    const bf16* sinks,
+    const float* weighted,
+    const Sums* sums,
+    bf16* out) {
   let_next_kernel_start();
   const int start = query_starts[blockIdx.y], stop = query_starts[blockIdx.y + 1];
   const int chunks = cdiv(key_lengths[blockIdx.y], CHUNK);
   const int row = start * HEADS + blockIdx.x;
   await_inputs();
   if (row >= stop * HEADS) return;
-  Sums folded;
+  Sums folded = first_sums(sinks, blockIdx.x % HEADS);
   float value = 0;
   for (int first = 0; first < chunks; first += AT_ONCE) {
     Sums next[AT_ONCE];

@@ -9,6 +9,12 @@ struct alignas(8) Sums {
   float total = 0;
 };
 
+// What a row's fold begins with. A sink is a score without a value.
+inline Sums first_sums(const bf16* sinks, int head) {
+  if (!SINKS) return {};
+  return {__uint_as_float(u32(sinks[head]) << 16) * 1.44269504f, 1};
+}
+
 struct Shares {
   float earlier, later;
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nvfp4_rl.backends.operands import Attended, Sequences
+from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 
 # cuDNN builds a plan for each new length. Keep this a multiple of 128: by public reports, at other lengths its backward
 # on Hopper can return NaN for a row whose log-sum is below -88.7, and real models have such rows.
@@ -18,28 +18,40 @@ _CUDNN_BUCKET = 512
 
 
 def flash_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
 ) -> Sequence[Tensor]:
     """Run FlashAttention's. It takes one head size for all, and columns of zeros change nothing."""
     assert result.log_sum is not None
     size = max(q.shape[2], v.shape[2])
     padded = [x if x.shape[2] == size else pad(x, (0, size - x.shape[2])) for x in (grad, q, k, v, result.values)]
-    grads = _flash_backward([x.contiguous() for x in padded], result.log_sum, sequences, scale)
-    return [each[..., : x.shape[2]] for each, x in zip(grads, (q, k, v), strict=True)]
+    grads = _flash_backward([x.contiguous() for x in padded], result.log_sum, sequences, softmax)
+    return [each[..., : x.shape[2]] for each, x in zip(grads, (q, k, v), strict=True)] + _of_sinks(
+        grad, result, softmax
+    )
 
 
 def cudnn_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
 ) -> Sequence[Tensor]:
     """Run cuDNN's, which takes one sequence at a time, with a query for every key."""
     assert result.log_sum is not None
     tensors = [*(x.contiguous() for x in (grad, q, k, v, result.values)), result.log_sum.T]
     pieces = zip(*(tensor.split(list(sequences.queries)) for tensor in tensors), strict=True)
-    grads = [_cudnn_backward(piece, scale) for piece in pieces]
-    return grads[0] if len(grads) == 1 else [torch.cat(parts) for parts in zip(*grads, strict=True)]
+    grads = [_cudnn_backward(piece, softmax.scale) for piece in pieces]
+    joined = grads[0] if len(grads) == 1 else [torch.cat(parts) for parts in zip(*grads, strict=True)]
+    return joined + _of_sinks(grad, result, softmax)
 
 
-def _flash_backward(tensors: Sequence[Tensor], log_sum: Tensor, sequences: Sequences, scale: float) -> list[Tensor]:
+def _of_sinks(grad: Tensor, result: Attended, softmax: Softmax) -> list[Tensor]:
+    """A sink is part of the log-sum, which is all that the other gradients need of it."""
+    if softmax.sinks is None:
+        return []
+    assert result.log_sum is not None
+    along = (grad * result.values).sum(2, dtype=torch.float32)
+    return [-((softmax.sinks[:, None] - result.log_sum).exp() * along.T).sum(1).to(softmax.sinks.dtype)]
+
+
+def _flash_backward(tensors: Sequence[Tensor], log_sum: Tensor, sequences: Sequences, softmax: Softmax) -> list[Tensor]:
     grad, q, k, v, out = tensors
     return torch.ops.aten._flash_attention_backward(
         grad_out=grad,
@@ -56,7 +68,9 @@ def _flash_backward(tensors: Sequence[Tensor], log_sum: Tensor, sequences: Seque
         is_causal=True,  # with the last query at the last key
         rng_state=grad.new_zeros(2, dtype=torch.uint64),  # only dropout reads it
         unused=grad.new_empty(0),
-        scale=scale,
+        scale=softmax.scale,
+        window_size_left=None if softmax.window is None else softmax.window - 1,
+        window_size_right=None if softmax.window is None else 0,
     )
 
 

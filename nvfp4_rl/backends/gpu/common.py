@@ -10,9 +10,10 @@ from triton import cdiv
 
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu.attention_backward import flash_gradients
+from nvfp4_rl.backends.gpu.delta_rule_backward import chunked_gradients
 from nvfp4_rl.backends.gpu.packed import HummingWeights
 from nvfp4_rl.backends.interface import Backend, PackedWeights
-from nvfp4_rl.backends.operands import Attended, ExpertRows, RowWeights, Scaled, Sequences
+from nvfp4_rl.backends.operands import Attended, ExpertRows, RowWeights, Scaled, Sequences, Softmax
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton import (
     grouped,
@@ -27,18 +28,22 @@ from nvfp4_rl.backends.triton import (
     truncation,
     weight_search,
 )
-from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks
+from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks, most_rows
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
+from nvfp4_rl.backends.triton.delta_rule import delta_rule
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
+from nvfp4_rl.backends.triton.elementwise import add_bias, gate
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, attend_to_latents
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.backends.triton.sigmoid_routing import route_by_sigmoid
 from nvfp4_rl.backends.triton.swiglu import swiglu, swiglu_gradient
 from nvfp4_rl.families.mixers import LATENT_SCORE_BYTES
+from nvfp4_rl.families.spec import Clamp
 from nvfp4_rl.quant.formats import Quantized, Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
 _FUSED_ROWS = 2048  # the fused kernel quantizes a token once for each of its experts
+_FEW_ROWS = 128  # of one sequence and key/value head, as a step with drafts has
 
 
 class GPUBackend(Backend):
@@ -49,10 +54,14 @@ class GPUBackend(Backend):
     # For these, one kernel is both the exact and the fastest.
     dequantize = staticmethod(dequantize)
     rms_norm = staticmethod(norm.rms_norm)
+    gate = staticmethod(gate)
+    delta_rule = staticmethod(delta_rule)
+    delta_rule_gradients = staticmethod(chunked_gradients)
     split_heads = staticmethod(rotary.split_heads)
     split_heads_into = staticmethod(rotary.split_heads_into)
     route = staticmethod(routing.route)
     route_by_sigmoid = staticmethod(route_by_sigmoid)
+    add_bias = staticmethod(add_bias)
     swiglu = staticmethod(swiglu)
     swiglu_gradient = staticmethod(swiglu_gradient)
     combine = staticmethod(combine)
@@ -97,31 +106,33 @@ class GPUBackend(Backend):
             return operand.quantized_operand(x, source, scheme, weights, self.packs_operands)
         return super().quantized_operand(x, source, scheme, weights)
 
-    def activated_operand(self, gate_up: Scaled, scheme: Scheme, weights: RowWeights) -> Scaled:
+    def activated_operand(
+        self, gate_up: Scaled, scheme: Scheme, weights: RowWeights, clamp: Clamp | None = None
+    ) -> Scaled:
         if isinstance(scheme, NVFP4Scheme) and quantize.has_kernel(scheme):
-            return operand.activated_operand(gate_up, scheme, weights, self.packs_operands)
-        return super().activated_operand(gate_up, scheme, weights)
+            return operand.activated_operand(gate_up, scheme, weights, self.packs_operands, clamp)
+        return super().activated_operand(gate_up, scheme, weights, clamp)
 
     def packed_weights(
         self, shape: tuple[int, int, int], scheme: Scheme, bf16_inputs: bool = False, is_dense: bool = False
     ) -> PackedWeights:
         return HummingWeights(shape, scheme, self.device, self.packed_schedule)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        shares = _attention_shares(len(sequences.key_lengths) * k.shape[1], sequences)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
+        shares = 1 if softmax.window else _attention_shares(q, k, sequences)
         if shares > 1:
-            return attend_in_shares(q, k, v, sequences, scale, shares)
-        result = Attended(*attend(q, k, v, sequences, scale))
-        return as_attention(self, result, q, k, v, sequences, scale) if sequences.pages is None else result.values
+            return attend_in_shares(q, k, v, sequences, softmax, shares)
+        result = Attended(*attend(q, k, v, sequences, softmax))
+        return as_attention(self, result, q, k, v, sequences, softmax) if sequences.pages is None else result.values
 
     def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
         tiles = self.latent_tiles(len(q), q.shape[1], rank)
         return attend_to_latents(q, latents, rank, sequences, scale, tiles, LATENT_SCORE_BYTES)
 
     def attention_gradients(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
     ) -> Sequence[Tensor]:
-        return flash_gradients(grad, q, k, v, result, sequences, scale)
+        return flash_gradients(grad, q, k, v, result, sequences, softmax)
 
     def group_by_expert(self, chosen: Tensor, experts: int) -> ExpertRows:
         if not len(chosen):
@@ -148,8 +159,9 @@ class GPUBackend(Backend):
         """Return Humming's tuning for weights of that shape."""
 
 
-def _attention_shares(programs: int, sequences: Sequences) -> int:
+def _attention_shares(q: Tensor, k: Tensor, sequences: Sequences) -> int:
     """Return among how many programs a decoding sequence's chunks are dealt, so that few sequences fill the card."""
-    if sequences.pages is None or sequences.most_queries > 1 or programs >= 256:
+    programs = len(sequences.key_lengths) * k.shape[1]
+    if sequences.pages is None or most_rows(q, k, sequences) > _FEW_ROWS or programs >= 256:
         return 1
     return min(cdiv(1024, programs), most_chunks(sequences.pages))

@@ -17,7 +17,7 @@ from nvfp4_rl.backends.gpu.chips import are_measured
 from nvfp4_rl.backends.gpu.common import GPUBackend
 from nvfp4_rl.backends.gpu.hopper_weights import NVFP4Weights, PiecewiseWeights
 from nvfp4_rl.backends.interface import PackedWeights
-from nvfp4_rl.backends.operands import Attended, Sequences
+from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 from nvfp4_rl.backends.triton import grouped
 from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
@@ -81,24 +81,23 @@ class Hopper(GPUBackend):
         kind = PiecewiseWeights if is_dense and PiecewiseWeights.pays_for(*shape[1:]) else NVFP4Weights
         return kind(shape, scheme, self.device, self.packed_schedule)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-        if q.shape[2] not in attention.HEAD_SIZES:
-            return super().attention(q, k, v, sequences, scale)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
+        if q.shape[2] not in attention.HEAD_SIZES or softmax.window:
+            return super().attention(q, k, v, sequences, softmax)
         if sequences.pages is None:
-            return as_attention(self, attention.attend(q, k, v, sequences, scale), q, k, v, sequences, scale)
+            return as_attention(self, attention.attend(q, k, v, sequences, softmax), q, k, v, sequences, softmax)
         chunk_bytes = 4 * q.numel() * cdiv(sequences.most_keys, CHUNK)
         if most_rows(q, k, sequences) <= 2 * attention.WARPGROUP_ROWS and chunk_bytes <= _MOST_CHUNK_BYTES:
-            return attention.attend_by_chunks(q, k, v, sequences, scale)
-        return attention.attend(q, k, v, sequences, scale).values
+            return attention.attend_by_chunks(q, k, v, sequences, softmax)
+        return attention.attend(q, k, v, sequences, softmax).values
 
     def attention_gradients(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, sequences: Sequences, softmax: Softmax
     ) -> Sequence[Tensor]:
         is_long = len(q) >= _CUDNN_MEAN_LENGTH * len(sequences.queries)
-        gradients = (
-            cudnn_gradients if is_long and len(q) == len(k) and q.shape[2] == v.shape[2] <= 128 else flash_gradients
-        )
-        return gradients(grad, q, k, v, result, sequences, scale)
+        is_plain = len(q) == len(k) and q.shape[2] == v.shape[2] <= 128 and not softmax.window
+        gradients = cudnn_gradients if is_long and is_plain else flash_gradients
+        return gradients(grad, q, k, v, result, sequences, softmax)
 
     @staticmethod
     def matmul_tile(rows: int, columns: int) -> MatmulTile:

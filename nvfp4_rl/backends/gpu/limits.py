@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mixers import GroupedAttention, LatentAttention
+from nvfp4_rl.families.mixers import GatedDeltaNet, GroupedAttention, LatentAttention
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan
 
@@ -20,6 +20,8 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
                 check_grouped(mixer)
             case LatentAttention():
                 _check_latent(mixer)
+            case GatedDeltaNet():
+                _check_delta_net(mixer)
             case _:
                 assert_never(mixer)
     check_expert_shapes(plan)
@@ -39,8 +41,18 @@ def check_expert_shapes(plan: PrecisionPlan) -> None:
 
 
 def check_grouped(attention: GroupedAttention) -> None:
-    if attention.head_size not in (32, 64, 128):
-        raise UserError(f"on a GPU head_dim must be 32, 64 or 128, not {attention.head_size}.")
+    if attention.head_size not in (32, 64, 128, 256):
+        raise UserError(f"on a GPU head_dim must be 32, 64, 128 or 256, not {attention.head_size}.")
+
+
+def _check_delta_net(net: GatedDeltaNet) -> None:
+    if net.key_size != net.value_size or net.key_size not in (32, 64, 128):
+        sizes = f"{net.key_size} and {net.value_size}"
+        raise UserError(
+            f"on a GPU linear_key_head_dim and linear_value_head_dim must both be 32, 64 or 128, not {sizes}."
+        )
+    if not 2 <= net.taps <= 4:
+        raise UserError(f"on a GPU linear_conv_kernel_dim must be 2, 3 or 4, not {net.taps}.")
 
 
 def _check_latent(attention: LatentAttention) -> None:

@@ -10,17 +10,19 @@ from torch import Tensor
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 
 _BACKWARD_ROWS = 16  # per program, which sums their gradients for the weight
+_NARROW = 256  # as a head is
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _RMSNorm.apply(x.contiguous(), weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    return _RMSNorm.apply(x.contiguous(), weight, eps, offset)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
+        ctx.offset = offset
         width = len(weight)
         out = torch.empty_like(x)
         _forward_kernel[(x.numel() // width,)](
@@ -28,8 +30,10 @@ class _RMSNorm(torch.autograd.Function):
             weight_ptr=weight,
             out_ptr=out,
             eps=eps,
+            OFFSET=offset,
             WIDTH=width,
             LANES=triton.next_power_of_2(width),
+            num_warps=1 if width <= _NARROW else 4,
             launch_pdl=can_overlap(),
         )
         return out
@@ -50,12 +54,18 @@ class _RMSNorm(torch.autograd.Function):
             grad_weights_ptr=grad_weights,
             rows=rows,
             eps=ctx.eps,
+            OFFSET=ctx.offset,
             WIDTH=width,
             LANES=triton.next_power_of_2(width),
             ROWS=_BACKWARD_ROWS,
-            num_warps=8,
+            num_warps=1 if width <= _NARROW else 8,
         )
-        return grad_x, grad_weights.sum(0).to(weight.dtype), None
+        return grad_x, grad_weights.sum(0).to(weight.dtype), None, None
+
+
+@triton.jit
+def with_offset(weight: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    return weight + OFFSET if OFFSET != 0 else weight
 
 
 @triton.jit
@@ -64,6 +74,7 @@ def _forward_kernel(
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -72,7 +83,7 @@ def _forward_kernel(
     inside = column < WIDTH
     index = tl.program_id(0).to(tl.int64) * WIDTH + column
     x = tl.load(x_ptr + index, inside, 0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + column, inside).to(tl.float32)
+    weight = with_offset(tl.load(weight_ptr + column, inside).to(tl.float32), OFFSET)
     tl.store(out_ptr + index, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
 
 
@@ -85,6 +96,7 @@ def _backward_kernel(
     grad_weights_ptr: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -92,7 +104,7 @@ def _backward_kernel(
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, LANES)
     inside = column < WIDTH
-    weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
+    weight = with_offset(tl.load(weight_ptr + column, inside, 0.0).to(tl.float32), OFFSET)
     grad_weight = tl.zeros((LANES,), tl.float32)
     for row in range(program * ROWS, tl.minimum((program + 1) * ROWS, rows)):
         index = row * WIDTH + column

@@ -11,7 +11,8 @@ from torch import Tensor
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, store_packed, unscaled
-from nvfp4_rl.backends.triton.swiglu import activate
+from nvfp4_rl.backends.triton.swiglu import activate, clamp_constants
+from nvfp4_rl.families.spec import Clamp
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
 
 _FEW_ROWS = 64
@@ -24,12 +25,20 @@ def quantized_operand(
     return _launch(Scaled(x.contiguous()), source, scheme, weights, packed, gated=False)
 
 
-def activated_operand(gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights, packed: bool) -> Scaled:
-    return _launch(gate_up, None, scheme, weights, packed, gated=True)
+def activated_operand(
+    gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights, packed: bool, clamp: Clamp | None = None
+) -> Scaled:
+    return _launch(gate_up, None, scheme, weights, packed, gated=True, clamp=clamp)
 
 
 def _launch(
-    x: Scaled, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, packed: bool, gated: bool
+    x: Scaled,
+    source: Tensor | None,
+    scheme: NVFP4Scheme,
+    weights: RowWeights,
+    packed: bool,
+    gated: bool,
+    clamp: Clamp | None = None,
 ) -> Scaled:
     rows = len(weights.expert)
     width = x.values.shape[1] // 2 if gated else x.values.shape[1]
@@ -46,6 +55,7 @@ def _launch(
         out_ptr=out.values,
         row_scale_ptr=out.row_scale,
         GATED=gated,
+        **clamp_constants(clamp),
         PACKED=packed,
         WIDTH=width,
         PIECES=pieces,
@@ -76,6 +86,8 @@ def _operand_kernel(
     out_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
     PACKED: tl.constexpr,
     WIDTH: tl.constexpr,
     PIECES: tl.constexpr,
@@ -95,14 +107,12 @@ def _operand_kernel(
     inside = block < PIECE // 16
     column = block * 16 + tl.arange(0, 8)
     starts = x_ptr + source * (2 * WIDTH if GATED else WIDTH) + column
-    left = _load(starts + first, inside, x_scale, GATED, WIDTH)
-    right = _load(starts + first + 8, inside, x_scale, GATED, WIDTH)
+    left, right = _halves(starts + first, inside, x_scale, GATED, WIDTH, LIMIT, SHARPNESS)
     block_max = block_maxima(left, right)
     largest = block_max
     for other in tl.static_range(1, PIECES):  # the token's scale needs the whole row
         others = starts + (tl.program_id(1) + other) % PIECES * PIECE
-        halves = _load(others, inside, x_scale, GATED, WIDTH), _load(others + 8, inside, x_scale, GATED, WIDTH)
-        largest = max_or_nan(largest, block_maxima(*halves))
+        largest = max_or_nan(largest, block_maxima(*_halves(others, inside, x_scale, GATED, WIDTH, LIMIT, SHARPNESS)))
     amax = tl.reduce(largest, 0, max_or_nan)
     scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
     if PACKED:
@@ -116,11 +126,21 @@ def _operand_kernel(
 
 
 @triton.jit
-def _load(
-    starts: tl.tensor, inside: tl.tensor, scale: tl.tensor, GATED: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    x = tl.load(starts, inside, 0.0)
-    if GATED:
-        up = tl.load(starts + WIDTH, inside, 0.0)
-        x = activate(x.to(tl.float32) * scale, up.to(tl.float32) * scale).to(x.dtype)
-    return x.to(tl.float32)
+def _halves(
+    starts: tl.tensor,
+    inside: tl.tensor,
+    scale: tl.tensor,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+) -> tl.tuple:
+    """Return the first 8 values of each block, and the last 8."""
+    halves: tl.tuple = ()
+    for half in tl.static_range(2):
+        x = tl.load(starts + 8 * half, inside, 0.0)
+        if GATED:
+            up = tl.load(starts + 8 * half + WIDTH, inside, 0.0)
+            x = activate(x.to(tl.float32) * scale, up.to(tl.float32) * scale, LIMIT, SHARPNESS).to(x.dtype)
+        halves += (x.to(tl.float32),)
+    return halves

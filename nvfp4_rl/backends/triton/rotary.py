@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.backends.triton.norm import with_offset
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 
@@ -33,6 +34,8 @@ def split_heads_into(
         k_ptr=keys,
         v_ptr=values,
         eps=rotary.eps,
+        OFFSET=rotary.norm_offset,
+        STRIDE=qkv.stride(0),
         KV_HEADS=kv_heads,
         QUERIES=heads - 2,
         SIZE=size,
@@ -61,7 +64,7 @@ class _SplitHeads(torch.autograd.Function):
         rotary = ctx.rotary
         tokens, kv_heads, heads, size = qkv.shape
         programs = triton.cdiv(tokens, _BACKWARD_TOKENS)
-        grad_qkv = torch.empty_like(qkv)
+        grad_qkv = qkv.new_empty(qkv.shape)
         grad_norms = qkv.new_empty(programs, 2, size, dtype=torch.float32)
         _backward_kernel[(programs,)](
             qkv_ptr=qkv,
@@ -76,6 +79,8 @@ class _SplitHeads(torch.autograd.Function):
             grad_norms_ptr=grad_norms,
             tokens=tokens,
             eps=rotary.eps,
+            OFFSET=rotary.norm_offset,
+            STRIDE=qkv.stride(0),
             KV_HEADS=kv_heads,
             QUERIES=heads - 2,
             SIZE=size,
@@ -141,6 +146,8 @@ def _forward_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
@@ -153,10 +160,11 @@ def _forward_kernel(
     head = tl.arange(0, LANES)[:, None]
     place = head % (QUERIES + 2)
     inside = head < HEADS
-    raw1, raw2 = _load_pairs(qkv_ptr + (token * HEADS + head) * SIZE, inside, SIZE, SPAN)
+    raw1, raw2 = _load_pairs(qkv_ptr + token * STRIDE + head * SIZE, inside, SIZE, SPAN)
     x1, x2 = raw1, raw2
     if q_norm_ptr is not None:
         weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
+        weight1, weight2 = with_offset(weight1, OFFSET), with_offset(weight2, OFFSET)
         inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
         x1, x2 = x1 * inverse_rms * weight1, x2 * inverse_rms * weight2
     cos, sin = _load_pairs(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE, SIZE)
@@ -181,6 +189,8 @@ def _backward_kernel(
     grad_norms_ptr: tl.tensor,
     tokens: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
@@ -201,8 +211,9 @@ def _backward_kernel(
         g1, g2 = raw1 * cos + raw2 * sin, raw2 * cos - raw1 * sin
         fused = (token * HEADS + head) * SIZE
         if q_norm_ptr is not None:
-            x1, x2 = _load_pairs(qkv_ptr + fused, inside, SIZE, SPAN)
+            x1, x2 = _load_pairs(qkv_ptr + token * STRIDE + head * SIZE, inside, SIZE, SPAN)
             weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
+            weight1, weight2 = with_offset(weight1, OFFSET), with_offset(weight2, OFFSET)
             inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
             x1, x2 = x1 * inverse_rms, x2 * inverse_rms
             total1, total2 = total1 + g1 * x1, total2 + g2 * x2

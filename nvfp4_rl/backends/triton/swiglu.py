@@ -7,21 +7,30 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import Scaled
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.families.spec import Clamp
 
 _LANES = 1024
 
 
-def swiglu(gate_up: Scaled) -> Tensor:
+def swiglu(gate_up: Scaled, clamp: Clamp | None = None) -> Tensor:
     values, row_scale = gate_up
-    return _launch(values, row_scale, None, values.new_empty(len(values), values.shape[1] // 2))
+    return _launch(values, row_scale, None, values.new_empty(len(values), values.shape[1] // 2), clamp)
 
 
-def swiglu_gradient(gate_up: Scaled, grad: Tensor) -> Tensor:
+def swiglu_gradient(gate_up: Scaled, grad: Tensor, clamp: Clamp | None = None) -> Tensor:
     values, row_scale = gate_up
-    return _launch(values, row_scale, grad.contiguous(), torch.empty_like(values))
+    return _launch(values, row_scale, grad.contiguous(), torch.empty_like(values), clamp)
 
 
-def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out: Tensor) -> Tensor:
+def clamp_constants(clamp: Clamp | None) -> dict[str, float | None]:
+    return (
+        {"LIMIT": float(clamp.limit), "SHARPNESS": float(clamp.sharpness)}
+        if clamp
+        else {"LIMIT": None, "SHARPNESS": None}
+    )
+
+
+def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out: Tensor, clamp: Clamp | None) -> Tensor:
     rows = len(gate_up)
     width = gate_up.shape[1] // 2
     _swiglu_kernel[(triton.cdiv(rows * width, _LANES),)](
@@ -32,6 +41,7 @@ def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out:
         rows=rows,
         WIDTH=width,
         LANES=_LANES,
+        **clamp_constants(clamp),
         enable_fp_fusion=False,
         launch_pdl=can_overlap(),
     )
@@ -39,8 +49,19 @@ def _launch(gate_up: Tensor, row_scale: Tensor | None, grad: Tensor | None, out:
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+def activate(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr) -> tl.tensor:
+    gate, sharpened, up = _factors(gate, up, LIMIT, SHARPNESS)
+    return gate * tl.sigmoid(sharpened) * up
+
+
+@triton.jit
+def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr) -> tl.tuple:
+    sharpened = gate
+    if LIMIT is not None:  # comparisons keep a NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        sharpened = gate * SHARPNESS
+    return gate, sharpened, up
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -52,6 +73,8 @@ def _swiglu_kernel(
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARPNESS: tl.constexpr,
 ) -> None:
     """The forward, or the backward if there is a `grad_ptr`."""
     await_inputs(IS_BRIEF=True)
@@ -65,9 +88,13 @@ def _swiglu_kernel(
         row_scale = tl.load(row_scale_ptr + row, inside)
         gate, up = gate * row_scale, up * row_scale
     if grad_ptr is None:
-        tl.store(out_ptr + index, activate(gate, up), inside)
+        tl.store(out_ptr + index, activate(gate, up, LIMIT, SHARPNESS), inside)
     else:
-        sigmoid = tl.sigmoid(gate)
         grad = tl.load(grad_ptr + index, inside).to(tl.float32)
-        tl.store(out_ptr + gate_index, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), inside)
-        tl.store(out_ptr + gate_index + WIDTH, grad * gate * sigmoid, inside)
+        for_gate, for_up = grad, grad
+        if LIMIT is not None:
+            for_gate, for_up = tl.where(gate > LIMIT, 0.0, for_gate), tl.where(tl.abs(up) > LIMIT, 0.0, for_up)
+        gate, sharpened, up = _factors(gate, up, LIMIT, SHARPNESS)
+        sigmoid = tl.sigmoid(sharpened)
+        tl.store(out_ptr + gate_index, for_gate * up * sigmoid * (1 + sharpened * (1 - sigmoid)), inside)
+        tl.store(out_ptr + gate_index + WIDTH, for_up * gate * sigmoid, inside)
