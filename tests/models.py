@@ -1,5 +1,8 @@
 """Small models for the tests."""
 
+import copy
+import re
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -181,7 +184,7 @@ def adapted_model(world, config=QWEN3, precision=MIXED, share_factors=True, **op
 
 def reference_model(config):
     kind = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
-    model = kind.from_config(transformers.AutoConfig.for_model(**config))
+    model = kind.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     is_centred_on_0 = config["model_type"].startswith(("qwen3_5", "qwen3_next"))
     for name, parameter in model.named_parameters():
         mean = -2 if name.endswith("A_log") else ("linear_attn.norm" if is_centred_on_0 else "norm") in name
@@ -206,6 +209,28 @@ def save_with_a_head(config, folder):
     stored = {name: each if "correction_bias" in name else each.bfloat16() for name, each in stored.items()}
     save_file(stored, folder / "model.safetensors")
     transformers.AutoConfig.for_model(**config).save_pretrained(folder)
+    return longer
+
+
+def save_with_qwens_head(config, folder):
+    """Save a BF16 model as Qwen publishes it. Return a model whose last layer is that of the head under `mtp`."""
+    text = config.get("text_config", config)
+    layers, hidden = text["num_hidden_layers"], text["hidden_size"]
+    text = text | {"num_hidden_layers": layers + 1, "layer_types": [*text["layer_types"], "full_attention"]}
+    longer = reference_model(config | {"text_config": text} if "text_config" in config else text)
+    for name, parameter in longer.named_parameters():
+        parameter.data += 2**-12 * name.endswith("A_log")  # which BF16 would lose
+    longer.save_pretrained(folder, save_original_format=config["model_type"] == "qwen3_next")
+    stored = load_file(folder / "model.safetensors")
+    stored = {re.sub(rf"^model\..*layers\.{layers}\.", "mtp.layers.0.", name): each for name, each in stored.items()}
+    stored |= {
+        f"mtp.{name}.weight": torch.randn(hidden) * 0.3
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
+    stored["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) * 0.1
+    stored = {name: each if name.endswith("A_log") else each.bfloat16() for name, each in stored.items()}
+    save_file(stored, folder / "model.safetensors")
+    transformers.AutoConfig.for_model(**copy.deepcopy(config)).save_pretrained(folder)
     return longer
 
 

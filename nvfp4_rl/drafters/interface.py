@@ -40,7 +40,7 @@ class Pass:
     owners: Tensor  # [T]: each token's sequence
     groups: Tensor  # [B]
     last_rows: Tensor  # [B]: each sequence's last token that stays
-    draws: Tensor  # [B]: the token that follows it. Within a prompt that is only the policy's guess
+    draws: Tensor  # [B]: the token that follows it
 
     @cached_property
     def is_kept(self) -> Tensor:

@@ -162,7 +162,8 @@ class Executor:
             last_rows = given.starts[:-1] + accepted
             last_tokens = tokens[last_rows]
         if drafter:
-            drafter.absorb(Pass(batch, every, given.owners, given.groups, last_rows, last_tokens), self.states.drafter)
+            after = last_tokens if fixed_size else last_tokens.where(given.following < 0, given.following)
+            drafter.absorb(Pass(batch, every, given.owners, given.groups, last_rows, after), self.states.drafter)
         routes = (given.slots, torch.stack(batch.chosen, 1).short()) if batch.chosen else ()
         drawn = torch.stack([each.double() for each in (tokens, logprobs, before)])
         return Outputs(drawn, kept, last_tokens, accepted, routes)

@@ -37,6 +37,7 @@ class InputFields[Array: (np.ndarray, Tensor)]:
     starts: Array  # [B + 1]
     lengths: Array  # [B]
     groups: Array  # [B]
+    following: Array  # [B]: the token after a chunk that ends within what is known, and else -1
     pages: Array  # [B, P]
     # Each of these is empty unless the cache has such a part.
     window_slots: Array  # [T]
@@ -78,6 +79,7 @@ class Inputs:
             "starts": shape.sequences + 1,
             "lengths": shape.sequences,
             "groups": shape.sequences,
+            "following": shape.sequences,
             "pages": shape.sequences * shape.pages,
             "window_slots": shape.tokens if cache.window_pages else 0,
             "window_pages": shape.sequences * shape.pages if cache.window_pages else 0,
@@ -108,6 +110,7 @@ class Inputs:
         host.lengths[:] = width
         host.tokens[:] = 0
         host.groups[:] = 0
+        host.following[:] = -1
         if work:
             completions, _, starts, ends = zip(*work, strict=True)
             host.lengths[:used] = np.array(ends) + (width - 1)
@@ -123,6 +126,8 @@ class Inputs:
         for row, ((completion, place, start, end), first) in enumerate(zip(work, host.starts.tolist(), strict=False)):
             if tokens := completion.tokens[start:end]:
                 host.tokens[first : first + len(tokens)] = tokens
+            if end < len(completion.tokens):
+                host.following[row] = completion.tokens[end]
             host.pages[row, : len(place.pages)] = place.pages
         host.pages[used:, 0] = SCRATCH_PAGE
         host.rows[:] = (host.starts[1:, None] + np.arange(-width, 0)).flatten()

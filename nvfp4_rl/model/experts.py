@@ -11,7 +11,7 @@ from nvfp4_rl.backends.differentiable import add_bias, combine
 from nvfp4_rl.backends.gradients import mark_expert_parallel
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import ExpertRows, Scaled
-from nvfp4_rl.distributed.dispatch import Dispatch, InPlace
+from nvfp4_rl.distributed.dispatch import Dispatch, Feed, InPlace
 from nvfp4_rl.families.spec import MoE
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.projection import build_projection, expert_shards
@@ -34,9 +34,9 @@ class _MLP(MegatronModule):
             for number in (1, 2)
         )
 
-    def _run(self, x: Tensor, probs: Tensor, dispatch: Dispatch, onto: Tensor | None) -> Tensor:
+    def _run(self, x: Tensor, probs: Tensor, feed: Feed, dispatch: Dispatch, onto: Tensor | None) -> Tensor:
         layout = dispatch.layout
-        gate_up = self.linear_fc1(x, dispatch)
+        gate_up = self.linear_fc1(x, feed)
         gate_up = self.linear_fc1_bias(gate_up, layout) if self.linear_fc1_bias else gate_up
         outputs = self.linear_fc2.after_swiglu(gate_up, InPlace(layout), self.clamp)
         values, row_scale = self.linear_fc2_bias(outputs, layout) if self.linear_fc2_bias else outputs
@@ -64,16 +64,18 @@ class _ExpertBias(torch.nn.Module):
 
 class Experts(_MLP):
     def forward(self, x: Tensor, probs: Tensor, dispatch: Dispatch, onto: Tensor | None = None) -> Tensor:
-        return self._run(x, probs, dispatch, onto)
+        return self._run(x, probs, dispatch, dispatch, onto)
 
 
 class LoneExpert(_MLP):
     """A dense MLP or a shared expert. Every token passes through it, on its own rank."""
 
     def forward(self, x: Tensor, gate: Tensor | None = None, onto: Tensor | None = None) -> Tensor:
+        """Each token's output is multiplied by the sigmoid of any `gate`."""
         plan = _kept_plan if len(x) <= _MOST_KEPT_TOKENS else _plan
         everyone, ones = plan(self.backend, self.own_group, len(x))
-        return self._run(x, ones if gate is None else gate, everyone, onto)
+        probs = ones if gate is None else self.backend.gate(ones, gate, by_silu=False)
+        return self._run(x, probs, InPlace(everyone.layout), everyone, onto)
 
 
 def _plan(backend: Backend, group: Any, tokens: int) -> tuple[Dispatch, Tensor]:

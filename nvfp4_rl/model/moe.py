@@ -45,15 +45,9 @@ class MixtureOfExperts(MegatronModule):
         if not self.spec.shared:
             return self.experts(x, probs, dispatch, onto=onto)
         routed = self.experts(x, probs, dispatch)
-        gate = self._shared_gate(x)
+        gate = self.shared_gate(x, torch.float32) if self.shared_gate else None
         both = self.shared_experts(x, gate, onto=routed)
         return both if onto is None else onto + both
-
-    def _shared_gate(self, x: Tensor) -> Tensor | None:
-        if self.shared_gate is None:
-            return None
-        logits = self.shared_gate(x, torch.float32)
-        return self.backend.gate(torch.ones_like(logits), logits, by_silu=False)
 
     def _route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each token's `[T, top_k]` experts, and their weights."""

@@ -13,7 +13,7 @@ from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.precision.plan import resolve
 from tests import forked
-from tests.models import DEEPSEEK, LLAMA, MIXED, QWEN3
+from tests.models import DEEPSEEK, GPT_OSS, LLAMA, MIXED, QWEN3, QWEN3_5_MOE
 
 CPU = torch.device("cpu")
 
@@ -36,7 +36,10 @@ def with_a_fault(operation, change, exact=True):
     return dataclass(frozen=True)(type("Faulty", (Reference,), {operation: faulty}))(CPU, exact)
 
 
-@pytest.mark.parametrize(("config", "precision"), [(QWEN3, MIXED), (DEEPSEEK, Precision()), (LLAMA, Precision())])
+@pytest.mark.parametrize(
+    ("config", "precision"),
+    [(QWEN3, MIXED), (DEEPSEEK, Precision()), (LLAMA, Precision()), (QWEN3_5_MOE, MIXED), (GPT_OSS, MIXED)],
+)
 def test_sound_back_ends_pass(backend, config, precision):
     check(backend, config, precision)
 
@@ -49,7 +52,7 @@ def test_every_operation_is_probed():
             called.add(name)
             return super().__getattribute__(name)
 
-    for config in (QWEN3, DEEPSEEK):
+    for config in (QWEN3, DEEPSEEK, QWEN3_5_MOE, GPT_OSS):
         spec = describe(config)
         for probe in probes.Probes(spec, resolve(MIXED, spec), CPU).of_everything():
             probe.run(Watched(CPU, exact=False), 1 if probe.is_forward else probes.TOKENS)

@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from nvfp4_rl.checkpoint.huggingface import Naming, huggingface_reader
@@ -14,7 +13,21 @@ from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.families.adapters import adapters_of
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.families.weights import weights_of
-from tests.models import DEEPSEEK, DENSE, GLM, LLAMA, MIXTRAL, MOONLIGHT, QWEN2, QWEN2_DENSE, QWEN3, reference_model
+from tests.models import (
+    DEEPSEEK,
+    DENSE,
+    GLM,
+    LLAMA,
+    MIXTRAL,
+    MOONLIGHT,
+    QWEN2,
+    QWEN2_DENSE,
+    QWEN3,
+    QWEN3_5,
+    QWEN3_NEXT,
+    multimodal,
+    reference_model,
+)
 
 peft = pytest.importorskip("peft")
 
@@ -30,7 +43,19 @@ def subsets(names):
 
 @pytest.mark.parametrize(
     "config",
-    [QWEN3, QWEN2, MIXTRAL, GLM, DEEPSEEK, MOONLIGHT, DENSE, QWEN2_DENSE, LLAMA],
+    [
+        QWEN3,
+        QWEN2,
+        MIXTRAL,
+        GLM,
+        DEEPSEEK,
+        MOONLIGHT,
+        DENSE,
+        QWEN2_DENSE,
+        LLAMA,
+        QWEN3_NEXT,
+        multimodal(QWEN3_5),
+    ],
     ids=lambda config: config["model_type"],
 )
 def test_peft_merges_the_update_of_any_subset_of_projections(tmp_path, config):
@@ -50,8 +75,11 @@ def test_peft_merges_the_update_of_any_subset_of_projections(tmp_path, config):
         for name, weight in weights.items():
             update = 2 * (factors[name][1].float() @ factors[name][0].float()) if name in trained else torch.zeros(())
             tensors |= Naming(spec.spelling).split(weight, (before[name] + update).view(weight.shape))
-        save_file(tensors, tmp_path / "merged/model.safetensors")
-        expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+        save_file(
+            tensors | {name: each for name, each in base.state_dict().items() if "visual" in name},
+            tmp_path / "merged/model.safetensors",
+        )
+        expected = type(base).from_pretrained(tmp_path / "merged")
 
         write_peft(lambda name, _: factors[name], tmp_path, spec, {n: adapters[n] for n in trained}, LORA, None, None)
         with warnings.catch_warnings():

@@ -18,10 +18,25 @@ from nvfp4_rl.model.projection import PackedProjection
 from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.engine.drafting import assert_same, drafting_in_turn, generated, mtp
 from tests.helpers import assert_near
-from tests.models import DEEPSEEK, GLM, blueprint_for, random_model, sampler_for, save_with_a_head
+from tests.models import (
+    DEEPSEEK,
+    GLM,
+    QWEN3_NEXT,
+    blueprint_for,
+    random_model,
+    sampler_for,
+    save_with_a_head,
+    save_with_qwens_head,
+)
 
 TEXT = [(7 * place * place + 3) % 67 for place in range(70)]
 FAMILIES = {"glm": GLM | {"num_hidden_layers": 2}, "deepseek": DEEPSEEK | {"num_hidden_layers": 2}}
+QWENS_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+}
 
 
 @pytest.fixture(params=FAMILIES)
@@ -42,11 +57,17 @@ def logits_by_transformers(longer, stored, tokens, drafts):
         positions = torch.arange(len(embedded))[None]
         x, mask = embedded[None], torch.full((len(embedded),) * 2, -torch.inf).triu(1)[None, None]
         for layer in layers:
-            x = layer(x, attention_mask=mask, position_embeddings=body.rotary_emb(x, positions))
+            its_mask = None if hasattr(layer, "linear_attn") else mask
+            x = layer(x, attention_mask=its_mask, position_embeddings=body.rotary_emb(x, positions))
         return x[0]
 
+    is_qwens = "mtp.fc.weight" in stored
+
+    def own(name):
+        return stored[f"mtp.{QWENS_NAMES[name]}.weight" if is_qwens else f"model.layers.2.{name}.weight"].float()
+
     def norm(name, x):
-        weight = stored[f"model.layers.2.{name}.weight"].float()
+        weight = own(name) + is_qwens
         return torch.nn.functional.rms_norm(x, weight.shape, weight, longer.config.rms_norm_eps)
 
     *own_layers, heads_layer = longer.model.layers
@@ -54,17 +75,20 @@ def logits_by_transformers(longer, stored, tokens, drafts):
     hidden = longer.model.norm(through(own_layers, embedded[: len(tokens) - 1]))
     for _ in drafts:
         joined = torch.cat([norm("enorm", embedded[1 : len(hidden) + 1]), norm("hnorm", hidden)], 1)
-        outputs = through([heads_layer], joined @ stored["model.layers.2.eh_proj.weight"].float().T)
+        outputs = through([heads_layer], joined @ own("eh_proj").T)
         hidden = torch.cat([hidden, norm("shared_head.norm", outputs[-1:])])
     return longer.lm_head(hidden[-len(drafts) :])
 
 
+@pytest.mark.parametrize("config", [*FAMILIES.values(), QWEN3_NEXT], ids=[*FAMILIES, "qwen3-next"])
 @torch.no_grad()
 def test_its_logits_equal_those_from_transformers_layers(world, tmp_path, config):
     """Over a page's end, and after rejected drafts."""
+    save = save_with_qwens_head if config is QWEN3_NEXT else save_with_a_head
     if world.device.type == "cuda":  # in BF16, a near tie would choose other experts than the reference does
-        config = config | {"num_experts_per_tok": config["n_routed_experts"], "n_group": 1, "topk_group": 1}
-    longer = save_with_a_head(config, tmp_path)
+        experts = config.get("n_routed_experts") or config["num_experts"]
+        config = config | {"num_experts_per_tok": experts, "n_group": 1, "topk_group": 1}
+    longer = save(config, tmp_path)
     dtype, tolerance = (torch.float32, 1e-5) if world.device.type == "cpu" else (torch.bfloat16, 0.05)
     model = LanguageModel(blueprint_for(world, config, BF16, dtype=dtype), world.pg_collection)
     load_huggingface(model, tmp_path)

@@ -23,7 +23,7 @@ from nvfp4_rl.train.megatron_settings import megatron_settings
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.samples import Sample
 from nvfp4_rl.train.trainer import Trainer
-from tests.models import GRANITE, QWEN2, QWEN3, adapted_model, random_model, sampler_for
+from tests.models import GPT_OSS, GRANITE, QWEN2, QWEN3, adapted_model, random_model, sampler_for
 
 ONE_IN_BF16 = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "bf16"}])
 SHARED_IN_FP8 = Precision(overrides=[{"match": "*.0.*.shared_expert", "format": "fp8"}])
@@ -32,6 +32,7 @@ CASES = {
     "qwen2": partial(random_model, config=QWEN2, precision=SHARED_IN_FP8),
     "granite": partial(random_model, config=GRANITE, precision=Precision(backward="original"), recompute=True),
     "weight-only": partial(random_model, config=QWEN3, precision=Precision(activations="bf16")),
+    "gpt-oss": partial(random_model, config=GPT_OSS, precision=Precision()),
     "adapter": partial(adapted_model, config=QWEN2, precision=ONE_IN_BF16),
     "unshared adapter": partial(adapted_model, config=GRANITE, share_factors=False, recompute=True),
 }
