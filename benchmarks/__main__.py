@@ -17,6 +17,7 @@ from benchmarks.decode import (
     weight_search,
     weights,
 )
+from benchmarks.hybrids import hybrid_decode, hybrid_training
 from benchmarks.interfaces import checkpoints, portable, public_quantizers, start_up, top_p
 from benchmarks.kernels import experts, quantizer
 from benchmarks.models import free_memory
@@ -39,6 +40,8 @@ _ALL: list[Callable[[World], Iterator[Row]]] = [
     decode_batches,
     decode_families,
     decode_presets,
+    hybrid_decode,
+    hybrid_training,
     weights,
     weight_search,
     training,

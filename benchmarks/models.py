@@ -13,6 +13,7 @@ from nvfp4_rl.config.precision import BF16, Precision
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.reading import overridden
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
@@ -60,22 +61,25 @@ def random_model(world: World, config: dict[str, Any], precision: Precision) -> 
 def full_sampler(
     world: World, precision: Precision, limits: Limits, config: dict[str, Any] = QWEN3, **options: Any
 ) -> Sampler:
-    """Each layer holds its own copy of one random layer, since no trainer of that size fits."""
+    """Each layer holds its own copy of one of a few random layers, since no trainer of that size fits."""
     sampler = Sampler(blueprint(world, config, precision), world.alone, limits, **options)
     with sampler.updating(version=0) as model:
-        load_weights(model, repeated_weights(random_model(world, config | {"num_hidden_layers": 1}, BF16), model))
+        mixers = [layer.mixer for layer in model.blueprint.spec.layers]
+        few = overridden(config, {"num_hidden_layers": 1 + max(map(mixers.index, mixers))})  # of every kind
+        load_weights(model, repeated_weights(random_model(world, few, BF16), model))
     return sampler
 
 
-def repeated_weights(one_layer: LanguageModel, target: LanguageModel) -> Iterator[tuple[str, list[torch.Tensor]]]:
+def repeated_weights(few_layers: LanguageModel, target: LanguageModel) -> Iterator[tuple[str, list[torch.Tensor]]]:
     plan = target.blueprint.plan
-    small = one_layer.blueprint.spec
+    small = few_layers.blueprint.spec
     versions = {
-        format: dict(gather_weights(one_layer, resolve(Precision(experts=format), small)))
+        format: dict(gather_weights(few_layers, resolve(Precision(experts=format), small)))
         for format in {choice.format for choice in plan.choices.values()}
     }
     for name, choice in plan.choices.items():
-        yield name, versions[choice.format][name.replace(f".layers.{choice.weight.layer}.", ".layers.0.")]
+        layer = choice.weight.layer or 0
+        yield name, versions[choice.format][name.replace(f".layers.{layer}.", f".layers.{layer % len(small.layers)}.")]
 
 
 def random_tokens(count: int, config: dict[str, Any]) -> list[int]:

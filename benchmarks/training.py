@@ -43,9 +43,9 @@ def training(world: World) -> Iterator[Row]:
     yield {"BF16 ms": seconds[0] * 1e3, "NVFP4 ms": seconds[1] * 1e3, "speed-up": seconds[0] / seconds[1]}
 
 
-def training_step(world: World, precision: Precision) -> Callable[[], object]:
-    trainer = Trainer(random_model(world, FOUR_LAYERS, precision), MicroBatchRunner(world, TOKENS), Optimizer())
-    tokens = (np.array(random_tokens(TOKENS + 1, FOUR_LAYERS)) for _ in range(MICRO_BATCHES))
+def training_step(world: World, precision: Precision, config: dict[str, Any] = FOUR_LAYERS) -> Callable[[], object]:
+    trainer = Trainer(random_model(world, config, precision), MicroBatchRunner(world, TOKENS), Optimizer())
+    tokens = (np.array(random_tokens(TOKENS + 1, config)) for _ in range(MICRO_BATCHES))
     samples = [Sample(sequence, np.arange(1, TOKENS + 1)) for sequence in tokens]
     return partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
 
