@@ -114,7 +114,7 @@ def test_a_head_in_block_fp8_is_decoded_and_further_layers_stay(tmp_path):
     (tmp_path / "run").mkdir()
     assert_same_tensors(tensors_in(copy_carried(tmp_path, spec, tmp_path / "run")), expected)
     with open_carried(tmp_path, spec) as head:
-        assert head.layers == 2
+        assert head.head_layers == 2
 
 
 def test_a_model_without_a_whole_head_is_refused_before_its_job_starts(tmp_path):
