@@ -4,6 +4,7 @@ import gc
 import os
 from importlib import import_module
 
+from nvfp4_rl.commands.starting import import_megatron_quietly
 from nvfp4_rl.patches import cpu_without_fused
 
 MODULES = (
@@ -17,6 +18,7 @@ MODULES = (
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a fork cannot use CUDA, and libraries would try if they saw a GPU
 cpu_without_fused.apply()
+import_megatron_quietly()
 for name in MODULES:
     import_module(name)
 gc.freeze()  # or each fork's collections would walk, and so copy, all that was imported

@@ -6,6 +6,7 @@ from typing import Any
 
 from nvfp4_rl.commands.gpus import planned_card
 from nvfp4_rl.commands.machine import check_device, check_machine, device_type
+from nvfp4_rl.commands.starting import import_megatron_quietly
 from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.errors import UserError
@@ -31,6 +32,7 @@ def rehearse(recipe: Recipe, steps: int, as_json: bool) -> None:
     else:
         check_machine(recipe, spec)
 
+    import_megatron_quietly()
     from nvfp4_rl.jobs.rehearse import fakes, rank
 
     prompt, response = fakes.sequence_shape(recipe)

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from nvfp4_rl.errors import SettingError, UserError
-from nvfp4_rl.patches import cpu_without_fused
+from nvfp4_rl.patches import cpu_without_fused, without_fla
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
@@ -100,3 +100,5 @@ def train_here(recipe: "Recipe") -> bool:
 def import_megatron_quietly() -> None:
     """Import Megatron without its warnings, before a job's modules import it with them."""
     import nvfp4_rl.distributed  # noqa: F401
+
+    without_fla.apply()

@@ -25,4 +25,5 @@ def test_no_warning_of_megatrons_buries_the_result(trained, tmp_path, command):
         "rehearse": [TINY, "--steps", 1],
         "export": [trained, tmp_path / "exported", "--format", "bf16"],
     }
-    assert "/megatron/core/" not in run(python_command("-m", "nvfp4_rl", command, *arguments[command])).stdout
+    output = run(python_command("-m", "nvfp4_rl", command, *arguments[command])).stdout
+    assert "/megatron/core/" not in output and "/fla/" not in output

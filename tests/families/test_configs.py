@@ -13,7 +13,7 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys, load_spec
 from nvfp4_rl.families.registry import describe, describe_shipped
 from nvfp4_rl.families.weights import weights_of
-from tests.models import DENSE, GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3
+from tests.models import DENSE, GLM, GPT_OSS, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_5
 
 DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -132,7 +132,7 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
     [
         (
             QWEN3 | {"model_type": "qwen3moe"},
-            "train are deepseek_v3, glm4_moe, granitemoe, llama, mixtral,.* Did you mean 'qwen3_moe'",
+            "train are deepseek_v3, glm4_moe, gpt_oss, granitemoe, llama, mixtral,.* Did you mean 'qwen3_moe'",
         ),
         (QWEN3 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         (QWEN3 | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
@@ -148,7 +148,12 @@ def test_a_checkpoint_of_version_1_keeps_the_defaults_it_was_made_with():
         (QWEN3 | {"moe_intermediate_size": "wide"}, "moe_intermediate_size"),
         (QWEN3 | {"hidden_size": 0}, "hidden_size: input should be greater than 0"),
         (QWEN3 | {"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
-        (MIXTRAL | {"sliding_window": 64}, "sliding_window is 64"),
+        (MIXTRAL | {"sliding_window": 0}, "sliding_window must be at least 1"),
+        (GPT_OSS | {"sliding_window": None}, "layer_types has 'sliding_attention'"),
+        (QWEN3_5 | {"linear_num_key_heads": 3}, "must be a multiple of linear_num_key_heads"),
+        (QWEN3_5 | {"linear_key_head_dim": 0}, "linear_key_head_dim: input should be greater than 0"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate is False"),
+        (QWEN3_5 | {"model_type": "qwen3_5"}, "needs a text_config"),
     ],
 )
 def test_a_config_that_describes_no_model(config, message):
@@ -156,7 +161,7 @@ def test_a_config_that_describes_no_model(config, message):
         describe(config)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "nemotron_h", "deepseek_v2", "qwen35_moe"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "nemotron_h", "deepseek_v2", "qwen3vl_moe"])
 def test_another_architecture_is_not_taken_for_a_typo(model_type):
     with pytest.raises(UserError, match="The families that train are") as error:
         describe(QWEN3 | {"model_type": model_type})

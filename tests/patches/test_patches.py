@@ -91,3 +91,8 @@ def test_the_optimizer_comes_from_apex_without_transformer_engine(with_apex):
 @pytest.mark.long
 def test_a_cpu_job_leaves_the_gpu_optimizers_alone(with_apex, tmp_path):
     assert "trained with AdamW from torch" in run(train_command(tmp_path / "run", "steps=1"), env=with_apex).stdout
+
+
+def test_megatron_still_imports_flash_linear_attention_for_layers_of_its_own():
+    program = "import sys, megatron.core.ssm.gated_delta_net; print('fla' in sys.modules)"
+    assert run(python_command("-W", "ignore", "-c", program)).stdout.split()[-1] == "True"
