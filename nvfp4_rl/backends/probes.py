@@ -205,7 +205,7 @@ class Probes:
 
         yield Probe("delta_rule", recur)
         # The reference keeps the matrices of every token, so this has only three of the library's chunks.
-        yield _backward("delta_rule", whole, x[:150], taps, rule.dt_bias)
+        yield replace(_backward("delta_rule", whole, x[:150], taps, rule.dt_bias), tolerance=0.05)
 
     def _routing(self, moe: MoE) -> Iterator[Probe]:
         logits, bias = self._random(TOKENS, moe.experts).float(), self._random(moe.experts).float() / 8

@@ -129,14 +129,14 @@ def forward_and_backward(*outputs):
 
 def attention_kernels(backend):
     rotary = Rotary(torch.zeros(4, 128), 128, bf16(128), bf16(128), 1e-6)
-    q, k, v = backend.split_heads(bf16(16, 4, 10, 128), torch.zeros(16, dtype=torch.int32), rotary)
+    q, k, v = backend.split_heads(bf16(32, 4, 10, 128), torch.zeros(32, dtype=torch.int32), rotary)
     forward_and_backward(q, k, v)
     for size in (128, 32) if isinstance(backend, Hopper) else (128,):  # its own kernel does not take heads of 32
         q, k, v = (each[..., :size].contiguous() for each in (q, k, v))
-        backend.attention(q, k, v, unpaged(16), Softmax(1.0))
-        for count in (1, 4):
+        backend.attention(q, k, v, unpaged(32), Softmax(1.0))
+        for count in (1, 4, 32):
             backend.attention(
-                q[:count], k, v, Sequences(int32(0, count), int32(16), [count], int32(*range(128))[None]), Softmax(1.0)
+                q[:count], k, v, Sequences(int32(0, count), int32(32), [count], int32(*range(128))[None]), Softmax(1.0)
             )
 
 

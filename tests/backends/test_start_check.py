@@ -5,6 +5,7 @@ import torch
 
 from nvfp4_rl.backends import probes
 from nvfp4_rl.backends.gpu.chips import are_measured, kernels_for
+from nvfp4_rl.backends.gpu.limits import has_unmeasured_layers
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.start_check import KernelFault, check_kernels
@@ -115,6 +116,11 @@ def test_each_chip_has_its_kernels_and_can_take_the_portable_ones(major, own):
 def test_kernels_that_a_chip_cannot_run_are_refused(major, choice, key):
     with pytest.raises(SettingError, match=rf"^launch\.{key}: .*compute capability"):
         kernels_for(major, choice)
+
+
+def test_any_chip_is_checked_for_linear_attention_windows_and_sinks():
+    configs = [QWEN3, DEEPSEEK, QWEN3_5_MOE, GPT_OSS, QWEN3 | {"use_sliding_window": True}]
+    assert [has_unmeasured_layers(describe(config)) for config in configs] == [False, False, True, True, True]
 
 
 def test_hopper_is_checked_with_any_libraries_but_the_measured_ones():

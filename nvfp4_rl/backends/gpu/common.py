@@ -28,7 +28,7 @@ from nvfp4_rl.backends.triton import (
     truncation,
     weight_search,
 )
-from nvfp4_rl.backends.triton.attention import attend, attend_in_shares, most_chunks, most_rows
+from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares, most_chunks, most_rows
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
 from nvfp4_rl.backends.triton.delta_rule import delta_rule
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
@@ -44,6 +44,7 @@ from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
 _FUSED_ROWS = 2048  # the fused kernel quantizes a token once for each of its experts
 _FEW_ROWS = 128  # of one sequence and key/value head, as a step with drafts has
+_MOST_CHUNK_BYTES = 128 << 20  # a batch that would need more has enough sequences to fill the card
 
 
 class GPUBackend(Backend):
@@ -159,9 +160,15 @@ class GPUBackend(Backend):
         """Return Humming's tuning for weights of that shape."""
 
 
+def has_few_rows(q: Tensor, k: Tensor, sequences: Sequences) -> bool:
+    """Whether it pays to attend to each chunk of keys apart, and to hold FP32 outputs for all of them."""
+    chunk_bytes = 4 * q.numel() * cdiv(sequences.most_keys, CHUNK)
+    return most_rows(q, k, sequences) <= _FEW_ROWS and chunk_bytes <= _MOST_CHUNK_BYTES
+
+
 def _attention_shares(q: Tensor, k: Tensor, sequences: Sequences) -> int:
     """Return among how many programs a decoding sequence's chunks are dealt, so that few sequences fill the card."""
     programs = len(sequences.key_lengths) * k.shape[1]
-    if sequences.pages is None or most_rows(q, k, sequences) > _FEW_ROWS or programs >= 256:
+    if sequences.pages is None or programs >= 256 or not (sequences.most_queries == 1 or has_few_rows(q, k, sequences)):
         return 1
     return min(cdiv(1024, programs), most_chunks(sequences.pages))

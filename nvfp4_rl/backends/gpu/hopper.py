@@ -14,18 +14,16 @@ from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu import few_rows_tiles
 from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
 from nvfp4_rl.backends.gpu.chips import are_measured
-from nvfp4_rl.backends.gpu.common import GPUBackend
+from nvfp4_rl.backends.gpu.common import GPUBackend, has_few_rows
 from nvfp4_rl.backends.gpu.hopper_weights import NVFP4Weights, PiecewiseWeights
 from nvfp4_rl.backends.interface import PackedWeights
 from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 from nvfp4_rl.backends.triton import grouped
-from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
-_MOST_CHUNK_BYTES = 128 << 20  # a batch that would need more has enough sequences to fill the card
 _RAGGED_TILE = MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)  # for inputs that are no multiple of 64
 
 # From the most to the least work per program, each with the fewest programs that it pays for.
@@ -86,8 +84,7 @@ class Hopper(GPUBackend):
             return super().attention(q, k, v, sequences, softmax)
         if sequences.pages is None:
             return as_attention(self, attention.attend(q, k, v, sequences, softmax), q, k, v, sequences, softmax)
-        chunk_bytes = 4 * q.numel() * cdiv(sequences.most_keys, CHUNK)
-        if most_rows(q, k, sequences) <= 2 * attention.WARPGROUP_ROWS and chunk_bytes <= _MOST_CHUNK_BYTES:
+        if has_few_rows(q, k, sequences):
             return attention.attend_by_chunks(q, k, v, sequences, softmax)
         return attention.attend(q, k, v, sequences, softmax).values
 

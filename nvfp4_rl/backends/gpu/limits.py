@@ -27,6 +27,15 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     check_expert_shapes(plan)
 
 
+def has_unmeasured_layers(spec: ModelSpec) -> bool:
+    """Whether a job checks its kernels on any GPU. The library behind Gated DeltaNet's backward picks them by timing."""
+    return any(
+        isinstance(mixer, GatedDeltaNet)
+        or (isinstance(mixer, GroupedAttention) and bool(mixer.window or mixer.sinks or mixer.head_size > 128))
+        for mixer in spec.mixers
+    )
+
+
 def check_expert_shapes(plan: PrecisionPlan) -> None:
     for choice in plan.choices.values():
         if not choice.weight.is_stacked:

@@ -35,7 +35,7 @@ def split_heads_into(
         v_ptr=values,
         eps=rotary.eps,
         OFFSET=rotary.norm_offset,
-        STRIDE=qkv.stride(0),
+        stride=qkv.stride(0),
         KV_HEADS=kv_heads,
         QUERIES=heads - 2,
         SIZE=size,
@@ -80,7 +80,7 @@ class _SplitHeads(torch.autograd.Function):
             tokens=tokens,
             eps=rotary.eps,
             OFFSET=rotary.norm_offset,
-            STRIDE=qkv.stride(0),
+            stride=qkv.stride(0),
             KV_HEADS=kv_heads,
             QUERIES=heads - 2,
             SIZE=size,
@@ -147,7 +147,7 @@ def _forward_kernel(
     v_ptr: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
-    STRIDE: tl.constexpr,
+    stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
@@ -160,7 +160,7 @@ def _forward_kernel(
     head = tl.arange(0, LANES)[:, None]
     place = head % (QUERIES + 2)
     inside = head < HEADS
-    raw1, raw2 = _load_pairs(qkv_ptr + token * STRIDE + head * SIZE, inside, SIZE, SPAN)
+    raw1, raw2 = _load_pairs(qkv_ptr + token * stride + head * SIZE, inside, SIZE, SPAN)
     x1, x2 = raw1, raw2
     if q_norm_ptr is not None:
         weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
@@ -190,7 +190,7 @@ def _backward_kernel(
     tokens: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
-    STRIDE: tl.constexpr,
+    stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     QUERIES: tl.constexpr,
     SIZE: tl.constexpr,
@@ -211,7 +211,7 @@ def _backward_kernel(
         g1, g2 = raw1 * cos + raw2 * sin, raw2 * cos - raw1 * sin
         fused = (token * HEADS + head) * SIZE
         if q_norm_ptr is not None:
-            x1, x2 = _load_pairs(qkv_ptr + token * STRIDE + head * SIZE, inside, SIZE, SPAN)
+            x1, x2 = _load_pairs(qkv_ptr + token * stride + head * SIZE, inside, SIZE, SPAN)
             weight1, weight2 = _load_pairs(tl.where(place < QUERIES, q_norm_ptr, k_norm_ptr), inside, SIZE, SPAN)
             weight1, weight2 = with_offset(weight1, OFFSET), with_offset(weight2, OFFSET)
             inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / SIZE + eps)
