@@ -25,7 +25,7 @@ from benchmarks.rollouts import rollouts, useless_drafts
 from benchmarks.stock_megatron import stock_megatron
 from benchmarks.tables import Row, print_table
 from benchmarks.timing import bandwidth
-from benchmarks.training import rl_step, training
+from benchmarks.training import rl_step, shared_prompt, training
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 
@@ -45,6 +45,7 @@ _ALL: list[Callable[[World], Iterator[Row]]] = [
     weights,
     weight_search,
     training,
+    shared_prompt,
     rl_step,
     transformers_generate,
     stock_megatron,

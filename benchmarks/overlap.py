@@ -1,4 +1,4 @@
-"""Overlap against the synchronous loop, on the same two CPU processes, with long-tailed episodes."""
+"""Staleness against the synchronous loop, on the same two CPU processes, with long-tailed episodes."""
 
 import tempfile
 from collections.abc import Iterator
@@ -23,10 +23,15 @@ _SETTINGS = [
     "rollout.max_tokens=8",
     "rollout.max_episode_tokens=160",
 ]
+_STALE = ["rollout.max_staleness=8", "rollout.max_in_flight=36"]
+_IN_TURNS = [*_STALE, "rollout.sampler_ranks=0"]
 _LOOPS = {
     "synchronous": [],
     "overlap, max_staleness 2": ["rollout.max_staleness=2", "rollout.max_in_flight=12"],
-    "overlap, max_staleness 8": ["rollout.max_staleness=8", "rollout.max_in_flight=36"],
+    "overlap, max_staleness 8": _STALE,
+    "overlap, max_staleness 8, keep_cache": [*_STALE, "rollout.keep_cache=true"],
+    "in turns, max_staleness 8": _IN_TURNS,
+    "in turns, max_staleness 8, keep_cache": [*_IN_TURNS, "rollout.keep_cache=true"],
 }
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -48,6 +49,22 @@ def training_step(world: World, precision: Precision, config: dict[str, Any] = F
     tokens = (np.array(random_tokens(TOKENS + 1, config)) for _ in range(MICRO_BATCHES))
     samples = [Sample(sequence, np.arange(1, TOKENS + 1)) for sequence in tokens]
     return partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
+
+
+def shared_prompt(world: World) -> Iterator[Row]:
+    """A training step on eight replies of 1k tokens to one prompt of 16k."""
+    yield prefix_saving(world, FOUR_LAYERS, 16384, 1024)
+
+
+def prefix_saving(world: World, config: dict[str, Any], prompt: int, reply: int) -> Row:
+    model, opening = random_model(world, config, Precision()), random_tokens(prompt, config)
+    samples = [Sample(np.array(opening + random_tokens(reply, config)), prompt + np.arange(reply)) for _ in range(8)]
+    trainer = Trainer(model, MicroBatchRunner(world, 2 * prompt + 8 * reply), Optimizer())
+    step = partial(trainer.step, samples, lambda scores, _: (-scores["logprobs"].mean(), {}))
+    once = wall_seconds(step, 3)
+    with mock.patch("nvfp4_rl.train.micro_batches.worth_sharing", return_value=None):
+        each = wall_seconds(step, 3)
+    return {"for each sample, ms": each * 1e3, "once, ms": once * 1e3, "speed-up": each / once}
 
 
 def rl_step(world: World) -> Iterator[Row]:

@@ -25,3 +25,10 @@ def one_long_episode(problem, rng, run):
         while steps_done() < 28:
             reply = yield Turn("?")
     return {"policy": checksum_reward(reply, "")}
+
+
+def one_turn_or_many(problem, rng):
+    reply = yield Turn(problem.prompt)
+    for _ in range(rng.choice([0, 0, 0, 8])):
+        reply = yield Turn("?")
+    return {"policy": checksum_reward(reply, "")}

@@ -9,8 +9,10 @@ from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Runs
 from benchmarks.study_tables import comparison
+from benchmarks.training import prefix_saving
 from nvfp4_rl.config.load import load_recipe
-from tests.models import random_model, sampler_for
+from nvfp4_rl.model.language_model import LanguageModel
+from tests.models import QWEN3, random_model, sampler_for
 from tests.processes import TINY
 
 
@@ -23,6 +25,19 @@ def test_megatrons_stock_optimizer_steps_in_our_world(world):
     head.main_grad.fill_(1.0)
     optimizer.step()
     assert torch.allclose(head.float().cpu(), torch.tensor(-1e-6), rtol=0.02)  # Adam's first step is its learning rate
+
+
+@pytest.mark.long
+@pytest.mark.no_gpu
+def test_the_shared_prompt_is_timed_with_and_without_sharing(world, monkeypatch):
+    rows, forward = [], LanguageModel.forward
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(
+        LanguageModel, "forward", lambda model, batch: rows.append(len(batch.tokens)) or forward(model, batch)
+    )
+    prefix_saving(world, QWEN3, 320, 4)
+    assert rows[:4] == [319 + 8 * 4] * 4
+    assert sum(rows[4:]) == 4 * 8 * 323
 
 
 def test_the_studys_rollouts_are_all_equally_old(world):

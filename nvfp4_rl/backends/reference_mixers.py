@@ -10,13 +10,13 @@ from nvfp4_rl.families.mixers import PAGE
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax, wide: torch.dtype) -> Tensor:
-    decoding = sequences.query_starts.diff() == 1
-    if sequences.pages is None or decoding.all() or not decoding.any():
+    counts = sequences.query_starts.diff()
+    is_short = counts == 1 if sequences.pages is not None else counts < sequences.key_lengths
+    if is_short.all() or not is_short.any():
         return _attend_padded(q, k, v, sequences, softmax, slice(None), wide)
     out = q.new_empty(*q.shape[:2], v.shape[2])
-    for chosen in (decoding, ~decoding):  # apart, or each lone query would be padded to a whole chunk
-        rows = chosen.repeat_interleave(sequences.query_starts.diff())
-        out[rows] = _attend_padded(q, k, v, sequences, softmax, chosen, wide)
+    for chosen in (is_short, ~is_short):  # apart, or a few queries with many keys would be padded to a whole prompt
+        out[chosen.repeat_interleave(counts)] = _attend_padded(q, k, v, sequences, softmax, chosen, wide)
     return out
 
 

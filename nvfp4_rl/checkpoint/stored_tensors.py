@@ -93,11 +93,8 @@ class _MXFP4:
 
     def __init__(self, name: str, blocks: Any, scales: Any) -> None:
         shape = scales.get_shape()
-        if (blocks.get_dtype(), len(shape), blocks.get_shape()) != (
-            "U8",
-            3,
-            [*shape, 16],
-        ) or scales.get_dtype() not in _EXPONENT_TYPES:
+        has_its_types = blocks.get_dtype() == "U8" and scales.get_dtype() in _EXPONENT_TYPES
+        if not has_its_types or len(shape) != 3 or blocks.get_shape() != [*shape, 16]:
             found = f"{blocks.get_dtype()} {blocks.get_shape()} and {scales.get_dtype()} {shape}"
             raise UserError(f"{name}_blocks and its scales are {found}. MXFP4 has 16 bytes for each scale's one.")
         self._blocks = blocks

@@ -14,7 +14,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import check_model
 from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
 from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
-from nvfp4_rl.jobs.planning import precision_plans, with_settled_layout
+from nvfp4_rl.jobs.planning import full_sequences, precision_plans, with_settled_layout
 from nvfp4_rl.precision.table import COLUMNS, module_rows, modules
 
 _MOST_NODES = 64
@@ -55,6 +55,7 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
             "host_per_node": launch.processes * memory.host / GIB,
             "base_per_node": launch.processes * memory.base / GIB,
         },
+        "full_sequences": {"count": full_sequences(recipe, spec), "tokens": recipe.longest_sequence},
         "disk_gib": {"checkpoint": disk.checkpoint / GIB, "checkpoints": disk.checkpoints, "peak": disk.peak / GIB},
         "fits": memory.peak <= card,
         "fits_with": _fitting_settings(recipe, spec, card),
@@ -94,11 +95,18 @@ def _show_resources(summary: dict[str, Any]) -> None:
     print(
         f"Memory per GPU, in GiB, on {layout['nodes']} x {layout['processes']} GPUs "
         f"with parallel.expert={layout['expert']} and parallel.pipeline={layout['pipeline']}"
+        + (f", and parallel.context={layout['context']}" if layout["context"] > 1 else "")
     )
     for side in ("trainer", "sampler", "runtime"):
         details = ", ".join(f"{name} {size:.1f}" for name, size in memory[side].items())
         print(f"  {side} {sum(memory[side].values()):6.1f}  ({details})")
     print(f"  peak    {memory['peak']:6.1f}")
+    if memory["sampler"]:
+        print(
+            "Sequences of {tokens:,} tokens that a sampler decodes at once: {count:,}".format(
+                **summary["full_sequences"]
+            )
+        )
     base = f", of which the adapter's base is {memory['base_per_node']:,.0f}" if memory["base_per_node"] else ""
     print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB{base}")
     print(f"Disk: {disk['peak']:,.1f} GiB, with up to {disk['checkpoints']} checkpoints of {disk['checkpoint']:,.1f}\n")

@@ -77,6 +77,7 @@ def _not_seen(recipe: Recipe, device: str) -> list[str]:
         "the time that ranks spend on the network and waiting for each other, and NCCL's real buffers": several,
         "a rank whose experts get more than their share of the tokens, which costs memory in training": several,
         "the later pipeline stages, and so the loss and the gap": recipe.parallel.pipeline > 1,
+        "the keys of the other ranks of parallel.context, and so the gap": recipe.parallel.context > 1,
         "overlap itself: a sampler and a trainer ran one after the other, so there is no gap": recipe.sampler_ranks,
         "the stages before RL": recipe.stages,
         "your weights, data and reward: real responses are often shorter": True,

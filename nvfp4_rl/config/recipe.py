@@ -177,11 +177,13 @@ class Rollout(Section):
     audit: bool = False
     """Measure the gap on every sample, in a pass of its own, rather than on the first mini-batch."""
     max_staleness: Count = 0
-    """Steps that may pass between sampling a token and training on it. Above 0, the two overlap."""
-    sampler_ranks: Positive | None = None
-    """With overlap, how many of the last ranks only sample. The default is half."""
+    """Steps that may pass between sampling a token and training on it. Above 0, episodes outlast steps."""
+    sampler_ranks: Count | None = None
+    """With staleness, how many of the last ranks only sample. The default is half. With 0, all ranks take turns."""
+    keep_cache: bool = False
+    """With staleness and `exact`, let running sequences keep their cache when new weights arrive."""
     max_in_flight: Positive | None = None
-    """With overlap, how many prompts may be started and not yet trained on. The default is twice `prompts`."""
+    """With staleness, how many prompts may be started and not yet trained on. The default is twice `prompts`."""
     expert_parallel: Positive = 1
     """Neighbouring samplers that share each layer's experts and step together. With `exact` it changes no token."""
     max_batch: Positive = 256
@@ -203,9 +205,11 @@ class Trainer(Section):
     spec: Literal["nvfp4_rl", "transformer_engine"] = "nvfp4_rl"
     """The RL trainer's layers: ours, or Transformer Engine's around our experts, which cannot be exact."""
     micro_batch_tokens: Positive = 8192
-    """Tokens packed into one forward pass. A longer sequence gets a pass of its own."""
+    """Tokens that each rank packs into one forward pass. A longer sequence gets a pass of its own."""
     recompute: bool = False
     """Keep only each layer's input, and run the layer again in the backward."""
+    offload_activations: bool = False
+    """With `recompute`, keep those inputs in the host's memory."""
 
 
 class Eval(Section):
@@ -236,6 +240,8 @@ class Parallel(Section):
     """Ranks that share each layer's experts, and are data-parallel in all else. `auto` is the most in one node."""
     pipeline: Positive = 1
     """Stages that share the layers."""
+    context: Positive = 1
+    """Neighbouring ranks that share each micro-batch's tokens, for [long sequences](long_contexts.md)."""
 
 
 class Checkpoint(Section):
@@ -326,8 +332,9 @@ class Recipe(Section):
     @property
     def sampler_ranks(self) -> int:
         """Ranks that only sample. With none, every rank does both in turn."""
-        overlap = self.rollout.max_staleness > 0
-        return (self.rollout.sampler_ranks or self.launch.world_size // 2) if overlap else 0
+        if not self.rollout.max_staleness:
+            return 0
+        return self.launch.world_size // 2 if self.rollout.sampler_ranks is None else self.rollout.sampler_ranks
 
     @property
     def samplers(self) -> int:

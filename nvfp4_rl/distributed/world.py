@@ -31,6 +31,7 @@ class World:
     pg_collection: Any  # Megatron's process groups, for the trainer
     alone: Any  # the same with this rank as the only member
     timeout: timedelta
+    context: Any  # the neighbours that share each micro-batch. To Megatron they are data-parallel
     context_bytes: int = 0  # of the card, outside PyTorch's allocator, before there was any group
 
     @property
@@ -47,12 +48,7 @@ class World:
             return self.alone
         if self.size % size:
             raise SettingError("rollout.expert_parallel", f"must divide this command's {self.size} ranks.")
-        experts = self.pg_collection.ep  # each further group costs NCCL's buffers
-        if size == self.size:
-            experts = dist.group.WORLD
-        elif experts.size() != size:
-            experts, _ = dist.new_subgroups(size, timeout=self.timeout)
-        return _sampler_groups(self.alone.tp, experts)
+        return _sampler_groups(self.alone.tp, _neighbours(size, [self.pg_collection.ep, self.context], self.timeout))
 
     def gather[T](self, items: list[T]) -> list[T]:
         """Return every rank's items on every rank, in the order of the ranks."""
@@ -161,7 +157,8 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
         )
     pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     own = pg_collection.tp  # tensor parallelism is always 1
-    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout, context_bytes)
+    context = _neighbours(layout.context, [own, pg_collection.ep], ranks.timeout)
+    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout, context, context_bytes)
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     if ranks.size > 1:
         dist.barrier()  # the first rank or its node hosts the store, through which others may still be making a group
@@ -185,6 +182,12 @@ def _quieten_libraries() -> None:
     warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
     warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
+
+
+def _neighbours(size: int, others: Sequence[Any], timeout: timedelta) -> Any:
+    """Return a group of `size` neighbouring ranks. One of the `others` serves if it can: each costs NCCL's buffers."""
+    fitting = [group for group in (*others, dist.group.WORLD) if group.size() == size]
+    return fitting[0] if fitting else dist.new_subgroups(size, timeout=timeout)[0]
 
 
 def _sampler_groups(own: Any, experts: Any) -> Any:

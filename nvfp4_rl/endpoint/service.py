@@ -49,6 +49,7 @@ class Service:
         self._decoding: dict[Exchange, _Decoding] = {}
         self._exchanges: dict[Completion, Exchange] = {}
         self._streamed_at = 0.0
+        self._held: list[Client] = []
 
     def open(self, client: Client, key: str | None = None) -> Access:
         self._keys[client] = key = key or new_key()
@@ -64,8 +65,16 @@ class Service:
     def close(self) -> None:
         self._server.close()
 
+    def pause(self) -> None:
+        """Count no time against any client until the next `admit`, since their requests must wait for that."""
+        self._held = list(self._keys)
+        for client in self._held:
+            client.stopwatch.is_held = True
+
     def admit(self, patience: float = 0) -> None:
         """Submit the requests that have come in. Wait at most `patience` seconds for the first."""
+        while self._held:
+            self._held.pop().stopwatch.is_held = False
         inbox = self._server.inbox
         with suppress(Empty):
             for _ in range(max(inbox.qsize(), 1)):  # and no more, or a flood of them would stop all decoding

@@ -169,8 +169,11 @@ class CacheManager:
 
     def forget(self) -> None:
         """Let no later sequence use what is there now."""
-        for pool in filter(None, (self.pages, self.windows.pages if self.windows else None, self.snapshots)):
-            pool.forget()
+        self.pages.forget()
+        if self.windows:
+            self.windows.pages.forget()
+        if self.snapshots:
+            self.snapshots.forget()
         for entry in self._entries.values():
             entry.reusable = False
 

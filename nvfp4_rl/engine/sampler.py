@@ -37,10 +37,12 @@ class Sampler:
         record_routes: bool = False,
         releasable: bool = False,
         borrows_weights: bool = False,
+        keeps_cache: bool = False,
         drafter: Callable[[LanguageModel], Drafter] | None = None,
     ) -> None:
         """Allocate it. One that `borrows_weights` keeps no memory for them, and is pointed to the trainer's tensors.
 
+        One that `keeps_cache` lets running sequences attend to keys from older weights, as an inexact one always does.
         `drafter` builds one for the sampler's model.
         """
         blueprint = replace(blueprint, packed_only=True, value_head=False, adapters={})
@@ -48,6 +50,7 @@ class Sampler:
         self.drafter = drafter(self.model).requires_grad_(False).eval() if drafter else None
         self.draft_count = DraftCount(min(limits.max_drafts, self.drafter.most_drafts)) if self.drafter else None
         self.borrows_weights = borrows_weights
+        self._keeps_cache = keeps_cache or not blueprint.exact
         weights = [*self.model.parameters(), *self.model.buffers()]
         if borrows_weights:
             for tensor in weights:
@@ -123,16 +126,15 @@ class Sampler:
     def release(self) -> None:
         """Give the cache's and the weights' memory back until the next weight update, if built `releasable`."""
         if self._memory:
-            assert not self.scheduler.running
+            self._take_back_the_step_ahead()
+            self.scheduler.preempt_all()
             self._memory.release()
             self.version = None
 
     @contextmanager
     def updating(self, version: int) -> Iterator[LanguageModel]:
         """Lend the model for writing new weights. This may happen between any two tokens."""
-        if self._ahead:
-            self.scheduler.take_back(self._ahead.step)
-            self._ahead = None
+        self._take_back_the_step_ahead()
         if self._memory:
             self._memory.restore()
         if self.drafter and self.version is None:
@@ -140,8 +142,13 @@ class Sampler:
         yield self.model
         self.version = version
         self.scheduler.cache.forget()
-        if self.model.blueprint.exact:  # keys and values from older weights are not what the trainer computes
-            self.scheduler.preempt_all()
+        # Keys and values from older weights are not what the trainer computes.
+        self.scheduler.preempt_all(but_for_responding=self._keeps_cache)
+
+    def _take_back_the_step_ahead(self) -> None:
+        if self._ahead:
+            self.scheduler.take_back(self._ahead.step)
+            self._ahead = None
 
     @torch.no_grad()
     def _lend_experts(self, waits: bool) -> StepSync:

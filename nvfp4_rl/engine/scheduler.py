@@ -138,9 +138,11 @@ class Scheduler:
         self.waiting.remove(completion)
         self._short_of_room = False
 
-    def preempt_all(self) -> None:
-        while self.running:
-            self._preempt_youngest()
+    def preempt_all(self, but_for_responding: bool = False) -> None:
+        """If those that have a token go on, then a response whose tokens all have one version is still exact."""
+        for completion in reversed(list(self.running)):
+            if not (but_for_responding and completion.logprobs):
+                self._preempt(completion)
 
     def _advance(self, completion: Completion, end: int) -> Work:
         state = self.running[completion]
@@ -153,7 +155,7 @@ class Scheduler:
             return
         for completion in list(self.running):
             while completion in self.running and not self.cache.reserve({completion: len(completion.tokens)}):
-                self._preempt_youngest()
+                self._preempt(next(reversed(self.running)))
                 self.preemptions += 1
 
     def _admit(self, step: Step, token_budget: int) -> None:
@@ -190,10 +192,9 @@ class Scheduler:
         state.decoding = work.end == len(completion.tokens)
         self.cache.commit(completion, work.end, fork=shared if work.start < shared <= work.end else None)
 
-    def _preempt_youngest(self) -> None:
-        youngest = next(reversed(self.running))
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
+    def _preempt(self, completion: Completion) -> None:
+        self.remove(completion)
+        self.waiting.appendleft(completion)
 
 
 def _goes_on(work: Work) -> bool:

@@ -87,4 +87,5 @@ def open_thought(text: str) -> str | None:
 def after_thought(text: str) -> str:
     """Return what follows the last closed thought, or nothing if the text ends within one."""
     thoughts = Thoughts(text).all()
-    return text[thoughts[-1].end :] if thoughts else text
+    rest = text[thoughts[-1].end :] if thoughts else text
+    return "" if "<|channel|>" in rest else rest  # of gpt-oss's channels, only the final one is an answer

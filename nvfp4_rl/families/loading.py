@@ -8,7 +8,7 @@ from nvfp4_rl.config.paths import SHIPPED
 from nvfp4_rl.config.recipe import Model
 from nvfp4_rl.errors import SettingError, UserError, blaming, did_you_mean
 from nvfp4_rl.families.json_files import read_object
-from nvfp4_rl.families.reading import EXPERT_COUNTS, declared_keys, family_of, overridden, text_part
+from nvfp4_rl.families.reading import EXPERT_COUNTS, HEAD_LAYER_COUNTS, declared_keys, family_of, overridden, text_part
 from nvfp4_rl.families.registry import check_family, describe, describe_shipped
 from nvfp4_rl.families.spec import TEXT_CONFIG, ModelSpec
 from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, check_no_adapter
@@ -38,12 +38,11 @@ _UNDECLARED = {
     "layer_types",
     "max_window_layers",
     "use_mrope",
-    "num_nextn_predict_layers",
     "scoring_func",
     "topk_method",
     "moe_layer_freq",
     "full_attention_interval",
-    "mtp_num_hidden_layers",
+    *HEAD_LAYER_COUNTS,
 }
 
 
@@ -76,15 +75,31 @@ def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
     known = declared_keys(spec.family) | declared_keys(family_of(config)) | _UNDECLARED
     known |= set(EXPERT_COUNTS if spec.moe else ())
     nested = typed.get(TEXT_CONFIG) if spec.spelling.is_multimodal else None
-    for key, value in {**typed, **(nested or {})}.items():
-        if value is not None and key not in known:
+    given = {key: value for key, value in {**typed, **(nested or {})}.items() if value is not None}
+    for key in given:
+        if key not in known:
             problem = f"{spec.family} has no such key. Remove it, or set it to null.{did_you_mean(key, known)}"
             raise SettingError(("model", "config", key), problem)
+        if winner := _overrules(key, spec):
+            raise SettingError(("model", "config", key), f"would give way to {winner}. Set that, or make it null.")
     for place in (config, config.get("rope_parameters") or {}):
         if (theta := place.get("rope_theta")) and float(theta) != spec.rope.theta:
             winner = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
             problem = f"a rope_theta of {theta} would give way to {spec.rope.theta:g}. Put the right one in {winner}"
             raise SettingError("model.config", f"{problem}, and set the others to null.")
+
+
+def _overrules(key: str, spec: ModelSpec) -> str | None:
+    """Return the key of the config that says otherwise than this one, and holds."""
+    config = text_part(spec.config)
+    value: Any = config.get(key)
+    if key == "partial_rotary_factor" and value != spec.rope.share:
+        return f"rope_parameters.{key}"
+    if key == "full_attention_interval" and (kinds := config.get("layer_types")):
+        full = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
+        return None if full == [number for number in range(1, len(kinds) + 1) if number % value == 0] else "layer_types"
+    first, second = HEAD_LAYER_COUNTS
+    return first if key == second and config.get(first) not in (None, value) else None
 
 
 def _check_sizes_are_given(config: Mapping[str, Any]) -> None:

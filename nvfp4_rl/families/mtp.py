@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count, takewhile
 
 from nvfp4_rl.families.mixers import GatedDeltaNet, Paged
+from nvfp4_rl.families.reading import HEAD_LAYER_COUNTS
 from nvfp4_rl.families.spec import LayerSpec, ModelSpec
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.families.weights import layer_weights
@@ -14,7 +15,7 @@ MTP = "mtp."
 # By a spelling's `head`: the config's keys for its number of layers, and its own modules.
 _LAYER_COUNTS = {
     "last_layers": ("num_nextn_predict_layers", "num_mtp_layers"),  # engines read the first, and transformers both
-    "mtp": ("mtp_num_hidden_layers", "num_nextn_predict_layers"),  # Qwen3.5's, and Qwen3-Next's
+    "mtp": HEAD_LAYER_COUNTS,  # Qwen3.5's, and Qwen3-Next's
 }
 _MODULES = {
     "last_layers": ("enorm", "hnorm", "eh_proj", "shared_head.norm"),

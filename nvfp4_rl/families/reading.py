@@ -7,7 +7,7 @@ from dataclasses import fields
 from types import NoneType
 from typing import Annotated, Any, get_args
 
-from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, NonNegativeInt, TypeAdapter, ValidationError
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.common import Config
@@ -18,6 +18,7 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")  # the 
 # Each with a limit far above any model's. Beyond it, merely listing the weights would exhaust the memory.
 _SIZES = {
     "num_hidden_layers": 1 << 10,
+    "full_attention_interval": 1 << 10,
     "num_labels": 1 << 16,  # transformers names each one
     "max_position_embeddings": 1 << 31,
     **dict.fromkeys([*EXPERT_COUNTS, "num_experts_per_tok", "num_attention_heads", "num_key_value_heads"], 1 << 12),
@@ -27,6 +28,7 @@ _SIZES = {
     **dict.fromkeys(["hidden_size", "q_lora_rank", "kv_lora_rank"], 1 << 20),
     **dict.fromkeys(["vocab_size", "intermediate_size", "moe_intermediate_size"], 1 << 24),
 }
+HEAD_LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # where a config has both, the first holds
 _UNUSED = ("model_type", "dtype", "torch_dtype")  # the class and the precision plan decide
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # which transformers lacks, and reads this way inside later Kimi models
 _TEXT_FAMILIES = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}  # within each multimodal one
@@ -90,10 +92,8 @@ def read_config(config: dict[str, Any]) -> Config:
             keys[key] = value if value is None else _converted(key, value, types.get(key, ()))
     if counts := [keys.pop(key) for key in EXPERT_COUNTS if keys.get(key)]:
         keys |= {key: counts[0] for key in EXPERT_COUNTS if key in types}
-    if (
-        isinstance(keys.get("layer_types"), list) and "num_hidden_layers" in keys
-    ):  # a stored model may have been shortened
-        keys["layer_types"] = keys["layer_types"][: keys["num_hidden_layers"]]
+    if isinstance(keys.get("layer_types"), list) and "num_hidden_layers" in keys:
+        del keys["layer_types"][keys["num_hidden_layers"] :]  # so that one key shortens a published config
     if family_of(config) in _TEXT_FAMILIES:
         keys[TEXT_CONFIG] = read_config(dict(text_part(config)))
     try:
@@ -114,6 +114,10 @@ def _converted(key: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     wanted: Any
     if key in _SIZES:
         wanted = Annotated[int, Field(gt=0, le=_SIZES[key])]
+    elif key in HEAD_LAYER_COUNTS:
+        wanted = NonNegativeInt
+    elif key == "swiglu_limit":
+        wanted = Annotated[FiniteFloat, Field(gt=0)]
     elif key == "rope_theta" or kinds in ({float}, {int, float}):
         wanted = FiniteFloat
     elif kinds in ({int}, {bool}):

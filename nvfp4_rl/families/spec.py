@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from nvfp4_rl.errors import UserError
-from nvfp4_rl.families.mixers import MixerSpec, State
+from nvfp4_rl.families.mixers import GatedDeltaNet, MixerSpec, State
 
 LANGUAGE_MODEL = "model.language_model."
 VISION = "model.visual."
@@ -140,6 +140,11 @@ class ModelSpec:
     def mixers(self) -> list[MixerSpec]:
         """Each distinct one, in the order of the layers."""
         return list(dict.fromkeys(layer.mixer for layer in self.layers))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer is."""
+        return any(isinstance(mixer, GatedDeltaNet) for mixer in self.mixers)
 
     @property
     def states(self) -> list[State]:

@@ -18,6 +18,8 @@ from nvfp4_rl.model.language_model import LanguageModel
 
 
 class TELanguageModel(LanguageModel):
+    takes_partial_sequences = False
+
     def __init__(self, blueprint: Blueprint, pg_collection: Any, settings: Mapping[str, Any] | None = None) -> None:
         spec = blueprint.spec
         model_parallel_cuda_manual_seed(0)  # stock layers ask for the streams even without dropout

@@ -153,9 +153,7 @@ class Assembly:
         recipe, settings = self.recipe, self.recipe.stages[stage.key]
         adapters = self.plans.adapters if stage is SFT else {}
         plan = self.plans.stages[stage.key]
-        model = self.model(
-            self.blueprint(plan, exact=False, recompute=recipe.trainer.recompute, adapters=adapters), weights
-        )
+        model = self.model(self.blueprint(plan, exact=False, adapters=adapters, **self._recomputation), weights)
         if stage is SFT:
             self._freeze_some(model)
         runner = MicroBatchRunner(self.world, recipe.trainer.micro_batch_tokens, balance_loss=settings.balance_loss)
@@ -185,6 +183,7 @@ class Assembly:
             sampler_limits(recipe),
             record_routes=rollout.replay_routing and not rollout.exact,
             releasable=rollout.release_memory,
+            keeps_cache=rollout.keep_cache,
             borrows_weights=recipe.sampler_borrows_weights,
             drafter=self._drafter_builder(),
         )
@@ -212,9 +211,16 @@ class Assembly:
         """Return a sampler on every rank. Without `stop`, no signal is minded."""
         runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
-        samplers = ColocatedSamplers(self.world, runner, balancer, self.plans.frozen, stop or StopSignal())
+        carries_over = bool(self.recipe.rollout.max_staleness)
+        samplers = ColocatedSamplers(
+            self.world, runner, balancer, self.plans.frozen, stop or StopSignal(), carries_over
+        )
         samplers.drafter_weights = self.fixed_drafter()  # until a policy that trains it takes over
         return samplers
+
+    @property
+    def _recomputation(self) -> dict[str, bool]:
+        return {"recompute": self.recipe.trainer.recompute, "offloads_inputs": self.recipe.trainer.offload_activations}
 
     def _drafter_builder(self) -> Callable[[LanguageModel], Drafter] | None:
         match self.recipe.rollout.speculation.method:
@@ -249,9 +255,9 @@ class Assembly:
         blueprint = self.blueprint(
             self.plans.trainer,
             exact=recipe.rollout.exact,
-            recompute=recipe.trainer.recompute,
             value_head=value_head,
             adapters=self.plans.adapters,
+            **self._recomputation,
         )
         if recipe.trainer.spec == "transformer_engine":
             from nvfp4_rl.integrations.te_model import TELanguageModel  # the package is optional

@@ -158,12 +158,16 @@ def _check_sets(recipe: Recipe) -> None:
 def _check_layout(recipe: Recipe) -> None:
     launch = recipe.launch
     layout = recipe.parallel
-    if recipe.rollout.max_staleness and not 0 < recipe.sampler_ranks < launch.world_size:
+    if recipe.sampler_ranks >= launch.world_size:
         raise recipe.error(
-            "rollout.sampler_ranks" if recipe.rollout.sampler_ranks else "rollout.max_staleness",
-            f"overlap needs at least one rank to sample and one to train, and the job has {launch.world_size} "
-            "in all. Raise launch.processes.",
+            "rollout.sampler_ranks",
+            f"overlap needs at least one rank to train, and the job has {launch.world_size} in all. "
+            "Raise launch.processes, or set this to 0, so that each rank samples and trains in turn.",
         )
+    if recipe.rollout.keep_cache and not recipe.rollout.max_staleness:
+        raise recipe.error("rollout.keep_cache", "no sequence outlasts an update, since rollout.max_staleness is 0.")
+    if recipe.rollout.keep_cache and recipe.rollout.release_memory and not recipe.sampler_ranks:
+        raise recipe.error("rollout.keep_cache", "rollout.release_memory frees the cache. Set one of the two to false.")
     expert = 1 if layout.expert == "auto" else layout.expert
     if recipe.trainer_ranks % (expert * layout.pipeline):
         raise recipe.error(
@@ -172,6 +176,10 @@ def _check_layout(recipe: Recipe) -> None:
             f"{expert * layout.pipeline} training ranks, and launch.nodes x launch.processes gives "
             f"{recipe.trainer_ranks}.",
         )
+    if (stage := recipe.trainer_ranks // layout.pipeline) % layout.context:
+        raise recipe.error("parallel.context", f"must divide the training ranks of each pipeline stage, {stage}.")
+    if recipe.trainer.offload_activations and not recipe.trainer.recompute:
+        raise recipe.error("trainer.offload_activations", "moves what trainer.recompute keeps. Set that to true.")
     _check_sampler_groups(recipe)
     if recipe.rollout.prompts_in_flight < recipe.rollout.prompts:
         raise recipe.error("rollout.max_in_flight", f"must be at least rollout.prompts, {recipe.rollout.prompts}.")
@@ -257,9 +265,11 @@ def _check_adapter(recipe: Recipe) -> None:
 def _check_spec(recipe: Recipe) -> None:
     if recipe.trainer.spec != "transformer_engine":
         return
-    for key, used in {"rollout.replay_routing": recipe.rollout.replay_routing, "self_check": recipe.self_check}.items():
-        if used:
+    for key in ("rollout.replay_routing", "self_check", "trainer.offload_activations"):
+        if recipe.value(key):
             raise recipe.error(key, "needs trainer.spec=nvfp4_rl.")
+    if recipe.parallel.context > 1:
+        raise recipe.error("parallel.context", "needs trainer.spec=nvfp4_rl.")
 
 
 def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) -> None:
@@ -282,6 +292,9 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
             raise recipe.error(key, "a dense model has no experts to spread. Set it to 1.")
         if spec.ffn.experts % ranks:
             raise recipe.error(key, f"must divide the model's {spec.ffn.experts} experts.")
+    if recipe.parallel.context > 1 and spec.is_recurrent:
+        problem = "a recurrent layer needs a whole sequence on one rank. Use trainer.offload_activations."
+        raise recipe.error("parallel.context", problem)
     if not spec.moe and recipe.rollout.replay_routing:
         raise recipe.error("rollout.replay_routing", "a dense model has no routing to replay.")
     ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]

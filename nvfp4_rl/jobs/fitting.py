@@ -11,6 +11,7 @@ from nvfp4_rl.jobs.planning import expert_ranks, sampler_limits
 
 Settings = dict[str, Any]  # by dotted key
 
+_LONG_TOKENS = 1 << 15  # from here on, attention takes far longer than moving a layer's input or its keys
 _OFFLOAD_THREADS = "8"  # torchrun would leave the host's Adam one for each rank
 
 
@@ -29,7 +30,9 @@ def settings_that_fit(recipe: Recipe, spec: ModelSpec, card: float) -> Settings 
     for remedy in taken[::-1]:  # a costly one may have made a cheaper one needless
         if fits(others := [other for other in taken if other is not remedy]):
             taken = others
-    return _merged(taken)
+    return {
+        key: value for key, value in _merged(taken).items() if key.startswith("launch.") or value != recipe.value(key)
+    }
 
 
 def as_arguments(settings: Settings) -> str:
@@ -38,7 +41,7 @@ def as_arguments(settings: Settings) -> str:
 
 def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     """From the least loss of speed to the most."""
-    if not recipe.rollout.release_memory and not recipe.sampler_ranks:
+    if not (recipe.rollout.release_memory or recipe.sampler_ranks or recipe.rollout.keep_cache):
         yield {"rollout.release_memory": True}
     if recipe.trainer.micro_batch_tokens > recipe.longest_sequence:
         yield {"trainer.micro_batch_tokens": recipe.longest_sequence}
@@ -47,6 +50,8 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         yield {"parallel.expert": in_a_node}
     if not recipe.trainer.recompute:
         yield {"trainer.recompute": True}
+    if recipe.longest_sequence >= _LONG_TOKENS:
+        yield from _for_long_sequences(recipe, spec)
     everywhere = gcd(spec.ffn.experts, recipe.trainer_ranks // recipe.parallel.pipeline)
     if everywhere > max(in_a_node, expert_ranks(recipe, spec)):
         yield {"parallel.expert": everywhere}
@@ -66,6 +71,17 @@ def _remedies(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     while tokens > recipe.longest_sampled_sequence:
         tokens = max(tokens * 3 // 4, recipe.longest_sampled_sequence)
         yield {"rollout.cache_tokens": tokens}
+
+
+def _for_long_sequences(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
+    if recipe.trainer.spec != "nvfp4_rl":
+        return
+    if not recipe.trainer.offload_activations:
+        yield {"trainer.recompute": True, "trainer.offload_activations": True}
+    most = 1 if spec.is_recurrent else gcd(recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
+    for size in (size for size in range(recipe.parallel.context + 1, most + 1) if most % size == 0):
+        tokens = min(recipe.trainer.micro_batch_tokens, -(-recipe.longest_sequence // size))
+        yield {"parallel.context": size, "trainer.micro_batch_tokens": tokens}
 
 
 def _larger_sampler_groups(recipe: Recipe, spec: ModelSpec) -> list[int]:

@@ -9,7 +9,7 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.block_drafter import DrafterSpec
-from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.families.mixers import PAGE, GroupedAttention, LatentAttention
 from nvfp4_rl.families.mtp import head_state, head_weights, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
@@ -60,7 +60,7 @@ class _Training:
 
     plan: PrecisionPlan
     offload: bool
-    micro_batch_tokens: int
+    micro_batch_tokens: int  # on all the ranks that share one
     frozen: frozenset[str] = frozenset()
     models: int = 1  # 2 with a KL reference of its own
     adapters: Mapping[str, Factors] = field(default_factory=dict)
@@ -109,7 +109,8 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
         tensors = max(busiest, stays + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
-    each_rank = process + base + _profile_bytes(rl.plan.searched)
+    offloaded = max(_offloaded_bytes(recipe, spec, each) for each in trainings)
+    each_rank = process + base + _profile_bytes(rl.plan.searched) + offloaded
     host = each_rank + (max(map(_host_bytes, trainings)) + _teachers_states(recipe, spec, rl)) / recipe.trainer_ranks
     return Memory(trainer, sampler, runtime, tensors + sum(runtime.values()), host, base)
 
@@ -138,9 +139,7 @@ def _rl_training(recipe: Recipe, spec: ModelSpec, plans: Plans) -> _Training:
 
 def _supervised_training(recipe: Recipe, plans: Plans, key: str) -> _Training:
     stage = recipe.stages[key]
-    tokens = min(
-        max(recipe.trainer.micro_batch_tokens, stage.sequence_length), stage.batch_size * stage.sequence_length
-    )
+    tokens = _packed_tokens(recipe, stage.batch_size, stage.sequence_length)
     training = _Training(plans.stages[key], stage.optimizer.offload, tokens)
     return replace(training, frozen=plans.frozen, adapters=plans.adapters) if key == "sft" else training
 
@@ -163,8 +162,7 @@ def _host_bytes(training: _Training) -> float:
     sizes = training.trained_sizes
     if not training.offload:
         return _ADAM_BYTES * sum(sizes)
-    pinned = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # PyTorch rounds each pinned block up
-    return 2 * 4 * sum(sizes) + 2 * 4 * pinned
+    return 2 * 4 * sum(sizes) + 2 * 4 * sum(map(_pinned, sizes))
 
 
 def _profile_bytes(searched: Iterable[Weight]) -> float:
@@ -318,18 +316,48 @@ def _drafter_update(recipe: Recipe, drafter: DrafterSpec, replicas: int) -> floa
 
 
 def _micro_batch_tokens(recipe: Recipe) -> int:
-    step_tokens = recipe.rollout.prompts * recipe.rollout.samples * recipe.longest_sequence
-    return min(max(recipe.trainer.micro_batch_tokens, recipe.longest_sequence), step_tokens)
+    return _packed_tokens(recipe, recipe.rollout.prompts * recipe.rollout.samples, recipe.longest_sequence)
 
 
-def _activations(recipe: Recipe, spec: ModelSpec, layers: int, tokens: int) -> float:
+def _packed_tokens(recipe: Recipe, sequences: int, length: int) -> int:
+    return min(max(recipe.trainer.micro_batch_tokens * recipe.parallel.context, length), sequences * length)
+
+
+def _activations(recipe: Recipe, spec: ModelSpec, layers: int, all_tokens: int) -> float:
     hidden = spec.hidden_size
+    tokens = -(-all_tokens // recipe.parallel.context)
     ffn = spec.ffn
     attention = max(mixer.saved_values for mixer in spec.mixers)
     shared = 2.5 * spec.moe.shared.size + hidden if spec.moe and spec.moe.shared else 0
     layer = 2 * (3.3 * hidden + attention + ffn.top_k * (2.5 * ffn.expert_size + hidden) + shared)
-    kept = layers * 2 * hidden + layer if recipe.trainer.recompute else layers * layer
+    inputs = 0 if recipe.trainer.offload_activations else layers * 2 * hidden
+    kept = inputs + layer if recipe.trainer.recompute else layers * layer
     gate_up = 2 * ffn.experts // expert_ranks(recipe, spec) * 2 * ffn.expert_size * hidden
     backward = gate_up + tokens * 2 * ffn.top_k * (2 * hidden + ffn.expert_size)
     logits = 6 * min(tokens * spec.vocabulary, 1 << 27) + 2 * spec.vocabulary * hidden
-    return tokens * kept + max(backward, logits, _scratch_bytes(spec, tokens))
+    gathered = all_tokens * _gathered_bytes(recipe, spec, layers) if recipe.parallel.context > 1 else 0
+    return tokens * kept + gathered + max(backward, logits, _scratch_bytes(spec, tokens))
+
+
+def _gathered_bytes(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
+    """Return what each rank of a context group holds for every token of the group: keys, and the last hidden states."""
+    match spec.mixers[0]:
+        case GroupedAttention() as mixer:
+            keys, gradients = 2 * mixer.kv_heads * mixer.head_size, 2 * mixer.heads * mixer.head_size
+        case LatentAttention() as mixer:
+            keys = gradients = mixer.heads * (mixer.nope_dim + mixer.rotary_size + mixer.value_size)
+        case _:
+            return 0
+    # They are there as gathered, and again in order. The backward has a key's gradient for each head that reads it.
+    kept = keys * (1 if recipe.trainer.recompute else layers)
+    return 2 * (1 + 0.5 / recipe.parallel.context) * (kept + max(2 * keys + gradients, 4 * spec.hidden_size))
+
+
+def _offloaded_bytes(recipe: Recipe, spec: ModelSpec, training: _Training) -> float:
+    """A first stage has a micro-batch under way for each stage, and so as many inputs as the model has layers."""
+    each = 2 * spec.hidden_size * -(-training.micro_batch_tokens // recipe.parallel.context)
+    return len(spec.layers) * _pinned(each) if recipe.trainer.offload_activations else 0
+
+
+def _pinned(size: int) -> int:
+    return 1 << (size - 1).bit_length()  # PyTorch rounds each pinned block up

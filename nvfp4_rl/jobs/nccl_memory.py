@@ -29,17 +29,17 @@ def nccl_bytes(recipe: Recipe, expert_ranks: int) -> float:
     if recipe.launch.world_size == 1:
         return 0
     sampler_ep = recipe.rollout.expert_parallel
-    pipeline = recipe.parallel.pipeline
+    pipeline, context = recipe.parallel.pipeline, recipe.parallel.context
     if recipe.sampler_ranks:
         bridge = Group(tuple(range(recipe.sampler_ranks + 1)))
-        trainer = groups_of(recipe.trainer_ranks, expert_ranks, pipeline)
+        trainer = groups_of(recipe.trainer_ranks, expert_ranks, pipeline, context=context)
         roles = [[*trainer, bridge], [*groups_of(sampler_ep, sampler_ep), bridge]]
     else:
-        roles = [groups_of(recipe.trainer_ranks, expert_ranks, pipeline, sampler_ep)]
+        roles = [groups_of(recipe.trainer_ranks, expert_ranks, pipeline, sampler_ep, context)]
     return max(sum(_group_bytes(group, recipe) for group in groups) for groups in roles)
 
 
-def groups_of(size: int, experts: int, pipeline: int = 1, sampler_ep: int = 1) -> list[Group]:
+def groups_of(size: int, experts: int, pipeline: int = 1, sampler_ep: int = 1, context: int = 1) -> list[Group]:
     """Return the groups that `start_world` and `World.sampler_groups` make."""
     stage = size // pipeline
     stages = tuple(range(0, size, stage))
@@ -57,6 +57,8 @@ def groups_of(size: int, experts: int, pipeline: int = 1, sampler_ep: int = 1) -
         groups.append(Group(stages, stages[1:3]))  # a stage has at most two neighbours
     if sampler_ep not in (1, experts, size):
         groups.append(Group(tuple(range(sampler_ep)), tuple(range(1, sampler_ep))))
+    if context not in (1, experts, size, sampler_ep):
+        groups.append(Group(tuple(range(context))))
     return groups
 
 

@@ -11,8 +11,9 @@ from nvfp4_rl.checkpoint.stages import STAGES
 from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.load import stored_recipe
 from nvfp4_rl.config.migrations import IMPLIED_CONFIG_KEYS, kept_defaults
-from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.engine.limits import Limits
+from nvfp4_rl.engine.pages import pages_for
 from nvfp4_rl.families.adapters import Factors, adapters_of
 from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.mixers import PAGE
@@ -95,9 +96,9 @@ def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
 
 def as_one_sampler(recipe: Recipe) -> Recipe:
     """Return the recipe for one process with the whole model, and the cache of one of the job's samplers."""
-    layout = {"launch.nodes": 1, "launch.processes": 1, "parallel.expert": 1, "parallel.pipeline": 1, "megatron": {}}
+    layout = {"launch.nodes": 1, "launch.processes": 1, "parallel": Parallel(), "megatron": {}}
     rollout = {"max_staleness": 0, "sampler_ranks": None, "expert_parallel": 1, "cache_tokens": cache_tokens(recipe)}
-    rollout["cache_sequences"] = sampler_limits(recipe).cache_sequences
+    rollout |= {"keep_cache": False, "cache_sequences": sampler_limits(recipe).cache_sequences}
     unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}
     return recipe.replaced(layout | unused | {f"rollout.{key}": value for key, value in rollout.items()})
 
@@ -128,6 +129,13 @@ def sampler_limits(recipe: Recipe) -> Limits:
         max_drafts=rollout.speculation.max_drafts,
         cache_sequences=rollout.cache_sequences or 2 * _sequences_at_once(recipe),
     )
+
+
+def full_sequences(recipe: Recipe, spec: ModelSpec) -> int:
+    """Return how many sequences of the longest length one sampler decodes at once, if they share no prompt."""
+    limits = sampler_limits(recipe)
+    sizes = limits.cache_sizes(spec.states, has_drafter=False)
+    return min(sizes.pages // pages_for(recipe.longest_sequence), sizes.sequences or limits.max_batch, limits.max_batch)
 
 
 def _sequences_at_once(recipe: Recipe) -> int:

@@ -122,7 +122,8 @@ def way_on(saved: Saved) -> str:
 def same_layout(saved: Saved, recipe: Recipe) -> bool:
     """Whether the optimizer's buffers, which are saved by place and not by name, lie as they did."""
     then, now = (
-        (each.parallel, each.trainer_ranks, each.trainer.spec, each.megatron) for each in (recipe_of(saved), recipe)
+        (each.parallel.expert, each.parallel.pipeline, each.trainer_ranks, each.trainer.spec, each.megatron)
+        for each in (recipe_of(saved), recipe)
     )
     return then == now
 

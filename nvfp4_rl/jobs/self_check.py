@@ -137,7 +137,8 @@ def check_run(folder: Path) -> None:
     steps = read_records(folder / "metrics.jsonl")
     gaps = [step["logprob_gap_max"] for step in steps if step["logprob_gap_tokens"]]
     tokens = sum(step["logprob_gap_tokens"] for step in steps)
-    _report(len(gaps) > 1 and not any(gaps), f"the largest gap in each step is {gaps}, over {tokens:,} tokens")
+    too_few = "" if len(gaps) > 1 else ", and it takes two steps to show that an update arrives"
+    _report(not too_few and not any(gaps), f"the largest gap in each step is {gaps}, over {tokens:,} tokens{too_few}")
     updates = sum(bool(step["grad_norm"] and step["lr"] and not step["skipped_updates"]) for step in steps)
     _report(updates == len(steps), f"{updates} of {len(steps)} steps made an update")
 

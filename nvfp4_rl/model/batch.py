@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from nvfp4_rl.backends.operands import RecurrentState, Sequences
 
@@ -18,6 +22,7 @@ class Batch:
     positions: Tensor  # [T]
     sequences: Sequences
     key_rows: Tensor | None = None  # without a cache: the token behind each key, if sequences share some
+    context: ProcessGroup | None = None  # ranks with as many other rows. `key_rows` counts through all of theirs
     states: Sequence[Tensor | RecurrentState] = ()  # a sampler's, by layer. A paged one is [parts, slots, heads, size]
     slots: Tensor | None = None  # [T]: where in a paged state these tokens go
     windows: tuple[Sequences, Tensor] | None = None  # `sequences` and `slots` for windows with pages of their own
@@ -36,20 +41,48 @@ class Batch:
 
     def as_keys(self, per_token: Tensor) -> Tensor:
         """Lay out what the tokens give as `sequences` expects its keys. Autograd sums a shared key's gradients."""
+        if self.context:
+            per_token = from_all_ranks(per_token, self.context)
         return per_token if self.key_rows is None else per_token.index_select(0, self.key_rows)
 
 
-def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Batch:
-    """Return whole sequences as one batch."""
-    counts = [len(sequence) for sequence in sequences]
-    arrays = (
-        np.concatenate(sequences),
-        np.concatenate([*map(np.arange, counts)]),
-        np.cumsum([0, *counts]),
-        np.array(counts),
-    )
-    tokens, positions, starts, lengths = (to_device(array.astype(np.int32), device) for array in arrays)
-    return Batch(tokens, positions, Sequences(starts, lengths, counts, key_starts=starts, keys=counts))
+class Borrowed(NamedTuple):
+    """A sequence's first tokens, which an earlier one of the batch has too."""
+
+    lender: int = 0  # that one's place. It has all of its own tokens
+    tokens: int = 0
+
+
+def pack(
+    sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device, borrowed: Sequence[Borrowed] = ()
+) -> Batch:
+    """Return whole sequences as one batch. What they have `borrowed` gets no rows, and is only attended to."""
+    borrowed = borrowed or [Borrowed()] * len(sequences)
+    own = [np.arange(each.tokens, len(sequence)) for sequence, each in zip(sequences, borrowed, strict=True)]
+    queries, keys = [*map(len, own)], [*map(len, sequences)]
+    starts = np.cumsum([0, *queries])
+
+    def given(*parts: Sequence[int] | np.ndarray) -> Tensor:
+        return to_device(np.concatenate(parts).astype(np.int32), device)
+
+    tokens = given(*(sequence[each.tokens :] for sequence, each in zip(sequences, borrowed, strict=True)))
+    where = packed_sequences(queries, keys, device)
+    if queries == keys:
+        return Batch(tokens, given(*own), where)
+    key_rows: list[np.ndarray] = []
+    for (lender, count), (start, stop) in zip(borrowed, pairwise(starts), strict=True):
+        key_rows += [starts[lender] + np.arange(count), np.arange(start, stop)]
+    return Batch(tokens, given(*own), where, key_rows=given(*key_rows))
+
+
+def packed_sequences(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> Sequences:
+    arrays = (np.cumsum([0, *queries]), np.array(keys), np.cumsum([0, *keys]))
+    query_starts, lengths, key_starts = (to_device(array.astype(np.int32), device) for array in arrays)
+    return Sequences(query_starts, lengths, queries, key_starts=key_starts, keys=keys)
+
+
+def from_all_ranks(rows: Tensor, group: ProcessGroup) -> Tensor:
+    return gather_from_sequence_parallel_region(rows, group=group)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

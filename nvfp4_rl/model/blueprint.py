@@ -25,6 +25,7 @@ class Blueprint:
     kernels: Kernels = "auto"
     plain: bool = False  # run the reference, even on a GPU
     recompute: bool = False
+    offloads_inputs: bool = False  # those that recomputation keeps
     value_head: bool = False
     adapters: Mapping[str, Factors] = field(default_factory=dict)  # by the name of the weight
     packed_only: bool = False  # a sampler keeps no BF16 original of a quantized weight

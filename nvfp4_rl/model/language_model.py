@@ -46,6 +46,11 @@ class LanguageModel(GPTModel):
         if blueprint.value_head and self.post_process:
             self.value_head = torch.nn.Parameter(blueprint.empty(1, spec.hidden_size).zero_())
 
+    @property
+    def takes_partial_sequences(self) -> bool:
+        """Whether a batch may lack a sequence's first rows, because another sequence or another rank has them."""
+        return not self.blueprint.spec.is_recurrent
+
     def forward(self, batch: Batch) -> Tensor:
         """Return this stage's `[T, 1, H]` hidden states: on the last stage, those that predict the next token."""
         embedded = None

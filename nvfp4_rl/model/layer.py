@@ -1,5 +1,6 @@
 """The transformer layer of our Megatron spec."""
 
+from contextlib import nullcontext
 from typing import Any, assert_never
 
 import torch
@@ -7,6 +8,7 @@ from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer, get_transformer_layer_offset
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from nvfp4_rl.families.mixers import GatedDeltaNet, GroupedAttention, LatentAttention
@@ -31,6 +33,7 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         layer = self.layer_number - 1
         self.spec = blueprint.spec.layers[layer]
         self.recompute = blueprint.recompute
+        self.offloads_input = blueprint.offloads_inputs
         self.residual_scale = blueprint.spec.residual_scale
         self.input_layernorm = RMSNorm(blueprint, f"decoder.layers.{layer}.input_layernorm")
         self.self_attention = _build_mixer(config, blueprint, layer, self.spec.mixer)  # Megatron's name for it
@@ -47,7 +50,8 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
         _tap(packed_seq_params, self.layer_number - 1, x)
         if self.recompute and torch.is_grad_enabled():
             # Megatron's recomputation gives no gradients to a layer whose input is frozen.
-            x = checkpoint(self._layer, x, packed_seq_params, use_reentrant=False, preserve_rng_state=False)
+            with save_on_cpu(pin_memory=True) if self.offloads_input else nullcontext():
+                x = checkpoint(self._layer, x, packed_seq_params, use_reentrant=False, preserve_rng_state=False)
         else:
             x = self._layer(x, packed_seq_params)
         _tap(packed_seq_params, self.layer_number, x)

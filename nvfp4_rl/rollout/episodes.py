@@ -12,6 +12,7 @@ from nvfp4_rl.data.sets import SetSpec
 from nvfp4_rl.engine.requests import Completion, KeptSets
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.results import Result
+from nvfp4_rl.rollout.prefixes import Prefix, prefix_of
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,11 @@ class Segment:
     versions: list[int] = field(default_factory=list)  # for each of those
     routes: list[np.ndarray] = field(default_factory=list)
     kept: KeptSets = field(default_factory=KeptSets)  # with top-k or top-p, for each of the `loss_positions`
+    prefix: Prefix | None = None
 
     def add(self, completion: Completion) -> None:
+        if not self.tokens:
+            self.prefix = prefix_of(completion.tokens, len(completion.request.prompt), completion.routes)
         self.loss_positions += range(len(completion.request.prompt), len(completion.tokens))
         self.logprobs += completion.logprobs
         self.versions += completion.versions
@@ -69,9 +73,10 @@ class Payload:
     texts: dict[str, str] = field(default_factory=dict)  # the fields of its result that are no numbers
 
 
-class SegmentSize(NamedTuple):
+class SegmentHeader(NamedTuple):
     length: int
     loss_tokens: int
+    prefix: Prefix | None = None
 
 
 @dataclass
@@ -83,7 +88,7 @@ class Trajectory:
 
     seat: str
     sample: int = 0  # the episode's number in its group
-    segments: list[SegmentSize] = field(default_factory=list)
+    segments: list[SegmentHeader] = field(default_factory=list)
     versions: Counter[int] = field(default_factory=Counter)  # how many tokens each version of the weights chose
     logprob: float = 0.0  # summed over those tokens
     longest_reply: int = 0
@@ -121,7 +126,7 @@ class Recording:
         if not earlier:
             segments.append(Segment())
         max(earlier, key=lambda each: len(each.tokens), default=segments[-1]).add(completion)
-        header.segments = [SegmentSize(len(each.tokens), len(each.loss_positions)) for each in segments]
+        header.segments = [SegmentHeader(len(each.tokens), len(each.loss_positions), each.prefix) for each in segments]
         header.versions.update(completion.versions)
         header.logprob += math.fsum(completion.logprobs)
         header.passes += completion.passes

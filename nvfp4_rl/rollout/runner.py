@@ -110,6 +110,12 @@ class EpisodeRunner:
         self._groups -= len(finished)
         return finished
 
+    def pause(self) -> None:
+        """Make way for the trainer. Unfinished episodes go on with the first `step` after a weight update."""
+        if self._service:
+            self._service.pause()
+        self.sampler.release()
+
     def close(self) -> None:
         self._workers.close()
         if self._service:

@@ -1,6 +1,9 @@
 """Where episodes are played, as the trainer's ranks see it. Every one of them makes the same calls."""
 
+import math
+import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -18,6 +21,7 @@ from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_drafter, update_sampler
 
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
+_ROUND_SECONDS = 0.05  # with staleness, for which colocated samplers play before they tell each other what has finished
 
 
 def strands_its_peers(sampler: Sampler, failure: Exception) -> bool:
@@ -126,20 +130,24 @@ class Announcer:
     def __init__(self, world: World) -> None:
         self._world = world
         self._problems: dict[tuple[bool, str, int], Problem] = {}  # a row may be large, and every rank has it already
+        self._unplayed: Counter[tuple[bool, str, int]] = Counter()
 
     def expect(self, assignments: Sequence[Assignment]) -> None:
         self._problems |= {assignment.key: assignment.problem for assignment in assignments}
+        self._unplayed.update({assignment.key: assignment.samples for assignment in assignments})
 
     def announce(self, own: list[Group]) -> list[Group]:
-        """Return every rank's groups, with the payloads of this one's. An assignment's shards come in one call."""
+        """Return every rank's groups, with the payloads of this one's."""
         world = self._world
         for trajectory in (each for group in own for each in group.with_failed) if world.size > 1 else ():
             trajectory.owner = world.rank
         by_rank = world.gather([[replace(_with_problem(group, Problem("")), payloads={}) for group in own]])
         by_rank[world.rank] = own
         groups = [_with_problem(group, self._problems[group.assignment.key]) for part in by_rank for group in part]
-        for key in {group.assignment.key for group in groups}:
-            del self._problems[key]
+        for shard in (group.assignment for group in groups):
+            self._unplayed[shard.key] -= len(shard.to_play)
+            if not self._unplayed[shard.key]:
+                del self._problems[shard.key], self._unplayed[shard.key]
         return groups
 
 
@@ -151,8 +159,15 @@ class ColocatedSamplers(Samplers):
     """A sampler on every rank, taking turns with the trainer."""
 
     def __init__(
-        self, world: World, runner: EpisodeRunner, balancer: LoadBalancer, frozen: frozenset[str], stop: StopSignal
+        self,
+        world: World,
+        runner: EpisodeRunner,
+        balancer: LoadBalancer,
+        frozen: frozenset[str],
+        stop: StopSignal,
+        carries_over: bool = False,
     ) -> None:
+        """One that `carries_over` hands out groups as they finish. Its other episodes wait while the trainer runs."""
         super().__init__()
         self._balancer = balancer
         self._world = world
@@ -161,6 +176,7 @@ class ColocatedSamplers(Samplers):
         self._frozen = frozen
         self._skipped: frozenset[str] = frozenset()
         self._stop = stop
+        self._carries_over = carries_over
         self.sampler = runner.sampler
         self._to_start: list[Assignment] = []
 
@@ -171,15 +187,22 @@ class ColocatedSamplers(Samplers):
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._announcer.expect(assignments)
-        self._to_start += self._balancer.assign(assignments)[self._world.rank]
+        self._to_start += self._balancer.assign(assignments, in_turn=self._carries_over)[self._world.rank]
 
     def _receive(self) -> list[Group]:
+        groups = self._play(_ROUND_SECONDS if self._carries_over else math.inf)
+        while self._carries_over and not groups:
+            groups = self._play(_ROUND_SECONDS)
+        return groups
+
+    def _play(self, seconds: float) -> list[Group]:
         groups = []
         failure = None
         try:
             while self._to_start:
                 self._runner.start(self._to_start.pop(0))
-            while self._runner.busy and not self._stop.received:
+            deadline = time.monotonic() + seconds
+            while self._runner.busy and not self._stop.received and time.monotonic() < deadline:
                 groups += self._runner.step()
         except PLAY_FAILURES as error:
             if strands_its_peers(self.sampler, error):
@@ -190,7 +213,7 @@ class ColocatedSamplers(Samplers):
         return self._balancer.joined(self._announcer.announce(groups))
 
     def pause(self) -> None:
-        self.sampler.release()
+        self._runner.pause()
 
     def close(self) -> None:
         self._runner.close()

@@ -112,20 +112,23 @@ class DrafterTrainer:
         """Each update draws its anchors from one run of the scored tokens, so that it needs only their contexts."""
         random = np.random.default_rng([self._seed, self._updates, self._world.rank])
         is_scored = torch.zeros_like(batch.tokens, dtype=torch.bool).index_fill_(0, scored_rows.long(), True)
-        positions = batch.positions.cpu().numpy()
-        for run in np.array_split(scored_rows.cpu().numpy(), self._settings.updates):
+        # Places are those of whole sequences, end to end. No scored row has two.
+        row_at = batch.as_keys(torch.arange(len(hidden), device=hidden.device))
+        positions = batch.positions[row_at].cpu().numpy()
+        for run in np.array_split(is_scored[row_at].nonzero()[:, 0].cpu().numpy(), self._settings.updates):
             if not len(run):
                 yield None
                 continue
             anchors = random.choice(run, min(len(run), self._settings.anchors), replace=False)
-            rows = slice(run[0] - positions[run[0]], run[-1] + self.spec.most_drafts)
+            start = run[0] - positions[run[0]]
+            rows = row_at[start : run[-1] + self.spec.most_drafts]
             yield Lesson(
                 batch.tokens[rows],
                 batch.positions[rows],
                 [tap[rows] for tap in batch.tapped(self.spec.taps)],
                 hidden[rows],
                 is_scored[rows],
-                to_device(anchors - rows.start, self._world.device),
+                to_device(anchors - start, self._world.device),
             )
 
     def _update(self, lesson: Lesson | None) -> None:

@@ -29,7 +29,7 @@ from nvfp4_rl.train.trainer import lr_scale
 class Experience:
     """A step's samples, one for each segment. Their columns are:
 
-    - `sampler_logprobs`. `fresh`: whether the token came from the weights that the trainer holds.
+    - `sampler_logprobs`. `fresh`: whether the token came from the weights that the trainer holds, its cache included.
     - `old`: the trainer's log-probability before this step's updates. Absent if the only update's own pass gives it.
     - `advantage`; for PPO `value` and `return`; for the KL term `reference`; and a teacher's own.
     - `weight`: the token's share in its mini-batch's loss.
@@ -74,7 +74,7 @@ class Learner:
         played = [(group, trajectory) for group, seat in peers for trajectory in seat]
         trajectories = torch.repeat_interleave(torch.tensor([len(each.segments) for _, each in played]))
         prompts = torch.tensor([group.assignment.number for group, _ in played])[trajectories]
-        fresh_tokens = torch.tensor([each.versions[version] for _, each in played])[trajectories]
+        fresh_tokens = torch.tensor([self._fresh_tokens(each, version) for _, each in played])[trajectories]
         samples = Samples.of_segments(played)
         has_gradient = torch.ones(len(samples), dtype=torch.bool)
 
@@ -121,6 +121,10 @@ class Learner:
             "spike": next((update["spike"] for update in updates if update["spike"]), None),
         }
 
+    def _fresh_tokens(self, trajectory: Trajectory, version: int) -> int:
+        has_older_keys = self.rollout.keep_cache and min(trajectory.versions) < version
+        return 0 if has_older_keys else trajectory.versions[version]
+
     def _advantages(self, rewards: Tensor, peers: list[Trajectory]) -> Tensor:
         if not self.hooks.advantage:
             return advantages.group_advantages(rewards, self.algorithm.baseline, self.algorithm.normalize)
@@ -139,8 +143,8 @@ class Learner:
         samples = experience.samples
         several_updates = self.algorithm.mini_batches * self.algorithm.epochs > 1
         sampler_knows_old = self.rollout.exact and all_are_fresh
-        for sample in samples.own.values():
-            sample.columns["fresh"] = sample.columns.pop("version") == version
+        for number, sample in samples.own.items():
+            sample.columns["fresh"] = (sample.columns.pop("version") == version) & (experience.fresh_tokens[number] > 0)
             if several_updates:
                 sample.columns["old"] = sample.columns["sampler_logprobs"]
         if self.algorithm.name == "ppo" or self.rollout.audit or (several_updates and not sampler_knows_old):

@@ -33,6 +33,8 @@ _SET_BY = {
     "recompute_granularity": "trainer.recompute",
     "expert_model_parallel_size": "parallel.expert",
     "pipeline_model_parallel_size": "parallel.pipeline",
+    "context_parallel_size": "parallel.context",
+    "cpu_offloading": "trainer.offload_activations",
     "fp8": "precision.experts",
     "fp4": "precision.experts",
 }

@@ -11,9 +11,12 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nvfp4_rl.distributed.world import World
+from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.prefixes import Prefix
+from nvfp4_rl.train.context_parallel import ContextShare
 from nvfp4_rl.train.drafter import DrafterTrainer
-from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split
+from nvfp4_rl.train.packing import MicroBatch, filler, micro_batch, split_by_prefix, worth_sharing
 from nvfp4_rl.train.samples import AnySamples, Sample, Samples
 
 # Per scored token: "logprobs", "entropy", and with a value head "values". If the samples have kept sets, the first two
@@ -79,6 +82,10 @@ class MicroBatchRunner:
             return dict(self.world.exchange((owners[number], (number, scores)) for number, scores in local))
         return dict(self.world.gather(local))
 
+    def _prefixes(self, model: LanguageModel, samples: Samples) -> list[Prefix | None]:
+        shares = model.takes_partial_sequences
+        return [worth_sharing(header.prefix, header.length) if shares else None for header in samples.headers]
+
     def _fetched(self, samples: Samples, bins: list[list[int]]) -> dict[int, Sample]:
         """Return the samples in this rank's `bins`, which their owners send."""
         if not _owners(samples):
@@ -103,7 +110,11 @@ class MicroBatchRunner:
         model: LanguageModel = getattr(wrapped, "module", wrapped)
         ranks = self.world.pg_collection.dp
         lengths = [header.length - 1 for header in samples.headers]
-        bins = split(lengths, self.micro_batch_tokens, ranks.size())[ranks.rank() :: ranks.size()]
+        prefixes = self._prefixes(model, samples)
+        sharing = self.world.context.size() if model.takes_partial_sequences else 1
+        replica, place = divmod(ranks.rank(), sharing)
+        replicas = ranks.size() // sharing
+        bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas)[replica::replicas]
         fetched = self._fetched(samples, bins)
         scores_of = scorer or partial(self._scores, model)
         drafter = self.drafter if model.post_process and not forward_only else None
@@ -111,21 +122,22 @@ class MicroBatchRunner:
         def forward_step(members: Iterator[list[int]], wrapped: Any) -> tuple[Tensor, Callable[..., Any]]:
             if drafter:
                 drafter.learn()  # from the micro-batch before, whose backward is done
-            micro = micro_batch(fetched, next(members), self.world.device)
+            micro = micro_batch(fetched, next(members), self.world.device, prefixes)
             share = sum(lengths[number] for number in micro.members) / sum(lengths)
             taps = dict.fromkeys(drafter.spec.taps if drafter else ())
             batch = replace(micro.batch, balance_weight=self.balance_loss * share, taps=taps)
-            hidden = wrapped(batch)
+            hidden = wrapped(batch) if sharing == 1 else self._shared_forward(wrapped, batch, model.post_process)
             if drafter:
                 drafter.note(batch, hidden[:, 0], micro.rows)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 loss, result = finish(scores_of(hidden[:, 0].index_select(0, micro.rows), micro), micro)
-                return loss, 0, result  # the 0 is a token count, which our losses do not need
+                # Each rank that shares the micro-batch has its whole loss. The 0 is a token count, of no use to us.
+                return loss / sharing, 0, result
 
             return hidden, on_last_stage
 
-        return get_forward_backward_func()(
+        results = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=iter(bins),
             model=wrapped,
@@ -134,6 +146,16 @@ class MicroBatchRunner:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+        return [] if place else results
+
+    def _shared_forward(self, wrapped: Any, batch: Batch, is_last_stage: bool) -> Tensor:
+        share = ContextShare(batch, self.world.context)
+        hidden = wrapped(share.batch)
+        if not is_last_stage:
+            return hidden
+        numbers = list(batch.taps)
+        batch.taps.update(zip(numbers, map(share.joined, share.batch.tapped(numbers)), strict=True))
+        return share.joined(hidden)
 
     def _scores(self, model: LanguageModel, hidden: Tensor, micro: MicroBatch) -> Scores:
         *whole, logprobs, entropy = model.logprobs(hidden, micro.targets, self.temperature, micro.kept)

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import RaggedSets
 from nvfp4_rl.engine.requests import KeptSets
-from nvfp4_rl.model.batch import Batch, pack, to_device
+from nvfp4_rl.model.batch import Batch, Borrowed, pack, to_device
+from nvfp4_rl.rollout.prefixes import Prefix
 from nvfp4_rl.train.samples import Sample
+
+_KEYS_FOR_A_TOKEN = 8  # so many of a borrowed prefix's keys, with their gradients, take about a token's memory
+_LEAST_SHARE = 0.25  # of a sample that its prefix must be. Sharing makes attention's backward slower
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,32 @@ class MicroBatch:
     sequence: Tensor  # the place of its sample in `members`
     columns: dict[str, Tensor]
     kept: RaggedSets | None = None
+
+
+def worth_sharing(prefix: Prefix | None, length: int) -> Prefix | None:
+    return prefix if prefix and prefix.length >= _LEAST_SHARE * length else None
+
+
+def split_by_prefix(
+    lengths: Sequence[int], prefixes: Sequence[Prefix | None], max_tokens: int, ranks: int
+) -> list[list[int]]:
+    """`split`, with sequences of one prefix together as far as they fit in a bin, and in a rank's share."""
+    most = min(max_tokens, sum(lengths) // ranks)
+    bundles: list[list[int]] = []
+    sizes: list[int] = []
+    last_of: dict[Prefix, int] = {}
+    for number, (length, prefix) in enumerate(zip(lengths, prefixes, strict=True)):
+        if prefix and prefix in last_of:
+            place, size = last_of[prefix], length - prefix.length + prefix.length // _KEYS_FOR_A_TOKEN
+            if sizes[place] + size <= most:
+                bundles[place].append(number)
+                sizes[place] += size
+                continue
+        if prefix:
+            last_of[prefix] = len(bundles)
+        bundles.append([number])
+        sizes.append(length)
+    return [[number for place in places for number in bundles[place]] for places in split(sizes, max_tokens, ranks)]
 
 
 def split(lengths: Sequence[int], max_tokens: int, ranks: int) -> list[list[int]]:
@@ -45,17 +75,27 @@ def split(lengths: Sequence[int], max_tokens: int, ranks: int) -> list[list[int]
         count += ranks
 
 
-def micro_batch(samples: Mapping[int, Sample], members: list[int], device: torch.device) -> MicroBatch:
-    """Pack the `members`. A rank with none still runs one token, because its experts serve the other ranks."""
+def micro_batch(
+    samples: Mapping[int, Sample], members: list[int], device: torch.device, prefixes: Sequence[Prefix | None] = ()
+) -> MicroBatch:
+    """Pack the `members`. A rank with none still runs one token, because its experts serve the other ranks.
+
+    `prefixes` are by the samples' numbers. Members with the same one share its rows.
+    """
     chosen = [samples[number] for number in members] or [filler(samples[0])]
-    starts = np.cumsum([0] + [len(sample.tokens) - 1 for sample in chosen[:-1]])
+    borrowed = _borrowed([prefixes[number] for number in members] if prefixes and members else [None] * len(chosen))
+    batch = pack([sample.tokens[:-1] for sample in chosen], device, borrowed)
+    # Where each one's first token would lie, if it had all of its rows.
+    starts = np.cumsum(batch.sequences.queries) - batch.sequences.keys
+    routes = [
+        sample.routes[each.tokens :] for sample, each in zip(chosen, borrowed, strict=True) if sample.routes is not None
+    ]
 
     def joined(arrays: Sequence[np.ndarray | Tensor | None]) -> Tensor:
         return to_device(np.concatenate(arrays), device)  # type: ignore[arg-type]
 
-    batch = pack([sample.tokens[:-1] for sample in chosen], device)
     return MicroBatch(
-        batch if chosen[0].routes is None else replace(batch, routes=joined([sample.routes for sample in chosen])),
+        replace(batch, routes=joined(routes)) if routes else batch,
         members,
         rows=joined([start + sample.loss_positions - 1 for start, sample in zip(starts, chosen, strict=True)]),
         targets=joined([sample.tokens[sample.loss_positions] for sample in chosen]),
@@ -63,6 +103,14 @@ def micro_batch(samples: Mapping[int, Sample], members: list[int], device: torch
         columns={name: joined([sample.columns[name] for sample in chosen]) for name in chosen[0].columns},
         kept=_kept_sets(chosen, device),
     )
+
+
+def _borrowed(prefixes: Sequence[Prefix | None]) -> list[Borrowed]:
+    first: dict[Prefix, int] = {}
+    return [
+        Borrowed(first[prefix], prefix.length) if prefix and first.setdefault(prefix, place) != place else Borrowed()
+        for place, prefix in enumerate(prefixes)
+    ]
 
 
 def _kept_sets(samples: Sequence[Sample], device: torch.device) -> RaggedSets | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.rollout.episodes import Group, Segment, Trajectory
+from nvfp4_rl.rollout.prefixes import Prefix, prefix_of
 from nvfp4_rl.rollout.responses import Context
 
 
@@ -25,6 +26,7 @@ class Sample:
 class SampleHeader(NamedTuple):
     length: int
     loss_tokens: int
+    prefix: Prefix | None = None
     owner: int | None = None  # the rank that has the sample, or None if every rank has
 
 
@@ -40,9 +42,7 @@ class Samples:
         """Take a plain list for samples that every rank has."""
         if isinstance(samples, Samples):
             return samples
-        return cls(
-            [SampleHeader(len(each.tokens), len(each.loss_positions)) for each in samples], dict(enumerate(samples))
-        )
+        return cls([_header_of(each) for each in samples], dict(enumerate(samples)))
 
     @classmethod
     def of_segments(cls, trajectories: Iterable[tuple[Group, Trajectory]]) -> "Samples":
@@ -51,7 +51,7 @@ class Samples:
         for group, trajectory in trajectories:
             if payload := group.payloads.get(trajectory.key):
                 samples.own.update(enumerate(map(_sample_of, payload.segments), len(samples)))
-            samples.headers.extend(SampleHeader(*size, trajectory.owner) for size in trajectory.segments)
+            samples.headers.extend(SampleHeader(*each, trajectory.owner) for each in trajectory.segments)
         return samples
 
     def __len__(self) -> int:
@@ -77,6 +77,13 @@ class Samples:
 
 
 type AnySamples = Samples | Sequence[Sample]
+
+
+def _header_of(sample: Sample) -> SampleHeader:
+    first_loss = int(sample.loss_positions.min(initial=len(sample.tokens) - 1))
+    return SampleHeader(
+        len(sample.tokens), len(sample.loss_positions), prefix_of(sample.tokens, first_loss, sample.routes)
+    )
 
 
 def _sample_of(segment: Segment) -> Sample:

@@ -102,6 +102,24 @@ def test_the_larger_recipes_fit_and_only_by_sharing_the_samplers_experts(plan, n
     assert "rollout.expert_parallel" in plan("rollout.expert_parallel=1", recipe=f"{name}.yaml")["fits_with"]
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe_nvfp4_rl_128k", "qwen3_moe_nvfp4_rl_128k_1gpu", "qwen3_5_moe_nvfp4_rl_128k"]
+)
+def test_the_long_recipes_fit_and_only_by_sharing_or_offloading_activations(plan, name):
+    assert plan(recipe=f"{name}.yaml")["fits"]
+    assert not plan("parallel.context=1", "trainer.offload_activations=false", recipe=f"{name}.yaml")["fits"]
+
+
+def test_qwen3_235b_can_fit_128k_tokens_on_its_gpus_if_they_are_h200s(plan):
+    yarn = "model.config.rope_scaling={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}"
+    long = [yarn, "rollout.max_tokens=129024", "launch.gpu_memory=139"]
+    advice = plan(*long, recipe="qwen3_235b_nvfp4_rl.yaml")["fits_with"]
+    assert "launch.nodes" not in advice
+    result = plan(*long, *(f"{key}={value}" for key, value in advice.items()), recipe="qwen3_235b_nvfp4_rl.yaml")
+    assert result["fits"]
+    assert result["full_sequences"]["count"] == advice["rollout.cache_tokens"] // 131072
+
+
 def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_latents(plan):
     assert plan(recipe="qwen3_235b_nvfp4_rl.yaml")["parameters"] == pytest.approx(235e9, rel=1e-3)
     deepseek = plan("rollout.cache_tokens=65536", recipe="deepseek_v3_nvfp4_rl.yaml")

@@ -39,6 +39,7 @@ def test_a_rank_among_twins_trains_on_a_whole_step_and_stays_exact(tmp_path, set
     ("settings", "blind_spot"),
     [
         ("parallel.pipeline=2 parallel.expert=2", "later pipeline stages"),
+        ("parallel.context=2", "parallel.context"),
         ("rollout.max_staleness=2", "overlap itself"),
         ("rollout.max_staleness=2 rollout.expert_parallel=2", "overlap itself"),
     ],

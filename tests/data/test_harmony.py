@@ -63,6 +63,11 @@ def test_a_result_within_a_thought_earns_nothing():
     assert math_reward(replied(rf"{THOUGHT}<|channel|>final<|message|>\boxed{{7}}<|return|>").reply, "7") == 1
 
 
+@pytest.mark.parametrize("header", ["commentary", "commentary to=python", "analysis to=python code"])
+def test_a_result_in_another_channel_earns_nothing(header):
+    assert math_reward(rf"<|channel|>{header}<|message|>\boxed{{7}}<|call|>", "7") == 0
+
+
 def test_turns_keep_the_sampled_tokens_and_a_return_becomes_an_end():
     asked = replied(THOUGHT + CALLS[0])
     answered = asked.extended([asked.reply.tool_calls[0].result("R")])

@@ -19,7 +19,8 @@ from nvfp4_rl.distributed.codec import decode, encode
 from nvfp4_rl.engine.requests import KeptSets
 from nvfp4_rl.envs.problem import Message, Problem
 from nvfp4_rl.errors import SettingError, UserError
-from nvfp4_rl.rollout.episodes import Assignment, Group, Payload, Segment, SegmentSize, Trajectory
+from nvfp4_rl.rollout.episodes import Assignment, Group, Payload, Segment, SegmentHeader, Trajectory
+from nvfp4_rl.rollout.prefixes import Prefix
 from nvfp4_rl.train.guards import Verdict
 
 KEYS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -77,7 +78,7 @@ def test_our_own_classes_need_no_list():
     number = text_tables._WrittenFloat(3.1)
     number.text = "3.10"
     problem = Problem([Message("user", "Hi")], row={"number": number, "text": Unquoted("no")})
-    header = Trajectory("a", 0, [SegmentSize(2, 1)], Counter([3]), reward=1.0, owner=1)
+    header = Trajectory("a", 0, [SegmentHeader(2, 1, Prefix(1, "f"))], Counter([3]), reward=1.0, owner=1)
     payloads = {header.key: Payload([Segment([5, 6], [1], [-0.5], [3], kept=KeptSets(bytearray(range(8)), [2]))])}
     group = Group(Assignment(1, problem, 2, 1.0, 0, shard=range(1)), [header], payloads=payloads)
     arrived = sent(group)

@@ -1,6 +1,7 @@
 """Agents in real workers, on a real sampler."""
 
 import json
+import time
 from contextlib import closing
 
 import numpy as np
@@ -83,6 +84,17 @@ def test_an_agent_may_run_in_another_process_or_block_its_own(runner, name):
         assert each.reward == (200 if name == "in_a_process" else each.loss_tokens) > 0
 
 
+def test_the_trainers_turn_does_not_count_towards_an_agents_timeout(world, model):
+    with runner_for(world, model, [SCORINGS["branching"]], timeout=2) as runner:
+        play(runner, SCORINGS["branching"])  # its worker has imported all that it needs
+        runner.start(Assignment(0, Problem("hi"), 1, 1.0, seed=0, origin=SetSpec("", SCORINGS["branching"])))
+        runner.pause()
+        time.sleep(3)
+        while not (groups := runner.step()):
+            pass
+    assert (len(groups[0].trajectories), groups[0].failures) == (2, [])
+
+
 def test_an_agents_calls_decode_at_once(runner, monkeypatch):
     """The sampler does not step until all four wait for it."""
     step, batches = runner.sampler.step, []
@@ -123,8 +135,9 @@ def test_an_unruly_agent_costs_no_other_episode(world, model, tmp_path, fault):
         (1, ["rollout.top_p=0.9", "rollout.speculation.method=lookup"]),
         (2, []),
         (2, ["rollout.max_staleness=1", "rollout.audit=true"]),
+        (1, ["rollout.max_staleness=1", "rollout.audit=true"]),
     ],
-    ids=["one rank", "two ranks", "overlap"],
+    ids=["one rank", "two ranks", "overlap", "staleness in turns"],
 )
 def test_a_run_trains_through_both_clients(tmp_path, ranks, settings):
     agent = [f"data.environment={AGENTS}:with_every_client", "data.chat_template=true", "data.concurrency=2"]

@@ -72,9 +72,13 @@ def test_preemption_changes_nothing(world, plain):
 @pytest.mark.parametrize("keeps_its_cache", [False, True])
 def test_weights_may_arrive_while_a_step_with_drafts_is_under_way(world, plain, keeps_its_cache):
     model, expected = plain
-    sampler = poisoned(world, model, step_tokens=200, drafter=partial(Knowing, answers=expected, chance=0.8))
-    if keeps_its_cache:  # as an inexact sampler does, whose bits could not be compared
-        sampler.scheduler.preempt_all = lambda: None
+    sampler = poisoned(
+        world,
+        model,
+        step_tokens=200,
+        drafter=partial(Knowing, answers=expected, chance=0.8),
+        keeps_cache=keeps_its_cache,
+    )
     completions = drafting_in_turn(sampler, [4]).submit(REQUESTS[0])
     for step in range(100):
         if sampler.busy:

@@ -102,6 +102,17 @@ def test_a_model_without_a_config_file_must_give_its_sizes():
         (DENSE | {"num_experts": 4}, "qwen3 has no such key"),
         (DENSE | {"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, "right one in rope_parameters"),
         (DENSE | {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "right one in rope_scaling"),
+        (
+            QWEN3_5 | {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.25}},
+            "give way to rope_parameters.partial_rotary_factor",
+        ),
+        (
+            QWEN3_5 | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "full_attention_interval": 2},
+            "give way to layer_types",
+        ),
+        (QWEN3_5 | {"mtp_num_hidden_layers": 1, "num_nextn_predict_layers": 0}, "give way to mtp_num_hidden_layers"),
+        (QWEN3_5 | {"mtp_num_hidden_layers": "x"}, "mtp_num_hidden_layers: input should be a valid integer"),
+        (GPT_OSS | {"swiglu_limit": -1}, "swiglu_limit: input should be greater than 0"),
     ],
 )
 def test_a_typed_key_that_would_have_no_effect_is_refused(config, message):

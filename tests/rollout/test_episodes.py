@@ -71,7 +71,7 @@ def seats_of(group):
     for trajectory in group.trajectories:
         payload = group.payloads[trajectory.key]
         [segment] = payload.segments
-        assert trajectory.segments == [(len(segment.tokens), len(segment.loss_positions))]
+        assert trajectory.segments == [(len(segment.tokens), len(segment.loss_positions), segment.prefix)]
         seats.append(SimpleNamespace(**vars(trajectory) | vars(segment), texts=payload.texts))
     return seats
 

@@ -33,10 +33,20 @@ def alone(tmp_path_factory, device):
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(2, {"expert": 2}), (2, {}), (2, {"pipeline": 2}), (4, {"expert": 2, "pipeline": 2})],
-    ids=["expert", "data", "pipeline", "expert-and-pipeline"],
+    [
+        (2, {"expert": 2}),
+        (2, {}),
+        (2, {"pipeline": 2}),
+        (4, {"expert": 2, "pipeline": 2}),
+        (2, {"context": 2}),
+        pytest.param(4, {"context": 2, "expert": 4}, marks=pytest.mark.long),
+        pytest.param(4, {"context": 2, "pipeline": 2}, marks=pytest.mark.long),
+    ],
+    ids=str,
 )
 def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone, tmp_path, device, ranks, layout):
+    # Only a key's gradient is summed over ranks in BF16. `context_worker.py` compares in FP32.
+    tolerance = 0.03 if "context" in layout else 0.01
     for case, result in measured(tmp_path, ranks, device, **layout).items():
         expected = alone[case]
         assert result["loss"] == pytest.approx(expected["loss"], rel=1e-6)
@@ -44,9 +54,9 @@ def test_gradients_equal_those_of_one_process_and_the_sampler_stays_exact(alone,
         assert result["gap"] == 0
         assert result["gradients"].keys() == expected["gradients"].keys()
         for name, gradient in result["gradients"].items():
-            assert_near(gradient, expected["gradients"][name])
+            assert_near(gradient, expected["gradients"][name], tolerance)
             for of_several_calls in result.get("added up", []):
-                assert_near(of_several_calls[name], gradient)
+                assert_near(of_several_calls[name], gradient, tolerance)
         name = "decoder.layers.0.mlp.experts.linear_fc1.weight"
         per_expert = result["gradients"][f"{name}.lora_b" if "adapter" in case else name].view(4, -1)
         assert per_expert.any(1).tolist() == [True, True, True, False]

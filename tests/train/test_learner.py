@@ -15,6 +15,7 @@ from nvfp4_rl.engine.requests import Request, SamplingParams
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording, Trajectory
 from nvfp4_rl.rollout.summaries import eval_metrics, pass_at, rollout_metrics
+from nvfp4_rl.rollout.weight_updates import update_sampler
 from nvfp4_rl.train.learner import Learner
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.policy import Policy
@@ -94,7 +95,7 @@ def with_a_rewritten_history(world, model, **sampling):
 def test_an_episodes_segments_share_one_advantage_and_count_as_one_response(world, average, loss):
     learner, _, model = set_up(world, "algorithm.normalize=false", f"algorithm.average={average}")
     group = with_a_rewritten_history(world, model)
-    assert group.trajectories[0].segments == [(6, 3), (5, 3)]
+    assert group.trajectories[0].segments == [(6, 3, None), (5, 3, None)]
     experience = learner.prepare([group], version=0)
     assert advantages_of(experience) == pytest.approx([2 / 3, 2 / 3, -1 / 3, -1 / 3])
     metrics = learner.update(experience, step=1)
@@ -272,3 +273,20 @@ def test_large_rewards_keep_their_differences():
     learner = Learner(None, None, Algorithm(), Rollout(), seed=0, steps=1)
     rewards = learner._shaped_rewards([Trajectory("policy", reward=reward) for reward in (1e8, 1e8 + 1)])
     assert group_advantages(rewards, "mean", True).tolist() == pytest.approx([-(0.5**0.5), 0.5**0.5])
+
+
+@pytest.mark.parametrize(("keeps_cache", "compared"), [(False, 4 + 5 + 2 * 6), (True, 2 * 6)])
+def test_the_gap_leaves_out_a_response_that_kept_its_cache_through_an_update(world, keeps_cache, compared):
+    settings = "rollout.max_staleness=1", f"rollout.keep_cache={keeps_cache}", "rollout.audit=true"
+    learner, _, model = set_up(world, *settings)
+    sampler = sampler_for(world, random_model(world, seed=7), keeps_cache=keeps_cache)
+    outlasting = sampler.submit(Request([1, 2], [0, 1], 6))
+    while len(outlasting[0].logprobs) < 2:
+        sampler.step()
+    update_sampler(sampler, model, version=1)
+    [later] = sampler.generate([Request([1, 2], [2, 3], 6)])
+    assert [sum(each.versions) for each in outlasting] == [4, 5]
+    assert (sum(each.prefilled for each in outlasting) <= 4) == keeps_cache
+    groups = [played(number, [[each] for each in replies]) for number, replies in enumerate([outlasting, later])]
+    metrics = learner.update(learner.prepare(groups, version=1), step=2)
+    assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (0, compared)

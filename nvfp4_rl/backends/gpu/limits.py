@@ -28,7 +28,7 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
 
 
 def has_unmeasured_layers(spec: ModelSpec) -> bool:
-    """Whether a job checks its kernels on any GPU. The library behind Gated DeltaNet's backward picks them by timing."""
+    """Whether a job checks its kernels on any GPU. Gated DeltaNet's backward picks its own by timing."""
     return any(
         isinstance(mixer, GatedDeltaNet)
         or (isinstance(mixer, GroupedAttention) and bool(mixer.window or mixer.sinks or mixer.head_size > 128))

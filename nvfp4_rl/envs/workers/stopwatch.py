@@ -9,11 +9,12 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.requests = 0  # that the policy is answering. It stands still meanwhile
+        self.is_held = False  # while the policy cannot take a request
         self._lock = threading.Lock()
 
     def add(self, seconds: float) -> None:
         with self._lock:
-            self.seconds += 0 if self.requests else seconds
+            self.seconds += 0 if self.requests or self.is_held else seconds
 
     def reset(self) -> None:
         with self._lock:

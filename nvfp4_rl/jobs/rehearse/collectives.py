@@ -42,7 +42,7 @@ class _Twins(dist.ProcessGroup):
 
     barrier = allreduce = allreduce_coalesced = _nothing
     # Megatron reduces gradients and gathers parameters in place, so the other ranks' shards keep what they hold.
-    _reduce_scatter_base = reduce_scatter_tensor_coalesced = allgather_into_tensor_coalesced = _nothing
+    reduce_scatter_tensor_coalesced = allgather_into_tensor_coalesced = _nothing
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], *_: Any) -> _Done:  # type: ignore[override]
         for copies, own in zip(outputs, inputs, strict=True):
@@ -55,13 +55,19 @@ class _Twins(dist.ProcessGroup):
             output.view(self.size(), -1).copy_(own.flatten())
         return _Done()
 
+    def _reduce_scatter_base(self, output: Tensor, whole: Tensor, *_: Any) -> _Done:
+        if output.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+            output.copy_(whole[: len(output)])
+        return _Done()
+
     def alltoall_base(self, output: Tensor, own: Tensor, *_: Any) -> _Done:
         if output.shape == own.shape:  # or else these are weights for absent samplers
             output.copy_(own)
         return _Done()
 
     # The names that PyTorch calls from 2.13 on.
-    reduce_scatter_single = reduce_scatter_single_coalesced = all_gather_single_coalesced = _nothing
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = all_gather_single_coalesced = _nothing
     all_gather_single = _allgather_base
     all_to_all_single = alltoall_base
 

@@ -22,6 +22,7 @@ from nvfp4_rl.jobs.assembly import sharing_a_prompt
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.rollout.episodes import Assignment, Group, Recording
+from nvfp4_rl.rollout.prefixes import Prefix
 from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.samplers import LoadBalancer, Samplers
 from nvfp4_rl.rollout.weight_updates import gather_on_first_rank, update_drafter, update_sampler
@@ -35,7 +36,7 @@ TASK = Task([TrainingSet(SetSpec(), PROBLEMS)])
 def sequence_shape(recipe: Recipe) -> tuple[int, int]:
     """Return the tokens of each prompt and response: the longest response, and a prompt that fills micro-batches."""
     longest = recipe.longest_sequence
-    budget = recipe.trainer.micro_batch_tokens
+    budget = recipe.trainer.micro_batch_tokens * recipe.parallel.context
     prompt = min(recipe.data.max_prompt_tokens, longest - 1)
     response = longest - prompt
     # A sequence's last token is never an input.
@@ -161,7 +162,13 @@ class OneOfManyRunner(MicroBatchRunner):
     """What other ranks would have computed is made up."""
 
     def _all_statistics(self, local: list[dict[str, float]]) -> list[dict[str, float]]:
-        return local or [{"loss": 0.0, "gap_sum": 0.0, "gap_max": 0.0, "gap_tokens": 0.0}]  # a first stage has none
+        no_gap = {"gap_sum": 0.0, "gap_max": 0.0, "gap_tokens": 0.0}
+        if self.world.context.size() > 1:  # most keys were made up
+            local = [part | no_gap for part in local]
+        return local or [{"loss": 0.0, **no_gap}]  # a first stage has none
+
+    def _prefixes(self, model: LanguageModel, samples: Samples) -> list[Prefix | None]:
+        return [None] * len(samples)  # copies would share more than real samples do
 
     def _own_scores(self, local: list[tuple[int, Scores]], samples: Samples) -> dict[int, Scores]:
         like = local[0][1] if local else {}
