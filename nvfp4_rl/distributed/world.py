@@ -186,7 +186,7 @@ def _quieten_libraries() -> None:
 
 def _neighbours(size: int, others: Sequence[Any], timeout: timedelta) -> Any:
     """Return a group of `size` neighbouring ranks. One of the `others` serves if it can: each costs NCCL's buffers."""
-    fitting = [group for group in (*others, dist.group.WORLD) if group.size() == size]
+    fitting = [group for group in (*others, dist.group.WORLD) if dist.get_world_size(group) == size]
     return fitting[0] if fitting else dist.new_subgroups(size, timeout=timeout)[0]
 
 

@@ -219,7 +219,7 @@ class Assembly:
         return samplers
 
     @property
-    def _recomputation(self) -> dict[str, bool]:
+    def _recomputation(self) -> dict[str, Any]:
         return {"recompute": self.recipe.trainer.recompute, "offloads_inputs": self.recipe.trainer.offload_activations}
 
     def _drafter_builder(self) -> Callable[[LanguageModel], Drafter] | None:
