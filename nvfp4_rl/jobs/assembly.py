@@ -208,10 +208,10 @@ class Assembly:
     def colocated_samplers(
         self, sampler: Sampler | None = None, evaluation: Rules | None = None, stop: StopSignal | None = None
     ) -> ColocatedSamplers:
-        """Return a sampler on every rank. Without `stop`, no signal is minded."""
+        """Return a sampler on every rank. Without `stop` it only measures, with no signals and no staleness."""
         runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
-        carries_over = bool(self.recipe.rollout.max_staleness)
+        carries_over = bool(stop and self.recipe.rollout.max_staleness)
         samplers = ColocatedSamplers(
             self.world, runner, balancer, self.plans.frozen, stop or StopSignal(), carries_over
         )

@@ -25,7 +25,7 @@ from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.checks import no_weights
 from nvfp4_rl.jobs.comparability import check_held_out, count_trained
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_task, model_folder
-from nvfp4_rl.jobs.planning import recipe_of
+from nvfp4_rl.jobs.planning import layout_of_all_ranks, recipe_of
 from nvfp4_rl.jobs.resuming import changes, check_content, check_same_model
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.report.run_log import write_records
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any]:
-    with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
+    with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
         saved = newest_policy(recipe, spec)
         weights = weights_to_measure(recipe, spec, saved)
         job = Assembly(recipe, spec, world)

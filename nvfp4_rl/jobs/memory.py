@@ -354,9 +354,12 @@ def _gathered_bytes(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
 
 
 def _offloaded_bytes(recipe: Recipe, spec: ModelSpec, training: _Training) -> float:
-    """A first stage has a micro-batch under way for each stage, and so as many inputs as the model has layers."""
+    """A first stage has a micro-batch under way for each stage, and so as many inputs as the model has layers.
+
+    PyTorch keeps pinned blocks by their size, so shorter micro-batches leave up to as much again.
+    """
     each = 2 * spec.hidden_size * -(-training.micro_batch_tokens // recipe.parallel.context)
-    return len(spec.layers) * _pinned(each) if recipe.trainer.offload_activations else 0
+    return 2 * len(spec.layers) * _pinned(each) if recipe.trainer.offload_activations else 0
 
 
 def _pinned(size: int) -> int:

@@ -94,6 +94,12 @@ def with_settled_layout(recipe: Recipe, spec: ModelSpec) -> Recipe:
     return recipe.replaced({"parallel.expert": expert_ranks(recipe, spec)})
 
 
+def layout_of_all_ranks(recipe: Recipe) -> Parallel:
+    """Return that of a command which only measures. It also has the ranks that would only sample."""
+    stage = recipe.launch.world_size // recipe.parallel.pipeline
+    return recipe.parallel.model_copy(update={"context": gcd(recipe.parallel.context, stage)})
+
+
 def as_one_sampler(recipe: Recipe) -> Recipe:
     """Return the recipe for one process with the whole model, and the cache of one of the job's samplers."""
     layout = {"launch.nodes": 1, "launch.processes": 1, "parallel": Parallel(), "megatron": {}}

@@ -17,7 +17,7 @@ from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.jobs.assembly import Assembly, freeze
 from nvfp4_rl.jobs.calibration import own_responses, settle_input_profiles
 from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
-from nvfp4_rl.jobs.planning import sampler_limits
+from nvfp4_rl.jobs.planning import layout_of_all_ranks, sampler_limits
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
 from nvfp4_rl.precision.plan import resolve
@@ -64,7 +64,7 @@ def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, quest
         problem = "this needs the gradients of whole weights. Set lora.rank=0, and as model.path the base or an export."
         raise recipe.error("lora.rank", problem)
     plan = resolve(recipe.precision.model_copy(update={"overrides": []}), spec)
-    with start_world(Rendezvous.of_job(recipe.launch.timeout), recipe.parallel, device_type) as world:
+    with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         job = Assembly(recipe, spec, world)
         policy = freeze(job.model(job.blueprint(plan, exact=False), weights_to_measure(recipe, spec, saved)))

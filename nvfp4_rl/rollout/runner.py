@@ -111,10 +111,9 @@ class EpisodeRunner:
         return finished
 
     def pause(self) -> None:
-        """Make way for the trainer. Unfinished episodes go on with the first `step` after a weight update."""
+        """Stop the agents' timeouts until the next `step`, since nothing answers them meanwhile."""
         if self._service:
             self._service.pause()
-        self.sampler.release()
 
     def close(self) -> None:
         self._workers.close()

@@ -21,7 +21,9 @@ from nvfp4_rl.rollout.runner import EpisodeRunner
 from nvfp4_rl.rollout.weight_updates import update_drafter, update_sampler
 
 PLAY_FAILURES = (UserError, FloatingPointError, torch.OutOfMemoryError)  # they leave the trainer whole
-_ROUND_SECONDS = 0.05  # with staleness, for which colocated samplers play before they tell each other what has finished
+# With staleness, colocated samplers play in rounds. After each they wait for the slowest, and say what has finished.
+_ROUNDS_IN_A_STEP = 50
+_SHORTEST_ROUND_SECONDS = 0.05
 
 
 def strands_its_peers(sampler: Sampler, failure: Exception) -> bool:
@@ -177,6 +179,8 @@ class ColocatedSamplers(Samplers):
         self._skipped: frozenset[str] = frozenset()
         self._stop = stop
         self._carries_over = carries_over
+        self._updated_at = math.inf
+        self._last_step_seconds = 0.0
         self.sampler = runner.sampler
         self._to_start: list[Assignment] = []
 
@@ -184,24 +188,33 @@ class ColocatedSamplers(Samplers):
         update_sampler(self.sampler, model, version, self._skipped)
         update_drafter(self.sampler, self.drafter_weights)
         self._skipped = frozenset() if is_provisional else self._frozen
+        now = time.monotonic()
+        self._last_step_seconds, self._updated_at = now - self._updated_at, now
 
     def start(self, assignments: Sequence[Assignment]) -> None:
         self._announcer.expect(assignments)
         self._to_start += self._balancer.assign(assignments, in_turn=self._carries_over)[self._world.rank]
 
     def _receive(self) -> list[Group]:
-        groups = self._play(_ROUND_SECONDS if self._carries_over else math.inf)
+        groups = self._play_a_round()
         while self._carries_over and not groups:
-            groups = self._play(_ROUND_SECONDS)
+            groups = self._play_a_round()
+        self._runner.pause()
         return groups
 
-    def _play(self, seconds: float) -> list[Group]:
+    def _round_seconds(self) -> float:
+        if not self._carries_over:
+            return math.inf
+        step = max(self._last_step_seconds, time.monotonic() - self._updated_at)
+        return max(step / _ROUNDS_IN_A_STEP, _SHORTEST_ROUND_SECONDS)
+
+    def _play_a_round(self) -> list[Group]:
         groups = []
         failure = None
         try:
             while self._to_start:
                 self._runner.start(self._to_start.pop(0))
-            deadline = time.monotonic() + seconds
+            deadline = time.monotonic() + self._round_seconds()
             while self._runner.busy and not self._stop.received and time.monotonic() < deadline:
                 groups += self._runner.step()
         except PLAY_FAILURES as error:
@@ -213,7 +226,7 @@ class ColocatedSamplers(Samplers):
         return self._balancer.joined(self._announcer.announce(groups))
 
     def pause(self) -> None:
-        self._runner.pause()
+        self.sampler.release()
 
     def close(self) -> None:
         self._runner.close()

@@ -114,7 +114,9 @@ class MicroBatchRunner:
         sharing = self.world.context.size() if model.takes_partial_sequences else 1
         replica, place = divmod(ranks.rank(), sharing)
         replicas = ranks.size() // sharing
-        bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas)[replica::replicas]
+        bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas, sharing)[
+            replica::replicas
+        ]
         fetched = self._fetched(samples, bins)
         scores_of = scorer or partial(self._scores, model)
         drafter = self.drafter if model.post_process and not forward_only else None

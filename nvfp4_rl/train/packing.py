@@ -36,16 +36,20 @@ def worth_sharing(prefix: Prefix | None, length: int) -> Prefix | None:
 
 
 def split_by_prefix(
-    lengths: Sequence[int], prefixes: Sequence[Prefix | None], max_tokens: int, ranks: int
+    lengths: Sequence[int], prefixes: Sequence[Prefix | None], max_tokens: int, ranks: int, sharing: int = 1
 ) -> list[list[int]]:
-    """`split`, with sequences of one prefix together as far as they fit in a bin, and in a rank's share."""
+    """`split`, with sequences of one prefix together as far as they fit in a bin, and in a rank's share.
+
+    Of the `sharing` ranks that split a bin's rows, one may get all the copies of a prefix's keys.
+    """
     most = min(max_tokens, sum(lengths) // ranks)
     bundles: list[list[int]] = []
     sizes: list[int] = []
     last_of: dict[Prefix, int] = {}
     for number, (length, prefix) in enumerate(zip(lengths, prefixes, strict=True)):
         if prefix and prefix in last_of:
-            place, size = last_of[prefix], length - prefix.length + prefix.length // _KEYS_FOR_A_TOKEN
+            keys = prefix.length * min(sharing, _KEYS_FOR_A_TOKEN) // _KEYS_FOR_A_TOKEN
+            place, size = last_of[prefix], length - prefix.length + keys
             if sizes[place] + size <= most:
                 bundles[place].append(number)
                 sizes[place] += size

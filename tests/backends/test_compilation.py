@@ -38,6 +38,7 @@ def products(compiled):
     return found
 
 
+@pytest.mark.long
 def test_hopper(tmp_path):
     compiled = compiled_for(90, ["hopper"], tmp_path)
     assert any(each.startswith("wgmma.") for each in products(compiled["triton"])["linear._matmul_kernel"])

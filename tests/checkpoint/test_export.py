@@ -265,6 +265,7 @@ def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precisi
     ],
     ids=["llama", "granite", "mixtral"],
 )
+@pytest.mark.long
 def test_other_families_exports_carry_the_trained_policy_under_vllms_names(tmp_path, config, layout, packed):
     output = exported(tmp_path, config, layout)
     assert responses_of(*printed_check(output)) == responses_of("eval", tmp_path / "run/recipe.yaml")

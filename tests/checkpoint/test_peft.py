@@ -58,6 +58,7 @@ def subsets(names):
     ],
     ids=lambda config: config["model_type"],
 )
+@pytest.mark.long
 def test_peft_merges_the_update_of_any_subset_of_projections(tmp_path, config):
     base = reference_model(config)
     base.save_pretrained(tmp_path / "base")

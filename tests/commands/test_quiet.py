@@ -17,6 +17,7 @@ def trained(tmp_path_factory):
     "command",
     ["train", *(pytest.param(name, marks=pytest.mark.long) for name in ("eval", "sensitivity", "rehearse", "export"))],
 )
+@pytest.mark.long
 def test_no_warning_of_megatrons_buries_the_result(trained, tmp_path, command):
     arguments = {
         "train": [TINY, f"output_dir={tmp_path / 'run'}", "steps=1"],

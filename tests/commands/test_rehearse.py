@@ -44,6 +44,7 @@ def test_a_rank_among_twins_trains_on_a_whole_step_and_stays_exact(tmp_path, set
         ("rollout.max_staleness=2 rollout.expert_parallel=2", "overlap itself"),
     ],
 )
+@pytest.mark.long
 def test_what_one_rank_cannot_compare_is_not_called_exact(settings, blind_spot):
     result = rehearsed(*MANY, *settings.split())
     assert [(step["logprob_gap_max"], step["grad_norm"] > 0) for step in result["steps"]] == [(None, True)] * 2

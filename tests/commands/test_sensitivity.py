@@ -68,6 +68,7 @@ def test_a_budget_that_is_too_small_is_named(weights, tmp_path, capsys):
     assert "nothing fits within --budget" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_two_ranks_find_what_one_does(tmp_path):
     """A random model's first layer matters most, since the embeddings are small beside its output."""
     deep = "model.config.num_hidden_layers=4"

@@ -84,6 +84,7 @@ def test_an_agent_may_run_in_another_process_or_block_its_own(runner, name):
         assert each.reward == (200 if name == "in_a_process" else each.loss_tokens) > 0
 
 
+@pytest.mark.long
 def test_the_trainers_turn_does_not_count_towards_an_agents_timeout(world, model):
     with runner_for(world, model, [SCORINGS["branching"]], timeout=2) as runner:
         play(runner, SCORINGS["branching"])  # its worker has imported all that it needs

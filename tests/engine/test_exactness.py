@@ -144,6 +144,22 @@ class ForgetfulMemory:
         pass
 
 
+def test_sequences_in_flight_outlast_a_release(world):
+    model, prompts = random_model(world), requests(max_tokens=10)
+    sampler = sampler_for(world, model, releasable=True, keeps_cache=True)
+    if world.device.type == "cpu":
+        sampler._memory = ForgetfulMemory(sampler)
+    groups = [sampler.submit(request) for request in prompts]
+    for _ in range(4):
+        sampler.step()
+    assert sampler.scheduler.running
+    sampler.release()
+    update_sampler(sampler, model, 0)
+    while sampler.busy:
+        sampler.step()
+    assert largest_gap(model, groups) == 0
+
+
 def test_no_gap_after_each_release_and_weight_update(world):
     first, second = random_model(world, seed=1), random_model(world, seed=2)
     sampler, prompts = sampler_for(world, first, releasable=True), requests(max_tokens=10)

@@ -169,6 +169,7 @@ def test_every_option_that_stock_experts_read_is_accounted_for():
     assert not read - NEEDED_VALUES.keys() - honoured - only_with_refused_ones - same_arithmetic
 
 
+@pytest.mark.long
 def test_the_hosts_logging_and_warnings_stay_as_they_were():
     program = """
 import logging, warnings

@@ -69,6 +69,7 @@ def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     assert "run/pretrained, which is gone" in result.stdout
 
 
+@pytest.mark.long
 def test_an_adapter_goes_on_under_other_layouts(tmp_path):
     settings = [*LORA, "checkpoint.reset_optimizer=true", "algorithm.kl=0.1"]
     forked.finish_ranks(forked.start_ranks(2, tmp_path, *settings, "parallel.expert=2", "steps=2"))
@@ -82,6 +83,7 @@ def test_an_adapter_goes_on_under_other_layouts(tmp_path):
 
 
 @pytest.mark.parametrize("layer", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, layer):
     settings = [*LORA, "parallel.pipeline=2", f"model.freeze=[{{layers: {layer}}}]", "eval.every=1"]
     for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:

@@ -20,6 +20,7 @@ def trunk(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_an_unchanged_branch_is_the_run_itself_and_outlives_it(trunk, tmp_path):
     source, new = shutil.copytree(trunk, tmp_path / "source"), tmp_path / "new"
     assert nvfp4_rl(["branch", str(source / "checkpoints/step_00000001"), str(new), "--no-start"]) == 0

@@ -73,6 +73,7 @@ def test_a_run_or_a_checkpoint_is_a_model(trained, tmp_path, path):
 
 
 @pytest.mark.parametrize("change", ["set", "reward", "its helper"])
+@pytest.mark.long
 def test_the_best_checkpoint_is_chosen_anew_under_other_conditions(tmp_path, change):
     """Step 1 is the best of the first part, and step 4 of the second, whose figures are all lower."""
     (tmp_path / "helper.py").write_text("SHIFT = 0")

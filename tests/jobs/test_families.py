@@ -39,6 +39,7 @@ def test_it_trains_and_resumes_on_uneven_stages_and_its_routers_bias_stays(tmp_p
 
 
 @pytest.mark.parametrize(("config", "expert"), [(LLAMA, 1), (GLM, 2), (QWEN2, 2)], ids=["dense", "glm", "qwen2"])
+@pytest.mark.long
 def test_the_self_check_passes_on_two_ranks(tmp_path, config, expert):
     recipe, _ = recipe_for(tmp_path, config, extends="self_check.yaml")
     settings = ["steps=2", "rollout.max_tokens=4", "launch.device=cpu", f"parallel.expert={expert}"]

@@ -38,6 +38,7 @@ def save(config, folder):
     ],
     ids=lambda config: config["model_type"],
 )
+@pytest.mark.long
 def test_exports_give_back_every_tensor_and_the_policy(tmp_path, config):
     save(config, tmp_path / "model")
     original, recipe = tensors_in(tmp_path / "model"), recipe_in(tmp_path)

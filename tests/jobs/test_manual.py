@@ -30,6 +30,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("example", blocks("yaml"), ids=range(len(blocks("yaml"))))
+@pytest.mark.long
 def test_an_example_runs(tmp_path, example):
     for name, rows in FILES.items():
         write(tmp_path / name, rows)

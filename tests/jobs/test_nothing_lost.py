@@ -209,6 +209,7 @@ def test_only_a_mistake_that_would_recur_is_marked_for_the_batch_script(tmp_path
     assert (tmp_path / "final").exists()
 
 
+@pytest.mark.long
 def test_the_step_that_a_failure_saves_is_the_one_that_an_unbroken_run_has(tmp_path):
     settings = [*faults.failing_in_step_3(tmp_path / "run", "raise", rank=1), "parallel.expert=2"]
     ranks = forked.start_ranks(2, tmp_path / "run", *settings)
@@ -243,6 +244,7 @@ def test_a_reward_file_that_exits_on_import_is_a_failure(tmp_path):
 
 
 @pytest.mark.parametrize("freeze", [faults.freeze_in_a_transfer, faults.freeze_in_a_rollout])
+@pytest.mark.long
 def test_a_frozen_sampler_makes_the_trainer_save_and_fail(tmp_path, freeze):
     trainer, sampler = forked.start_ranks(2, tmp_path, *OVERLAP, "steps=50", before=freeze)
     try:
@@ -291,6 +293,7 @@ def test_changed_training_data_is_refused(home):
     assert_refused(home, "data.path: its content has changed", "optimizer.lr=0.5")
 
 
+@pytest.mark.long
 def test_a_changed_tokenizer_is_refused(home, tmp_path):
     tokenizer = shutil.copytree(home / "run/checkpoints/step_00000002/weights", tmp_path / "tokenizer")
     settings = [f"model.tokenizer={tokenizer}", "steps=1"]
@@ -303,6 +306,7 @@ def test_a_changed_tokenizer_is_refused(home, tmp_path):
     assert (result.returncode, "model.tokenizer: its content has changed" in result.stdout) == (2, True)
 
 
+@pytest.mark.long
 def test_changed_evaluation_data_is_announced(home):
     assert "have changed" not in resume(home).stdout
     write_problems(home / "eval.jsonl", range(30, 34))

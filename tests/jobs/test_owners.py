@@ -51,9 +51,9 @@ def record_traffic(folder):
         note("arrived", search.found)
         return message
 
-    def micro_batch(samples, members, device):
+    def micro_batch(samples, members, *others):
         note("ran", [samples[number].tokens.tolist() for number in members])
-        return originals["micro_batch"](samples, members, device)
+        return originals["micro_batch"](samples, members, *others)
 
     def run(*arguments, **options):
         result = originals["run"](*arguments, **options)

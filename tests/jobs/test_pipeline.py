@@ -39,6 +39,7 @@ def exported(run):
 
 
 @pytest.mark.parametrize("more", [["sft.precision=nvfp4_rl"], pytest.param(ADAPTER, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_from_sft_through_rl_to_an_export_with_a_kill_in_each_stage(tmp_path, more):
     settings = [*with_sft(tmp_path), *more, "pretrain.steps=2", "pretrain.checkpoint_every=1"]
     settings += ["steps=2", "checkpoint.every=1"]

@@ -43,6 +43,7 @@ def halfway(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_resumed_run_keeps_its_profiles_and_ends_as_an_unbroken_one(halfway, tmp_path):
     copy, unbroken = shutil.copytree(halfway, tmp_path / "copy"), tmp_path / "unbroken"
     assert MEASURED not in forked.train(copy, *SEARCH, *SAVED).stdout
@@ -101,6 +102,7 @@ def test_the_export_of_a_run_of_version_2_gets_its_profiles(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["parallel.expert=2", "parallel.pipeline=2"])
+@pytest.mark.long
 def test_another_layout_measures_the_same(halfway, tmp_path, layout):
     forked.finish_ranks(forked.start_ranks(2, tmp_path, *SEARCH, *SAVED, layout, "steps=1"))
     for name, profiles in profiles_of(halfway).items():
@@ -115,6 +117,7 @@ def test_another_layout_measures_the_same(halfway, tmp_path, layout):
     [(1, ["lora.rank=8", "algorithm.kl=0.1"]), (1, ["algorithm.kl=0.1"]), (2, ["rollout.max_staleness=1"])],
     ids=["adapter", "reference", "overlap"],
 )
+@pytest.mark.long
 def test_frozen_weights_are_searched_in_every_copy(tmp_path, device, ranks, settings):
     """The samplers get them twice, since they sample the text of the measurement first."""
     settings = [*SEARCH, *settings, "model.freeze=[{layers: 0}]", "steps=1", f"launch.device={device.type}"]

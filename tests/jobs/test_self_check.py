@@ -41,6 +41,7 @@ def test_it_passes_with_only_the_experts_trained_and_again_in_the_same_folder(tm
         (faults.forget_the_optimizer, "a checkpoint did not give back"),
     ],
 )
+@pytest.mark.long
 def test_the_self_check_finds(tmp_path, fault, finding):
     result = forked.train(tmp_path, *SHORT, "launch.device=cpu", recipe="self_check.yaml", before=fault, check=False)
     assert result.returncode == 2

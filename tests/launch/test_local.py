@@ -16,6 +16,7 @@ pytest.importorskip("nemo_run")
 HOSTILE = 'it\'s "$(touch pwned)" `touch pwned` ${HOME} /nemo_run \\ é 🙂\x7f\x85\u2028\n%s; #'
 
 
+@pytest.mark.long
 def test_pretraining_hands_over_to_rl_with_relative_paths_and_text_intact(tmp_path, place):
     rows = [{"question": f"{n}+1=", "answer": str(n + 1)} for n in range(20)]
     (tmp_path / "my data.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -39,6 +40,7 @@ def test_a_failing_job_gives_its_log_and_a_non_zero_status(place):
     assert "this reward is broken" in result.stdout
 
 
+@pytest.mark.long
 def test_a_job_that_vanishes_with_status_0_has_failed(tmp_path, place):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\nif 'train' in open('/proc/self/cmdline').read().split('\\0'): os._exit(0)"
@@ -120,6 +122,7 @@ def test_after_the_launcher_is_killed_the_next_one_names_the_job(tmp_path, place
     assert file.read_text() == text
 
 
+@pytest.mark.long
 def test_a_dry_run_of_the_flagship_prints_its_scripts_and_writes_nothing(tmp_path, place):
     (tmp_path / "mine.yaml").write_text(f"extends: [recipes/qwen3_moe_nvfp4_rl.yaml, {ROOT}/launch/sites/example.yaml]")
     offline = ["launch.env.HF_HUB_OFFLINE=1", f"launch.env.HF_HOME={tmp_path}/hub"]

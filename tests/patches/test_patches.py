@@ -84,6 +84,7 @@ def with_apex(tmp_path):
     return ENVIRONMENT | {"PYTHONPATH": f"{tmp_path}:{ENVIRONMENT['PYTHONPATH']}"}
 
 
+@pytest.mark.long
 def test_the_optimizer_comes_from_apex_without_transformer_engine(with_apex):
     assert run(python_command("-c", OPTIMIZER_NAME), env=with_apex).stdout.endswith("FusedAdam from apex\n")
 
@@ -93,6 +94,7 @@ def test_a_cpu_job_leaves_the_gpu_optimizers_alone(with_apex, tmp_path):
     assert "trained with AdamW from torch" in run(train_command(tmp_path / "run", "steps=1"), env=with_apex).stdout
 
 
+@pytest.mark.long
 def test_megatron_still_imports_flash_linear_attention_for_layers_of_its_own():
     program = "import sys, megatron.core.ssm.gated_delta_net; print('fla' in sys.modules)"
     assert run(python_command("-W", "ignore", "-c", program)).stdout.split()[-1] == "True"

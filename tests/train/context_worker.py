@@ -24,7 +24,7 @@ SAMPLES.append(Sample(prompt[:9], np.arange(1, 9)))
 with start_world(Rendezvous.of_job(), Parallel(context=3), "cpu") as world:
     for config in (DEEPSEEK, GPT_OSS):
         shared, plain = (random_model(world, config, BF16, dtype=torch.float32) for _ in range(2))
-        MicroBatchRunner(world, 200).backward(shared, SAMPLES, lambda scores, _: (scores["logprobs"].sum(), {}))
+        MicroBatchRunner(world, 400).backward(shared, SAMPLES, lambda scores, _: (scores["logprobs"].sum(), {}))
         for sample in SAMPLES:
             hidden = plain(pack([sample.tokens[:-1]], world.device))[sample.loss_positions - 1, 0]
             plain.logprobs(hidden, torch.tensor(sample.tokens[sample.loss_positions]), 1.0)[0].sum().backward()

@@ -117,6 +117,12 @@ def test_the_drafter_learns_the_same(world, monkeypatch):
     assert rows == [PROMPT + 35, 3 * (PROMPT + 11)]
 
 
+@pytest.mark.parametrize(("sharing", "together"), [(1, 8), (2, 4), (8, 2), (16, 2)])
+def test_copies_of_keys_count_for_more_where_one_of_several_ranks_may_get_them_all(sharing, together):
+    bins = split_by_prefix([801] * 8, [Prefix(800, "")] * 8, 1602, 1, sharing)
+    assert max(map(len, bins)) == together
+
+
 @given(
     st.lists(st.tuples(st.sampled_from([0, 8, 16, 40]), st.integers(1, 30)), min_size=1, max_size=20),
     st.integers(1, 120),
