@@ -25,5 +25,5 @@ def test_it_learns_what_one_rank_does_and_resumes_without_it(tmp_path):
 def test_eval_takes_a_recipe_whose_sampler_ranks_make_up_no_context_group(tmp_path):
     forked.train(tmp_path, "steps=1")
     settings = [f"output_dir={tmp_path}", "parallel.context=2", "rollout.max_staleness=1"]
-    output = forked.python("-m", "nvfp4_rl", "eval", TINY, "--json", *settings, ranks=3).stdout
+    output = forked.python("-m", "nvfp4_rl", "eval", TINY, *settings, ranks=3).stdout
     assert f'"reward": {records(tmp_path, "eval")[-1]["reward"]}' in output
