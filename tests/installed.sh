@@ -16,4 +16,4 @@ nemo-run launch tiny.yaml output_dir=colocated steps=3 launch.processes=2 parall
 nemo-run launch tiny.yaml output_dir=overlap steps=2 launch.processes=2 rollout.max_staleness=1
 nvfp4-rl rehearse tiny.yaml launch.processes=4 parallel.expert=2
 python -c 'from nvfp4_rl.backends.cuda.compiling import machine_code
-assert machine_code("attention_fold", (("HEADS", 32), ("SIZE", 128), ("CHUNK", 512), ("AT_ONCE", 20)))'
+assert machine_code("attention_fold", (("HEADS", 32), ("SIZE", 128), ("CHUNK", 512), ("AT_ONCE", 20), ("SINKS", 0)))'
