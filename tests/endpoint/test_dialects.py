@@ -286,7 +286,8 @@ def test_a_stream_is_kept_alive_while_its_reply_is_sampled(served, monkeypatch):
     served.policy.will_say("never ends")
     create = served.openai().chat.completions.with_streaming_response.create
     with create(model="m", messages=HI, stream=True) as response:
-        assert any(line == ": keep-alive" for line in response.iter_lines())
+        lines = response.iter_lines()  # dropping it would close the stream
+        assert any(line == ": keep-alive" for line in lines)
         assert served.client.stopwatch.requests == 1
     wait_until(lambda: not served.client.stopwatch.requests)
 
