@@ -91,7 +91,7 @@ def check_typed_keys(typed: Mapping[str, Any], spec: ModelSpec) -> None:
 
 def _overrules(key: str, spec: ModelSpec) -> str | None:
     """Return the key of the config that says otherwise than this one, and holds."""
-    config = text_part(spec.config)
+    config = spec.text_config
     value: Any = config.get(key)
     if key == "partial_rotary_factor" and value != spec.rope.share:
         return f"rope_parameters.{key}"

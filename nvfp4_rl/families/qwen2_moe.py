@@ -6,12 +6,16 @@ from nvfp4_rl.families.spec import ModelSpec, MoE, SharedExpert
 
 def describe(config: Config) -> ModelSpec:
     require(config, decoder_sparse_step=1, mlp_only_layers=[])
+    moe = experts(config, config.norm_topk_prob)
+    return model_spec(config, layers_with_windows(config, grouped_attention(config, qkv_bias=config.qkv_bias), moe))
+
+
+def experts(config: Config, normalize_top_k: bool) -> MoE:
     shared_size = config.shared_expert_intermediate_size
-    moe = MoE(
+    return MoE(
         experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         expert_size=config.moe_intermediate_size,
-        normalize_top_k=config.norm_topk_prob,
+        normalize_top_k=normalize_top_k,
         shared=SharedExpert(shared_size, gated=True) if shared_size else None,
     )
-    return model_spec(config, layers_with_windows(config, grouped_attention(config, qkv_bias=config.qkv_bias), moe))

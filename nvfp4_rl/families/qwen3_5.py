@@ -6,7 +6,8 @@ Text has the same position on all three axes of their rotary embedding, which ma
 from dataclasses import replace
 
 from nvfp4_rl.families.common import Config, require
-from nvfp4_rl.families.qwen3_next import experts, hybrid_spec
+from nvfp4_rl.families.qwen2_moe import experts
+from nvfp4_rl.families.qwen3_next import hybrid_spec
 from nvfp4_rl.families.spec import DenseMLP, ModelSpec, Spelling
 
 

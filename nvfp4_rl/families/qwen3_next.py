@@ -4,23 +4,13 @@ from typing import Any
 
 from nvfp4_rl.families.common import Config, grouped_attention, layers_by_type, model_spec, require
 from nvfp4_rl.families.mixers import GatedDeltaNet, MixerSpec
-from nvfp4_rl.families.spec import DenseMLP, ModelSpec, MoE, SharedExpert, Spelling
+from nvfp4_rl.families.qwen2_moe import experts
+from nvfp4_rl.families.spec import DenseMLP, ModelSpec, MoE, Spelling
 
 
 def describe(config: Config) -> ModelSpec:
     require(config, decoder_sparse_step=1, mlp_only_layers=[])
     return hybrid_spec(config, experts(config, config.norm_topk_prob), Spelling(head="mtp"), by_key_head=True)
-
-
-def experts(config: Config, normalize_top_k: bool) -> MoE:
-    shared_size = config.shared_expert_intermediate_size
-    return MoE(
-        experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        expert_size=config.moe_intermediate_size,
-        normalize_top_k=normalize_top_k,
-        shared=SharedExpert(shared_size, gated=True) if shared_size else None,
-    )
 
 
 def hybrid_spec(config: Config, ffn: DenseMLP | MoE, spelling: Spelling, **of_delta_net: Any) -> ModelSpec:

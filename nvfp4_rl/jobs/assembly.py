@@ -206,12 +206,15 @@ class Assembly:
         )
 
     def colocated_samplers(
-        self, sampler: Sampler | None = None, evaluation: Rules | None = None, stop: StopSignal | None = None
+        self,
+        sampler: Sampler | None = None,
+        evaluation: Rules | None = None,
+        stop: StopSignal | None = None,
+        carries_over: bool = False,
     ) -> ColocatedSamplers:
-        """Return a sampler on every rank. Without `stop` it only measures, with no signals and no staleness."""
+        """Return a sampler on every rank. Without `stop`, no signal is minded."""
         runner = self.episode_runner(sampler or self.sampler(), evaluation)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
-        carries_over = bool(stop and self.recipe.rollout.max_staleness)
         samplers = ColocatedSamplers(
             self.world, runner, balancer, self.plans.frozen, stop or StopSignal(), carries_over
         )

@@ -112,7 +112,11 @@ def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal, loo
         resumable(recipe)
         run_stages(job, stop)
         return
-    samplers = _remote_samplers(job, bridge_ranks, stop) if recipe.sampler_ranks else job.colocated_samplers(stop=stop)
+    samplers: Samplers
+    if recipe.sampler_ranks:
+        samplers = _remote_samplers(job, bridge_ranks, stop)
+    else:
+        samplers = job.colocated_samplers(stop=stop, carries_over=recipe.rollout.max_staleness > 0)
     try:
         saved = resumable(recipe)
         task = task_of(recipe, job.chat, saved)

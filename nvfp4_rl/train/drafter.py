@@ -121,7 +121,8 @@ class DrafterTrainer:
                 continue
             anchors = random.choice(run, min(len(run), self._settings.anchors), replace=False)
             start = run[0] - positions[run[0]]
-            rows = row_at[start : run[-1] + self.spec.most_drafts]
+            places = slice(start, run[-1] + self.spec.most_drafts)
+            rows = places if batch.key_rows is None else row_at[places]  # a slice copies no hidden states
             yield Lesson(
                 batch.tokens[rows],
                 batch.positions[rows],

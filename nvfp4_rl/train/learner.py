@@ -122,7 +122,7 @@ class Learner:
         }
 
     def _fresh_tokens(self, trajectory: Trajectory, version: int) -> int:
-        has_older_keys = self.rollout.keep_cache and min(trajectory.versions) < version
+        has_older_keys = self.rollout.keep_cache and any(each < version for each in trajectory.versions)
         return 0 if has_older_keys else trajectory.versions[version]
 
     def _advantages(self, rewards: Tensor, peers: list[Trajectory]) -> Tensor:

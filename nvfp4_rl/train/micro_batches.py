@@ -114,9 +114,8 @@ class MicroBatchRunner:
         sharing = self.world.context.size() if model.takes_partial_sequences else 1
         replica, place = divmod(ranks.rank(), sharing)
         replicas = ranks.size() // sharing
-        bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas, sharing)[
-            replica::replicas
-        ]
+        all_bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas, sharing)
+        bins = all_bins[replica::replicas]
         fetched = self._fetched(samples, bins)
         scores_of = scorer or partial(self._scores, model)
         drafter = self.drafter if model.post_process and not forward_only else None
