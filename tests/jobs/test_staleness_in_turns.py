@@ -11,7 +11,7 @@ STALE = [
     "rollout.sampler_ranks=0",
     "rollout.prompts=2",
     "rollout.samples=2",
-    "rollout.max_in_flight=6",
+    "rollout.max_in_flight=3",  # one group outlasts each step, so one of the next two is new, whatever the timing
     "rollout.max_tokens=5",
     "rollout.max_episode_tokens=80",
     "rollout.audit=true",
@@ -34,8 +34,8 @@ def test_tokens_age_no_more_than_allowed_and_fresh_ones_have_no_gap(tmp_path, ra
     rows = records(tmp_path)
     assert [row["step"] for row in rows] == [1, 2, 3, 4, 5]
     assert 1 <= max(row["staleness_max"] for row in rows) <= 2
-    assert {row["logprob_gap_max"] for row in rows if row["logprob_gap_tokens"]} == {0}
-    assert any(row["logprob_gap_tokens"] for row in rows[1:])
+    assert all(row["logprob_gap_tokens"] for row in rows)
+    assert {row["logprob_gap_max"] for row in rows} == {0}
 
 
 @pytest.mark.long
