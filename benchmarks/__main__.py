@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.against_vllm import against_vllm
+from benchmarks.against_vllm import against_vllm, long_against_vllm, qwen3_5_against_vllm
 from benchmarks.agents import agents
 from benchmarks.decode import (
     decode,
@@ -31,6 +31,8 @@ from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 
 _ALL: list[Callable[[World], Iterator[Row]]] = [
     against_vllm,
+    long_against_vllm,
+    qwen3_5_against_vllm,
     rollouts,
     useless_drafts,
     agents,

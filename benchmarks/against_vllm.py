@@ -6,9 +6,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.models import FLAGSHIP, full_sampler
-from benchmarks.points import MAX_BATCH, MAX_LENGTH, PEER_FORMATS, PEER_RESULTS, TAIL, all_milliseconds
+from benchmarks.models import FLAGSHIP, free_memory, full_sampler
+from benchmarks.points import PEER_FORMATS, PEER_RESULTS, TAIL, WORKS, peer_name
 from benchmarks.tables import Row
+from nvfp4_rl.config.fields import GIB
+from nvfp4_rl.config.load import load_precision
+from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.requests import Completion, Request, SamplingParams
@@ -17,19 +20,44 @@ from nvfp4_rl.engine.sampler import Sampler
 
 def against_vllm(world: World) -> Iterator[Row]:
     """Milliseconds for a step or a prefill, the host's work included."""
-    peers = {format: times for format in PEER_FORMATS if (times := peer_times(format, "milliseconds"))}
-    if not peers:
-        yield {"ours": "not measured: `python -m benchmarks.vllm_peer` has not run on this card"}
+    return _compared(world, "flagship", {"ours": FLAGSHIP})
+
+
+def long_against_vllm(world: World) -> Iterator[Row]:
+    """The same at up to 128k tokens. The speed-up is that of the FP8 cache alone."""
+    with_the_cache = FLAGSHIP.model_copy(update={"cache": "fp8"})
+    others = {"with a BF16 cache": FLAGSHIP, "nvfp4_long": load_precision("nvfp4_long", {})}
+    return _compared(world, "long", {"ours": with_the_cache, **others})
+
+
+def qwen3_5_against_vllm(world: World) -> Iterator[Row]:
+    """The same for Qwen3.5-35B-A3B."""
+    return _compared(world, "qwen3.5", {"ours": FLAGSHIP})
+
+
+def _compared(world: World, name: str, precisions: dict[str, Precision]) -> Iterator[Row]:
+    work = WORKS[name]
+    found = {format: peer_times(peer_name(format, work=name), "milliseconds") for format in PEER_FORMATS}
+    if not (peers := {f"vLLM {format}": times for format, times in found.items() if times}):
+        yield {"ours": f"not measured: `python -m benchmarks.vllm_peer --work {name}` has not run on this card"}
         return
-    sampler = full_sampler(world, FLAGSHIP, Limits(MAX_BATCH, MAX_LENGTH, cache_tokens=160_000))
+    own, sizes = {}, {}
+    for label, precision in precisions.items():
+        sampler = full_sampler(
+            world, precision, Limits(work.max_batch, work.max_length, work.cache_tokens), work.config
+        )
+        own[label], sizes[label] = work.milliseconds(partial(generate, sampler)), sampler.nbytes / GIB
+        del sampler
+        free_memory()
     rows: dict[str, dict[str, float]] = {}
-    for work, ours in all_milliseconds(partial(generate, sampler)).items():
-        theirs = {f"vLLM {format}": times[work] for format, times in peers.items()}
-        rows[work] = {"ours": ours, **theirs, "best vLLM": min(theirs.values())}
-        if len(rows) == len(TAIL):
-            rows["the tail"] = {key: sum(row[key] for row in rows.values()) for key in rows[work]}
-    for name, row in rows.items():
-        yield {"work": name, **row, "speed-up": row["best vLLM"] / row["ours"]}
+    for point in own["ours"]:
+        rows[point] = {label: times[point] for label, times in (own | peers).items()}
+        rows[point]["best vLLM"] = min(times[point] for times in peers.values())
+        if len(rows) == len(TAIL) and work.points[: len(TAIL)] == TAIL:
+            rows["the tail"] = {key: sum(row[key] for row in rows.values()) for key in rows[point]}
+    for point, row in rows.items():
+        yield {"work": point, **row, "speed-up": row["best vLLM"] / row["ours"]}
+    yield {"work": "weights and cache, GiB", **dict.fromkeys([*row, "speed-up"], ""), **sizes}
 
 
 def generate(

@@ -28,7 +28,9 @@ from nvfp4_rl.distributed.world import World
 from nvfp4_rl.engine.limits import Limits
 from nvfp4_rl.engine.requests import Request
 from nvfp4_rl.engine.sampler import Sampler
+from nvfp4_rl.families.mixers import Paged
 from nvfp4_rl.families.weight import EMBEDDING
+from nvfp4_rl.precision.plan import cached_states
 from nvfp4_rl.quant.input_profile import random_profile
 
 CASES = [(64, 1024), (8, 1024), (256, 512), (16, 8192)]  # BF16 has no room for a larger cache in 80 GB
@@ -80,8 +82,8 @@ def decode_batches(world: World) -> Iterator[Row]:
 
 
 def decode_presets(world: World) -> Iterator[Row]:
-    """What the scale search and BF16 activations cost or save."""
-    for preset in ("nvfp4_rl", "nvfp4_search", "nvfp4_weight_only"):
+    """What the scale search, BF16 activations and FP8 cost or save."""
+    for preset in ("nvfp4_rl", "nvfp4_search", "nvfp4_weight_only", "nvfp4_long"):
         sampler = full_sampler(world, load_precision(preset, {}), Limits(64, 8256, 150_000))
         times = {
             f"{size} x {context:,}, ms": _step_seconds(sampler, size, context) * 1e3 for size, context in _OTHER_CASES
@@ -186,7 +188,8 @@ def _watching_routes(sampler: Sampler) -> Iterator[dict[int, torch.Tensor]]:
 def _floor_seconds(sampler: Sampler, offsets: dict[int, torch.Tensor], batch: int, context: int) -> float:
     """The time to read the cache, the dense weights, and the experts that the last step chose."""
     spec = sampler.model.blueprint.spec
-    total = batch * context * sum(state.token_bytes for state in spec.states)
+    states = cached_states(sampler.model.blueprint.plan.precision, spec)
+    total = batch * context * sum(state.token_bytes for state in states if isinstance(state, Paged))
     for weight, module in sampler.model.named_weights():
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
         if weight.is_routed and weight.layer is not None:

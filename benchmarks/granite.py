@@ -8,6 +8,7 @@ from benchmarks.granite_gradients import gradients
 from benchmarks.granite_search import jumps, search
 from benchmarks.granite_subject import Subject
 from benchmarks.tables import Row, print_table
+from nvfp4_rl.config.load import load_precision
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Parallel
 from nvfp4_rl.distributed.world import Rendezvous, start_world
@@ -28,12 +29,25 @@ def divergence(subject: Subject) -> Iterator[Row]:
         yield {"experts": name, "KL": f"{kl.per_token(kl.sums(subject.use(precision))):.3f}"}
 
 
+def fp8(subject: Subject) -> Iterator[Row]:
+    """What `nvfp4_long` and its parts add to the KL divergence."""
+    cases = {
+        "nvfp4_rl": load_precision("nvfp4_rl", {}),
+        "nvfp4_long": load_precision("nvfp4_long", {}),
+        "only `cache: fp8`": Precision(experts="bf16", cache="fp8"),
+        "only `attention: fp8`": Precision(experts="bf16", attention="fp8"),
+    }
+    for name, precision in cases.items():
+        kl = Divergence(subject.built_with(precision), subject.runner, subject.plain_text(rows=32))
+        yield {"precision": name, "KL": f"{kl.per_token(kl.sums()):.4f}"}
+
+
 def _keeping(layers: str) -> Precision:
     return Precision.model_validate({"overrides": [{"layers": layers, "format": "bf16"}]})
 
 
 def main() -> None:
-    measurements = (search, jumps, divergence, gradients)
+    measurements = (search, jumps, fp8, divergence, gradients)
     tables = {table.__name__: table for table in measurements}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.granite", description=__doc__)
     parser.add_argument("train", type=Path, metavar="GSM8K_TRAIN.jsonl")

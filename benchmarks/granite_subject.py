@@ -50,6 +50,11 @@ class Subject:
         chat = job.chat
         return cls(recipe, MicroBatchRunner(world, 2048), chat, task_of(recipe, chat, None), test, model, projections)
 
+    def built_with(self, precision: Precision) -> LanguageModel:
+        """Return another copy, for what `use` cannot switch."""
+        job = Assembly(self.recipe, self.model.blueprint.spec, self.runner.world)
+        return freeze(job.model(job.blueprint(resolve(precision, job.spec), exact=False), model_folder(self.recipe)))
+
     def plain_text(self, rows: int, predictions: int = ROW_TOKENS) -> list[Sample]:
         """The problems with their published solutions, end to end, cut into rows."""
         problems = [json.loads(line) for line in self.test.read_text().splitlines()[: 4 * rows]]

@@ -75,11 +75,14 @@ def repeated_weights(few_layers: LanguageModel, target: LanguageModel) -> Iterat
     small = few_layers.blueprint.spec
     versions = {
         format: dict(gather_weights(few_layers, resolve(Precision(experts=format), small)))
-        for format in {choice.format for choice in plan.choices.values()}
+        for format in {choice.stored_format for choice in plan.choices.values()}
     }
     for name, choice in plan.choices.items():
         layer = choice.weight.layer or 0
-        yield name, versions[choice.format][name.replace(f".layers.{layer}.", f".layers.{layer % len(small.layers)}.")]
+        yield (
+            name,
+            versions[choice.stored_format][name.replace(f".layers.{layer}.", f".layers.{layer % len(small.layers)}.")],
+        )
 
 
 def random_tokens(count: int, config: dict[str, Any]) -> list[int]:

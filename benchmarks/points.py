@@ -7,17 +7,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 # (sequences, context). The flagship gives a GPU 16 sequences, and fewer remain as they grow.
 TAIL = [(16, 512), (14, 1536), (11, 2560), (8, 3584), (6, 4608), (4, 5632), (3, 6656), (2, 7680), (1, 8192)]
-POINTS = [*TAIL, (16, 4096), (16, 8192), (64, 1024), (256, 512), (1, 32000), (3, 32000)]
-PREFILLS = [8000, 32000]
 ROLLOUTS = [16, 32]  # responses: a flagship rank's, and the one-GPU recipe's
-MAX_LENGTH = 32256
-MAX_BATCH = 256
 
-CONFIG = json.loads((Path(__file__).parent.parent / "recipes/models/Qwen/Qwen3-30B-A3B.json").read_text())
+_MODELS = Path(__file__).parent.parent / "recipes/models"
+CONFIG = json.loads((_MODELS / "Qwen/Qwen3-30B-A3B.json").read_text())
 ACCEPTANCES = (0.72, 0.62)  # of each draft
 # Five layers and seven drafts, as the published DFlash for this model has, and the whole vocabulary.
 DRAFTER: dict[str, Any] = {
@@ -41,13 +38,55 @@ _MANY_TOKENS = 72
 Generate = Callable[[list[list[int]], list[int]], object]  # samples so many tokens after each prompt
 
 
-def peer_name(format: str, acceptance: float | None) -> str:
-    return format if acceptance is None else f"{format}-drafts-{acceptance}"
+class Work(NamedTuple):
+    """What both engines are timed on."""
+
+    config: dict[str, Any]
+    points: list[tuple[int, int]]
+    prefills: list[int]
+    cache_tokens: int
+    peer_cache_gib: int  # in BF16, for about as many tokens
+
+    @property
+    def max_batch(self) -> int:
+        return max(count for count, _ in self.points)
+
+    @property
+    def max_length(self) -> int:
+        return max(context for _, context in self.points) + 256
+
+    def milliseconds(self, generate: Generate) -> dict[str, float]:
+        steps = {f"{count} x {length:,}": step_milliseconds(generate, count, length) for count, length in self.points}
+        return steps | {f"prefill of {length:,}": prefill_milliseconds(generate, length) for length in self.prefills}
 
 
-def all_milliseconds(generate: Generate) -> dict[str, float]:
-    steps = {f"{count} x {context:,}": step_milliseconds(generate, count, context) for count, context in POINTS}
-    return steps | {f"prefill of {length:,}": prefill_milliseconds(generate, length) for length in PREFILLS}
+WORKS = {
+    "flagship": Work(
+        CONFIG,
+        [*TAIL, (16, 4096), (16, 8192), (64, 1024), (256, 512), (1, 32000), (3, 32000)],
+        prefills=[8000, 32000],
+        cache_tokens=160_000,
+        peer_cache_gib=14,
+    ),
+    "long": Work(
+        CONFIG | {"max_position_embeddings": 1 << 17},
+        [(16, 8192), (16, 32000), (4, 128000)],
+        prefills=[],
+        cache_tokens=520_000,
+        peer_cache_gib=48,
+    ),
+    "qwen3.5": Work(
+        json.loads((_MODELS / "Qwen/Qwen3.5-35B-A3B.json").read_text()),
+        TAIL,
+        prefills=[8000],
+        cache_tokens=100_000,
+        peer_cache_gib=8,
+    ),
+}
+
+
+def peer_name(format: str, acceptance: float | None = None, work: str = "flagship") -> str:
+    return f"{work}-{format}" + ("" if acceptance is None else f"-drafts-{acceptance}")
 
 
 def prefill_milliseconds(generate: Generate, length: int) -> float:

@@ -1,4 +1,4 @@
-"""Time vLLM's sampling of Qwen3-30B-A3B with random weights. Run this in vLLM's own environment."""
+"""Time vLLM's sampling with random weights. Run this in vLLM's own environment."""
 
 import argparse
 import json
@@ -14,37 +14,20 @@ from benchmarks.points import (
     ACCEPTANCES,
     CONFIG,
     DRAFTER,
-    MAX_BATCH,
-    MAX_LENGTH,
     PEER_FORMATS,
     PEER_RESULTS,
-    POINTS,
     ROLLOUTS,
-    all_milliseconds,
+    WORKS,
+    Work,
     peer_name,
     rollout_seconds,
 )
-
-_LAYERS = range(48)
-_QUANTIZATION = {
-    "fp8": {  # as in Qwen's own FP8 checkpoint
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-        "ignored_layers": [f"model.layers.{layer}.mlp.gate" for layer in _LAYERS],
-    },
-    "nvfp4": {  # the weights that the flagship quantizes. On Hopper vLLM leaves the activations in BF16
-        "quant_method": "modelopt",
-        "quant_algo": "NVFP4",
-        "group_size": 16,
-        "ignore": ["lm_head", "*self_attn*", "*.mlp.gate", *(f"model.layers.{layer}.mlp*" for layer in _LAYERS[-7:])],
-    },
-}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_peer", description=__doc__)
     parser.add_argument("format", choices=PEER_FORMATS)
+    parser.add_argument("--work", choices=WORKS, default="flagship")
     parser.add_argument("--rollouts", type=int, nargs="+", choices=ROLLOUTS, default=[], help="also time these whole")
     parser.add_argument("--no-steps", action="store_true", help="time only the rollouts")
     parser.add_argument("--acceptance", type=float, choices=ACCEPTANCES, help="draft, and accept this share at random")
@@ -54,9 +37,12 @@ def main() -> None:
     steps = not (arguments.no_steps or acceptance)
     if not (steps or rollouts):
         parser.error("--no-steps and --acceptance need --rollouts")
+    if rollouts and arguments.work != "flagship":
+        parser.error("only the flagship has --rollouts")
+    work, name = WORKS[arguments.work], peer_name(format, acceptance, arguments.work)
     with TemporaryDirectory() as folder:
         drafting = speculation(Path(folder, "drafter"), acceptance, arguments.drafts) if acceptance else None
-        measure(start(format, Path(folder), rollouts, drafting), peer_name(format, acceptance), rollouts, steps)
+        measure(start(format, work, Path(folder), rollouts, drafting), name, rollouts, work if steps else None)
 
 
 def speculation(folder: Path, acceptance: float, drafts: int) -> dict[str, Any]:
@@ -83,28 +69,49 @@ def speculation(folder: Path, acceptance: float, drafts: int) -> dict[str, Any]:
     }
 
 
-def start(format: str, folder: Path, rollouts: list[int], drafting: dict[str, Any] | None) -> Any:
-    config = dict(CONFIG)
+def quantization(weights: str, config: dict[str, Any]) -> dict[str, Any]:
+    is_multimodal = "text_config" in config
+    layers = range(config.get("text_config", config)["num_hidden_layers"])
+    if weights == "fp8":  # as in Qwen's own FP8 checkpoints
+        small = ["mlp.gate", *(["linear_attn.in_proj_a", "linear_attn.in_proj_b"] * is_multimodal)]
+        prefix = "model.language_model" if is_multimodal else "model"
+        ignored = [f"{prefix}.layers.{layer}.{module}" for layer in layers for module in small]
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "ignored_layers": ignored,
+        }
+    # The weights that the flagship quantizes. On Hopper vLLM leaves the activations in BF16.
+    ignore = ["*lm_head", "*self_attn*", "*linear_attn*", "*shared_expert*", "*visual*", "*.mlp.gate"]
+    ignore += [f"*.layers.{layer}.mlp*" for layer in layers[-(len(layers) * 15 // 100) :]]
+    return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ignore}
+
+
+def start(format: str, work: Work, folder: Path, rollouts: list[int], drafting: dict[str, Any] | None) -> Any:
+    config = dict(work.config)
     weights = format.removesuffix("-fp8-cache")
-    if weights in _QUANTIZATION:
-        config["quantization_config"] = _QUANTIZATION[weights]
+    if weights != "bf16":
+        config["quantization_config"] = quantization(weights, config)
     (folder / "config.json").write_text(json.dumps(config))
     batches = range(1, max(rollouts, default=0) + 1)
     sizes = (
         [batch * (1 + drafting["num_speculative_tokens"]) for batch in batches]
         if drafting
-        else [*batches, *dict(POINTS)]
+        else [*batches, *dict(work.points)]
     )
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that `apply_model` can take a function
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
-        max_model_len=MAX_LENGTH,
-        max_num_seqs=max(rollouts) if drafting else MAX_BATCH,
+        max_model_len=work.max_length,
+        max_num_seqs=max(rollouts) if drafting else work.max_batch,
+        enable_prefix_caching=True,
+        language_model_only=True,
         max_num_batched_tokens=16384,
         kv_cache_dtype="auto" if weights == format else "fp8",
-        kv_cache_memory_bytes=(14 if weights == format else 7) << 30,
+        kv_cache_memory_bytes=work.peer_cache_gib << (30 if weights == format else 29),
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
         compilation_config={"cudagraph_capture_sizes": sorted(set(sizes))},
         speculative_config=drafting,
@@ -113,7 +120,7 @@ def start(format: str, folder: Path, rollouts: list[int], drafting: dict[str, An
     return llm
 
 
-def measure(llm: Any, name: str, rollouts: list[int], steps: bool) -> None:
+def measure(llm: Any, name: str, rollouts: list[int], steps: Work | None) -> None:
     def generate(prompts: list[list[int]], lengths: list[int]) -> None:
         options = [vllm.SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0, detokenize=False) for n in lengths]
         outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
@@ -124,7 +131,7 @@ def measure(llm: Any, name: str, rollouts: list[int], steps: bool) -> None:
     result = {
         "version": vllm.__version__,
         "card": str(torch.cuda.get_device_properties().uuid),
-        "milliseconds": all_milliseconds(generate) if steps else {},
+        "milliseconds": steps.milliseconds(generate) if steps else {},
         "rollouts": {responses: rollout_seconds(generate, responses) for responses in rollouts},
     }
     PEER_RESULTS.mkdir(parents=True, exist_ok=True)

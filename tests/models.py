@@ -136,6 +136,8 @@ GPT_OSS = DENSE | {
 }
 MIXED = Precision(overrides=[{"match": "*.1.*.down_proj", "format": "fp8"}, {"layers": 1, "format": "bf16"}])
 
+FP8_MIXERS = Precision(attention="fp8", cache="fp8")
+
 
 def multimodal(text):
     """Return the config in the form that Qwen publishes, with a tiny vision encoder."""
@@ -234,12 +236,17 @@ def save_with_qwens_head(config, folder):
     return longer
 
 
-def at_qwen3s_widths(world):
+def at_qwen3s_widths(world, positions=9216, **precision):
     """Three layers of Qwen3-30B-A3B."""
     widths = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    rest = {"num_hidden_layers": 3, "vocab_size": 151936, "max_position_embeddings": 9216, "initializer_range": 0.02}
-    last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}])
+    rest = {
+        "num_hidden_layers": 3,
+        "vocab_size": 151936,
+        "max_position_embeddings": positions,
+        "initializer_range": 0.02,
+    }
+    last_in_bf16 = Precision(overrides=[{"layers": "last 15%", "format": "bf16"}], **precision)
     model = random_model(world, QWEN3 | widths | experts | rest, last_in_bf16)
     model.embedding.word_embeddings.weight.data.normal_()  # so that tokens choose different experts
     return model

@@ -29,6 +29,7 @@ from nvfp4_rl.backends.operands import (
 from nvfp4_rl.families.spec import Clamp, MoE
 from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
+from nvfp4_rl.quant.fp8 import FP8Tensor
 
 
 class PackedWeights(torch.nn.Module, ABC):
@@ -118,6 +119,10 @@ class Backend(ABC):
 
     # Quantized formats
 
+    def fp8_matmul(self, x: Tensor, weight: FP8Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+        """`matmul` with the values of a weight whose scales are powers of two."""
+        return self.matmul(x, self.dequantize(weight, None, torch.bfloat16), dtype, onto)
+
     @abstractmethod
     def quantize(self, x: Tensor, scheme: Scheme, runs: int | None = None, profile: Tensor | None = None) -> Quantized:
         """Quantize a matrix with one FP32 scale for each row, or for each of `runs` equal runs of rows.
@@ -167,22 +172,27 @@ class Backend(ABC):
         """Multiply a matrix by the sigmoid or the SiLU of `gates`, whose rows may lie apart. Differentiable."""
 
     @abstractmethod
-    def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(
+        self, qkv: Tensor, positions: Tensor, rotary: Rotary, as_fp8: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return normalized and rotated queries `[T, V * G, D]` and keys `[T, V, D]`, and values. Differentiable.
 
         As in Megatron, `qkv` is `[T, V, G + 2, D]`: a key/value head's queries, then its key, then its value. Its
-        tokens may lie apart.
+        tokens may lie apart. `as_fp8` rounds keys and values as an FP8 cache would.
         """
 
     @abstractmethod
     def split_heads_into(
         self, qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
     ) -> Tensor:
-        """Return the queries, and write each token's key and value to its slot."""
+        """Return the queries, and write each token's key and value to its slot, which may be in an FP8 cache."""
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:
-        """Attend causally to keys and values `[slots, V, D]`. Differentiable if not paged."""
+        """Attend causally to keys and values `[slots, V, D]`. Differentiable if not paged.
+
+        An FP8 cache gives the bits that its values would give in BF16.
+        """
 
     @abstractmethod
     def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:

@@ -29,7 +29,7 @@ from nvfp4_rl.families.mixers import PAGE, GatedDeltaNet, GroupedAttention, Late
 from nvfp4_rl.families.spec import ModelSpec, MoE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
-from nvfp4_rl.quant import formats
+from nvfp4_rl.quant import formats, fp8, fp8_cache
 from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.input_profile import random_profile
 
@@ -61,6 +61,7 @@ class Probes:
     def of_everything(self) -> Iterator[Probe]:
         """A probe comes after those of the operations that it builds on."""
         yield from self._dense()
+        yield from self._fp8_projections()
         for mixer in self._spec.mixers:
             match mixer:
                 case GroupedAttention():
@@ -115,7 +116,17 @@ class Probes:
         yield Probe("truncate", truncated)
         yield Probe("sample", greedy, tolerance=0)
 
+    def _fp8_projections(self) -> Iterator[Probe]:
+        def multiply(x: Tensor, weight: fp8.FP8Tensor, backend: Backend, n: int) -> list[Tensor]:
+            return [backend.fp8_matmul(x[:n], weight, x.dtype)]
+
+        shapes = (choice.weight.shape for choice in self._plan.quantized if not choice.weight.is_stacked)
+        for outputs, inputs in dict.fromkeys(shapes):
+            weight = fp8.by_powers_of_two(self._random(min(outputs, _COLUMNS), inputs))
+            yield Probe("fp8_matmul", partial(multiply, self._random(TOKENS, inputs), weight))
+
     def _split_heads(self, kv_heads: int, queries: int, size: int, normed: bool) -> Iterator[Probe]:
+        as_fp8 = self._plan.precision.cache == "fp8"
         rope = self._spec.rope
         qkv = self._random(TOKENS, kv_heads, queries + 2, size)
         gain = self._random(size) if normed else None
@@ -135,9 +146,10 @@ class Probes:
             """The whole batch goes the trainer's way, and the smaller ones into a cache."""
             positions = self._positions[:n]
             if n == TOKENS:
-                return backend.split_heads(qkv, positions, rotary)
-            keys, values = qkv.new_empty(2, n, kv_heads, size)
-            return backend.split_heads_into(qkv[:n], positions, rotary, keys, values, positions), keys, values
+                return backend.split_heads(qkv, positions, rotary, as_fp8)
+            keys, values = (self._cached(qkv.new_zeros(n, kv_heads, size)) for _ in range(2))
+            q = backend.split_heads_into(qkv[:n], positions, rotary, keys, values, positions)
+            return q, *(fp8_cache.read(each, positions, q.dtype) if as_fp8 else each for each in (keys, values))
 
         yield Probe("split_heads", split)
         yield _backward("split_heads", joined, qkv)
@@ -148,9 +160,13 @@ class Probes:
         sinks = [self._random(heads.heads)] if heads.sinks else []
         softmax = Softmax(heads.scale, heads.window, *sinks)
 
+        if self._plan.precision.cache == "fp8":
+            k, v = fp8_cache.rounded(k), fp8_cache.rounded(v)
+
         def attend(backend: Backend, n: int) -> list[Tensor]:
+            keys, values = (k, v) if n == TOKENS else map(self._cached, (k, v))
             passes = self._passes(n)
-            return [torch.cat([backend.attention(q[rows], k, v, where, softmax) for rows, where in passes])]
+            return [torch.cat([backend.attention(q[rows], keys, values, where, softmax) for rows, where in passes])]
 
         def packed(backend: Backend, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
             return backend.attention(
@@ -314,6 +330,14 @@ class Probes:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device).bfloat16()
+
+    def _cached(self, x: Tensor) -> Tensor:
+        """Return keys or values as a sampler holds them."""
+        if self._plan.precision.cache != "fp8":
+            return x
+        cache = fp8_cache.empty(len(x), x.shape[1], x.shape[2], x.device)
+        fp8_cache.write(cache, self._positions[: len(x)], x)
+        return cache
 
     def _layout(self, backend: Backend, tokens: int, experts: int) -> ExpertRows:
         return backend.group_by_expert(self._positions[:tokens, None].long() % experts, experts)

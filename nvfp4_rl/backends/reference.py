@@ -28,7 +28,7 @@ from nvfp4_rl.backends.operands import (
 from nvfp4_rl.backends.reference_mixers import attend, recur
 from nvfp4_rl.config.recipe import MOST_KEPT
 from nvfp4_rl.families.spec import Clamp, MoE
-from nvfp4_rl.quant import formats
+from nvfp4_rl.quant import formats, fp8_cache
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
 _WIDENED_VALUES = 1 << 18  # weights are widened in pieces that stay in a CPU's cache
@@ -100,7 +100,9 @@ class Reference(Backend):
     def gate(self, x: Tensor, gates: Tensor, by_silu: bool) -> Tensor:
         return (x * (silu if by_silu else torch.sigmoid)(gates.to(self._wide))).to(x.dtype)
 
-    def split_heads(self, qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(
+        self, qkv: Tensor, positions: Tensor, rotary: Rotary, as_fp8: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         cos, sin = rotary.table[positions, None].unflatten(2, (2, -1, rotary.span // 2)).unbind(2)
 
         def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
@@ -108,12 +110,19 @@ class Reference(Backend):
             first, second = wide.unflatten(2, (-1, rotary.span)).chunk(2, dim=3)
             return torch.cat([first * cos - second * sin, second * cos + first * sin], 3).flatten(2).to(qkv.dtype)
 
-        return rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm), qkv[:, :, -1]
+        q, k = rotate(qkv[:, :, :-2].flatten(1, 2), rotary.q_norm), rotate(qkv[:, :, -2], rotary.k_norm)
+        v = qkv[:, :, -1]
+        return (q, fp8_cache.rounded(k), fp8_cache.rounded(v)) if as_fp8 else (q, k, v)
 
     def split_heads_into(
         self, qkv: Tensor, positions: Tensor, rotary: Rotary, keys: Tensor, values: Tensor, slots: Tensor
     ) -> Tensor:
-        queries, keys[slots], values[slots] = self.split_heads(qkv, positions, rotary)
+        queries, *new = self.split_heads(qkv, positions, rotary)
+        for cache, x in zip((keys, values), new, strict=True):
+            if fp8_cache.is_fp8(cache):
+                fp8_cache.write(cache, slots, x)
+            else:
+                cache[slots] = x
         return queries
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Tensor:

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nvfp4_rl.backends.operands import DeltaRule, RecurrentState, Sequences, Softmax
 from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.quant import fp8_cache
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax, wide: torch.dtype) -> Tensor:
@@ -14,7 +15,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softm
     is_short = counts == 1 if sequences.pages is not None else counts < sequences.key_lengths
     if is_short.all() or not is_short.any():
         return _attend_padded(q, k, v, sequences, softmax, slice(None), wide)
-    out = q.new_empty(*q.shape[:2], v.shape[2])
+    out = q.new_empty(*q.shape[:2], q.shape[2] if fp8_cache.is_fp8(v) else v.shape[2])
     for chosen in (is_short, ~is_short):  # apart, or a few queries with many keys would be padded to a whole prompt
         out[chosen.repeat_interleave(counts)] = _attend_padded(q, k, v, sequences, softmax, chosen, wide)
     return out
@@ -40,7 +41,8 @@ def _attend_padded(
         slots = sequences.pages[chosen].gather(1, key // PAGE) * PAGE + key % PAGE
 
     def gather(x: Tensor, index: Tensor) -> Tensor:
-        return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2).to(wide)
+        rows = fp8_cache.read(x, index.flatten(), wide) if fp8_cache.is_fp8(x) else x.index_select(0, index.flatten())
+        return rows.unflatten(0, index.shape).transpose(1, 2).to(wide)
 
     queries, keys, values = gather(q, starts + query), gather(k, slots), gather(v, slots)
     distance = (lengths - counts + query)[:, None, :, None] - key_position[:, None, None]

@@ -28,6 +28,7 @@ from nvfp4_rl.families.spec import TEXT_CONFIG, ModelSpec
 from nvfp4_rl.families.weight_files import ADAPTER_CONFIG, CHOSEN_FILE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
+from nvfp4_rl.quant import fp8
 from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
 
 _SCRATCH = ".export.partial"
@@ -98,8 +99,10 @@ def _tensors(
     searched = set(plan.searched)
     for choice in plan.choices.values():
         weight = choice.weight
-        how = quantization(choice.format, plan.precision)
+        how = quantization(choice.stored_format, plan.precision)
         values = read(weight)
+        if layout != "bf16" and choice.format != choice.stored_format:
+            values = fp8.by_powers_of_two(values).dequantize(values.dtype)
         if layout == "bf16" or how is None:
             yield naming.split(weight, values)
             continue

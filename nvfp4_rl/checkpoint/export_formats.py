@@ -43,11 +43,11 @@ def check_expressible(plan: PrecisionPlan, spec: ModelSpec, layout: str) -> None
             formats.setdefault(choice.weight.layer, set()).add(choice.format)
     mixed = [layer for layer, found in formats.items() if len(found) > 1]
     reasons = {
-        "no weight is quantized": not plan.quantized,
-        "some experts are FP8": any(choice.format == "fp8" for choice in plan.quantized),
+        "no weight is quantized": not plan.quantized_experts,
+        "some experts are FP8": any(choice.format == "fp8" for choice in plan.quantized_experts),
         f"engines run a layer's experts in one format, and layers {mixed} have two": mixed,
         "engines have per-token scales only for routed experts": spec.moe
-        and any(not c.weight.is_routed for c in plan.quantized),
+        and any(not c.weight.is_routed for c in plan.quantized_experts),
         "per-tensor activation scales would need calibration": plan.precision.activation_scale == "tensor",
     }
     for reason, applies in reasons.items():
@@ -79,7 +79,7 @@ def quantization_config(
     # Whole names only: vLLM also matches an entry as a substring, so "model.layers.1" would cover layer 10.
     ignore = ["lm_head", *vision_modules]
     spelling = spec.spelling.in_nvfp4
-    unquantized = [choice.weight for choice in plan.choices.values() if choice.format == "bf16"]
+    unquantized = [choice.weight for choice in plan.choices.values() if choice.stored_format == "bf16"]
     for depth in range(head_layers):
         unquantized += head_weights(spec, depth)
         if spec.spelling.head == "last_layers":

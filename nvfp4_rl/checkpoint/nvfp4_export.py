@@ -35,7 +35,8 @@ def read_nvfp4_export(folder: Path, sampler: LanguageModel) -> Iterator[tuple[st
                 matrices = [_packed(stored, _modules(naming, weight, expert), layout, peak) for expert in experts]
                 yield weight.name, [torch.cat(parts).to(blueprint.device) for parts in zip(*matrices, strict=True)]
             else:
-                values = torch.empty_like(module.weight)
+                shape = (len(experts), *weight.shape[1:]) if weight.is_routed else weight.shape
+                values = torch.empty(shape, dtype=blueprint.dtype_of(weight), device=blueprint.device)
                 read_into(values, weight, experts, stored, naming)
                 yield weight.name, [values]
 
@@ -66,10 +67,10 @@ def _check(folder: Path, stored: dict[str, Any], blueprint: Blueprint, naming: N
         for name, shape in naming.shapes(choice.weight).items():
             module = name.removesuffix(".weight")
             found = "nvfp4" if f"{module}.weight_scale" in stored else "bf16"
-            if found != choice.format and (name in stored or found == "nvfp4"):
-                problem = f"gives {module} the format {choice.format}, and {folder} has it in {found}."
+            if found != choice.stored_format and (name in stored or found == "nvfp4"):
+                problem = f"gives {module} the format {choice.stored_format}, and {folder} has it in {found}."
                 raise SettingError("precision", f"{problem} Use the precision of the run that was exported.")
-            if choice.format == "bf16":
+            if choice.stored_format == "bf16":
                 expected[name] = shape
                 continue
             rows, columns = shape

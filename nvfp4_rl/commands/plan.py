@@ -12,7 +12,7 @@ from nvfp4_rl.config.fields import GIB
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.checks import check_model
-from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit
+from nvfp4_rl.jobs.fitting import as_arguments, settings_that_fit, with_an_fp8_cache
 from nvfp4_rl.jobs.memory import estimate_disk, estimate_memory
 from nvfp4_rl.jobs.planning import full_sequences, precision_plans, with_settled_layout
 from nvfp4_rl.precision.table import COLUMNS, module_rows, modules
@@ -44,6 +44,7 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
     disk = estimate_disk(recipe, spec)
     card = planned_card(recipe)
     launch = recipe.launch
+    in_fp8 = with_an_fp8_cache(recipe, spec)
     return {
         "layout": {"nodes": launch.nodes, "processes": launch.processes, **recipe.parallel.model_dump()},
         "memory_gib": {
@@ -56,6 +57,7 @@ def _resources(recipe: Recipe, spec: ModelSpec) -> dict[str, Any]:
             "base_per_node": launch.processes * memory.base / GIB,
         },
         "full_sequences": {"count": full_sequences(recipe, spec), "tokens": recipe.longest_sequence},
+        "fp8_cache": in_fp8 and {"settings": in_fp8, "count": full_sequences(recipe.replaced(in_fp8), spec)},
         "disk_gib": {"checkpoint": disk.checkpoint / GIB, "checkpoints": disk.checkpoints, "peak": disk.peak / GIB},
         "fits": memory.peak <= card,
         "fits_with": _fitting_settings(recipe, spec, card),
@@ -102,11 +104,10 @@ def _show_resources(summary: dict[str, Any]) -> None:
         print(f"  {side} {sum(memory[side].values()):6.1f}  ({details})")
     print(f"  peak    {memory['peak']:6.1f}")
     if memory["sampler"]:
-        print(
-            "Sequences of {tokens:,} tokens that a sampler decodes at once: {count:,}".format(
-                **summary["full_sequences"]
-            )
-        )
+        full = summary["full_sequences"]
+        print(f"Sequences of {full['tokens']:,} tokens that a sampler decodes at once: {full['count']:,}")
+    if in_fp8 := summary["fp8_cache"]:
+        print(f"  or {in_fp8['count']:,} in the same memory, with {as_arguments(in_fp8['settings'])}")
     base = f", of which the adapter's base is {memory['base_per_node']:,.0f}" if memory["base_per_node"] else ""
     print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB{base}")
     print(f"Disk: {disk['peak']:,.1f} GiB, with up to {disk['checkpoints']} checkpoints of {disk['checkpoint']:,.1f}\n")

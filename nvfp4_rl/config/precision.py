@@ -61,7 +61,11 @@ def _off_is_none(value: Any) -> Any:
 
 class Precision(Section):
     experts: Format = "nvfp4"
-    """The format of the routed experts' weights and inputs. All else is BF16."""
+    """The format of the routed experts' weights and inputs."""
+    attention: Literal["bf16", "fp8"] = "bf16"
+    """The format of the weights of attention's projections. Their inputs stay BF16."""
+    cache: Literal["bf16", "fp8"] = "bf16"
+    """The format of keys and values, in the sampler's cache and in the trainer alike."""
     activations: Literal["quantized", "bf16"] = "quantized"
     """`bf16` leaves the experts' inputs alone, and quantizes only their weights."""
     activation_scale: Literal["token", "tensor"] = "token"
@@ -82,7 +86,7 @@ class Precision(Section):
     weight_decay: bool = False
     """Whether `optimizer.weight_decay` also applies to quantized weights."""
     overrides: list[Override] = []
-    """Exceptions to `experts`. The first match wins."""
+    """Exceptions to `experts` and `attention`. The first match wins."""
 
 
 BF16 = Precision(experts="bf16")

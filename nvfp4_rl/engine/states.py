@@ -1,6 +1,7 @@
 """The tensors behind the cache."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from nvfp4_rl.engine.limits import CacheSizes
 from nvfp4_rl.families.mixers import PAGE, Paged, Recurrent
 from nvfp4_rl.model.batch import to_device
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.precision.plan import cached_states
+from nvfp4_rl.quant import fp8_cache
 
 
 class States:
@@ -26,9 +29,8 @@ class States:
         self._paged: list[Tensor] = []
         self._windowed: list[Tensor] = []
         self._recurrent: list[Tensor] = []
-        self.layers = [
-            self._in_slots(each) if isinstance(each, Recurrent) else self._in_pages(each) for each in spec.states
-        ]
+        states = cached_states(blueprint.plan.precision, spec)
+        self.layers = [self._in_slots(each) if isinstance(each, Recurrent) else self._in_pages(each) for each in states]
         self.drafter = [self._in_pages(each) for each in of_drafter]
         # Slot by slot like the keys, so that they are found with them.
         shape = ((sizes.pages + 1) * PAGE, len(spec.routed_layers), spec.ffn.top_k)
@@ -55,7 +57,9 @@ class States:
         return self.routes[np.array(pages)[places // PAGE] * PAGE + places % PAGE]
 
     def _in_pages(self, state: Paged) -> Tensor:
-        tensor = self._blueprint.empty(state.parts, (self._sizes.pages_of(state) + 1) * PAGE, state.heads, state.size)
+        slots = (self._sizes.pages_of(state) + 1) * PAGE
+        allocate = partial(fp8_cache.empty, device=self._blueprint.device) if state.is_fp8 else self._blueprint.empty
+        tensor = allocate(state.parts * slots, state.heads, state.size).unflatten(0, (state.parts, slots))
         (self._windowed if state.window and self._sizes.window_pages else self._paged).append(tensor)
         return tensor
 

@@ -1,8 +1,7 @@
 """The part of a layer that mixes tokens. Each kind says which weights it has, and what it keeps of earlier tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar
 
@@ -10,9 +9,12 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.weight import Published, Weight, sorted_pieces
 
 PAGE = 64  # tokens in a page of the cache, and in one of attention's tiles of keys
+SCALE_BYTES = 2  # of each token and head in an FP8 cache
 LATENT_SCORE_BYTES = 1 << 29  # that latent attention holds at a time
 
-_projection = partial(Weight.plain, part="attention")
+
+def _projection(name: str, module: str, outputs: int, inputs: int) -> Weight:
+    return replace(Weight.plain(name, module, outputs, inputs, part="attention"), is_quantizable=True)
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class Paged:
     heads: int
     size: int
     window: int | None = None  # if a token reads only so many, its own included
+    is_fp8: bool = False
 
     @property
     def token_bytes(self) -> int:
-        return self.parts * self.heads * self.size * 2
+        return self.parts * self.heads * (self.size + SCALE_BYTES if self.is_fp8 else 2 * self.size)
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class GroupedAttention:
         parts = (("q_proj", (1 + self.gated) * queries), ("k_proj", keys), ("v_proj", keys))
         qkv = Published("qkv_proj", parts, self.kv_heads, self._gates_last()).under("self_attn")
         rows = sum(size for _, size in parts)
-        yield Weight("self_attention.linear_qkv", (rows, hidden), qkv, "attention")
+        yield Weight("self_attention.linear_qkv", (rows, hidden), qkv, "attention", is_quantizable=True)
         if self.qkv_bias:
             yield Weight("self_attention.qkv_bias", (rows,), qkv, role="bias")
         if self.qk_norm:
@@ -152,7 +155,8 @@ class LatentAttention:
         expanded = self.heads * (self.nope_dim + self.value_size)
         yield _projection("self_attention.linear_kv_down_proj", "self_attn.kv_a_proj_with_mqa", narrow, hidden)
         yield Weight.plain("self_attention.kv_layernorm", "self_attn.kv_a_layernorm", rank)
-        yield _projection("self_attention.linear_kv_up_proj", "self_attn.kv_b_proj", expanded, rank)
+        expansion = _projection("self_attention.linear_kv_up_proj", "self_attn.kv_b_proj", expanded, rank)
+        yield replace(expansion, is_quantizable=False)  # its halves are multiplied head by head
         yield _projection("self_attention.linear_proj", "self_attn.o_proj", hidden, self.heads * self.value_size)
 
     @property
@@ -203,7 +207,8 @@ class GatedDeltaNet:
         channels, values = sum(self.channels), self.heads * self.value_size
         projection = self._projection().under("linear_attn")
         convolution = Published("conv1d", (("conv1d", channels),), is_convolution=True).under("linear_attn")
-        yield Weight("self_attention.in_proj", (self.inputs + values, hidden), projection, "attention")
+        shape = (self.inputs + values, hidden)
+        yield Weight("self_attention.in_proj", shape, projection, "attention", is_quantizable=True)
         yield Weight("self_attention.conv1d", (channels, self.taps), convolution)
         yield Weight.vector("self_attention.A_log", "linear_attn", self.heads, "A_log")
         yield Weight.vector("self_attention.dt_bias", "linear_attn", self.heads, "dt_bias")

@@ -27,6 +27,8 @@ def blueprint_of(config: Any, precision: Precision, kernels: Kernels) -> Bluepri
     """For a program that is not one of our jobs, on its current device."""
     if precision.scale_search != "none":
         raise UserError("the layer spec has no scale_search, which measures its inputs on an RL run's responses.")
+    if "fp8" in (precision.attention, precision.cache):
+        raise UserError("the layer spec leaves attention to Megatron, so `attention` and `cache` must be bf16.")
     spec = model_spec_of(config)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     blueprint = Blueprint(

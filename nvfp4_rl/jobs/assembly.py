@@ -106,7 +106,9 @@ class Assembly:
         """Describe a model. Every one starts here, so none runs on kernels that are neither measured nor checked."""
         spec, device = spec or self.spec, self.world.device
         blueprint = Blueprint(spec, plan, device, kernels=self.recipe.launch.kernels, **options)
-        if blueprint.backend.needs_start_check or (device.type == "cuda" and has_unmeasured_layers(spec)):
+        if blueprint.backend.needs_start_check or (
+            device.type == "cuda" and has_unmeasured_layers(spec, plan.precision)
+        ):
             with blaming("launch.kernels"):
                 check_kernels(blueprint.backend, Probes(spec, plan, device).of_everything())
         return blueprint

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from nvfp4_rl.checkpoint.run_folder import check_ownership
@@ -270,6 +271,9 @@ def _check_spec(recipe: Recipe) -> None:
             raise recipe.error(key, "needs trainer.spec=nvfp4_rl.")
     if recipe.parallel.context > 1:
         raise recipe.error("parallel.context", "needs trainer.spec=nvfp4_rl.")
+    for section, name in product(("", *(f"{stage}." for stage in recipe.stages)), ("attention", "cache")):
+        if recipe.value(key := f"{section}precision.{name}") != "bf16":
+            raise recipe.error(key, "fp8 needs trainer.spec=nvfp4_rl.")
 
 
 def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) -> None:

@@ -26,6 +26,7 @@ from nvfp4_rl.jobs.planning import precision_plans, recipe_of
 from nvfp4_rl.jobs.resuming import check_same_model
 
 _UNQUANTIZED = " These are the weights before quantization, not quite the policy that was trained."
+_FP8_CACHE = " It was trained with an FP8 cache, which no engine rounds in the same way. Serve it with a BF16 one."
 
 
 def export(run: Path, target: Path, layout: str, base: Path | None = None) -> str:
@@ -41,7 +42,9 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
     if base and not adapters:
         raise UserError(f"--base names an adapter's base, and {saved.folder} holds whole weights.")
     done = f"Wrote step {saved.step}{f' of {stage.title}' if stage else ''} to {target}."
-    note = _UNQUANTIZED if (plans.stages[stage.key] if stage else plans.sampler).quantized else ""
+    plan = plans.stages[stage.key] if stage else plans.sampler
+    note = _UNQUANTIZED if plan.quantized else ""
+    done += _FP8_CACHE if plan.precision.cache == "fp8" else ""
     if adapters:
         base = _base_of(saved, recipe, base)
 

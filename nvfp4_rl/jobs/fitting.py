@@ -1,13 +1,15 @@
-"""Settings that make a job fit its GPUs, and leave what it learns as it is."""
+"""Settings that make a job fit its GPUs."""
 
 from collections.abc import Iterator
 from math import gcd
 from typing import Any
 
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.memory import estimate_memory
-from nvfp4_rl.jobs.planning import expert_ranks, sampler_limits
+from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, full_sequences, sampler_limits, sequences_at_once
+from nvfp4_rl.precision.plan import can_cache_in_fp8
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -16,7 +18,10 @@ _OFFLOAD_THREADS = "8"  # torchrun would leave the host's Adam one for each rank
 
 
 def settings_that_fit(recipe: Recipe, spec: ModelSpec, card: float) -> Settings | None:
-    """Return the cheapest that bring the peak to `card` bytes or under, or None if none on these GPUs do."""
+    """Return the cheapest that bring the peak to `card` bytes or under, or None if none on these GPUs do.
+
+    They leave what the job learns as it is.
+    """
 
     def fits(remedies: list[Settings]) -> bool:
         return estimate_memory(recipe.replaced(_merged(remedies)), spec).peak <= card
@@ -33,6 +38,29 @@ def settings_that_fit(recipe: Recipe, spec: ModelSpec, card: float) -> Settings 
     return {
         key: value for key, value in _merged(taken).items() if key.startswith("launch.") or value != recipe.value(key)
     }
+
+
+def with_an_fp8_cache(recipe: Recipe, spec: ModelSpec) -> Settings | None:
+    """Return settings that let a sampler decode more long sequences in the same memory. These do change the policy."""
+    if recipe.longest_sequence < _LONG_TOKENS or not can_cache_in_fp8(spec) or recipe.trainer.spec != "nvfp4_rl":
+        return None
+
+    def settings(tokens: int) -> Settings:
+        return {
+            "rollout.precision.cache" if recipe.rollout.precision else "precision.cache": "fp8",
+            "rollout.cache_tokens": tokens,
+        }
+
+    def sampler_bytes(changes: Settings) -> float:
+        return sum(estimate_memory(recipe.replaced(changes), spec).sampler.values())
+
+    tokens = cache_tokens(recipe)
+    now, once, twice = map(sampler_bytes, ({}, settings(tokens), settings(2 * tokens)))
+    if once == now:
+        return None
+    larger = settings(int(tokens * (1 + (now - once) / (twice - once))) // PAGE * PAGE)
+    gains = min(full_sequences(recipe.replaced(larger), spec), sequences_at_once(recipe)) > full_sequences(recipe, spec)
+    return larger if gains else None
 
 
 def as_arguments(settings: Settings) -> str:

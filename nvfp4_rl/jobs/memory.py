@@ -18,7 +18,7 @@ from nvfp4_rl.jobs.drafter import drafter_spec
 from nvfp4_rl.jobs.nccl_memory import nccl_bytes
 from nvfp4_rl.jobs.planning import Plans, cache_tokens, expert_ranks, precision_plans, sampler_limits
 from nvfp4_rl.jobs.teacher import TeacherModel, teacher_model
-from nvfp4_rl.precision.plan import Choice, PrecisionPlan, resolve_head
+from nvfp4_rl.precision.plan import Choice, PrecisionPlan, cached_states, resolve_head
 
 _CUDA_BYTES = 1.5 * GIB  # the context, kernels, graphs and the allocator's gaps
 _PROCESS_BYTES = 4 * GIB  # of the host, for Python and the CUDA libraries
@@ -170,7 +170,7 @@ def _profile_bytes(searched: Iterable[Weight]) -> float:
 
 
 def _gemm_bytes(choice: Choice, on_gpu: bool) -> float:
-    return _PACKED_BYTES[choice.format] if on_gpu and choice.format != "bf16" else 2
+    return _PACKED_BYTES[choice.format] if choice.format != "bf16" and (on_gpu or not choice.weight.is_stacked) else 2
 
 
 def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool) -> dict[str, float]:
@@ -188,7 +188,7 @@ def _sampler(recipe: Recipe, spec: ModelSpec, plan: PrecisionPlan, on_gpu: bool)
     exchanged_rows = 0 if ep_size == 1 else ep_size * recipe.rollout.max_batch * spec.ffn.top_k  # the graphs keep these
     return {
         "weights": 0 if recipe.sampler_borrows_weights else sum(sizes.values()),
-        "cache": sum(map(cache.bytes_of, spec.states)),
+        "cache": sum(map(cache.bytes_of, cached_states(plan.precision, spec))),
         "activations": max(arriving, prefill) + exchanged_rows * 2 * 3 * spec.hidden_size,
     }
 
@@ -273,8 +273,9 @@ def _trainer(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int, o
         weight = choice.weight
         has_adapter = weight.name in training.adapters
         each_value = 2.0
-        if choice.format != "bf16":  # its original, its packed bytes, and those in the GEMM's layout
-            each_value = (0 if has_adapter else 2) + _PACKED_BYTES[choice.format] + _gemm_bytes(choice, on_gpu)
+        if choice.format != "bf16":  # its original, its packed bytes, and an expert's again in the GEMM's layout
+            each_value = (0 if has_adapter else 2) + _PACKED_BYTES[choice.format]
+            each_value += _gemm_bytes(choice, on_gpu) if weight.is_stacked else 0
         if weight in searched:
             each_value += _PROFILE_BYTES / weight.shape[1]
         parts["weights"] += _local_size(weight, weight.shape, sharing_experts) * each_value * training.models

@@ -133,7 +133,7 @@ def sampler_limits(recipe: Recipe) -> Limits:
         recipe.longest_sampled_sequence,
         cache_tokens(recipe),
         max_drafts=rollout.speculation.max_drafts,
-        cache_sequences=rollout.cache_sequences or 2 * _sequences_at_once(recipe),
+        cache_sequences=rollout.cache_sequences or 2 * sequences_at_once(recipe),
     )
 
 
@@ -144,7 +144,7 @@ def full_sequences(recipe: Recipe, spec: ModelSpec) -> int:
     return min(sizes.pages // pages_for(recipe.longest_sequence), sizes.sequences or limits.max_batch, limits.max_batch)
 
 
-def _sequences_at_once(recipe: Recipe) -> int:
+def sequences_at_once(recipe: Recipe) -> int:
     return min(recipe.prompts_per_sampler * recipe.rollout.samples, recipe.rollout.max_batch)
 
 
@@ -153,7 +153,7 @@ def cache_tokens(recipe: Recipe) -> int:
     rollout = recipe.rollout
     if rollout.cache_tokens:
         return rollout.cache_tokens
-    sequences = _sequences_at_once(recipe)
+    sequences = sequences_at_once(recipe)
     # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
     has_turns = any(source.environment for source in recipe.data.training_sets().values())
     shares_prompts = not (rollout.max_episode_tokens or rollout.max_staleness or has_turns)

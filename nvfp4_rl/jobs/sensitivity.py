@@ -63,7 +63,7 @@ def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, quest
     if recipe.lora.rank:
         problem = "this needs the gradients of whole weights. Set lora.rank=0, and as model.path the base or an export."
         raise recipe.error("lora.rank", problem)
-    plan = resolve(recipe.precision.model_copy(update={"overrides": []}), spec)
+    plan = resolve(recipe.precision.model_copy(update={"overrides": [], "attention": "bf16", "cache": "bf16"}), spec)
     with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
         saved = latest(Path(recipe.output_dir, "checkpoints"))
         job = Assembly(recipe, spec, world)

@@ -11,7 +11,7 @@ from nvfp4_rl.backends.operands import Rotary, Softmax, rotary_table
 from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.projection import Linear
+from nvfp4_rl.model.fp8_linear import build_linear
 from nvfp4_rl.model.vectors import Bias, RMSNorm
 
 
@@ -24,14 +24,16 @@ class SelfAttention(MegatronModule):
         self.eps = spec.norm_eps
         self.norm_offset = spec.norm_offset
         self.heads = heads
+        self.has_fp8_cache = blueprint.plan.precision.cache == "fp8"
+        self.is_bypassed = False  # for a forward in BF16
         self.fused_shape = (heads.kv_heads, heads.heads // heads.kv_heads + 2, heads.head_size)
         self.table = rotary_table(spec.max_positions, heads.head_size, spec.rope, blueprint.device)
         self.span = int(heads.head_size * spec.rope.share)
-        self.linear_qkv = Linear(blueprint, f"{name}.linear_qkv")
+        self.linear_qkv = build_linear(blueprint, f"{name}.linear_qkv")
         self.qkv_bias = Bias(blueprint, f"{name}.qkv_bias") if heads.qkv_bias else None
         self.q_layernorm = RMSNorm(blueprint, f"{name}.q_layernorm") if heads.qk_norm else None
         self.k_layernorm = RMSNorm(blueprint, f"{name}.k_layernorm") if heads.qk_norm else None
-        self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
+        self.linear_proj = build_linear(blueprint, f"{name}.linear_proj")
         self.proj_bias = Bias(blueprint, f"{name}.proj_bias") if heads.output_bias else None
         self.sinks = Bias(blueprint, f"{name}.sinks") if heads.sinks else None
 
@@ -57,7 +59,9 @@ class SelfAttention(MegatronModule):
         window = self.heads.window
         sequences, slots = batch.windows if window and batch.windows else (batch.sequences, batch.slots)
         if state is None or slots is None:
-            q, k, v = self.backend.split_heads(qkv, batch.positions, rotary)
+            q, k, v = self.backend.split_heads(
+                qkv, batch.positions, rotary, self.has_fp8_cache and not self.is_bypassed
+            )
             k, v = batch.as_keys(k), batch.as_keys(v)
         else:
             k, v = state

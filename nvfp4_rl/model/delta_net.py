@@ -14,7 +14,7 @@ from nvfp4_rl.backends.operands import DeltaRule, RecurrentState
 from nvfp4_rl.families.mixers import GatedDeltaNet
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
-from nvfp4_rl.model.projection import Linear
+from nvfp4_rl.model.fp8_linear import build_linear
 from nvfp4_rl.model.vectors import Bias, RMSNorm
 
 
@@ -24,12 +24,12 @@ class DeltaNet(MegatronModule):
         name = f"decoder.layers.{layer}.self_attention"
         self.spec = spec
         self.backend = blueprint.backend
-        self.in_proj = Linear(blueprint, f"{name}.in_proj")
+        self.in_proj = build_linear(blueprint, f"{name}.in_proj")
         self.conv1d = Bias(blueprint, f"{name}.conv1d")
         self.A_log = Bias(blueprint, f"{name}.A_log")
         self.dt_bias = Bias(blueprint, f"{name}.dt_bias")
         self.out_norm = RMSNorm(blueprint, f"{name}.out_norm")
-        self.out_proj = Linear(blueprint, f"{name}.out_proj")
+        self.out_proj = build_linear(blueprint, f"{name}.out_proj")
 
     def forward(self, x: Tensor, batch: Batch, state: RecurrentState | None, onto: Tensor | None = None) -> Tensor:
         assert batch.key_rows is None, "sequences cannot share a prefix's recurrence within one pass"

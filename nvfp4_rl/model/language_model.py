@@ -16,10 +16,11 @@ from nvfp4_rl.backends.differentiable import Prediction, linear, token_logprobs
 from nvfp4_rl.backends.operands import RaggedSets
 from nvfp4_rl.families.weight import EMBEDDING, Weight
 from nvfp4_rl.model.adapter import Adapter
+from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection, TrainableProjection
+from nvfp4_rl.model.projection import Packed, Requantized, TrainableProjection
 from nvfp4_rl.model.vectors import RMSNorm
 
 
@@ -103,7 +104,7 @@ class LanguageModel(GPTModel):
         return range(group.rank() * share, (group.rank() + 1) * share)
 
     def refresh(self) -> None:
-        """Merge the adapters, and quantize the expert weights that may have changed."""
+        """Merge the adapters, and quantize the weights that may have changed."""
         for module in self.modules():
             if isinstance(module, TrainableProjection) and module.may_be_stale:
                 module.refresh()
@@ -119,9 +120,10 @@ class LanguageModel(GPTModel):
                 module.refresh()
 
     @contextmanager
-    def unquantized(self, weights: Collection[Weight]) -> Iterator[None]:
-        """Run these projections in BF16 for a while, without gradients."""
-        bypassed = [module for weight, module in self.named_weights() if weight in weights]
+    def unquantized(self, weights: Collection[Weight] | None = None) -> Iterator[None]:
+        """Run these projections in BF16 for a while, without gradients. By default all, and keys and values too."""
+        bypassed = [module for weight, module in self.named_weights() if weights is None or weight in weights]
+        bypassed += [module for module in self.modules() if weights is None and isinstance(module, SelfAttention)]
         for module in bypassed:
             module.is_bypassed = True
         try:
@@ -141,7 +143,7 @@ class LanguageModel(GPTModel):
     def keep_only_packed(self) -> None:
         """Free what only a backward or a refresh reads of the quantized weights."""
         for module in self.modules():
-            if isinstance(module, QuantizedProjection):
+            if isinstance(module, Requantized):
                 module.keep_only_packed()
 
     @torch.no_grad()
@@ -184,7 +186,7 @@ class LanguageModel(GPTModel):
 
     def _weighted_modules(self) -> Iterator[tuple[str, Any]]:
         for name, module in self.named_modules():
-            if getattr(module, "weight", None) is not None or isinstance(module, PackedProjection):
+            if getattr(module, "weight", None) is not None or isinstance(module, Packed):
                 yield name, module
 
 

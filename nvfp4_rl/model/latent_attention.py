@@ -16,6 +16,7 @@ from nvfp4_rl.backends.operands import Attended, Rotary, Softmax, rotary_table
 from nvfp4_rl.families.mixers import LatentAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
+from nvfp4_rl.model.fp8_linear import build_linear
 from nvfp4_rl.model.projection import Linear
 from nvfp4_rl.model.vectors import RMSNorm
 
@@ -30,15 +31,15 @@ class LatentSelfAttention(MegatronModule):
         table = rotary_table(blueprint.spec.max_positions, spec.rotary_size, blueprint.spec.rope, blueprint.device)
         self.rotary = Rotary(table, 2 if spec.interleaved else spec.rotary_size, q_norm=None, k_norm=None, eps=0.0)
         if spec.query_rank is None:
-            self.linear_q_proj = Linear(blueprint, f"{name}.linear_q_proj")
+            self.linear_q_proj = build_linear(blueprint, f"{name}.linear_q_proj")
         else:
-            self.linear_q_down_proj = Linear(blueprint, f"{name}.linear_q_down_proj")
+            self.linear_q_down_proj = build_linear(blueprint, f"{name}.linear_q_down_proj")
             self.q_layernorm = RMSNorm(blueprint, f"{name}.q_layernorm", spec.norm_eps)
-            self.linear_q_up_proj = Linear(blueprint, f"{name}.linear_q_up_proj")
-        self.linear_kv_down_proj = Linear(blueprint, f"{name}.linear_kv_down_proj")
+            self.linear_q_up_proj = build_linear(blueprint, f"{name}.linear_q_up_proj")
+        self.linear_kv_down_proj = build_linear(blueprint, f"{name}.linear_kv_down_proj")
         self.kv_layernorm = RMSNorm(blueprint, f"{name}.kv_layernorm", spec.norm_eps)
         self.linear_kv_up_proj = Linear(blueprint, f"{name}.linear_kv_up_proj")
-        self.linear_proj = Linear(blueprint, f"{name}.linear_proj")
+        self.linear_proj = build_linear(blueprint, f"{name}.linear_proj")
 
     def forward(self, x: Tensor, batch: Batch, state: Tensor | None, onto: Tensor | None = None) -> Tensor:
         spec = self.spec

@@ -57,8 +57,18 @@ class Projection(torch.nn.Module):
         return self(swiglu(self.backend, gate_up, clamp), feed)
 
 
-class PackedProjection(Projection):
-    """A sampler's. It keeps no BF16 original, and is given the trainer's bytes."""
+class Packed(torch.nn.Module, ABC):
+    """A sampler's quantized matrix. It keeps no BF16 original, and can borrow the trainer's `packed`."""
+
+    packed: Any
+
+    @abstractmethod
+    def load(self, parts: Sequence[Tensor]) -> None:
+        """Take what the trainer sends."""
+
+
+class PackedProjection(Projection, Packed):
+    """It is given the trainer's bytes."""
 
     def __init__(self, backend: Backend, weight: Weight, pg_collection: Any, how: Quantization) -> None:
         super().__init__()
@@ -203,15 +213,11 @@ class ExpertProjection(TrainableProjection[Feed]):
         return self.backend.grouped_input_gradient(grad, self.current().data.view(self.shape), offsets)
 
 
-class QuantizedProjection(ExpertProjection):
-    """The same with quantized operands. Gradients pass straight through the quantizers."""
+class Requantized[Call](TrainableProjection[Call]):
+    """One whose `refresh` quantizes its weights. Gradients pass straight through the quantizers."""
 
-    def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
-        super().__init__(blueprint, weight, pg_collection)
-        self.quantization = how
-        self.packed = _packed_weights(self.backend, weight, pg_collection, how)
-        self.quantized: Quantized | None = None
-        self.is_bypassed = False  # for a forward in BF16, which has no backward
+    quantized: Quantized | None = None
+    is_bypassed = False  # for a forward in BF16, which has no backward
 
     @property
     def may_be_stale(self) -> bool:
@@ -221,13 +227,22 @@ class QuantizedProjection(ExpertProjection):
         """An adapter is merged anew, since the device keeps only the quantized result."""
         return self.adapter.merge(self.weight.data) if self.adapter else self.weight
 
-    def refresh(self) -> None:
-        self.quantized = self.quantize_as(self.quantization.weights)
-        self.packed.load(self.quantized)
-
     def keep_only_packed(self) -> None:
         self.weight.data = self.weight.new_empty(0)
         self.quantized = None
+
+
+class QuantizedProjection(Requantized[Feed], ExpertProjection):
+    """The experts' matrices, with quantized operands."""
+
+    def __init__(self, blueprint: Blueprint, weight: Weight, pg_collection: Any, how: Quantization) -> None:
+        super().__init__(blueprint, weight, pg_collection)
+        self.quantization = how
+        self.packed = _packed_weights(self.backend, weight, pg_collection, how)
+
+    def refresh(self) -> None:
+        self.quantized = self.quantize_as(self.quantization.weights)
+        self.packed.load(self.quantized)
 
     def multiply(self, x: Tensor, feed: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
         if self.is_bypassed:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from nvfp4_rl.config.precision import BF16, Format, Override, Precision, Selector
 from nvfp4_rl.errors import Key, SettingError, UserError, blaming
+from nvfp4_rl.families.mixers import LatentAttention, Paged, State
 from nvfp4_rl.families.mtp import head_weights
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import Weight
@@ -18,6 +19,11 @@ class Choice:
     format: Format
     rule: str
 
+    @property
+    def stored_format(self) -> Format:
+        """That in which it travels and is exported. Attention's FP8 values are exact in BF16."""
+        return self.format if self.weight.is_stacked else "bf16"
+
 
 @dataclass(frozen=True)
 class PrecisionPlan:
@@ -27,6 +33,10 @@ class PrecisionPlan:
     @property
     def quantized(self) -> list[Choice]:
         return [choice for choice in self.choices.values() if choice.format != "bf16"]
+
+    @property
+    def quantized_experts(self) -> list[Choice]:
+        return [choice for choice in self.quantized if choice.weight.is_stacked]
 
     @property
     def searched(self) -> list[Weight]:
@@ -43,20 +53,33 @@ def resolve(precision: Precision, spec: ModelSpec, section: Key = ("precision",)
     overridden: dict[str, Choice] = {}
     for index, override in enumerate(precision.overrides):
         with blaming((*section, "overrides", index)):
-            experts = _overridden_experts(override, spec)
-        for weight in experts:
+            reached = _overridden(override, precision, spec)
+        for weight in reached:
             overridden.setdefault(weight.name, Choice(weight, override.format, f"overrides[{index}]: {override}"))
     choices = {name: overridden.get(name) or _default(weight, precision) for name, weight in weights_of(spec).items()}
     plan = PrecisionPlan(precision, choices)
     _check(plan, section)
+    if precision.cache == "fp8" and not can_cache_in_fp8(spec):
+        raise SettingError((*section, "cache"), "latent attention has no FP8 cache. Set it to bf16.")
     return plan
 
 
 def resolve_head(precision: Precision, spec: ModelSpec) -> PrecisionPlan:
-    """The same for a head for multi-token prediction. Overrides select only among the policy's weights."""
+    """The same for a head for multi-token prediction. Only `experts` reaches it, and no override."""
+    precision = precision.model_copy(update={"attention": "bf16", "cache": "bf16"})
     plan = PrecisionPlan(precision, {weight.name: _default(weight, precision) for weight in head_weights(spec)})
     _check(plan, ("precision",))
     return plan
+
+
+def can_cache_in_fp8(spec: ModelSpec) -> bool:
+    return not any(isinstance(mixer, LatentAttention) for mixer in spec.mixers)
+
+
+def cached_states(precision: Precision, spec: ModelSpec) -> list[State]:
+    """Return what each layer keeps of earlier tokens, in the format that it has there."""
+    is_fp8 = precision.cache == "fp8"
+    return [replace(state, is_fp8=is_fp8) if isinstance(state, Paged) else state for state in spec.states]
 
 
 def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[str]:
@@ -71,6 +94,8 @@ def frozen_weights(selectors: Sequence[Selector], spec: ModelSpec) -> frozenset[
 
 
 def _default(weight: Weight, precision: Precision) -> Choice:
+    if _is_fp8_attention(weight, precision):
+        return Choice(weight, "fp8", "attention")
     defaults: dict[str, tuple[Format, str]] = {
         "routed": (precision.experts, "experts"),
         "dense": (precision.experts, "experts"),
@@ -82,16 +107,23 @@ def _default(weight: Weight, precision: Precision) -> Choice:
     return Choice(weight, *defaults[weight.part])
 
 
-def _overridden_experts(override: Override, spec: ModelSpec) -> list[Weight]:
-    """Shared experts and the first dense layers are sensitive, so only a name pattern reaches them."""
+def _is_fp8_attention(weight: Weight, precision: Precision) -> bool:
+    return precision.attention == "fp8" and weight.part == "attention" and weight.is_quantizable
+
+
+def _overridden(override: Override, precision: Precision, spec: ModelSpec) -> list[Weight]:
+    """Only a name pattern reaches shared experts and the first dense layers, or keeps attention in BF16."""
     selected = select_weights(override, spec)
-    experts = [weight for weight in selected if weight.is_main_expert or (weight.is_quantizable and override.match)]
+    experts = [weight for weight in selected if weight.is_main_expert or (weight.is_stacked and override.match)]
+    if override.match and override.format == "bf16":
+        return experts + [weight for weight in selected if _is_fp8_attention(weight, precision)]
     if not experts and override.format != "bf16":
         if any(weight.part == "first_dense" for weight in selected):
             raise UserError(
                 f"'{override}' selects dense layers, which only a pattern such as `match: '*.mlp'` reaches."
             )
-        raise UserError(f"only experts can be quantized, and '{override}' selects {selected[0].label}.")
+        hint = " For attention, set `attention: fp8`." if selected[0].part == "attention" else ""
+        raise UserError(f"an override can quantize only experts, and '{override}' selects {selected[0].label}.{hint}")
     return experts
 
 
@@ -103,6 +135,10 @@ def _check(plan: PrecisionPlan, section: Key) -> None:
     _check_combinations(precision, section)
     both_axes = precision.backward == "quantized" or precision.weight_block == "16x16"
     for choice in plan.quantized:
+        if not choice.weight.is_stacked and (width := choice.weight.shape[1]) % 8:
+            problem = f"{choice.weight.label} has a width of {width}, and fp8 needs a multiple of 8."
+            raise SettingError((*section, "attention"), problem)
+    for choice in plan.quantized_experts:
         if choice.format == "fp8" and precision.backward == "quantized":
             raise SettingError((*section, "backward"), f"'quantized' is for NVFP4, and {choice.weight.label} is FP8.")
         for size in choice.weight.shape[1 if both_axes else 2 :]:

@@ -1,4 +1,4 @@
-"""Giving a sampler the trainer's weights, one parameter at a time. Quantized ones travel as packed bytes."""
+"""Giving a sampler the trainer's weights, one parameter at a time. Quantized experts travel as packed bytes."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.families.weights import stage_of_each_layer
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.language_model import LanguageModel
-from nvfp4_rl.model.projection import PackedProjection, QuantizedProjection, current_weight
+from nvfp4_rl.model.projection import Packed, QuantizedProjection, current_weight
 from nvfp4_rl.precision.plan import Choice, PrecisionPlan
 from nvfp4_rl.precision.schemes import quantization
 from nvfp4_rl.quant import formats
@@ -45,7 +45,7 @@ def load_weights(model: LanguageModel, weights: Iterator[tuple[str, list[Tensor]
     modules = {weight.name: module for weight, module in model.named_weights()}
     for name, parts in weights:
         module = modules[name]
-        if isinstance(module, PackedProjection):
+        if isinstance(module, Packed):
             module.load(parts)
         else:
             module.weight.copy_(parts[0])
@@ -119,7 +119,7 @@ def empty_parts(choice: Choice, plan: PrecisionPlan, blueprint: Blueprint, exper
 def _lend_weights(trained: LanguageModel, borrower: LanguageModel) -> None:
     lenders = {weight.name: module for weight, module in trained.named_weights()}
     for weight, module in borrower.named_weights():
-        if isinstance(module, PackedProjection):
+        if isinstance(module, Packed):
             module.packed = lenders[weight.name].packed
         else:
             module.weight.data = current_weight(lenders[weight.name])
@@ -134,5 +134,5 @@ def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
 
 
 def _scheme(choice: Choice, plan: PrecisionPlan) -> Scheme | None:
-    how = quantization(choice.format, plan.precision)
+    how = quantization(choice.stored_format, plan.precision)
     return how.weights if how else None

@@ -42,7 +42,7 @@ class Divergence:
         self._samples = Samples.of(samples)
         self._unquantized: dict[tuple[int, ...], Tensor] = {}  # hidden states, by the members of their micro-batch
         self.tokens = self._samples.loss_tokens
-        with model.unquantized([choice.weight for choice in model.blueprint.plan.quantized]):
+        with model.unquantized():
             runner.score(model, self._samples, self._remember)
 
     def sums(self, in_bf16: Collection[Weight] = ()) -> Tensor:

@@ -41,7 +41,7 @@ class Harms:
 
 def estimate_harms(model: LanguageModel, runner: MicroBatchRunner, samples: AnySamples) -> Harms:
     """Return the harm of each quantized projection of a frozen `model`."""
-    weights = [choice.weight for choice in model.blueprint.plan.quantized]
+    weights = [choice.weight for choice in model.blueprint.plan.quantized_experts]
     numbers = range(len(samples))
     folds = [Samples.of(samples).select(numbers[first::_FOLDS]) for first in range(min(_FOLDS, len(samples)))]
     sums = torch.stack([_summed_harms(model, runner, fold, weights) for fold in folds], dim=1)

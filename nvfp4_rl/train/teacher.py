@@ -31,9 +31,8 @@ class Teacher:
         bare = samples.bare()
         last_token = model.blueprint.spec.vocabulary - 1  # the policy may draw an id that only pads its vocabulary
         bare.own.update({n: replace(each, tokens=each.tokens.clip(max=last_token)) for n, each in bare.own.items()})
-        in_bf16 = [choice.weight for choice in model.blueprint.plan.quantized] if model is self.policy.model else []
         self.policy.pause_sampling()
-        with model.as_it_began(), model.unquantized(in_bf16):
+        with model.as_it_began(), model.unquantized(None if model is self.policy.model else []):
             scores = self.policy.score(bare, model, _hidden_states)
         for number, own in scores.items():
             samples.own[number].columns |= {name: values for name, values in own.items() if name == _COLUMN}

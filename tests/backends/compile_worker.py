@@ -31,7 +31,7 @@ from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.backends.triton.quantize import fake_quantize
 from nvfp4_rl.families.mixers import GatedDeltaNet
 from nvfp4_rl.families.spec import Clamp, MoE, SigmoidRouter
-from nvfp4_rl.quant import formats
+from nvfp4_rl.quant import formats, fp8_cache
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
@@ -58,6 +58,8 @@ def pose_for_triton(chip, compiled):
         assert kernel.metadata.shared <= SHARED_KIB[chip] << 10, name
         assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, name
         assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]), name
+        if name == "attention._attention_kernel":  # another width would sum the inner dimension in another order
+            assert set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])) <= {"2"}
         instructions = re.findall(r"(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)\S*", kernel.asm["ptx"])
         compiled[name] = sorted({*instructions, *compiled.get(name, [])})
 
@@ -138,6 +140,21 @@ def attention_kernels(backend):
             backend.attention(
                 q[:count], k, v, Sequences(int32(0, count), int32(32), [count], int32(*range(128))[None]), Softmax(1.0)
             )
+
+
+def fp8_kernels(backend):
+    """At the heads of Qwen3-30B-A3B, Granite and Qwen3.5."""
+    for size in (128, 64, 256):
+        rotary = Rotary(torch.zeros(4, size), size, bf16(size), bf16(size), 1e-6)
+        cache = fp8_cache.empty(64, 4, size, "cpu")
+        slots = torch.zeros(32, dtype=torch.int32)
+        q = backend.split_heads_into(bf16(32, 4, 10, size), slots, rotary, cache, cache, slots)
+        for count in (1, 4, 32) if size == 128 else (1, 32):
+            paged = Sequences(int32(0, count), int32(32), [count], int32(*range(128))[None])
+            backend.attention(q[:count], cache, cache, paged, Softmax(1.0))
+    for rows, outputs, inputs in [(1, 5120, HIDDEN), (32, HIDDEN, 4096), (64, 5120, HIDDEN)]:
+        weight = formats.empty(outputs, inputs, outputs, FP8Scheme(), backend.device)
+        backend.fp8_matmul(bf16(rows, inputs), weight, torch.bfloat16, onto=bf16(rows, outputs))
 
 
 def hybrid_kernels(backend):
@@ -227,7 +244,8 @@ if __name__ == "__main__":
     torch.Tensor.is_cuda = property(lambda _: True)  # Humming asks
     for name in names:
         backend = GPU_BACKENDS[name](torch.device("cpu"))  # nothing runs, so the tensors may lie anywhere
-        for kernels in (attention_kernels, hybrid_kernels, latent_attention_kernels, token_kernels, expert_kernels):
+        of_mixers = attention_kernels, fp8_kernels, hybrid_kernels, latent_attention_kernels
+        for kernels in (*of_mixers, token_kernels, expert_kernels):
             kernels(backend)
         for scheme, *sizes in [
             (SCHEMES[0], (4, 12, 24, 128, 512)),

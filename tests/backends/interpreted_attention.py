@@ -13,6 +13,7 @@ from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares
 from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.quant import fp8_cache
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.test_attention import sequences_of, textbook_of_each, textbook_scores
 
@@ -35,6 +36,21 @@ def laid_out(tensors, queries, lengths, is_paged):
     slots = torch.cat([own[:length] for own, length in zip(slots_of_each, lengths, strict=True)])
     caches = [x.new_full((pages.numel() * PAGE, *x.shape[1:]), torch.nan).index_copy(0, slots, x) for x in tensors]
     return caches, sequences_of(queries, lengths, CPU, pages)
+
+
+def in_fp8(cache):
+    """The slots that hold no token get the largest codes, under a scale of NaN."""
+    stored = fp8_cache.empty(*cache.shape, cache.device).fill_(0xFF)
+    slots = cache[:, 0, 0].isfinite().nonzero()[:, 0]
+    fp8_cache.write(stored, slots, cache[slots])
+    return stored
+
+
+def with_uneven_heads(tokens, heads, size):
+    """Return values that an FP8 cache holds exactly, whose scales differ from token to token and head to head."""
+    return fp8_cache.rounded(
+        (torch.randn(tokens, heads, size) * 2.0 ** torch.randint(-3, 2, (tokens, heads, 1))).bfloat16()
+    )
 
 
 def grouped_case(queries, lengths, heads, groups):
@@ -73,6 +89,15 @@ def test_sinks_with_windows_and_wide_heads(case, window, size):
     assert_close(log_sum, textbook_log_sum(q, k, *case, window, sinks.double()))
     if sequences.most_queries < 4:
         assert_close(Portable(CPU).attention(q, *cache, sequences, softmax), expected)
+
+
+@pytest.mark.parametrize(("window", "size"), [(None, SIZE), (30, 256)])
+def test_an_fp8_cache_gives_the_bits_of_its_values(window, size):
+    case = [40, 1, 3], [PAGE + 20, PAGE - 1, CHUNK + 2]
+    q, (k, v) = torch.randn(44, 4, size), (with_uneven_heads(sum(case[1]), 2, size).float() for _ in "kv")
+    cache, sequences = laid_out([k, v], *case, is_paged=True)
+    out, _ = attend(q, *map(in_fp8, cache), sequences, Softmax(SCALE, window))
+    assert torch.equal(out, attend(q, *cache, sequences, Softmax(SCALE, window))[0])
 
 
 def test_decoding_with_a_program_for_each_chunk():

@@ -10,6 +10,7 @@ from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import Rotary, Scaled, ScoreGradients, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.spec import MoE, Rope, SigmoidRouter
+from nvfp4_rl.quant import fp8_cache
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.truncation_cases import assert_truncates_by_definition, awkward_rows
 from tests.helpers import assert_same_bits, wide_copies
@@ -51,6 +52,22 @@ def test_qk_norm_and_rotation(normed, share, queries):
         for backend, cache in [(KERNELS, ours), (Reference(CPU), expected)]:
             backend.split_heads_into(qkv[:2], positions[:2], rotary, *cache, slots)
     assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_keys_and_values_in_fp8(share):
+    qkv = torch.randn(12, 2, 3, 32) * 2.0 ** torch.randint(-12, 12, (12, 2, 3, 1))
+    qkv[:5, 0, 2, 0] = torch.tensor([448.0, -449, 1e9, 0, 0]) * 2**7  # at the edges of scales, and past the last
+    qkv[3, 0, 2], qkv[4, 0, 2] = 0, 1e-35
+    positions, slots = torch.randint(100, (12,)).int(), torch.randperm(128)[:12].int()
+    rotary = Rotary(rotary_table(100, 32, Rope(1e4, share), CPU), int(32 * share), None, None, 0.1)
+    q, *unrounded = KERNELS.split_heads(qkv, positions, rotary)
+    caches = [fp8_cache.empty(128, 2, 32, CPU).zero_() for _ in "kv"]
+    assert_same_bits(KERNELS.split_heads_into(qkv, positions, rotary, *caches, slots), q)
+    _, *trainers = KERNELS.split_heads(qkv, positions, rotary, as_fp8=True)
+    for cache, x, rounded in zip(caches, unrounded, trainers, strict=True):
+        assert_same_bits(fp8_cache.read(cache, slots, x.dtype), fp8_cache.rounded(x))
+        assert_same_bits(rounded, fp8_cache.rounded(x))
 
 
 @pytest.mark.parametrize(("normalize", "replayed"), [(True, False), (False, False), (True, True)])

@@ -8,10 +8,10 @@ from nvfp4_rl.backends.cuda.few_rows import FewRowsTile
 from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import formats
+from nvfp4_rl.quant import formats, fp8
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests.backends.emulator import emulate
-from tests.backends.interpreted_attention import SCALE, laid_out, textbook_log_sum
+from tests.backends.interpreted_attention import SCALE, in_fp8, laid_out, textbook_log_sum, with_uneven_heads
 from tests.backends.interpreted_gemms import with_uneven_blocks
 from tests.backends.test_attention import textbook_of_each
 from tests.backends.test_gemms import offsets_of
@@ -51,6 +51,15 @@ def test_one_matrix_with_a_ragged_edge_and_a_sum_to_add_to():
     product = few_rows.matmul(x, weight, None, tile, torch.float32)
     torch.testing.assert_close(product.double(), x.double() @ weight[0].double().T, rtol=1e-4, atol=1e-4)
     assert_same_bits(few_rows.matmul(x, weight, None, tile, torch.bfloat16, onto), onto + product.bfloat16())
+
+
+@pytest.mark.parametrize(("rows", "warps", "strips"), [(8, 3, 1), (16, 4, 2)])
+def test_an_fp8_matrix_gives_the_bits_of_its_values(rows, warps, strips):
+    x, onto = torch.randn(21, 384).bfloat16(), torch.randn(21, 100).bfloat16()
+    weight = fp8.by_powers_of_two(torch.randn(100, 384) ** 5 * 2.0 ** torch.randint(-20, 4, (100, 1)))
+    tile = FewRowsTile(rows, warps, strips, depth=256, blocks=2)
+    expected = few_rows.matmul(x, weight.dequantize(x.dtype)[None], None, tile, x.dtype, onto)
+    assert_same_bits(few_rows.fp8_matmul(x, weight, tile, x.dtype, onto), expected)
 
 
 def test_bf16_experts():
@@ -122,6 +131,17 @@ def test_sinks_in_one_walk_and_by_chunks():
     assert_rounded_from(result.values, expected, slack=2**-9)
     torch.testing.assert_close(result.log_sum.double(), log_sum, rtol=1e-5, atol=1e-5)
     assert_same_bits(attention.attend_by_chunks(*arguments), result.values)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_an_fp8_cache_gives_the_bits_of_its_values(size):
+    queries, lengths = [1, 3, 40], [1, CHUNK + 2, 3 * PAGE + 5]
+    q, (k, v) = torch.randn(44, 4, size).bfloat16(), (with_uneven_heads(sum(lengths), 2, size) for _ in "kv")
+    cache, sequences = laid_out([k, v], queries, lengths, is_paged=True)
+    expected = attention.attend(q, *cache, sequences, Softmax(SCALE)).values
+    arguments = q, *map(in_fp8, cache), sequences, Softmax(SCALE)
+    assert_same_bits(attention.attend(*arguments).values, expected)
+    assert_same_bits(attention.attend_by_chunks(*arguments), expected)
 
 
 def test_decoding_with_more_sequences_than_a_warp_has_lanes():

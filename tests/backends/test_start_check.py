@@ -14,7 +14,7 @@ from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.registry import describe
 from nvfp4_rl.precision.plan import resolve
 from tests import forked
-from tests.models import DEEPSEEK, GPT_OSS, LLAMA, MIXED, QWEN3, QWEN3_5_MOE
+from tests.models import DEEPSEEK, FP8_MIXERS, GPT_OSS, LLAMA, MIXED, QWEN3, QWEN3_5_MOE
 
 CPU = torch.device("cpu")
 
@@ -39,7 +39,14 @@ def with_a_fault(operation, change, exact=True):
 
 @pytest.mark.parametrize(
     ("config", "precision"),
-    [(QWEN3, MIXED), (DEEPSEEK, Precision()), (LLAMA, Precision()), (QWEN3_5_MOE, MIXED), (GPT_OSS, MIXED)],
+    [
+        (QWEN3, MIXED),
+        (DEEPSEEK, Precision()),
+        (LLAMA, Precision()),
+        (QWEN3_5_MOE, MIXED),
+        (GPT_OSS, MIXED),
+        (QWEN3, FP8_MIXERS),
+    ],
 )
 def test_sound_back_ends_pass(backend, config, precision):
     check(backend, config, precision)
@@ -118,9 +125,10 @@ def test_kernels_that_a_chip_cannot_run_are_refused(major, choice, key):
         kernels_for(major, choice)
 
 
-def test_any_chip_is_checked_for_linear_attention_windows_and_sinks():
+def test_any_chip_is_checked_for_linear_attention_windows_sinks_and_fp8():
     configs = [QWEN3, DEEPSEEK, QWEN3_5_MOE, GPT_OSS, QWEN3 | {"use_sliding_window": True}]
-    assert [has_unmeasured_layers(describe(config)) for config in configs] == [False, False, True, True, True]
+    assert [has_unmeasured_layers(describe(config), MIXED) for config in configs] == [False, False, True, True, True]
+    assert has_unmeasured_layers(describe(QWEN3), Precision(cache="fp8"))
 
 
 def test_hopper_is_checked_with_any_libraries_but_the_measured_ones():

@@ -21,6 +21,7 @@ from nvfp4_rl.families.registry import describe
 from nvfp4_rl.jobs.export import export
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.plan import resolve
+from nvfp4_rl.quant import fp8
 from nvfp4_rl.rollout.weight_updates import gather_weights
 from tests import forked
 from tests.helpers import assert_near, assert_same_bits
@@ -62,12 +63,12 @@ torch.save(model(torch.load("tokens.pt")).logits, "logits.pt")
 """
 
 
-def exported(folder, config, *formats):
+def exported(folder, config, *formats, precision=None):
     model = reference_model(config | {"vocab_size": 257})
     for parameter in model.parameters():  # and not the buffers: a router's bias is published in FP32
         parameter.data = parameter.bfloat16()
     model.save_pretrained(folder / "original")
-    (folder / "recipe.yaml").write_text(f"extends: {TINY}\nmodel: {{config: null}}")
+    (folder / "recipe.yaml").write_text(f"extends: {TINY}\nmodel: {{config: null}}\nprecision: {precision or {}}")
     return forked.python("-c", PROGRAM, folder / "recipe.yaml", folder, *formats).stdout
 
 
@@ -254,6 +255,16 @@ def test_eval_gives_an_export_the_responses_of_its_run_and_names_another_precisi
     assert responses_of(*export) == responses_of("eval", folder / "run/recipe.yaml")
     refusal = forked.nvfp4_rl(*export, "precision.overrides=[]", check=False).stdout
     assert "gives model.layers.1.mlp.experts.0.gate_proj the format nvfp4" in refusal
+
+
+@pytest.mark.long
+def test_an_nvfp4_export_has_the_values_of_attentions_fp8_weights_and_gives_the_runs_responses(tmp_path):
+    output = exported(tmp_path, QWEN3, "modelopt", precision={"attention": "fp8", "cache": "fp8"})
+    name = "model.layers.0.self_attn.k_proj.weight"
+    original, ours = (tensors_in(tmp_path / each)[name] for each in ("original", "modelopt"))
+    assert_same_bits(ours, fp8.by_powers_of_two(original).dequantize(original.dtype))
+    assert "FP8 cache" in output
+    assert responses_of(*printed_check(output)) == responses_of("eval", tmp_path / "run/recipe.yaml")
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ def test_qwen3_235b_can_fit_128k_tokens_on_its_gpus_if_they_are_h200s(plan):
     assert result["full_sequences"]["count"] == advice["rollout.cache_tokens"] // 131072
 
 
+def test_it_says_how_many_more_long_sequences_an_fp8_cache_holds_in_the_same_memory(plan):
+    recipe = "qwen3_moe_nvfp4_rl_128k.yaml"
+    before = plan(recipe=recipe)
+    after = plan(*(f"{key}={value}" for key, value in before["fp8_cache"]["settings"].items()), recipe=recipe)
+    assert (before["full_sequences"]["count"], before["fp8_cache"]["count"]) == (2, after["full_sequences"]["count"])
+    assert 0 <= before["memory_gib"]["peak"] - after["memory_gib"]["peak"] < 0.01
+    assert after["fp8_cache"] is plan()["fp8_cache"] is None
+
+
 def test_the_larger_models_have_their_published_sizes_and_deepseek_caches_only_latents(plan):
     assert plan(recipe="qwen3_235b_nvfp4_rl.yaml")["parameters"] == pytest.approx(235e9, rel=1e-3)
     deepseek = plan("rollout.cache_tokens=65536", recipe="deepseek_v3_nvfp4_rl.yaml")

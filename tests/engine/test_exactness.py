@@ -22,6 +22,7 @@ from nvfp4_rl.rollout.weight_updates import update_sampler
 from tests.models import (
     DEEPSEEK,
     DENSE,
+    FP8_MIXERS,
     GLM,
     GPT_OSS,
     GRANITE,
@@ -78,6 +79,10 @@ def largest_gap(model, groups, replay=False):
         (MOONLIGHT, MIXED, 1.0),
         (QWEN3_5, Precision(), 1.0),
         (GPT_OSS, MIXED, 1.0),
+        (QWEN3, FP8_MIXERS, 1.0),
+        (QWEN3_5, FP8_MIXERS, 1.0),
+        (GPT_OSS, FP8_MIXERS, 1.0),
+        (DEEPSEEK, Precision(attention="fp8"), 1.0),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
 )
@@ -110,10 +115,12 @@ def test_no_gap_with_a_scale_search_or_bf16_activations(world, config, keys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["portable", "blackwell"])
 @pytest.mark.parametrize(
-    "config", [QWEN3, QWEN2, LLAMA, DEEPSEEK, QWEN3_5_MOE, GPT_OSS], ids=lambda config: config["model_type"]
+    ("config", "precision"),
+    [*((each, MIXED) for each in (QWEN3, QWEN2, LLAMA, DEEPSEEK, QWEN3_5_MOE, GPT_OSS)), (QWEN3, FP8_MIXERS)],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else value.cache,
 )
-def test_no_gap_on_other_chips_kernels(world, config, kernels):
-    model = random_model(world, config | {"max_position_embeddings": 2048}, kernels=kernels)
+def test_no_gap_on_other_chips_kernels(world, config, precision, kernels):
+    model = random_model(world, config | {"max_position_embeddings": 2048}, precision, kernels=kernels)
     sampler = sampler_for(world, model, max_length=2048, step_tokens=300)
     groups = sampler.generate(requests(lengths=(1, 64, 100, 2 * CHUNK - 20)))
     assert largest_gap(model, groups) == 0
@@ -229,8 +236,9 @@ def test_recorded_routes_are_those_of_the_trainer_despite_preemption(world, conf
 
 
 @pytest.mark.gpu
-def test_no_gap_at_the_real_widths_past_8k_tokens(world):
-    model = at_qwen3s_widths(world)
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_no_gap_at_the_real_widths_past_8k_tokens(world, format):
+    model = at_qwen3s_widths(world, attention=format, cache=format)
     sampler = sampler_for(world, model, max_batch=320, max_length=9216, cache_tokens=131072, step_tokens=3000)
     batches = set()
     launch = sampler._executor.launch
@@ -248,6 +256,16 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world):
     assert [completion.prefilled for completion in hits[0]] == [701, 1]
     for some in (groups[:2], groups[2:3], hits, *batched(groups[2:], 60)):
         assert largest_gap(model, some) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_no_gap_at_the_real_widths_and_128k_tokens(world, format):
+    length = 1 << 17
+    model = at_qwen3s_widths(world, length, attention=format, cache=format)
+    sampler = sampler_for(world, model, max_length=length, cache_tokens=length + 4096)
+    [[first, second]] = sampler.generate([Request(random_tokens(length - 600, 151936), [1, 2], 600)])
+    assert largest_gap(model, [[first]]) == largest_gap(model, [[second]]) == 0
 
 
 @pytest.mark.gpu

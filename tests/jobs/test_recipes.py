@@ -19,7 +19,7 @@ def test_every_preset_pretrains_and_reinforces(tmp_path):
     program = "import sys, nvfp4_rl.commands.main as m; sys.exit(max(m.nvfp4_rl(['train', r]) for r in sys.argv[1:]))"
     run(python_command("-c", program, *(tmp_path / preset.name for preset in presets)))
     last = {preset.stem: records(tmp_path / preset.stem)[-1] for preset in presets}
-    assert len({row["grad_norm"] for row in last.values()} - {0, None}) == 7
+    assert len({row["grad_norm"] for row in last.values()} - {0, None}) == len(presets)
     assert {name for name, row in last.items() if row["logprob_gap_max"] > 0} == {"nvfp4_pretrain"}
 
 

@@ -6,18 +6,27 @@
 //
 // One warp requests keys and values, and each warpgroup has 64 rows. It takes a tile's softmax while the tensor cores
 // weigh the values of the tile before, as in FlashAttention-3.
+//
+// From an FP8 cache the bytes arrive in a ring of their own, and further warps widen them to the tiles that a BF16 cache
+// would have given. So the arithmetic is the same, and so are the bits.
+#include "attention_fp8.cuh"
 #include "attention_rows.cuh"
+
+constexpr int REQUESTING_WARP = WARPGROUPS * 4;
+constexpr int WIDENING_WARPS = THREADS / 32 - REQUESTING_WARP - 1;  // if FP8
+constexpr int PIECES = FP8 ? 1 : PANELS;  // in which a page is requested
 
 struct Shared {
   Ring<Tile, BUFFERS> ring;  // each tile's keys, then its values
   Folded folded;
+  Ring<FP8Tile, FP8_BUFFERS> stored;
   volatile float unread;  // storing to it keeps an order: see `attend`
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Each of the first lanes requests one panel of one page.
+// Each of the first lanes requests one piece of one page.
 void request_tiles(Shared& shared, const Sequences& sequences, const TensorMap& keys, const TensorMap& values) {
-  const int half = own_lane() / PANELS, panel = own_lane() % PANELS;
+  const int half = own_lane() / PIECES, piece = own_lane() % PIECES;
   u32 number = 0;
   for_own_tasks(sequences, [&](const Task& task) {
     for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
@@ -26,18 +35,39 @@ void request_tiles(Shared& shared, const Sequences& sequences, const TensorMap& 
                              : sequences.key_starts[task.sequence] + page * PAGE;
       if (!PAGED || (tile + 1) * KEYS > task.position(0)) await_inputs();  // earlier steps wrote the others
       UNROLL for (int part = 0; part < 2; ++part, ++number) {
-        Tile& buffer = shared.ring.await_empty(number);
-        Barrier& arrived = shared.ring.filling(number);
-        if (half < 2) {
-          arrived.arrive_expecting(sizeof(Tile) / (2 * PANELS));
-          void* target = buffer.panels[panel][half * PAGE];
-          copy_box(target, part ? values : keys, 0, slot, task.kv_head * PANELS + panel, arrived, SPLIT);
+        const TensorMap& cache = part ? values : keys;
+        if constexpr (FP8) {
+          FP8Tile& buffer = shared.stored.await_empty(number);
+          Barrier& arrived = shared.stored.filling(number);
+          if (half < 2) {
+            arrived.arrive_expecting(sizeof(FP8Page));
+            copy_box(&buffer.pages[half], cache, 0, 0, slot / PAGE * KV_HEADS + task.kv_head, arrived, SPLIT);
+          }
+        } else {
+          Tile& buffer = shared.ring.await_empty(number);
+          Barrier& arrived = shared.ring.filling(number);
+          if (half < 2) {
+            arrived.arrive_expecting(sizeof(Tile) / (2 * PIECES));
+            copy_box(buffer.panels[piece][half * PAGE], cache, 0, slot, task.kv_head * PIECES + piece, arrived, SPLIT);
+          }
         }
         __syncwarp();
       }
     }
   });
   await_inputs();  // even without a task, or the next kernel could overtake the one before
+}
+
+void widen_tiles(Shared& shared, const Sequences& sequences, int warp) {
+  u32 number = 0;
+  for_own_tasks(sequences, [&](const Task& task) {
+    for (const u32 end = number + 2 * (task.end_tile - task.first_tile); number != end; ++number) {
+      widen<WIDENING_WARPS>(shared.stored.await_filled(number), shared.ring.await_empty(number), warp);
+      publish_stores();
+      shared.stored.release(number);
+      if (own_lane() == 0) shared.ring.filling(number).arrive();
+    }
+  });
 }
 
 // Slots past a sequence's end may hold anything, and a weight of 0 would not remove a NaN.
@@ -115,7 +145,7 @@ void attend(
 }
 
 // A sequence's keys are in `pages` if PAGED, and otherwise begin at its entry in `key_starts`.
-extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) void attention(
+extern "C" __global__ __launch_bounds__(THREADS, THREADS == 256 ? 2 : 1) void attention(
     const __grid_constant__ TensorMap keys,
     const __grid_constant__ TensorMap values,
     const bf16* q,
@@ -135,14 +165,19 @@ extern "C" __global__ __launch_bounds__((WARPGROUPS + 1) * 128, 3 - WARPGROUPS) 
   let_next_kernel_start();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Sequences sequences = {query_starts, key_lengths, key_starts, pages, count, pages_stride};
-  shared.ring.initialize(2 * PANELS, WARPGROUPS * 4);
+  shared.ring.initialize(FP8 ? WIDENING_WARPS : 2 * PIECES, WARPGROUPS * 4);
+  if (FP8) shared.stored.initialize(2 * PIECES, WIDENING_WARPS);
   __syncthreads();
   const int warp = own_warp();
-  if (warp < WARPGROUPS * 4) {
-    take_registers<WARPGROUPS == 1 ? 232 : 240>();
+  if (warp < REQUESTING_WARP) {
+    take_registers<WARPGROUPS == 1 || FP8 ? 232 : 240>();
     attend(shared, sequences, warp, q, sinks, scale, {out, log_sums, chunk_values, chunk_sums, tokens});
   } else {
-    give_registers<24>();
-    if (warp == WARPGROUPS * 4) request_tiles(shared, sequences, keys, values);
+    give_registers<!FP8 ? 24 : WARPGROUPS == 1 ? 96 : 40>();
+    if (warp == REQUESTING_WARP) {
+      request_tiles(shared, sequences, keys, values);
+    } else if constexpr (FP8) {
+      widen_tiles(shared, sequences, warp - REQUESTING_WARP - 1);
+    }
   }
 }

@@ -11,6 +11,7 @@ from nvfp4_rl.backends.cuda.launching import MOST_SHARED_BYTES, Kernel, TensorMa
 from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.quant import fp8_cache
 
 HEAD_SIZES = (64, 128)
 WARPGROUP_ROWS = 64
@@ -45,7 +46,10 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, soft
 def _kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, is_split: bool) -> Kernel:
     _, heads, size = q.shape
     warpgroups = 1 if is_split else 2
-    shared_bytes = 130 << 10 if is_split else MOST_SHARED_BYTES  # decoding leaves room for the kernels around it
+    is_fp8 = fp8_cache.is_fp8(k)
+    # From a BF16 cache, decoding leaves room for the kernels around it.
+    shared_bytes = 130 << 10 if is_split and not is_fp8 else MOST_SHARED_BYTES
+    threads = 384 if is_fp8 else 128 * (warpgroups + 1)
     constants = {
         "KV_HEADS": k.shape[1],
         "GROUP": heads // k.shape[1],
@@ -57,16 +61,20 @@ def _kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, is_spl
         "SPLIT": is_split,
         "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
         "WARPGROUPS": warpgroups,
-        "BUFFERS": (4 if is_split else 5) * 128 // size,
+        "THREADS": threads,
+        "FP8": is_fp8,
+        "BUFFERS": (4 if is_split or is_fp8 else 5) * 128 // size,
+        "FP8_BUFFERS": (5 if is_split else 2) * 128 // size if is_fp8 else 1,
         "SHARED_BYTES": shared_bytes,
     }
-    return Kernel("attention", tuple(constants.items()), 128 * (warpgroups + 1), shared_bytes)
+    return Kernel("attention", tuple(constants.items()), threads, shared_bytes)
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> list[launching.Argument]:
     pages = sequences.pages
     return [
-        *(TensorMap.of_panels(each.view(len(each), -1), panels=1, rows=PAGE) for each in (k, v)),
+        _in_pieces(k),
+        _in_pieces(v),
         q.contiguous(),
         sequences.query_starts,
         sequences.key_lengths,
@@ -78,6 +86,13 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Soft
         softmax.scale * math.log2(math.e),
         len(q),
     ]
+
+
+def _in_pieces(cache: Tensor) -> TensorMap:
+    if fp8_cache.is_fp8(cache):  # a head's page is one run of bytes
+        lines = PAGE * cache.shape[2] // 128
+        return TensorMap.of(cache.view(-1, lines, 128), (1, lines, 128))
+    return TensorMap.of_panels(cache.view(len(cache), -1), panels=1, rows=PAGE)
 
 
 def _row_tiles(q: Tensor, k: Tensor, sequences: Sequences, warpgroups: int) -> int:

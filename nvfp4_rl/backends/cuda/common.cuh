@@ -14,6 +14,12 @@ inline int own_lane() { return threadIdx.x % 32; }
 // Through a shuffle, so that the compiler knows that all lanes have the same.
 inline int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
+// Returns a `pair` of E4M3 codes as BF16. Moving their fields leaves 2^-120 times their values, so both halves of
+// `factor` are 2^120 times the scale.
+inline u32 widen_e4m3(u32 codes, int pair, u32 factor) {
+  return multiply_bf16(extend_signs(codes, pair) << 4 & 0x87F087F0, factor);
+}
+
 // Item `i` has `count(i)` places. This deals the places of all items to the blocks in turn, and calls
 // `work(item, place)` for this block's. Each warp works that out for itself, 32 items at a time.
 template <class Count, class Work>

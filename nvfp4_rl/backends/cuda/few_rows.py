@@ -1,4 +1,4 @@
-"""The GEMMs of decoding, on BF16 or NVFP4 weights, with one matrix or with one for each expert.
+"""The GEMMs of decoding, on BF16, FP8 or NVFP4 weights, with one matrix or with one for each expert.
 
 Without `offsets`, the experts are the pieces of one matrix along its inner dimension, and their products come one
 after the other.
@@ -14,6 +14,7 @@ from triton import cdiv
 from nvfp4_rl.backends.cuda import launching
 from nvfp4_rl.backends.cuda.launching import Kernel, TensorMap
 from nvfp4_rl.backends.triton.grouped import most_row_tiles
+from nvfp4_rl.quant.fp8 import FP8Tensor
 
 _TYPES = {torch.bfloat16: "bf16", torch.float32: "float"}
 _SHARED_KIB = 208  # of a processor's 227, so that brief kernels fit beside its blocks
@@ -40,8 +41,8 @@ class _Weights(NamedTuple):
 
 def takes(x: Tensor, weights: Tensor, dtype: torch.dtype) -> bool:
     """Say whether `matmul` can multiply these."""
-    is_aligned = x.shape[1] % 64 == x.data_ptr() % 16 == weights.data_ptr() % 16 == 0 and weights.is_contiguous()
-    return is_aligned and len(x) > 0 and x.dtype == weights.dtype == torch.bfloat16 and dtype in _TYPES
+    is_aligned = x.shape[1] % 64 == weights.data_ptr() % 16 == 0 and weights.is_contiguous()
+    return _takes_rows(x, dtype) and is_aligned and weights.dtype == torch.bfloat16
 
 
 def matmul(
@@ -58,6 +59,19 @@ def matmul(
     return _launch(x, _Weights("PlainWeights", weights.shape, values, values), offsets, tile, dtype, onto)
 
 
+def takes_fp8(x: Tensor, weight: FP8Tensor, dtype: torch.dtype) -> bool:
+    """Say whether `fp8_matmul` can multiply these."""
+    return _takes_rows(x, dtype) and x.shape[1] % 128 == len(weight.amax) % 4 == 0
+
+
+def fp8_matmul(x: Tensor, weight: FP8Tensor, tile: FewRowsTile, dtype: torch.dtype, onto: Tensor | None) -> Tensor:
+    """Multiply by one FP8 matrix, with a power of two as each row's scale."""
+    tile = tile._replace(depth=gcd(tile.depth, x.shape[1]))
+    codes = TensorMap.of_panels(weight.codes, tile.depth // 128, tile.columns)
+    amax = TensorMap.of(weight.amax[None, None], (1, 1, 32 * cdiv(tile.columns, 32)))
+    return _launch(x, _Weights("FP8Weights", (1, *weight.codes.shape), codes, amax), None, tile, dtype, onto)
+
+
 def packed_matmul(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | None, tile: FewRowsTile) -> Tensor:
     """Multiply by NVFP4 weights as Humming lays them out: int32 `[E, K / 16, 2 N]`, and `[E, K / 16, N or more]`."""
     shape = (len(codes), codes.shape[2] // 2, codes.shape[1] * 16)
@@ -67,6 +81,10 @@ def packed_matmul(x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | No
         for part, band in ((codes, 128), (scales, 64))
     ]
     return _launch(x, _Weights("PackedWeights", shape, *maps), offsets, tile, x.dtype, None)
+
+
+def _takes_rows(x: Tensor, dtype: torch.dtype) -> bool:
+    return len(x) > 0 and x.data_ptr() % 16 == 0 and x.dtype == torch.bfloat16 and dtype in _TYPES
 
 
 def _launch(

@@ -1,4 +1,4 @@
-// The two forms of weights that `few_rows.cu` reads. Each is a buffer of COLUMNS x DEPTH weights, which knows how to
+// The forms of weights that `few_rows.cu` reads. Each is a buffer of COLUMNS x DEPTH weights, which knows how to
 // `request` itself and how to `read` the tensor core's operands. A strip is the 16 columns of one such operand.
 #pragma once
 
@@ -31,6 +31,37 @@ struct alignas(1024) PlainWeights {
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
         const int row = (warp * STRIPS + strip) * 16 + lane % 16;
         load_matrices(operands[step][strip], &panels[panel][row][(2 * step + lane / 16) ^ lane % 8]);
+      }
+    }
+  }
+};
+
+// E4M3 codes, and for each column the value that the code 448 stands for, which is a power of two times that.
+struct FP8Weights {
+  static constexpr float FACTOR = 1;
+
+  uint4 panels[cdiv(DEPTH, 128)][COLUMNS][8];
+  float amax[cdiv(COLUMNS, 32) * 32];
+
+  void request(const Maps& maps, int, int column, int depth, Barrier& arrived) {
+    copy_box(panels, maps.values, 0, column, depth / 128, arrived, true);
+    copy_box(amax, maps.scales, column, 0, 0, arrived, false);
+  }
+
+  static int column(int warp, int strip) { return PlainWeights::column(warp, strip); }
+
+  void read(Operands& operands, int warp, int panel) const {
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int row = column(warp, strip) + 8 * half;
+        const float scale = amax[row] * (0x1p120f / 448);
+        const u32 factor = round_to_bf16(scale, scale);
+        UNROLL for (int step = 0; step < 4; ++step) {
+          const uint4& codes = panels[panel / 2][row][(panel % 2 * 4 + step) ^ row % 8];
+          const auto* pairs = reinterpret_cast<const unsigned short*>(&codes) + own_lane() % 4;
+          operands[step][strip][half] = widen_e4m3(pairs[0], 0, factor);
+          operands[step][strip][half + 2] = widen_e4m3(pairs[4], 0, factor);
+        }
       }
     }
   }

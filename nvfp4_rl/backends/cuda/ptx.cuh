@@ -53,6 +53,12 @@ inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
   return mask;
 }
 
+// Extends bytes 0 and 1, or with `pair` 1 bytes 2 and 3, to 16 bits each.
+inline u32 extend_signs(u32 bytes, int pair) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(pair ? 0xB3A2 : 0x9180));
+  return bytes;
+}
+
 // Barriers
 
 // A phase ends when all have arrived, and all expected bytes have too.

@@ -21,6 +21,13 @@ def of_bf16_matrix(rows: int, outputs: int) -> FewRowsTile | None:
     return FewRowsTile(_holding(rows), warps, strips=2 if is_wide else 1, depth=512 if warps <= 2 else 256, blocks=1)
 
 
+def of_fp8_matrix(rows: int, outputs: int) -> FewRowsTile | None:
+    """It goes on past BF16's rows, since the alternative is to widen the whole matrix first."""
+    if rows > 128:
+        return None
+    return of_bf16_matrix(rows, outputs) or FewRowsTile(rows=32, warps=4, strips=1, depth=256, blocks=2)
+
+
 def of_bf16_experts(rows: int, experts: int, outputs: int) -> FewRowsTile | None:
     if experts == 1:
         return of_bf16_matrix(rows, outputs)

@@ -22,6 +22,7 @@ from nvfp4_rl.backends.triton import grouped
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, MixingTile
 from nvfp4_rl.backends.triton.linear import MatmulTile
 from nvfp4_rl.quant.formats import Scheme
+from nvfp4_rl.quant.fp8 import FP8Tensor
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 
 _RAGGED_TILE = MatmulTile(rows=16, columns=64, depth=128, warps=4, buffers=4)  # for inputs that are no multiple of 64
@@ -55,6 +56,11 @@ class Hopper(GPUBackend):
         if few_rows.takes(x, weight, dtype) and (tile := few_rows_tiles.of_bf16_matrix(len(x), len(weight))):
             return few_rows.matmul(x, weight[None], None, tile, dtype, onto)
         return super().matmul(x, weight, dtype, onto)
+
+    def fp8_matmul(self, x: Tensor, weight: FP8Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+        if few_rows.takes_fp8(x, weight, dtype) and (tile := few_rows_tiles.of_fp8_matrix(len(x), len(weight.codes))):
+            return few_rows.fp8_matmul(x, weight, tile, dtype, onto)
+        return super().fp8_matmul(x, weight, dtype, onto)
 
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Our kernels for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""

@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.mixers import GatedDeltaNet, GroupedAttention, LatentAttention
 from nvfp4_rl.families.spec import ModelSpec
@@ -27,9 +28,9 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     check_expert_shapes(plan)
 
 
-def has_unmeasured_layers(spec: ModelSpec) -> bool:
+def has_unmeasured_layers(spec: ModelSpec, precision: Precision) -> bool:
     """Whether a job checks its kernels on any GPU. Gated DeltaNet's backward picks its own by timing."""
-    return any(
+    return "fp8" in (precision.attention, precision.cache) or any(
         isinstance(mixer, GatedDeltaNet)
         or (isinstance(mixer, GroupedAttention) and bool(mixer.window or mixer.sinks or mixer.head_size > 128))
         for mixer in spec.mixers

@@ -18,7 +18,9 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import Sequences, Softmax
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.backends.triton.fp8_cache import head_start, load_page
 from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.quant.fp8_cache import is_fp8
 
 CHUNK = 512  # keys
 _ROWS = 64  # with fewer, some chips would use another instruction
@@ -110,8 +112,9 @@ def _launch(
         KEYS=PAGE,
         CHUNK_TILES=CHUNK // PAGE,
         FOLDS=shares == 1,
+        FP8=is_fp8(k),
         num_warps=4,
-        num_stages=3 if size == columns else 2,
+        num_stages=3 if size == columns else 1 if is_fp8(k) else 2,  # what fits every chip's shared memory
         enable_fp_fusion=False,
         launch_pdl=can_overlap(),
     )
@@ -144,6 +147,7 @@ def _attention_kernel(
     KEYS: tl.constexpr,
     CHUNK_TILES: tl.constexpr,
     FOLDS: tl.constexpr,
+    FP8: tl.constexpr,
 ) -> None:
     """A program's rows share a key/value head, of whose values it takes some `COLUMNS`.
 
@@ -176,7 +180,8 @@ def _attention_kernel(
     query = tl.minimum(row // QUERIES, count - 1)
     head = kv_head * QUERIES + row % QUERIES
     position = length - count + query
-    column = tl.program_id(0) % PARTS * COLUMNS + tl.arange(0, COLUMNS)
+    first_column = tl.program_id(0) % PARTS * COLUMNS
+    column = first_column + tl.arange(0, COLUMNS)
     q_row = (start + query).to(tl.int64) * HEADS + head
     q = tl.load(q_ptr + q_row[:, None] * SIZE + tl.arange(0, SIZE))
 
@@ -198,17 +203,22 @@ def _attention_kernel(
                 else:
                     slot = tl.load(pages_ptr + sequence * pages_stride + tile) * KEYS
                 offset = slot.to(tl.int64) * (KV_HEADS * SIZE)
-                if masked:
-                    key = tile * KEYS + tl.arange(0, KEYS)
+                key = tile * KEYS + tl.arange(0, KEYS)
+                if FP8:
+                    own = head_start(slot, kv_head, KV_HEADS, SIZE)
+                    k = load_page(k_ptr + own, 0, key < length, SIZE, SIZE).to(q.dtype)
+                    v = load_page(v_ptr + own, first_column, key < length, COLUMNS, SIZE).to(q.dtype)
+                elif masked:
                     k = tl.load(k_ptr + offset + k_index, (key < length)[:, None], 0.0)
                     v = tl.load(v_ptr + offset + v_index, (key < length)[:, None], 0.0)
+                else:
+                    k, v = tl.load(k_ptr + offset + k_index), tl.load(v_ptr + offset + v_index)
+                scores = tl.dot(q, tl.trans(k))
+                if masked:
                     is_visible = key <= position[:, None]
                     if WINDOW is not None:
                         is_visible &= key > position[:, None] - WINDOW
-                    scores = tl.where(is_visible, tl.dot(q, tl.trans(k)), -float("inf"))
-                else:
-                    k, v = tl.load(k_ptr + offset + k_index), tl.load(v_ptr + offset + v_index)
-                    scores = tl.dot(q, tl.trans(k))
+                    scores = tl.where(is_visible, scores, -float("inf"))
                 if FOLDS and tile % CHUNK_TILES == 0 and tile > 0:
                     folded = _fold(folded, (highest, tl.max(total, 1), weighted))
                     highest = tl.full((ROWS,), _NO_SCORE, tl.float32)  # so that `decay` wipes the rest

@@ -174,7 +174,7 @@ def _fp8_kernel(
     amax = _row_amax(tl.abs(x), amax_ptr, row, rows_per_amax, AMAX_GIVEN)
     scaled = x * encode_scale(amax, 448.0)
     sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
-    codes = e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
+    codes = e4m3_bits(round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
     tl.store(codes_ptr + row * WIDTH + column, codes, column < WIDTH)
 
 
@@ -216,10 +216,10 @@ def block_scales(
     gain = encode_scale(amax, PEAK)
     step = tl.div_rn(1.0, gain)
     if ERROR == "none":
-        scale = _round_e4m3(block_max * (gain * (1 / 6)))
+        scale = round_e4m3(block_max * (gain * (1 / 6)))
     else:
         target = tl.div_rn(block_max, 6.0) * gain
-        six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
+        six, four = round_e4m3(target), round_e4m3(target * 1.5)
         scales: tl.tuple = (six, four)
         if SEARCH:
             scales = (six, four, _next_e4m3(six, -1), _next_e4m3(six, 1), _next_e4m3(four, -1), _next_e4m3(four, 1))
@@ -298,7 +298,7 @@ def _round_e2m1(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_e4m3(magnitude: tl.tensor) -> tl.tensor:
+def round_e4m3(magnitude: tl.tensor) -> tl.tensor:
     return _round(magnitude, 448.0, 2.0**-6, 3)
 
 

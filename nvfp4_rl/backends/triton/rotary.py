@@ -1,5 +1,6 @@
 """From the fused QKV projection to attention's operands: QK norm, rotary embedding and cache write."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import Rotary
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.backends.triton.fp8_cache import encode, head_start, scale_exponent, scales_of
 from nvfp4_rl.backends.triton.norm import with_offset
+from nvfp4_rl.families.mixers import PAGE
+from nvfp4_rl.quant import fp8_cache
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 
 
-def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-    return _SplitHeads.apply(qkv, rotary.q_norm, rotary.k_norm, positions, rotary)
+def split_heads(qkv: Tensor, positions: Tensor, rotary: Rotary, as_fp8: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    return _SplitHeads.apply(qkv, rotary.q_norm, rotary.k_norm, positions, rotary, as_fp8)
 
 
 def split_heads_into(
@@ -41,6 +45,7 @@ def split_heads_into(
         SIZE=size,
         SPAN=rotary.span,
         LANES=triton.next_power_of_2(kv_heads * heads),
+        FP8_PAGE=PAGE if fp8_cache.is_fp8(keys) else None,
         num_warps=8,
         launch_pdl=can_overlap(),
     )
@@ -50,13 +55,24 @@ def split_heads_into(
 class _SplitHeads(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, _q_norm: Tensor | None, _k_norm: Tensor | None, positions: Tensor, rotary: Rotary
+        ctx: Any,
+        qkv: Tensor,
+        _q_norm: Tensor | None,
+        _k_norm: Tensor | None,
+        positions: Tensor,
+        rotary: Rotary,
+        as_fp8: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(qkv, positions)
         ctx.rotary = rotary
-        keys, values = (qkv.new_empty(qkv[:, :, 0].shape) for _ in range(2))
+        # Through a cache of its own, so that the very kernel of the sampler rounds them.
+        allocate = partial(fp8_cache.empty, device=qkv.device) if as_fp8 else lambda *shape: qkv.new_empty(shape)
+        keys, values = (allocate(*qkv[:, :, 0].shape) for _ in range(2))
         slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
-        return split_heads_into(qkv, positions, rotary, keys, values, slots), keys, values
+        queries = split_heads_into(qkv, positions, rotary, keys, values, slots)
+        if as_fp8:
+            keys, values = (fp8_cache.read(cache, slots, qkv.dtype) for cache in (keys, values))
+        return queries, keys, values
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,7 +106,7 @@ class _SplitHeads(torch.autograd.Function):
             num_warps=8,
         )
         grad_q_norm, grad_k_norm = (None, None) if rotary.q_norm is None else grad_norms.sum(0).to(qkv.dtype)
-        return grad_qkv, grad_q_norm, grad_k_norm, None, None
+        return grad_qkv, grad_q_norm, grad_k_norm, None, None, None
 
 
 @triton.jit
@@ -153,6 +169,7 @@ def _forward_kernel(
     SIZE: tl.constexpr,
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
+    FP8_PAGE: tl.constexpr,
 ) -> None:
     await_inputs(IS_BRIEF=True)
     HEADS: tl.constexpr = KV_HEADS * (QUERIES + 2)
@@ -170,9 +187,20 @@ def _forward_kernel(
     cos, sin = _load_pairs(table_ptr + tl.load(positions_ptr + token) * SIZE, True, SIZE, SIZE)
     is_value = place > QUERIES
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, KV_HEADS, QUERIES, SIZE)
     first, second = (tl.where(is_value, raw1, x1 * cos - x2 * sin), tl.where(is_value, raw2, x2 * cos + x1 * sin))
-    _store_pairs(out, first, second, inside, SPAN)
+    if FP8_PAGE is None:
+        out = _head_pointers(q_ptr, k_ptr, v_ptr, token, slot, head, KV_HEADS, QUERIES, SIZE)
+        _store_pairs(out, first, second, inside, SPAN)
+    else:
+        out = _head_pointers(q_ptr, q_ptr, q_ptr, token, slot, head, KV_HEADS, QUERIES, SIZE)
+        _store_pairs(out, first, second, inside & (place < QUERIES), SPAN)
+        first = first.to(q_ptr.dtype.element_ty).to(tl.float32)
+        second = second.to(q_ptr.dtype.element_ty).to(tl.float32)
+        exponent = scale_exponent(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True))
+        own = tl.where(is_value, v_ptr, k_ptr) + head_start(slot, head // (QUERIES + 2), KV_HEADS, SIZE)
+        is_cached = inside & (place >= QUERIES)
+        _store_pairs(own + slot % FP8_PAGE * SIZE, encode(first, exponent), encode(second, exponent), is_cached, SPAN)
+        tl.store(scales_of(own, SIZE) + slot % FP8_PAGE, (exponent << 7).to(tl.int16), is_cached)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["positions_ptr"])

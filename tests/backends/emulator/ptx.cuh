@@ -57,6 +57,11 @@ inline u32 multiply_bf16(u32 a, u32 b, int half = -1) {
 
 inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) { return mask & where_set | ~mask & elsewhere; }
 
+inline u32 extend_signs(u32 bytes, int pair) {
+  const signed char low = bytes >> 16 * pair, high = bytes >> 16 * pair + 8;
+  return u32(low) & 0xFFFF | u32(high) << 16;
+}
+
 struct Barrier {
   long arrivals : 12, missing : 12, bytes : 24, parity : 2;
 
