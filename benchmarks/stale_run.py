@@ -16,7 +16,7 @@ from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
 from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer
 from nvfp4_rl.jobs.calibration import settle_input_profiles
-from nvfp4_rl.jobs.inputs import model_folder, task_of
+from nvfp4_rl.jobs.inputs import model_folder, task_of, with_commits
 from nvfp4_rl.jobs.planning import model_spec
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.samplers import ColocatedSamplers
@@ -41,6 +41,7 @@ class _Eager(ColocatedSamplers):
 
 
 def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
+    recipe = with_commits(recipe)
     job = Assembly(recipe, model_spec(recipe), world)
     task = task_of(recipe, job.chat, None)
     balancer = build_load_balancer(recipe, job.chat, 1)

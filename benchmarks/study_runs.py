@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.jobs import python, train
+from benchmarks.jobs import python
 from nvfp4_rl.config.load import load_recipe
 
 ARMS = {
     "BF16": ["precision=bf16", "rollout.exact=false"],
-    "4-bit sampler": ["precision=bf16", "rollout.precision=nvfp4_baseline", "rollout.exact=false"],
-    "per-token baseline": ["precision=nvfp4_baseline", "rollout.exact=false"],
-    "full recipe": ["precision=nvfp4_rl"],
-    "with scale search": ["precision=nvfp4_search"],
+    "4-bit sampler": ["precision=bf16", "rollout.precision=nvfp4_rl", "rollout.exact=false"],
+    "inexact W4A4": ["precision=nvfp4_rl", "rollout.exact=false"],
+    "exact W4A4": ["precision=nvfp4_rl"],
+    "exact W4A4, PPO's loss": ["precision=nvfp4_rl", "algorithm.loss=ppo"],
+    "exact weight-only": ["precision=nvfp4_weight_only"],
 }
-_FRESH = ["rollout.max_staleness=0", "rollout.max_in_flight=null"]
 
 type Result = dict[str, list[dict[str, Any]]]  # what `stale_run` prints
 
@@ -27,16 +27,16 @@ type Result = dict[str, list[dict[str, Any]]]  # what `stale_run` prints
 class Case:
     arm: str
     rate: float
-    is_stale: bool
+    age: int  # of its rollouts, in steps
     seed: int
 
     @property
     def name(self) -> str:
-        return f"{re.sub(r'\W', '-', self.arm)}-{self.rate:g}-{'stale' if self.is_stale else 'fresh'}-{self.seed}"
+        return f"{re.sub(r'\W', '-', self.arm)}-{self.rate:g}-{self.age}-{self.seed}"
 
-    @property
-    def settings(self) -> list[str]:
-        return [*ARMS[self.arm], f"optimizer.lr={self.rate:g}", f"seed={self.seed}", *([] if self.is_stale else _FRESH)]
+    def settings(self, prompts: int) -> list[str]:
+        staleness = [f"rollout.max_staleness={self.age}", f"rollout.max_in_flight={prompts * (self.age + 1)}"]
+        return [*ARMS[self.arm], f"optimizer.lr={self.rate:g}", f"seed={self.seed}", *staleness]
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,8 @@ class Runs:
     folder: Path
     processes: int
 
-    def pretrain(self) -> None:
-        self._claim_folder()
-        train(self.recipe, self.folder / "start", self._with("steps=0", *_FRESH))
-
     def results(self, cases: list[Case]) -> dict[Case, Result]:
+        self._claim_folder()
         with ThreadPoolExecutor(self.processes) as pool:
             return dict(zip(cases, pool.map(self._result, cases), strict=True))
 
@@ -68,7 +65,7 @@ class Runs:
     def _result(self, case: Case) -> Result:
         file = self.folder / f"{case.name}.json"
         if not file.exists():
-            settings = self._with(f"model.path={self.folder}/start/pretrained", *case.settings)
+            settings = self._with(*case.settings(load_recipe(self.recipe, self.settings).rollout.prompts))
             file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *settings))
         return json.loads(file.read_text())
 

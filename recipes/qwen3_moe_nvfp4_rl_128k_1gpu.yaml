@@ -4,6 +4,7 @@ output_dir: runs/qwen3-nvfp4-128k-1gpu
 
 model:
   config:
+    max_position_embeddings: 131072
     rope_scaling: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
 
 rollout:

@@ -5,9 +5,10 @@ import torch
 
 from benchmarks import interfaces
 from benchmarks.acceptance import Tally
+from benchmarks.rounding import lost_gradients
 from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
-from benchmarks.study_runs import Runs
+from benchmarks.study_runs import Case, Runs
 from benchmarks.study_tables import comparison
 from benchmarks.training import prefix_saving
 from nvfp4_rl.config.load import load_recipe
@@ -41,7 +42,7 @@ def test_the_shared_prompt_is_timed_with_and_without_sharing(world, monkeypatch)
 
 
 def test_the_studys_rollouts_are_all_equally_old(world):
-    settings = ["rollout.max_staleness=2", "rollout.max_in_flight=12", "steps=5", "eval.every=3"]
+    settings = [*Case("exact W4A4", 1e-3, age=2, seed=1).settings(prompts=4), "steps=5", "eval.every=3"]
     result = stale_run(load_recipe(TINY, settings), world)
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
@@ -66,9 +67,19 @@ def test_top_p_is_timed_on_narrow_and_on_wide_sets(world, monkeypatch):
     assert narrow["mean set in training"] < 8 < wide["mean set in training"]
 
 
+def test_rounding_costs_ppo_gradients_and_the_default_loss_none(world):
+    settings = ["steps=1", "algorithm.mini_batches=4", "optimizer.lr=3e-3", "algorithm.clip_high=0.01"]
+    ppo, default = (
+        lost_gradients(load_recipe(TINY, [*settings, f"algorithm.loss={loss}"]), world) for loss in ("ppo", "auto")
+    )
+    assert ppo["% without a gradient"] > 5
+    assert (default["loss"], default["% without a gradient"]) == ("cispo", 0)
+    assert default["clipped_share"] > 0.05
+
+
 def study_result(accuracies, rewards, norms):
     gaps = {"logprob_gap_mean": 0, "logprob_gap_max": 0}
-    constant = gaps | {"importance_outside_share": 0, "spike": None, "staleness_mean": 4}
+    constant = gaps | {"clipped_share": 0, "importance_outside_share": 0, "spike": None, "staleness_mean": 4}
     return {
         "evaluations": [{"accuracy": accuracy} for accuracy in accuracies],
         "steps": [
@@ -88,12 +99,11 @@ def test_the_study_pairs_its_arms_by_seed():
     assert row["largest norm / median"] == 4
 
 
-def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.study_runs.train", lambda *_: None)
+def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path):
     for _ in range(2):
-        Runs(str(TINY), ["steps=2"], tmp_path, processes=1).pretrain()
+        Runs(str(TINY), ["steps=2"], tmp_path, processes=1).results([])
     with pytest.raises(SystemExit, match="holds a study with other settings"):
-        Runs(str(TINY), ["steps=3"], tmp_path, processes=1).pretrain()
+        Runs(str(TINY), ["steps=3"], tmp_path, processes=1).results([])
 
 
 def test_a_draft_counts_only_if_all_before_it_were_right():

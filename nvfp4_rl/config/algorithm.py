@@ -1,15 +1,16 @@
 """The `algorithm` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from nvfp4_rl.config.fields import Amount, Count, Fraction, Positive, Section
 from nvfp4_rl.config.precision import BF16, Precision
 
-LOSSES = ("ppo", "cispo")
+LOSSES = ("auto", "ppo", "cispo")
 TEACHER = "algorithm.teacher.path"
 UNQUANTIZED = "unquantized"
+_OF_THE_CLIPPED_LOSS = ("ratio", "clip_low", "dual_clip")
 
 Unit = Annotated[float, Field(ge=0, le=1)]
 
@@ -50,8 +51,8 @@ class Teacher(Section):
 class Algorithm(Section):
     name: Literal["grpo", "ppo"] = "grpo"
     """GRPO compares the samples of one prompt. PPO compares each token's outcome with a value head."""
-    loss: str = "ppo"
-    """`ppo` is the clipped loss, and `cispo` keeps every gradient. Or [your own](algorithms.md), as `file.py:f`."""
+    loss: str = "auto"
+    """`ppo`, `cispo` or your own `file.py:f`. `auto` [chooses](algorithms.md#several-updates-in-a-step) of the two."""
     advantage: str | None = None
     """GRPO: [your own function](algorithms.md) from a group's rewards to its advantages, as `file.py:f`."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
@@ -89,3 +90,16 @@ class Algorithm(Section):
     importance: Importance = Importance()
     value: Value = Value()
     teacher: Teacher = Teacher()
+
+    def meets_rounding_noise(self, precision: Precision) -> bool:
+        """Whether a ratio compares two versions of the weights, between which 4-bit activations flip at random."""
+        return self.mini_batches * self.epochs > 1 and precision.has_4_bit_activations
+
+    def settled(self, precision: Precision) -> Self:
+        """Replace `loss: auto`. Whoever has changed a key that only the clipped loss reads gets that loss."""
+        if self.loss != "auto":
+            return self
+        asks_for_ppo = any(getattr(self, key) != Algorithm.model_fields[key].default for key in _OF_THE_CLIPPED_LOSS)
+        return self.model_copy(
+            update={"loss": "cispo" if self.meets_rounding_noise(precision) and not asks_for_ppo else "ppo"}
+        )

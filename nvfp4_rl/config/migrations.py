@@ -18,6 +18,7 @@ MOVED_KEYS: dict[Key, Key | None] = {("data", "raw_answers"): None}
 _DEFAULTS_OF_VERSION_2: dict[str, Any] = {
     "precision.overrides": [],
     "algorithm.value.gae_lambda": 0.95,
+    "algorithm.loss": "ppo",
     "eval.temperature": 0.0,
     "rollout.stop_in_thoughts": True,
 }
@@ -93,6 +94,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
     recipe = state["recipe"]
     recipe["rollout"]["stop_in_thoughts"] = True
+    recipe["algorithm"]["loss"] = "ppo"
     data_state = dict(state["beginning"])
     data_state["version"] = 1 if data_state.pop("as_version_1", False) else 2
     data_state["raw_answers"] = recipe["data"].get("raw_answers", False)

@@ -88,5 +88,9 @@ class Precision(Section):
     overrides: list[Override] = []
     """Exceptions to `experts` and `attention`. The first match wins."""
 
+    @property
+    def has_4_bit_activations(self) -> bool:
+        return self.activations == "quantized" and "nvfp4" in (self.experts, *(each.format for each in self.overrides))
+
 
 BF16 = Precision(experts="bf16")

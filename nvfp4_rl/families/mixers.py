@@ -118,6 +118,11 @@ class GroupedAttention:
         """How many the backward needs of each token."""
         return ((5 if self.gated else 3) * self.heads + 4 * self.kv_heads) * self.head_size
 
+    @property
+    def gathered_values(self) -> tuple[int, int]:
+        """How many a context rank holds of every rank's tokens: keys and values, and their gradients."""
+        return 2 * self.kv_heads * self.head_size, 2 * self.heads * self.head_size
+
     def scratch_bytes(self, tokens: int) -> float:
         """Return what a forward holds for a moment, beside its inputs and outputs."""
         return 0
@@ -163,6 +168,11 @@ class LatentAttention:
     def saved_values(self) -> int:
         each_head = 3 * self.nope_dim + 3 * self.rotary_size + 2 * self.value_size
         return self.heads * each_head + 2 * (self.kv_rank + (self.query_rank or 0))
+
+    @property
+    def gathered_values(self) -> tuple[int, int]:
+        expanded = self.heads * (self.nope_dim + self.rotary_size + self.value_size)
+        return expanded, expanded
 
     def scratch_bytes(self, tokens: int) -> float:
         """Each head's query and output at the latent's width, and the scores."""
@@ -230,6 +240,11 @@ class GatedDeltaNet:
     @property
     def saved_values(self) -> int:
         return self.inputs + 4 * self.heads * self.value_size
+
+    @property
+    def gathered_values(self) -> tuple[int, int]:
+        """Context ranks trade tokens for heads, so each holds no more than its share."""
+        return 0, 0
 
     def scratch_bytes(self, tokens: int) -> float:
         """The convolution's FP32 results."""

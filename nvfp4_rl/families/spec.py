@@ -141,6 +141,10 @@ class ModelSpec:
         """Each distinct one, in the order of the layers."""
         return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
+    def can_be_shared_by(self, context_ranks: int) -> bool:
+        """Each takes a share of a recurrent layer's heads."""
+        return all(mixer.key_heads % context_ranks == 0 for mixer in self.mixers if isinstance(mixer, GatedDeltaNet))
+
     @property
     def is_recurrent(self) -> bool:
         """Whether any layer is."""

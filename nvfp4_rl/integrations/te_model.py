@@ -18,7 +18,7 @@ from nvfp4_rl.model.language_model import LanguageModel
 
 
 class TELanguageModel(LanguageModel):
-    takes_partial_sequences = False
+    shares_prefixes = False
 
     def __init__(self, blueprint: Blueprint, pg_collection: Any, settings: Mapping[str, Any] | None = None) -> None:
         spec = blueprint.spec

@@ -163,7 +163,7 @@ class Assembly:
 
     def learner(self, policy: Policy, start: Path | None) -> Learner:
         """Return the learner. A KL reference and the teacher `unquantized` have the weights in `start`."""
-        recipe, algorithm = self.recipe, self.recipe.algorithm
+        recipe, algorithm = self.recipe, self.recipe.algorithm.settled(self.recipe.precision)
         hooks = load_hooks(algorithm)
         try_loss(hooks, algorithm, self.world.device)
         reference = teacher = None

@@ -227,6 +227,11 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
     if algorithm.ratio == "sequence" and algorithm.mini_batches * algorithm.epochs == 1:
         logger.warning("algorithm.ratio=sequence has no effect with one update a step. Raise algorithm.mini_batches.")
+    if algorithm.meets_rounding_noise(recipe.precision) and algorithm.settled(recipe.precision).loss == "ppo":
+        logger.warning(
+            "With 4-bit activations and several updates a step, PPO's clipping also reacts to rounding. "
+            "Watch clipped_share, or set algorithm.loss=cispo or precision=nvfp4_weight_only."
+        )
     if algorithm.overlong_tokens > rollout.max_tokens:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
@@ -296,9 +301,8 @@ def check_model(recipe: Recipe, spec: ModelSpec, takes_exports: bool = False) ->
             raise recipe.error(key, "a dense model has no experts to spread. Set it to 1.")
         if spec.ffn.experts % ranks:
             raise recipe.error(key, f"must divide the model's {spec.ffn.experts} experts.")
-    if recipe.parallel.context > 1 and spec.is_recurrent:
-        problem = "a recurrent layer needs a whole sequence on one rank. Use trainer.offload_activations."
-        raise recipe.error("parallel.context", problem)
+    if not spec.can_be_shared_by(recipe.parallel.context):
+        raise recipe.error("parallel.context", "must divide the model's linear_num_key_heads.")
     if not spec.moe and recipe.rollout.replay_routing:
         raise recipe.error("rollout.replay_routing", "a dense model has no routing to replay.")
     ends = [count for key, count in recipe.megatron.items() if key.startswith("num_layers_in_") and count is not None]

@@ -106,8 +106,9 @@ def _for_long_sequences(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
         return
     if not recipe.trainer.offload_activations:
         yield {"trainer.recompute": True, "trainer.offload_activations": True}
-    most = 1 if spec.is_recurrent else gcd(recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
-    for size in (size for size in range(recipe.parallel.context + 1, most + 1) if most % size == 0):
+    most = gcd(recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
+    sizes = (size for size in range(recipe.parallel.context + 1, most + 1) if most % size == 0)
+    for size in filter(spec.can_be_shared_by, sizes):
         tokens = min(recipe.trainer.micro_batch_tokens, -(-recipe.longest_sequence // size))
         yield {"parallel.context": size, "trainer.micro_batch_tokens": tokens}
 

@@ -9,7 +9,7 @@ from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.engine.limits import PREFILL_TOKENS
 from nvfp4_rl.families.adapters import Factors
 from nvfp4_rl.families.block_drafter import DrafterSpec
-from nvfp4_rl.families.mixers import PAGE, GroupedAttention, LatentAttention
+from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.mtp import head_state, head_weights, names_a_head
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import EMBEDDING, Weight
@@ -342,13 +342,7 @@ def _activations(recipe: Recipe, spec: ModelSpec, layers: int, all_tokens: int) 
 
 def _gathered_bytes(recipe: Recipe, spec: ModelSpec, layers: int) -> float:
     """Return what each rank of a context group holds for every token of the group: keys, and the last hidden states."""
-    match spec.mixers[0]:
-        case GroupedAttention() as mixer:
-            keys, gradients = 2 * mixer.kv_heads * mixer.head_size, 2 * mixer.heads * mixer.head_size
-        case LatentAttention() as mixer:
-            keys = gradients = mixer.heads * (mixer.nope_dim + mixer.rotary_size + mixer.value_size)
-        case _:
-            return 0
+    keys, gradients = max(mixer.gathered_values for mixer in spec.mixers)
     # They are there as gathered, and again in order. The backward has a key's gradient for each head that reads it.
     kept = keys * (1 if recipe.trainer.recompute else layers)
     return 2 * (1 + 0.5 / recipe.parallel.context) * (kept + max(2 * keys + gradients, 4 * spec.hidden_size))

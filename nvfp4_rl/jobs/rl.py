@@ -110,6 +110,8 @@ def _position(session: Session) -> BufferState | None:
 def _describe(session: Session) -> None:
     recipe, task = session.job.recipe, session.task
     method = [recipe.algorithm.name.upper()] * recipe.data.has_rewards + ["distillation"] * bool(recipe.value(TEACHER))
+    if recipe.algorithm.settled(recipe.precision).loss == "cispo":
+        method[:1] = [f"{method[0] if method else 'RL'} with CISPO's loss"]
     ranks = f"{recipe.launch.world_size} x {session.job.world.device.type}"
     logger.info(f"{' and '.join(method) or 'RL'} on {task.summary}; {ranks}")
     is_greedy = not recipe.eval.temperature and all(each.samples == 1 for each in task.held_out)

@@ -14,6 +14,14 @@ from torch.distributed import ProcessGroup
 from nvfp4_rl.backends.operands import RecurrentState, Sequences
 
 
+class Context(NamedTuple):
+    """Ranks that each have as many rows of one batch."""
+
+    group: ProcessGroup
+    sequences: Sequences  # of the whole batch
+    places: Tensor  # of each of its rows, among those of all ranks
+
+
 @dataclass(frozen=True)
 class Batch:
     """`T` tokens of several sequences, end to end with no padding."""
@@ -22,7 +30,7 @@ class Batch:
     positions: Tensor  # [T]
     sequences: Sequences
     key_rows: Tensor | None = None  # without a cache: the token behind each key, if sequences share some
-    context: ProcessGroup | None = None  # ranks with as many other rows. `key_rows` counts through all of theirs
+    context: Context | None = None  # with one, `key_rows` counts through the rows of all its ranks
     states: Sequence[Tensor | RecurrentState] = ()  # a sampler's, by layer. A paged one is [parts, slots, heads, size]
     slots: Tensor | None = None  # [T]: where in a paged state these tokens go
     windows: tuple[Sequences, Tensor] | None = None  # `sequences` and `slots` for windows with pages of their own
@@ -42,7 +50,7 @@ class Batch:
     def as_keys(self, per_token: Tensor) -> Tensor:
         """Lay out what the tokens give as `sequences` expects its keys. Autograd sums a shared key's gradients."""
         if self.context:
-            per_token = from_all_ranks(per_token, self.context)
+            per_token = from_all_ranks(per_token, self.context.group)
         return per_token if self.key_rows is None else per_token.index_select(0, self.key_rows)
 
 

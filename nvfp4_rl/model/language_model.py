@@ -48,8 +48,8 @@ class LanguageModel(GPTModel):
             self.value_head = torch.nn.Parameter(blueprint.empty(1, spec.hidden_size).zero_())
 
     @property
-    def takes_partial_sequences(self) -> bool:
-        """Whether a batch may lack a sequence's first rows, because another sequence or another rank has them."""
+    def shares_prefixes(self) -> bool:
+        """Whether a batch may lack a sequence's first rows, because another sequence has them."""
         return not self.blueprint.spec.is_recurrent
 
     def forward(self, batch: Batch) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nvfp4_rl.backends.operands import Sequences
-from nvfp4_rl.model.batch import Batch, from_all_ranks, packed_sequences, to_device
+from nvfp4_rl.model.batch import Batch, Context, from_all_ranks, packed_sequences, to_device
 
 
 class ContextShare:
@@ -39,7 +39,7 @@ class ContextShare:
             routes=None if whole.routes is None else whole.routes[rows],
             sequences=packed_sequences(queries, [*map(len, keys)], device),
             key_rows=whole.as_keys(self._places)[to_device(np.concatenate(keys), device)],
-            context=group,
+            context=Context(group, whole.sequences, self._places),
             taps=dict.fromkeys(whole.taps),
             balance_weight=whole.balance_weight / ranks,
         )

@@ -83,7 +83,7 @@ class MicroBatchRunner:
         return dict(self.world.gather(local))
 
     def _prefixes(self, model: LanguageModel, samples: Samples) -> list[Prefix | None]:
-        shares = model.takes_partial_sequences
+        shares = model.shares_prefixes
         return [worth_sharing(header.prefix, header.length) if shares else None for header in samples.headers]
 
     def _fetched(self, samples: Samples, bins: list[list[int]]) -> dict[int, Sample]:
@@ -111,7 +111,8 @@ class MicroBatchRunner:
         ranks = self.world.pg_collection.dp
         lengths = [header.length - 1 for header in samples.headers]
         prefixes = self._prefixes(model, samples)
-        sharing = self.world.context.size() if model.takes_partial_sequences else 1
+        context = self.world.context.size()
+        sharing = context if model.blueprint.spec.can_be_shared_by(context) else 1  # a teacher's heads may not divide
         replica, place = divmod(ranks.rank(), sharing)
         replicas = ranks.size() // sharing
         all_bins = split_by_prefix(lengths, prefixes, self.micro_batch_tokens * sharing, replicas, sharing)

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from nvfp4_rl.algorithms import losses
+from nvfp4_rl.config.algorithm import Algorithm
+from nvfp4_rl.config.precision import Precision
 
 
 @pytest.mark.parametrize(
@@ -70,3 +72,22 @@ def test_the_kl_estimate_averages_to_the_divergence():
 def test_value_loss():
     values = losses.value_loss(torch.tensor([0.1, 0.9, -1.0]), torch.zeros(3), torch.ones(3), clip=0.2)
     assert values.tolist() == pytest.approx([0.81 / 2, 0.64 / 2, 4 / 2])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "precision", "loss"),
+    [
+        ({"mini_batches": 4}, {}, "cispo"),
+        ({"epochs": 2, "name": "ppo", "clip_high": 1}, {}, "cispo"),
+        ({"epochs": 2}, {"experts": "bf16", "overrides": [{"layers": 0, "format": "nvfp4"}]}, "cispo"),
+        ({}, {}, "ppo"),
+        ({"mini_batches": 4}, {"activations": "bf16"}, "ppo"),
+        ({"mini_batches": 4}, {"experts": "bf16"}, "ppo"),
+        ({"mini_batches": 4, "loss": "ppo"}, {}, "ppo"),
+        ({"mini_batches": 4, "ratio": "sequence"}, {}, "ppo"),
+        ({"mini_batches": 4, "clip_low": 0.1}, {}, "ppo"),
+        ({"mini_batches": 4, "dual_clip": None}, {}, "ppo"),
+    ],
+)
+def test_the_default_loss_is_cispo_only_where_rounding_would_be_clipped(algorithm, precision, loss):
+    assert Algorithm(**algorithm).settled(Precision(**precision)).loss == loss

@@ -124,3 +124,15 @@ def test_plan_counts_the_states_of_qwen3_5_and_the_windows_of_gpt_oss():
     assert cache("qwen3_5_moe") == 640_000 * 20 * 1024 + 10 * (60 * 2**20 + 6 * 30 * 2 * (8192 + 64))
     # Twelve layers keep everything. The others have four pages for each sequence, and a step's 8,192 tokens.
     assert cache("gpt_oss") == (640_000 + 10 * 4 * 64 + 8192) * 12 * 2048
+
+
+@pytest.mark.long
+def test_context_ranks_share_a_recurrent_layers_heads_without_a_gap(tmp_path):
+    save(multimodal(QWEN3_5_MOE | BYTES), tmp_path / "model")
+    recipe = recipe_in(tmp_path)
+    forked.finish_ranks(
+        forked.start_ranks(2, tmp_path / "run", "parallel.context=2", "rollout.audit=true", recipe=recipe)
+    )
+    assert records(tmp_path / "run")[0]["logprob_gap_max"] == 0
+    refusal = forked.nvfp4_rl("plan", recipe, "launch.processes=4", "parallel.context=4", check=False).stdout
+    assert "must divide the model's linear_num_key_heads" in refusal

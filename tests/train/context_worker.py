@@ -14,7 +14,7 @@ from nvfp4_rl.model.batch import pack
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
 from nvfp4_rl.train.samples import Sample
 from tests.helpers import assert_near
-from tests.models import DEEPSEEK, GPT_OSS, random_model
+from tests.models import DEEPSEEK, GPT_OSS, QWEN3_5, random_model
 
 rng = np.random.default_rng(0)
 prompt = rng.integers(0, 67, 260)
@@ -22,7 +22,7 @@ SAMPLES = [Sample(np.append(prompt, rng.integers(0, 67, count)), 260 + np.arange
 SAMPLES.append(Sample(prompt[:9], np.arange(1, 9)))
 
 with start_world(Rendezvous.of_job(), Parallel(context=3), "cpu") as world:
-    for config in (DEEPSEEK, GPT_OSS):
+    for config in (DEEPSEEK, GPT_OSS, QWEN3_5 | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}):
         shared, plain = (random_model(world, config, BF16, dtype=torch.float32) for _ in range(2))
         MicroBatchRunner(world, 400).backward(shared, SAMPLES, lambda scores, _: (scores["logprobs"].sum(), {}))
         for sample in SAMPLES:
