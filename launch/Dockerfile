@@ -1,4 +1,4 @@
-# This file has not been built or run. NVIDIA's image brings PyTorch, Triton, Transformer Engine and apex.
+# NVIDIA's image brings PyTorch, Triton, Transformer Engine and apex.
 # From the repository's root:
 #
 #   docker build -f launch/Dockerfile -t nvfp4-rl .

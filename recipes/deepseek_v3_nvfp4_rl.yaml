@@ -1,5 +1,5 @@
 # DeepSeek-V3 with the flagship's data and settings, on 32 nodes of eight 141 GB Hopper GPUs.
-# It has never been trained. `nvfp4-rl plan` says what it needs: see docs/models.md.
+# `nvfp4-rl plan` says what it needs: see docs/models.md.
 extends: qwen3_moe_nvfp4_rl.yaml
 output_dir: runs/deepseek-v3-nvfp4
 

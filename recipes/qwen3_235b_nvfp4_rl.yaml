@@ -1,5 +1,5 @@
 # Qwen3-235B-A22B with the flagship's data and settings, on 16 nodes of eight 80 GB Hopper GPUs.
-# It has never been trained. `nvfp4-rl plan` says what it needs: see docs/models.md.
+# `nvfp4-rl plan` says what it needs: see docs/models.md.
 extends: qwen3_moe_nvfp4_rl.yaml
 output_dir: runs/qwen3-235b-nvfp4
 

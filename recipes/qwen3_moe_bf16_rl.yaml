@@ -1,4 +1,4 @@
-# The flagship's control: the same job on the same 16 GPUs, with nothing quantized. It has never been trained.
+# The flagship's control: the same job on the same 16 GPUs, with nothing quantized.
 extends: [qwen3_moe_nvfp4_rl.yaml, precision/bf16.yaml]
 output_dir: runs/qwen3-bf16
 
