@@ -13,6 +13,7 @@ from nvfp4_rl.config.load import load_recipe
 
 ARMS = {
     "BF16": ["precision=bf16", "rollout.exact=false"],
+    "BF16, CISPO's loss": ["precision=bf16", "rollout.exact=false", "algorithm.loss=cispo"],  # W4A4's default
     "4-bit sampler": ["precision=bf16", "rollout.precision=nvfp4_rl", "rollout.exact=false"],
     "inexact W4A4": ["precision=nvfp4_rl", "rollout.exact=false"],
     "exact W4A4": ["precision=nvfp4_rl"],

@@ -1,7 +1,7 @@
 """What the operations take and give, beside plain tensors."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -52,6 +52,23 @@ class DeltaRule(NamedTuple):
     convolution: Tensor  # [channels, taps], the oldest token's first
     a_log: Tensor  # [heads]: the log of the rate of decay
     dt_bias: Tensor  # [heads]
+
+    def share(self, rank: int, ranks: int) -> "DeltaRule":
+        """Return the rule of one rank's heads."""
+        spec = self.spec
+        return DeltaRule(
+            replace(spec, heads=spec.heads // ranks, key_heads=spec.key_heads // ranks),
+            _by_rank(self.convolution.T, spec.channels, ranks)[rank].T.contiguous(),
+            *(each.chunk(ranks)[rank].clone() for each in (self.a_log, self.dt_bias)),  # a view may be misaligned
+        )
+
+    def input_shares(self, x: Tensor, ranks: int) -> Tensor:
+        """Cut `[T, inputs]` into `[ranks, T, the inputs of a rank's heads]`."""
+        return _by_rank(x, [*self.spec.channels, self.spec.heads, self.spec.heads], ranks)
+
+
+def _by_rank(x: Tensor, sizes: list[int], ranks: int) -> Tensor:
+    return torch.cat([part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in x.split(sizes, 1)], 2)
 
 
 class Softmax(NamedTuple):

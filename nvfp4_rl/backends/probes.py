@@ -219,7 +219,15 @@ class Probes:
             own = rule._replace(convolution=taps, dt_bias=dt_bias)
             return differentiable.delta_rule(backend, x, own, self._sequence(len(x), len(x)))
 
+        def last_key_head(backend: Backend, n: int) -> list[Tensor]:
+            """As a context rank has it, whose kernels are compiled for fewer heads than the sampler's."""
+            own = last_share if n == TOKENS else rule
+            inputs = rule.input_shares(x, net.key_heads)[-1] if n == TOKENS else x[:n]
+            return [backend.delta_rule(inputs, own, self._sequence(n, n), None)[:, -last_share.spec.heads :]]
+
+        last_share = rule.share(net.key_heads - 1, net.key_heads)
         yield Probe("delta_rule", recur)
+        yield Probe("delta_rule on a share of the heads", last_key_head)
         # The reference keeps the matrices of every token, so this has only three of the library's chunks.
         yield replace(_backward("delta_rule", whole, x[:150], taps, rule.dt_bias), tolerance=0.05)
 
@@ -335,7 +343,7 @@ class Probes:
         """Return keys or values as a sampler holds them."""
         if self._plan.precision.cache != "fp8":
             return x
-        cache = fp8_cache.empty(len(x), x.shape[1], x.shape[2], x.device)
+        cache = fp8_cache.empty(x.shape, x.device)
         fp8_cache.write(cache, self._positions[: len(x)], x)
         return cache
 

@@ -1,7 +1,6 @@
 """The tensors behind the cache."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -57,9 +56,8 @@ class States:
         return self.routes[np.array(pages)[places // PAGE] * PAGE + places % PAGE]
 
     def _in_pages(self, state: Paged) -> Tensor:
-        slots = (self._sizes.pages_of(state) + 1) * PAGE
-        allocate = partial(fp8_cache.empty, device=self._blueprint.device) if state.is_fp8 else self._blueprint.empty
-        tensor = allocate(state.parts * slots, state.heads, state.size).unflatten(0, (state.parts, slots))
+        shape = state.parts, (self._sizes.pages_of(state) + 1) * PAGE, state.heads, state.size
+        tensor = fp8_cache.empty(shape, self._blueprint.device) if state.is_fp8 else self._blueprint.empty(*shape)
         (self._windowed if state.window and self._sizes.window_pages else self._paged).append(tensor)
         return tensor
 

@@ -45,11 +45,11 @@ def with_an_fp8_cache(recipe: Recipe, spec: ModelSpec) -> Settings | None:
     if recipe.longest_sequence < _LONG_TOKENS or not can_cache_in_fp8(spec) or recipe.trainer.spec != "nvfp4_rl":
         return None
 
+    keys = ["rollout.precision.cache"] if recipe.rollout.precision else []
+    keys += ["precision.cache"] if recipe.rollout.exact or not keys else []
+
     def settings(tokens: int) -> Settings:
-        return {
-            "rollout.precision.cache" if recipe.rollout.precision else "precision.cache": "fp8",
-            "rollout.cache_tokens": tokens,
-        }
+        return dict.fromkeys(keys, "fp8") | {"rollout.cache_tokens": tokens}
 
     def sampler_bytes(changes: Settings) -> float:
         return sum(estimate_memory(recipe.replaced(changes), spec).sampler.values())

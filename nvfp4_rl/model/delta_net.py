@@ -4,7 +4,6 @@ Trainers usually work on chunks of tokens and samplers on one at a time, and the
 forward goes token by token, and only the backward works on chunks.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,18 +49,8 @@ class DeltaNet(MegatronModule):
     def _on_a_share_of_the_heads(self, inputs: Tensor, rule: DeltaRule, context: Context) -> Tensor:
         """A recurrence needs whole sequences. So the ranks trade their rows of all heads for all rows of some."""
         group, sequences, places = context
-        spec, ranks = self.spec, group.size()
-
-        def by_rank(x: Tensor, sizes: list[int]) -> Tensor:
-            """Cut each part of the columns into the ranks' shares. Return `[ranks, rows, a rank's columns]`."""
-            return torch.cat([part.unflatten(1, (ranks, -1)).transpose(0, 1) for part in x.split(sizes, 1)], 2)
-
-        own_rule = DeltaRule(
-            replace(spec, heads=spec.heads // ranks, key_heads=spec.key_heads // ranks),
-            by_rank(rule.convolution.T, spec.channels)[group.rank()].T.contiguous(),
-            *(each.chunk(ranks)[group.rank()] for each in (rule.a_log, rule.dt_bias)),
-        )
-        arrived = all_to_all(group, by_rank(inputs, [*spec.channels, spec.heads, spec.heads]).flatten(0, 1))
-        heads = delta_rule(self.backend, arrived.index_select(0, places), own_rule, sequences)
+        ranks = group.size()
+        arrived = all_to_all(group, rule.input_shares(inputs, ranks).flatten(0, 1))
+        heads = delta_rule(self.backend, arrived.index_select(0, places), rule.share(group.rank(), ranks), sequences)
         returned = all_to_all(group, heads.new_zeros(len(arrived), *heads.shape[1:]).index_copy(0, places, heads))
         return torch.cat(returned.chunk(ranks), 1)

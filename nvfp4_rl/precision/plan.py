@@ -122,7 +122,7 @@ def _overridden(override: Override, precision: Precision, spec: ModelSpec) -> li
             raise UserError(
                 f"'{override}' selects dense layers, which only a pattern such as `match: '*.mlp'` reaches."
             )
-        hint = " For attention, set `attention: fp8`." if selected[0].part == "attention" else ""
+        hint = " `attention: fp8` is what quantizes attention." if selected[0].part == "attention" else ""
         raise UserError(f"an override can quantize only experts, and '{override}' selects {selected[0].label}.{hint}")
     return experts
 

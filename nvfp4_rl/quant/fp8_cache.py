@@ -4,6 +4,8 @@ A cache is uint8 `[slots, heads, size + 2]`, but that shape holds only from page
 bytes lie together, so that a kernel fetches them in one piece: first all tokens' codes, then their BF16 scales.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,10 @@ def is_fp8(cache: Tensor) -> bool:
     return cache.dtype == torch.uint8
 
 
-def empty(tokens: int, heads: int, size: int, device: torch.device) -> Tensor:
-    return torch.empty(-(-tokens // PAGE) * PAGE, heads, size + SCALE_BYTES, dtype=torch.uint8, device=device)
+def empty(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Allocate one with room for `[..., tokens, heads, size]`."""
+    *parts, tokens, heads, size = shape
+    return torch.empty(*parts, -(-tokens // PAGE) * PAGE, heads, size + SCALE_BYTES, dtype=torch.uint8, device=device)
 
 
 def write(cache: Tensor, slots: Tensor, x: Tensor) -> None:

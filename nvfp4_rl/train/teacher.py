@@ -1,5 +1,6 @@
 """On-policy distillation: the policy's KL divergence from a teacher, at every token that the policy sampled."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,7 +33,7 @@ class Teacher:
         last_token = model.blueprint.spec.vocabulary - 1  # the policy may draw an id that only pads its vocabulary
         bare.own.update({n: replace(each, tokens=each.tokens.clip(max=last_token)) for n, each in bare.own.items()})
         self.policy.pause_sampling()
-        with model.as_it_began(), model.unquantized(None if model is self.policy.model else []):
+        with model.as_it_began(), model.unquantized() if model is self.policy.model else nullcontext():
             scores = self.policy.score(bare, model, _hidden_states)
         for number, own in scores.items():
             samples.own[number].columns |= {name: values for name, values in own.items() if name == _COLUMN}

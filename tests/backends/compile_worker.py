@@ -146,13 +146,13 @@ def fp8_kernels(backend):
     """At the heads of Qwen3-30B-A3B, Granite and Qwen3.5."""
     for size in (128, 64, 256):
         rotary = Rotary(torch.zeros(4, size), size, bf16(size), bf16(size), 1e-6)
-        cache = fp8_cache.empty(64, 4, size, "cpu")
+        cache = fp8_cache.empty((64, 4, size), "cpu")
         slots = torch.zeros(32, dtype=torch.int32)
         q = backend.split_heads_into(bf16(32, 4, 10, size), slots, rotary, cache, cache, slots)
         for count in (1, 4, 32) if size == 128 else (1, 32):
             paged = Sequences(int32(0, count), int32(32), [count], int32(*range(128))[None])
             backend.attention(q[:count], cache, cache, paged, Softmax(1.0))
-    for rows, outputs, inputs in [(1, 5120, HIDDEN), (32, HIDDEN, 4096), (64, 5120, HIDDEN)]:
+    for rows, outputs, inputs in [(1, 5120, HIDDEN), (32, HIDDEN, 4096), (64, 5120, 2880), (200, 48, HIDDEN)]:
         weight = formats.empty(outputs, inputs, outputs, FP8Scheme(), backend.device)
         backend.fp8_matmul(bf16(rows, inputs), weight, torch.bfloat16, onto=bf16(rows, outputs))
 

@@ -40,7 +40,7 @@ def laid_out(tensors, queries, lengths, is_paged):
 
 def in_fp8(cache):
     """The slots that hold no token get the largest codes, under a scale of NaN."""
-    stored = fp8_cache.empty(*cache.shape, cache.device).fill_(0xFF)
+    stored = fp8_cache.empty(cache.shape, cache.device).fill_(0xFF)
     slots = cache[:, 0, 0].isfinite().nonzero()[:, 0]
     fp8_cache.write(stored, slots, cache[slots])
     return stored

@@ -62,7 +62,7 @@ def test_keys_and_values_in_fp8(share):
     positions, slots = torch.randint(100, (12,)).int(), torch.randperm(128)[:12].int()
     rotary = Rotary(rotary_table(100, 32, Rope(1e4, share), CPU), int(32 * share), None, None, 0.1)
     q, *unrounded = KERNELS.split_heads(qkv, positions, rotary)
-    caches = [fp8_cache.empty(128, 2, 32, CPU).zero_() for _ in "kv"]
+    caches = [fp8_cache.empty((128, 2, 32), CPU).zero_() for _ in "kv"]
     assert_same_bits(KERNELS.split_heads_into(qkv, positions, rotary, *caches, slots), q)
     _, *trainers = KERNELS.split_heads(qkv, positions, rotary, as_fp8=True)
     for cache, x, rounded in zip(caches, unrounded, trainers, strict=True):

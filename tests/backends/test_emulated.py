@@ -53,11 +53,11 @@ def test_one_matrix_with_a_ragged_edge_and_a_sum_to_add_to():
     assert_same_bits(few_rows.matmul(x, weight, None, tile, torch.bfloat16, onto), onto + product.bfloat16())
 
 
-@pytest.mark.parametrize(("rows", "warps", "strips"), [(8, 3, 1), (16, 4, 2)])
-def test_an_fp8_matrix_gives_the_bits_of_its_values(rows, warps, strips):
-    x, onto = torch.randn(21, 384).bfloat16(), torch.randn(21, 100).bfloat16()
-    weight = fp8.by_powers_of_two(torch.randn(100, 384) ** 5 * 2.0 ** torch.randint(-20, 4, (100, 1)))
-    tile = FewRowsTile(rows, warps, strips, depth=256, blocks=2)
+@pytest.mark.parametrize(("rows", "warps", "strips", "inputs"), [(8, 3, 1, 192), (16, 4, 2, 512)])
+def test_an_fp8_matrix_gives_the_bits_of_its_values(rows, warps, strips, inputs):
+    x, onto = torch.randn(21, inputs).bfloat16(), torch.randn(21, 100).bfloat16()
+    weight = fp8.by_powers_of_two(torch.randn(100, inputs) ** 5 * 2.0 ** torch.randint(-20, 4, (100, 1)))
+    tile = FewRowsTile(rows, warps, strips, depth=256, blocks=1)
     expected = few_rows.matmul(x, weight.dequantize(x.dtype)[None], None, tile, x.dtype, onto)
     assert_same_bits(few_rows.fp8_matmul(x, weight, tile, x.dtype, onto), expected)
 

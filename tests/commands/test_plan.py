@@ -120,10 +120,11 @@ def test_qwen3_235b_can_fit_128k_tokens_on_its_gpus_if_they_are_h200s(plan):
     assert result["full_sequences"]["count"] == advice["rollout.cache_tokens"] // 131072
 
 
-def test_it_says_how_many_more_long_sequences_an_fp8_cache_holds_in_the_same_memory(plan):
+@pytest.mark.parametrize("own", [[], ["rollout.precision=nvfp4_rl"]])
+def test_it_says_how_many_more_long_sequences_an_fp8_cache_holds_in_the_same_memory(plan, own):
     recipe = "qwen3_moe_nvfp4_rl_128k.yaml"
-    before = plan(recipe=recipe)
-    after = plan(*(f"{key}={value}" for key, value in before["fp8_cache"]["settings"].items()), recipe=recipe)
+    before = plan(*own, recipe=recipe)
+    after = plan(*own, *(f"{key}={value}" for key, value in before["fp8_cache"]["settings"].items()), recipe=recipe)
     assert (before["full_sequences"]["count"], before["fp8_cache"]["count"]) == (2, after["full_sequences"]["count"])
     assert 0 <= before["memory_gib"]["peak"] - after["memory_gib"]["peak"] < 0.01
     assert after["fp8_cache"] is plan()["fp8_cache"] is None

@@ -26,6 +26,7 @@ from tests.models import (
     DENSE,
     FP8_MIXERS,
     QWEN3,
+    QWEN3_5,
     adapted_model,
     blueprint_for,
     random_model,
@@ -105,6 +106,13 @@ def test_the_cache_has_the_size_that_is_planned(world):
     assert (
         sum(state.nbytes for state in sampler_for(world, model)._executor.states.layers) == (4096 + PAGE) * token_bytes
     )
+
+
+@pytest.mark.parametrize("precision", [FP8_MIXERS, BF16])
+def test_a_sampler_has_no_views_whose_memory_a_release_would_miss(world, precision):
+    sampler = sampler_for(world, random_model(world, QWEN3_5, precision))
+    tensors = [*sampler._executor.states.tensors, *sampler.model.parameters(), *sampler.model.buffers()]
+    assert all(tensor._base is None for tensor in tensors)
 
 
 def test_only_a_pattern_keeps_attention_in_bf16():

@@ -86,7 +86,7 @@ def test_shared_experts_stay_bf16_unless_named():
         ({"match": "*.layers.3.mlp.experts.dwn_proj"}, r"nearest names are model\.layers\.3\.mlp\.experts\.down_proj"),
         ({"match": "*.gate_proj"}, r"splits model\.layers\.0\.mlp\.experts\.gate_up_proj"),
         ({"match": "*.q_proj"}, r"splits model\.layers\.0\.self_attn\.qkv_proj"),
-        ({"match": "*.o_proj", "format": "fp8"}, "can quantize only experts.*set `attention: fp8`"),
+        ({"match": "*.o_proj", "format": "fp8"}, "can quantize only experts.*`attention: fp8` is what"),
         ({"layers": "12"}, "has layers 0-11"),
         ({"layers": "5-3"}, "does not name layers"),
     ],

@@ -26,7 +26,7 @@ def test_by_hand():
 @given(st.lists(st.floats(-(2.0**20), 2.0**20, width=32), min_size=1, max_size=6))
 def test_a_cache_gives_back_the_nearest_values_and_rounding_them_again_changes_nothing(row):
     x = torch.tensor([[row]]).bfloat16()
-    cache, slot = fp8_cache.empty(2 * PAGE, 1, len(row), x.device), torch.tensor([PAGE + 3])
+    cache, slot = fp8_cache.empty((2 * PAGE, 1, len(row)), x.device), torch.tensor([PAGE + 3])
     fp8_cache.write(cache, slot, x)
     stored = fp8_cache.read(cache, slot, x.dtype)
     assert stored.flatten().tolist() == by_search(x.flatten().tolist())
@@ -36,6 +36,6 @@ def test_a_cache_gives_back_the_nearest_values_and_rounding_them_again_changes_n
 
 def test_a_page_holds_its_own_tokens_and_no_others():
     x, slots = torch.randn(2 * PAGE, 3, 8).bfloat16(), torch.arange(2 * PAGE)
-    cache = fp8_cache.empty(2 * PAGE, 3, 8, x.device)
+    cache = fp8_cache.empty(x.shape, x.device)
     fp8_cache.write(cache, slots, x)
     assert_same_bits(fp8_cache.read(cache.roll(PAGE, 0), slots, x.dtype), fp8_cache.rounded(x).roll(PAGE, 0))

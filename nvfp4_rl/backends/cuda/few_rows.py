@@ -61,13 +61,13 @@ def matmul(
 
 def takes_fp8(x: Tensor, weight: FP8Tensor, dtype: torch.dtype) -> bool:
     """Say whether `fp8_matmul` can multiply these."""
-    return _takes_rows(x, dtype) and x.shape[1] % 128 == len(weight.amax) % 4 == 0
+    return _takes_rows(x, dtype) and x.shape[1] % 64 == len(weight.amax) % 4 == 0
 
 
 def fp8_matmul(x: Tensor, weight: FP8Tensor, tile: FewRowsTile, dtype: torch.dtype, onto: Tensor | None) -> Tensor:
     """Multiply by one FP8 matrix, with a power of two as each row's scale."""
     tile = tile._replace(depth=gcd(tile.depth, x.shape[1]))
-    codes = TensorMap.of_panels(weight.codes, tile.depth // 128, tile.columns)
+    codes = TensorMap.of(weight.codes[None], (1, tile.columns, 128), is_swizzled=True)
     amax = TensorMap.of(weight.amax[None, None], (1, 1, 32 * cdiv(tile.columns, 32)))
     return _launch(x, _Weights("FP8Weights", (1, *weight.codes.shape), codes, amax), None, tile, dtype, onto)
 

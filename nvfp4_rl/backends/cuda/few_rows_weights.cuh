@@ -40,11 +40,13 @@ struct alignas(1024) PlainWeights {
 struct FP8Weights {
   static constexpr float FACTOR = 1;
 
-  uint4 panels[cdiv(DEPTH, 128)][COLUMNS][8];
+  uint4 panels[cdiv(DEPTH, 128)][COLUMNS][8];  // with a DEPTH of 64, half of each row goes unused
   float amax[cdiv(COLUMNS, 32) * 32];
 
   void request(const Maps& maps, int, int column, int depth, Barrier& arrived) {
-    copy_box(panels, maps.values, 0, column, depth / 128, arrived, true);
+    UNROLL for (int i = 0; i < cdiv(DEPTH, 128); ++i) {
+      copy_box(panels[i], maps.values, depth + 128 * i, column, 0, arrived, DEPTH >= 128);
+    }
     copy_box(amax, maps.scales, column, 0, 0, arrived, false);
   }
 

@@ -34,9 +34,8 @@ class TensorMap(NamedTuple):
 
     @classmethod
     def of_panels(cls, matrix: Tensor, panels: int, rows: int) -> "TensorMap":
-        """A panel is as many columns as make up the 128 bytes of a swizzled row."""
-        columns = 128 // matrix.element_size()
-        return cls.of(matrix.unflatten(1, (-1, columns)).transpose(0, 1), (panels, rows, columns), is_swizzled=True)
+        """A panel is 64 columns of a BF16 matrix, which are the 128 bytes of a swizzled row."""
+        return cls.of(matrix.unflatten(1, (-1, 64)).transpose(0, 1), (panels, rows, 64), is_swizzled=True)
 
 
 type Argument = Tensor | TensorMap | int | float | None

@@ -60,7 +60,8 @@ class Hopper(GPUBackend):
     def fp8_matmul(self, x: Tensor, weight: FP8Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
         if few_rows.takes_fp8(x, weight, dtype) and (tile := few_rows_tiles.of_fp8_matrix(len(x), len(weight.codes))):
             return few_rows.fp8_matmul(x, weight, tile, dtype, onto)
-        return super().fp8_matmul(x, weight, dtype, onto)
+        # Not by the kernel for few rows, which in a graph would read the weights before they are widened.
+        return super().matmul(x, self.dequantize(weight, None, torch.bfloat16), dtype, onto)
 
     def grouped_matmul(self, x: Tensor, weights: Tensor, offsets: Tensor, usual_rows: int | None = None) -> Tensor:
         """Our kernels for few rows and PyTorch's for many. PyTorch does not promise the same bits: the tests check."""

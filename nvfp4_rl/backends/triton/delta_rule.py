@@ -2,6 +2,7 @@
 
 One kernel convolves and normalizes many tokens at once. A second walks through each sequence with a few rows of one
 head's matrix in its registers. The trainer passes a state that nobody reads, so that all run one compiled pair.
+Only context ranks, which have fewer heads, compile their own.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,5 @@
 """From the fused QKV projection to attention's operands: QK norm, rotary embedding and cache write."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -66,8 +65,8 @@ class _SplitHeads(torch.autograd.Function):
         ctx.save_for_backward(qkv, positions)
         ctx.rotary = rotary
         # Through a cache of its own, so that the very kernel of the sampler rounds them.
-        allocate = partial(fp8_cache.empty, device=qkv.device) if as_fp8 else lambda *shape: qkv.new_empty(shape)
-        keys, values = (allocate(*qkv[:, :, 0].shape) for _ in range(2))
+        shape = qkv[:, :, 0].shape
+        keys, values = (fp8_cache.empty(shape, qkv.device) if as_fp8 else qkv.new_empty(shape) for _ in range(2))
         slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
         queries = split_heads_into(qkv, positions, rotary, keys, values, slots)
         if as_fp8:
