@@ -52,7 +52,7 @@ class Algorithm(Section):
     name: Literal["grpo", "ppo"] = "grpo"
     """GRPO compares the samples of one prompt. PPO compares each token's outcome with a value head."""
     loss: str = "auto"
-    """`ppo`, `cispo` or your own `file.py:f`. `auto` [chooses](algorithms.md#several-updates-in-a-step) of the two."""
+    """`ppo`, `cispo` or `file.py:f`. `auto` is `ppo`, [or `cispo` where needed](algorithms.md#several-updates-in-a-step)."""
     advantage: str | None = None
     """GRPO: [your own function](algorithms.md) from a group's rewards to its advantages, as `file.py:f`."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
@@ -80,7 +80,7 @@ class Algorithm(Section):
     drop_uniform_groups: bool = False
     """Replace prompts whose samples all got the same reward."""
     max_refills: Count = 10
-    """A step replaces at most this many times `rollout.prompts`, and then keeps uniform groups."""
+    """A step replaces up to `max_refills` x `rollout.prompts` prompts. After that it keeps uniform groups."""
     retire_after: Count = 0
     """Above 0, stop drawing a problem once all its samples were right this many times in a row."""
     overlong_tokens: Count = 0

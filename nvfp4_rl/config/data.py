@@ -154,9 +154,9 @@ class Data(Section):
     concurrency: Positive = 64
     """The most [worker processes](rewards.md#where-they-run) for rewards and environments, for each sampler."""
     calls_per_worker: Positive | None = None
-    """Async calls that may wait in one worker at the same time. The default is 1,024, or 1 if `concurrency` is."""
+    """Async calls that may wait in one worker at the same time. By default 1,024, or 1 with `concurrency: 1`."""
     timeout: Annotated[float, Field(gt=0, le=1e6)] = 600
-    """Seconds for one call of a reward, or for an environment between two replies. Importing them gets 15 more."""
+    """Seconds that a reward may take for one call, or an environment between two replies."""
     on_error: Literal["fail", "skip"] = "fail"
     """After a call that raises, exits or times out: save and end the job, or leave that episode out."""
     max_failed_share: Fraction = 0.5

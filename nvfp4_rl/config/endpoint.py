@@ -11,9 +11,9 @@ class Endpoint(Section):
     host: str = "127.0.0.1"
     """The address that [the endpoint](agents.md) listens on. `0.0.0.0` opens it to other machines, without TLS."""
     port: Annotated[Count, Field(le=65535)] = 0
-    """0 takes a free one. Otherwise each sampler of a node adds its local rank."""
+    """The port of a node's first sampler. The others take the ports after it. With 0, each takes a free one."""
     public_host: str | None = None
-    """The name in `episode.base_url`, where agents know this machine by another."""
+    """The host name to put in `episode.base_url`, if agents reach this machine under another name."""
     max_request_mib: Positive = 32
     """Larger requests are refused."""
     max_replies: Positive = 1000

@@ -50,7 +50,7 @@ class Override(Selector):
 
 class Bounds(Section):
     weights: Annotated[Literal[256, 448], Whole] = 256
-    """The largest block scale of the 6-candidate, for weights. Without four-over-six it is always 448."""
+    """The scale of the block that has a weight's largest value. Without four-over-six it is always 448."""
     activations: Annotated[Literal[256, 448], Whole] = 256
     """The same for activations."""
 
@@ -73,12 +73,12 @@ class Precision(Section):
     four_over_six: Annotated[Literal["none", "mse", "mae"], BeforeValidator(_off_is_none)] = "mse"
     """Map each block's maximum to 4 or to 6, whichever has less of this error."""
     scale_search: Annotated[Literal["none", "weights", "all"], BeforeValidator(_off_is_none)] = "none"
-    """Try six block scales in place of those two. Weights are fitted to the inputs that they meet."""
+    """Try [six scales](precision.md#less-error-in-the-same-bytes) for each block, of weights or of all values."""
     bound: Bounds = Bounds()
     weight_block: Literal["1x16", "16x16"] = "1x16"
-    """The weights that share a block scale. 16x16 runs at reference speed."""
+    """The weights that share a block scale. 16x16 runs in plain PyTorch, which is slow."""
     backward: Literal["dequantized", "original", "quantized"] = "dequantized"
-    """BF16 GEMMs on the operands that the forward used, or on their originals; or NVFP4 GEMMs at reference speed."""
+    """BF16 GEMMs on the operands that the forward used, or on their originals. `quantized` is NVFP4, and slow."""
     hadamard: bool = False
     """With `backward: quantized`, rotate the weight gradient's operands before quantizing them."""
     stochastic_rounding: bool = False

@@ -52,7 +52,7 @@ class Lora(Section):
     alpha: Annotated[float, Field(gt=0)] | None = None
     """The update is `alpha / rank` times the product of its factors. The default is `rank`."""
     share_factors: bool = True
-    """Give a projection's experts one factor on the hidden side, in place of one each."""
+    """Let a layer's experts [share one of the two factors](adapters.md#the-policy)."""
 
 
 class Optimizer(Section):
@@ -127,7 +127,7 @@ class Sft(Pretrain):
     eval_chats: Positive = 256
     """The most chats that the held-out loss is measured on."""
     eval_every: Count = 100
-    """Steps between measuring it, beside before the first and after the last."""
+    """Steps between measuring the held-out loss. It is also measured before the first step and after the last."""
 
 
 class Speculation(Section):
@@ -138,11 +138,11 @@ class Speculation(Section):
     drafter_revision: str | None = None
     """Its branch, tag or commit on the hub."""
     max_drafts: Annotated[Positive, Field(le=15)] = 7
-    """The most for each sequence in a pass. The sampler takes fewer, or none, where it measures that to be faster."""
+    """The most drafts for each sequence in a pass. The sampler takes fewer where it measures that to be faster."""
     updates: Positive = 4
     """How many optimizer steps [the drafter](drafter.md) takes on each of the trainer's micro-batches."""
     anchors: Positive = 256
-    """The most blocks that a rank drafts for each of those."""
+    """At how many places in the responses a rank drafts, for each of the drafter's optimizer steps."""
     lr: Annotated[float, Field(gt=0)] | None = None
     """The drafter's rate. By default 1 / `hidden_size`, at most 1 / 256, and a tenth of that if `drafter` names one."""
 
@@ -155,7 +155,7 @@ class Rollout(Section):
     max_tokens: Positive = 8192
     """The longest response, in each turn."""
     max_episode_tokens: Positive | None = None
-    """The longest context of one seat, over all its turns. The default has room for one prompt and response."""
+    """The longest conversation, with all its turns. The default has room for one prompt and response."""
     temperature: Annotated[float, Field(gt=0)] = 1.0
     """Applied in sampler and trainer alike."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -163,7 +163,7 @@ class Rollout(Section):
     top_k: Annotated[Positive, Field(le=MOST_KEPT)] | None = None
     """Draw and train on this many of the most likely tokens, at most 512. It applies before `top_p`."""
     stop_tokens: list[Count] = []
-    """Token ids that end a response, beside the model's own end-of-sequence tokens."""
+    """Token ids that end a response, in addition to the model's own end-of-sequence tokens."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a response. They stay a part of it."""
     stop_in_thoughts: bool = False
@@ -171,13 +171,13 @@ class Rollout(Section):
     exact: bool = True
     """Make sampler and trainer agree bit for bit. Without it the fastest kernels run."""
     precision: Precision | None = None
-    """Another policy for the sampler: a preset's name, a file, or keys as in `precision`. Needs `exact: false`."""
+    """Another precision for the sampler: a preset's name, a file, or keys as in `precision`. Needs `exact: false`."""
     replay_routing: bool = False
     """Make the trainer use the experts that the sampler chose. With `exact` its own choice is the same."""
     audit: bool = False
     """Measure the gap on every sample, in a pass of its own, rather than on the first mini-batch."""
     max_staleness: Count = 0
-    """Steps that may pass between sampling a token and training on it. Above 0, episodes outlast steps."""
+    """Steps that may pass between sampling a token and training on it. Above 0, no step waits for all episodes."""
     sampler_ranks: Count | None = None
     """With staleness, how many of the last ranks only sample. The default is half. With 0, all ranks take turns."""
     keep_cache: bool = False
@@ -214,7 +214,7 @@ class Trainer(Section):
 
 class Eval(Section):
     every: Count = 0
-    """Steps between evaluations, beside those before and after RL."""
+    """Steps between evaluations. There is always one before RL, and one after it."""
     prompts: Positive | None = None
     """Use only this many problems of each held-out set."""
     samples: Positive = 1
@@ -228,7 +228,7 @@ class Eval(Section):
     top_k: Positive | None = None
     """Draw from this many of the most likely tokens."""
     correct: str | None = None
-    """The function or field that [decides what is right](evaluation.md#what-counts-as-right), by reaching 1."""
+    """The function or field that [decides what is right](evaluation.md#what-counts-as-right), if it is 1 or more."""
     save_responses: bool = False
     """Write every response, with its row, to `OUTPUT_DIR/responses`."""
     environment_kwargs: Untyped = {}
@@ -246,7 +246,7 @@ class Parallel(Section):
 
 class Checkpoint(Section):
     every: Count = 50
-    """Steps between checkpoints, beside the one at the end."""
+    """Steps between checkpoints. There is always one at the end."""
     keep: Positive = 2
     """How many of the newest checkpoints stay."""
     keep_best: str | None = None
@@ -265,7 +265,7 @@ class Logging(Section):
     groups: Count = 2
     """How many of a step's groups to write whole to `OUTPUT_DIR/groups`. Those with unequal rewards come first."""
     groups_every: Positive = 10
-    """Steps between writing them, beside the first and the last."""
+    """Steps between writing those groups. They are always written in the first and the last step."""
 
 
 class Recipe(Section):
