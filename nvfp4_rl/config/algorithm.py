@@ -52,7 +52,7 @@ class Algorithm(Section):
     name: Literal["grpo", "ppo"] = "grpo"
     """GRPO compares the samples of one prompt. PPO compares each token's outcome with a value head."""
     loss: str = "auto"
-    """`ppo`, `cispo` or `file.py:f`. `auto` is `ppo`, [or `cispo` where needed](algorithms.md#several-updates-in-a-step)."""
+    """`ppo`, `cispo` or `file.py:f`. `auto` [picks a built-in one](algorithms.md#several-updates-in-a-step)."""
     advantage: str | None = None
     """GRPO: [your own function](algorithms.md) from a group's rewards to its advantages, as `file.py:f`."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
