@@ -33,7 +33,14 @@ _SETTINGS = {
     "rollout.max_tokens": 48,
     "rollout.temperature": 1,
 }
-_CASES = [("nvfp4_rl", "ppo"), ("nvfp4_rl", "auto"), ("bf16", "auto"), ("nvfp4_weight_only", "auto"), ("fp8", "auto")]
+_CASES = {
+    "nvfp4_rl, PPO's loss": ["precision=nvfp4_rl", "algorithm.loss=ppo"],
+    "nvfp4_rl": ["precision=nvfp4_rl"],
+    "fp8, PPO's loss": ["precision=fp8", "algorithm.loss=ppo"],
+    "only an FP8 cache, PPO's loss": ["precision={experts: bf16, cache: fp8}", "algorithm.loss=ppo"],
+    "nvfp4_weight_only": ["precision=nvfp4_weight_only"],
+    "bf16": ["precision=bf16"],
+}
 
 
 def lost_gradients(recipe: Recipe, world: World) -> Row:
@@ -65,14 +72,13 @@ def _watching_gradients() -> Iterator[list[Tensor]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rounding", description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    given = dict(setting.split("=", 1) for setting in parser.parse_args().settings)
-
-    def recipe(precision: str, loss: str) -> Recipe:
-        settings = _SETTINGS | given | {"precision": precision, "algorithm.loss": loss}
-        return load_recipe(_RECIPE, [f"{key}={value}" for key, value in settings.items()])
-
-    with start_world(Rendezvous.alone(), Parallel(), device_type(recipe(*_CASES[0]))) as world:
-        print_table("rounding", ({"precision": case[0]} | lost_gradients(recipe(*case), world) for case in _CASES))
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
+    options = parser.parse_args()
+    given = dict(setting.partition("=")[::2] for setting in options.settings)
+    settings = [f"{key}={value}" for key, value in (_SETTINGS | given).items()]
+    recipes = {name: load_recipe(_RECIPE, [*settings, *_CASES[name]]) for name in options.cases}
+    with start_world(Rendezvous.alone(), Parallel(), device_type(recipes[options.cases[0]])) as world:
+        print_table("rounding", ({"": name} | lost_gradients(recipe, world) for name, recipe in recipes.items()))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ ORDER = [
     "errors",
     "text",
     "background",
+    "progress",
     "patches",
     "config",
     "quant",

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.checkpoint.shards import save_tensors
 from nvfp4_rl.errors import UserError
 
 PROFILES = "scale_search.profiles"  # a safetensors file. Engines would take one with that ending for weights
@@ -20,7 +21,7 @@ def save_input_profiles(profiles: Mapping[str, Tensor], checkpoint_folder: Path)
 
 def write_input_profiles(profiles: Mapping[str, Tensor], weights: Path) -> None:
     if profiles:
-        save_file(dict(profiles), weights / PROFILES)
+        save_tensors(dict(profiles), weights / PROFILES)
 
 
 def stored_input_profiles(weights: Path) -> dict[str, Tensor]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nvfp4_rl.checkpoint.huggingface import Naming
+from nvfp4_rl.checkpoint.shards import save_tensors
 from nvfp4_rl.config.recipe import Lora
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.adapters import Factors, adapters_of
@@ -47,7 +47,7 @@ def write_peft(
         for module, (a, b) in _by_module(naming, weights[name], *pair).items():
             tensors[f"base_model.model.{module}.lora_A.weight"] = a
             tensors[f"base_model.model.{module}.lora_B.weight"] = b
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_tensors(tensors, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -33,10 +33,10 @@ def dense_serving_advice(precision: Precision, target: Path, transformers_reads:
     lines = ["On any GPU, vLLM uses these weights with BF16 activations:", f"  {_vllm(target)}"]
     if precision.activations != "bf16":
         lines.append(
-            "Warning: the run quantized the activations too. Only `nvfp4-rl serve` does that with these files."
+            "The run quantized the activations too, so vLLM's replies may differ. Those of `nvfp4-rl serve` do not."
         )
     if not transformers_reads:
-        lines.append("transformers cannot load these files. Give it --format compressed-tensors, or bf16.")
+        lines.append("For transformers, export with --format compressed-tensors or bf16 instead.")
     return "\n".join(lines)
 
 

@@ -18,11 +18,19 @@ def write_shards(folder: Path, parameters: Iterable[dict[str, Tensor]]) -> None:
     index: dict[str, str] = {}
     total = 0
     for number, shard in enumerate(_batched(parameters), 1):
-        save_file(shard, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
+        save_tensors(shard, folder / (file := f"model-{number:05}.safetensors"))
         index |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": index})
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """safetensors renames a temporary file, which only its owner could read. This gives it a new file's mode."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

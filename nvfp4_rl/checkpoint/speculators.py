@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.checkpoint.shards import save_tensors
 from nvfp4_rl.checkpoint.tensor_check import check_tensors
 from nvfp4_rl.drafters.block_weights import DrafterWeights, by_name
 from nvfp4_rl.errors import UserError
@@ -70,7 +71,7 @@ def write_drafter(folder: Path, spec: DrafterSpec, drafter: StoredDrafter) -> No
 def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
     """A full disk raises what it does for any other file."""
     try:
-        save_file(tensors, file, metadata={"format": "pt"})
+        save_tensors(tensors, file)
     except SafetensorError as error:
         raise OSError(str(error)) from None
 

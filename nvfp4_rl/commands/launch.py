@@ -1,6 +1,7 @@
 """`nemo-run launch`: check, then hand the job to NeMo-Run."""
 
 import shutil
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def launch(recipe: Recipe, dry_run: bool) -> int:
     from nvfp4_rl.launch import experiment  # slow: it imports NeMo-Run
 
     if dry_run:
-        print(experiment.describe(recipe))
+        print(experiment.describe(recipe), flush=True)
+        print(
+            "The dry run found no error. Above are its notes, and the job that a launch would start.", file=sys.stderr
+        )
         return 0
     status = experiment.run(recipe)
     if status == 0 and settings.slurm.ssh is None:

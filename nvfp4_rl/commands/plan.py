@@ -110,7 +110,8 @@ def _show_resources(summary: dict[str, Any]) -> None:
         print(f"  or {in_fp8['count']:,} in the same memory, with {as_arguments(in_fp8['settings'])}")
     base = f", of which the adapter's base is {memory['base_per_node']:,.0f}" if memory["base_per_node"] else ""
     print(f"Host memory per node: {memory['host_per_node']:,.0f} GiB{base}")
-    print(f"Disk: {disk['peak']:,.1f} GiB, with up to {disk['checkpoints']} checkpoints of {disk['checkpoint']:,.1f}\n")
+    checkpoints = "1 checkpoint" if disk["checkpoints"] == 1 else f"up to {disk['checkpoints']} checkpoints"
+    print(f"Disk: {disk['peak']:,.1f} GiB, with {checkpoints} of {disk['checkpoint']:,.1f}\n")
     card = f"a card of {memory['card']:.0f} GiB"
     if summary["fits"]:
         print(f"It fits {card}, with {memory['card'] - memory['peak']:.1f} GiB to spare.")

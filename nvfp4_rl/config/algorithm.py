@@ -92,8 +92,8 @@ class Algorithm(Section):
     teacher: Teacher = Teacher()
 
     def meets_rounding_noise(self, precision: Precision) -> bool:
-        """Whether a ratio compares two versions of the weights, between which 4-bit activations flip at random."""
-        return self.mini_batches * self.epochs > 1 and precision.has_4_bit_activations
+        """Whether a ratio compares two versions of the weights, between which quantized activations flip at random."""
+        return self.mini_batches * self.epochs > 1 and precision.quantizes_activations
 
     def settled(self, precision: Precision) -> Self:
         """Replace `loss: auto`. Whoever has changed a key that only the clipped loss reads gets that loss."""

@@ -89,8 +89,10 @@ class Precision(Section):
     """Exceptions to `experts` and `attention`. The first match wins."""
 
     @property
-    def has_4_bit_activations(self) -> bool:
-        return self.activations == "quantized" and "nvfp4" in (self.experts, *(each.format for each in self.overrides))
+    def quantizes_activations(self) -> bool:
+        """Keys and values count too."""
+        formats = {self.experts, *(each.format for each in self.overrides)}
+        return self.cache == "fp8" or (self.activations == "quantized" and formats != {"bf16"})
 
 
 BF16 = Precision(experts="bf16")

@@ -8,6 +8,7 @@ from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
 from nvfp4_rl.data.cards import CARD
 from nvfp4_rl.errors import UserError
+from nvfp4_rl.progress import DownloadBar
 
 
 def commit_of(name: str, revision: str | None) -> str:
@@ -31,7 +32,11 @@ def download(name: str, revision: str | None, choose: Callable[[Path, list[str]]
 def _snapshot(name: str, revision: str | None, files: list[str]) -> Path:
     patterns = list(map(glob.escape, files))
     try:
-        return Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(
+                name, repo_type="dataset", revision=revision, allow_patterns=patterns, tqdm_class=DownloadBar
+            )
+        )
     except errors.RevisionNotFoundError as error:
         raise UserError(f"{name} has no branch, tag or commit '{revision}'.") from error
     except errors.GatedRepoError as error:

@@ -135,7 +135,7 @@ def _warn_of_surprises(
         )
     if not reader.answer_names and label_policy.needs_answer:
         logger.warning(
-            f"{path}: no answer column among {columns.listed()}, so the reward gets None. "
+            f"Warning: {path}: no answer column among {columns.listed()}, so the reward gets None. "
             "If there is one, name it with data.answer_column."
         )
     elif label_policy.needs_answer and (blank := sum(problem.answer is None for problem in problems)):

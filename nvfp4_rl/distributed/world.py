@@ -180,6 +180,7 @@ def _quieten_libraries() -> None:
         logging.getLogger(logger).setLevel(logging.ERROR)
     # These concern the way in which Megatron calls PyTorch.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.distributed\.checkpoint")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is dep")
     warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
 

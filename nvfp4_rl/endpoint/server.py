@@ -24,7 +24,7 @@ from nvfp4_rl.endpoint.generate import Generate
 from nvfp4_rl.endpoint.messages import Messages, TokenCount
 from nvfp4_rl.endpoint.queries import Outcome, Query, Refusal
 from nvfp4_rl.envs.environments import POLICY
-from nvfp4_rl.errors import SettingError, UserError, dotted
+from nvfp4_rl.errors import UserError, dotted
 from nvfp4_rl.text import well_formed
 
 _ROUTES: dict[str, type[Dialect]] = {
@@ -150,7 +150,8 @@ def _listener(settings: Endpoint) -> socket.socket:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         return socket.create_server((settings.host, settings.port), family=family, backlog=socket.SOMAXCONN)
     except (OSError, OverflowError) as error:
-        raise SettingError("endpoint", f"cannot listen on {settings.host}, port {settings.port}: {error}") from None
+        way_out = "Set another endpoint.host or endpoint.port. `serve` also takes --port."
+        raise UserError(f"cannot listen on {settings.host}, port {settings.port}: {error}. {way_out}") from None
 
 
 def _parsed(kind: type[Dialect], body: bytes) -> tuple[Dialect, Query]:

@@ -116,8 +116,10 @@ def hub_download(name: str, revision: str | None, patterns: list[str]) -> Path:
     """Return a folder with the hub model's files that match `patterns`. It is named for the commit."""
     from huggingface_hub import snapshot_download
 
+    from nvfp4_rl.progress import DownloadBar
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=DownloadBar))
     except Exception as error:  # the client raises those of several HTTP libraries
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"'{name}' is no local folder, and the hub did not provide it: {cause}") from None

@@ -229,8 +229,8 @@ def _check_algorithm(recipe: Recipe) -> None:
         logger.warning("algorithm.ratio=sequence has no effect with one update a step. Raise algorithm.mini_batches.")
     if algorithm.meets_rounding_noise(recipe.precision) and algorithm.settled(recipe.precision).loss == "ppo":
         logger.warning(
-            "With 4-bit activations and several updates a step, PPO's clipping also reacts to rounding. "
-            "Watch clipped_share, or set algorithm.loss=cispo or precision=nvfp4_weight_only."
+            "With quantized activations and several updates a step, PPO's clipping also reacts to rounding. "
+            "Watch clipped_share, or set algorithm.loss=cispo."
         )
     if algorithm.overlong_tokens > rollout.max_tokens:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")

@@ -16,7 +16,7 @@ from nvfp4_rl.endpoint.service import Service
 from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.engine.rules import Rules
 from nvfp4_rl.envs.conventions import Response, RewardContext
-from nvfp4_rl.envs.environments import Turn
+from nvfp4_rl.envs.environments import POLICY, Turn
 from nvfp4_rl.envs.problem import Problem
 from nvfp4_rl.envs.results import Ending, Result, Unscored
 from nvfp4_rl.envs.workers.calls import Abandon, Answer, Begin, Call, Failure, Resume, Score
@@ -136,7 +136,9 @@ def _report(recipe: Recipe, origin: SetSpec, outcome: Outcome) -> None:
         if recipe.launch.executor == "local" and recipe.data.on_error == "fail":
             raise UserError(f"{subject} fails:\n{outcome.cause}")
         logger.warning(f"Here, {subject} fails:\n{outcome.cause}")
-    elif outcome:
-        logger.info(f"Played {subject}: {getattr(outcome, 'rewards', 'no reward')}")
+    elif isinstance(outcome, Result):
+        rewards = {"reward" if seat == POLICY else f"reward of {seat}": each for seat, each in outcome.rewards.items()}
+        found = ", ".join(f"{name} {value!r}" for name, value in (rewards | dict(outcome.fields)).items())
+        logger.info(f"Tried {subject}: {found}")
     else:
-        logger.info(f"Played several turns of {subject}")
+        logger.info(f"Tried {subject}: {'no reward' if outcome else 'it goes on after several turns'}")

@@ -26,7 +26,7 @@ def serve(recipe: Recipe, spec: ModelSpec, device_type: str) -> None:
     """Answer until the process is interrupted."""
     with start_world(Rendezvous.alone(), recipe.parallel, device_type) as world:
         saved = newest_policy(recipe, spec)
-        weights = weights_to_measure(recipe, spec, saved, verb="Serving")
+        weights = weights_to_measure(recipe, spec, saved, verb="Loading")
         job = Assembly(recipe, spec, world)
         if saved:
             check_content(saved, recipe, {"model.tokenizer": job.chat.fingerprint})
@@ -34,9 +34,9 @@ def serve(recipe: Recipe, spec: ModelSpec, device_type: str) -> None:
             closing(job.sampler()) as sampler,
             closing(Service(sampler, job.chat, spec.vocabulary, recipe.endpoint)) as service,
         ):
-            _load(job, sampler, saved, weights)
             own_key = os.environ.get(KEY_VARIABLE)
-            access = service.open(_guests(recipe), own_key)
+            access = service.open(_guests(recipe), own_key)  # first, so that early requests wait for the weights
+            _load(job, sampler, saved, weights)
             key = f"${KEY_VARIABLE}" if own_key else access.api_key
             print(f"base_url: {access.base_url}\napi_key: {key}", flush=True)
             _answer(sampler, service)

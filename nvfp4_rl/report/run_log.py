@@ -202,7 +202,8 @@ class RunLog:
         if not self._has_rewards and "teacher_kl" in earliest.keys() & latest.keys():
             figure, digits = "teacher_kl", ".4g"
         before = f"{earliest[figure]:{digits}} " + (f"at step {first}, " if first else "before RL, ")
-        change = f"{before if first < last or not last else ''}{latest[figure]:{digits}} after {last} steps"
+        change = f"{before if first < last or not last else ''}{latest[figure]:{digits}} after {last} step"
+        change += "" if last == 1 else "s"
         logger.info(f"Held-out {figure}: {change}. See {self._folder}")
 
     def responses(self, step: int, records: Iterable[Record]) -> None:

@@ -80,6 +80,8 @@ def test_value_loss():
         ({"mini_batches": 4}, {}, "cispo"),
         ({"epochs": 2, "name": "ppo", "clip_high": 1}, {}, "cispo"),
         ({"epochs": 2}, {"experts": "bf16", "overrides": [{"layers": 0, "format": "nvfp4"}]}, "cispo"),
+        ({"epochs": 2}, {"experts": "fp8"}, "cispo"),
+        ({"epochs": 2}, {"activations": "bf16", "cache": "fp8"}, "cispo"),
         ({}, {}, "ppo"),
         ({"mini_batches": 4}, {"activations": "bf16"}, "ppo"),
         ({"mini_batches": 4}, {"experts": "bf16"}, "ppo"),

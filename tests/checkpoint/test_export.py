@@ -109,6 +109,7 @@ def test_transformers_loads_the_bf16_export_and_its_tokenizer(qwen3):
     ours, original = (transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("bf16", "original"))
     assert_same_bits(ours(tokens).logits, original(tokens).logits)
     assert len(list((folder / "bf16").glob("*.safetensors"))) > 1
+    assert len({file.stat().st_mode for file in (folder / "bf16").iterdir() if file.is_file()}) == 1
     assert len(transformers.AutoTokenizer.from_pretrained(folder / "bf16").encode("1+1=")) == 4
 
 
@@ -291,7 +292,7 @@ def test_other_families_exports_carry_the_trained_policy_under_vllms_names(tmp_p
 def test_transformers_runs_a_dense_export_with_the_quantized_weights(tmp_path):
     pytest.importorskip("compressed_tensors")
     output = exported(tmp_path, QWEN2_DENSE, "compressed-tensors")
-    assert "Warning: the run quantized the activations too" in output
+    assert "The run quantized the activations too" in output
     assert not any("input_global_scale" in name for name in tensors_in(tmp_path / "compressed-tensors"))
     tokens = torch.tensor([random_tokens(20)])
     torch.save(tokens, tmp_path / "tokens.pt")

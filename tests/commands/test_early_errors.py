@@ -48,7 +48,7 @@ def test_the_setting_that_is_offered_for_a_longer_context_works(capsys):
 def test_a_dry_run_plays_an_episode(tmp_path, capsys):
     command = ["launch", "calculator.yaml", f"output_dir={tmp_path}/run", "--dry-run"]
     assert nemo_run(command) == 0
-    assert "Played calculator on the reply" in capsys.readouterr().err
+    assert "Tried calculator on the reply" in capsys.readouterr().err
     (tmp_path / "mine.py").write_text(
         "async def play(problem, episode):\n"
         "    await episode.reply('Q', tools=[{'type': 'function', 'function': {'name': 'f'}}])\n"

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import socket
 
 import openai
 import pytest
@@ -34,6 +35,27 @@ def test_it_answers_as_the_runs_own_evaluation_did_without_its_data_and_reward(t
             client.with_options(api_key="my").models.list()
     finally:
         server.process.kill()
+
+
+@pytest.mark.long
+def test_its_key_is_valid_while_the_weights_load(tmp_path):
+    forked.train(tmp_path / "run", "steps=1", "data.chat_template=true", "data.max_prompt_tokens=99")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = f"""
+import os, urllib.request
+from nvfp4_rl.commands.main import nvfp4_rl
+from nvfp4_rl.jobs import serve
+
+def ask(*_):
+    request = urllib.request.Request("http://127.0.0.1:{port}/v1/models", headers={{"x-api-key": "key"}})
+    print("status", urllib.request.urlopen(request).status, flush=True)
+    os._exit(0)
+
+serve._load, os.environ["NVFP4_RL_API_KEY"] = ask, "key"
+nvfp4_rl(["serve", "{tmp_path}/run", "--port", "{port}"])
+"""
+    assert "status 200" in forked.python("-c", program).stdout
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):
