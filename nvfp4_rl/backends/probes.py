@@ -8,7 +8,7 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from nvfp4_rl.backends import differentiable
+from nvfp4_rl.backends import differentiable, fp8_cache
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.operands import (
     DeltaRule,
@@ -29,7 +29,7 @@ from nvfp4_rl.families.mixers import PAGE, GatedDeltaNet, GroupedAttention, Late
 from nvfp4_rl.families.spec import ModelSpec, MoE
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.precision.schemes import Quantization, quantization, weighing
-from nvfp4_rl.quant import formats, fp8, fp8_cache
+from nvfp4_rl.quant import formats, fp8
 from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.input_profile import random_profile
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.interface import Backend, PackedWeights
 from nvfp4_rl.backends.operands import (
     MASS_UNIT,
@@ -28,7 +29,7 @@ from nvfp4_rl.backends.operands import (
 from nvfp4_rl.backends.reference_mixers import attend, recur
 from nvfp4_rl.config.recipe import MOST_KEPT
 from nvfp4_rl.families.spec import Clamp, MoE
-from nvfp4_rl.quant import formats, fp8_cache
+from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.formats import Quantized, Scheme
 
 _WIDENED_VALUES = 1 << 18  # weights are widened in pieces that stay in a CPU's cache

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention, silu, softplus
 from torch.nn.utils.rnn import pad_sequence
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.operands import DeltaRule, RecurrentState, Sequences, Softmax
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import fp8_cache
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax, wide: torch.dtype) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.operands import RecurrentState
 from nvfp4_rl.engine.cache import Copies
 from nvfp4_rl.engine.limits import CacheSizes
@@ -13,7 +14,6 @@ from nvfp4_rl.families.mixers import PAGE, Paged, Recurrent
 from nvfp4_rl.model.batch import to_device
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.precision.plan import cached_states
-from nvfp4_rl.quant import fp8_cache
 
 
 class States:

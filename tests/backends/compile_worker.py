@@ -14,6 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.cuda import compiling, launching
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.hopper import Hopper
@@ -31,7 +32,7 @@ from nvfp4_rl.backends.selection import GPU_BACKENDS
 from nvfp4_rl.backends.triton.quantize import fake_quantize
 from nvfp4_rl.families.mixers import GatedDeltaNet
 from nvfp4_rl.families.spec import Clamp, MoE, SigmoidRouter
-from nvfp4_rl.quant import formats, fp8_cache
+from nvfp4_rl.quant import formats
 from nvfp4_rl.quant.fp8 import FP8Scheme
 from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme

@@ -7,13 +7,13 @@ import pytest
 import torch
 from triton import cdiv
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.gpu import common
 from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import fp8_cache
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.test_attention import sequences_of, textbook_of_each, textbook_scores
 

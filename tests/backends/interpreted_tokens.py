@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.differentiable import combine, swiglu
 from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import Rotary, Scaled, ScoreGradients, rotary_table
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.families.spec import MoE, Rope, SigmoidRouter
-from nvfp4_rl.quant import fp8_cache
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.truncation_cases import assert_truncates_by_definition, awkward_rows
 from tests.helpers import assert_same_bits, wide_copies

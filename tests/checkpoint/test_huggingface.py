@@ -172,7 +172,7 @@ def test_mxfp4_experts_are_decoded_exactly(world, tmp_path):
     model = load(world, tmp_path)
     assert model.blueprint.spec.quantized_as is None
     for weight, module in model.named_weights():
-        if weight.is_quantizable:
+        if weight.is_stacked:
             [(name, ours)] = Naming(model.blueprint.spec.spelling).split(weight, module.weight).items()
             assert_same_bits(ours, values[name].bfloat16())
             assert_same_bits(ours, convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"]))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.cuda import launching
 from nvfp4_rl.backends.cuda.launching import MOST_SHARED_BYTES, Kernel, TensorMap
 from nvfp4_rl.backends.operands import Attended, Sequences, Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, most_rows
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import fp8_cache
 
 HEAD_SIZES = (64, 128)
 WARPGROUP_ROWS = 64

@@ -1,4 +1,4 @@
-// From the bytes of an FP8 cache to a tile of BF16 values. `quant/fp8_cache.py` has their layout.
+// From the bytes of an FP8 cache to a tile of BF16 values. `backends/fp8_cache.py` has their layout.
 #pragma once
 
 #include "attention_rows.cuh"

@@ -16,11 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends.fp8_cache import is_fp8
 from nvfp4_rl.backends.operands import Sequences, Softmax
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.backends.triton.fp8_cache import head_start, load_page
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant.fp8_cache import is_fp8
 
 CHUNK = 512  # keys
 _ROWS = 64  # with fewer, some chips would use another instruction

@@ -1,4 +1,4 @@
-"""Writing and reading the FP8 cache within a kernel. `quant/fp8_cache.py` has its layout."""
+"""Writing and reading the FP8 cache within a kernel. `backends/fp8_cache.py` has its layout."""
 
 import triton
 import triton.language as tl

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.operands import Rotary
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
 from nvfp4_rl.backends.triton.fp8_cache import encode, head_start, scale_exponent, scales_of
 from nvfp4_rl.backends.triton.norm import with_offset
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import fp8_cache
 
 _BACKWARD_TOKENS = 8  # per program, which sums their gradients for the norms' weights
 

@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.families.mixers import PAGE
-from nvfp4_rl.quant import fp8, fp8_cache
+from nvfp4_rl.quant import fp8
 from tests.helpers import assert_same_bits
 
 E4M3 = [m / 512 for m in range(8)] + [(8 + m) * 2.0 ** (e - 10) for e in range(1, 16) for m in range(8)][:-1]
