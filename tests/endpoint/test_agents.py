@@ -155,4 +155,4 @@ def test_a_dry_run_plays_an_agent(tmp_path, capsys):
     from nvfp4_rl.commands.main import nemo_run
 
     nemo_run(["launch", str(ROOT / "examples/compacting_agent.yaml"), f"output_dir={tmp_path}/run", "--dry-run"])
-    assert "play on the reply 'The answer is 1.': {'policy': 0.0}" in capsys.readouterr().err
+    assert "play on the reply 'The answer is 1.': reward 0.0, compactions 1.0" in capsys.readouterr().err

@@ -93,3 +93,10 @@ def test_a_sampler_on_another_node_ends_when_the_trainer_fails(tmp_path):
     assert "every prompt in generated:addition has more tokens" in trainer.stdout
     # It reads the order to stop, unless the trainer's store is gone first.
     assert sampler.returncode == 0 or "the trainer has ended" in sampler.stdout, sampler.stdout
+
+
+@pytest.mark.long
+def test_fp8_attention_and_cache_travel_from_a_pipeline_to_a_remote_sampler(tmp_path):
+    layout = ["parallel.pipeline=2", "rollout.max_staleness=1", "rollout.sampler_ranks=1", "rollout.audit=true"]
+    forked.finish_ranks(forked.start_ranks(3, tmp_path, "precision=nvfp4_long", "steps=2", *layout))
+    assert {row["logprob_gap_max"] for row in records(tmp_path) if row["logprob_gap_tokens"]} == {0}
