@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -26,10 +27,13 @@ def write_shards(folder: Path, parameters: Iterable[dict[str, Tensor]]) -> None:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors renames a temporary file, which only its owner could read. This gives it a new file's mode."""
+    """Write it like any other file: with a new file's mode, and with an `OSError` if the disk is full."""
     path.touch()
-    mode = path.stat().st_mode
-    save_file(tensors, path, metadata={"format": "pt"})
+    mode = path.stat().st_mode  # safetensors renames a temporary file, which only its owner could read
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
     path.chmod(mode)
 
 

@@ -65,15 +65,7 @@ def write_drafter(folder: Path, spec: DrafterSpec, drafter: StoredDrafter) -> No
         tensors["t2d"] = torch.zeros(spec.vocabulary, dtype=torch.bool).index_fill_(0, tokens, True)
     config, model = (folder / name for name in _FILES)
     config.write_text(json.dumps(spec.config, indent=2))
-    write_tensors(model, tensors | drafter.unused)
-
-
-def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
-    """A full disk raises what it does for any other file."""
-    try:
-        save_tensors(tensors, file)
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
+    save_tensors(tensors | drafter.unused, model)
 
 
 def _runs(spec: DrafterSpec, values: Tensor) -> dict[str, Tensor]:

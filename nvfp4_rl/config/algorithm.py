@@ -91,12 +91,16 @@ class Algorithm(Section):
     value: Value = Value()
     teacher: Teacher = Teacher()
 
+    @property
+    def has_several_updates(self) -> bool:
+        return self.mini_batches * self.epochs > 1
+
     def meets_rounding_noise(self, precision: Precision) -> bool:
         """Whether a ratio compares two versions of the weights, between which quantized activations flip at random."""
-        return self.mini_batches * self.epochs > 1 and precision.quantizes_activations
+        return self.has_several_updates and precision.quantizes_activations
 
     def settled(self, precision: Precision) -> Self:
-        """Replace `loss: auto`. Whoever has changed a key that only the clipped loss reads gets that loss."""
+        """Replace `loss: auto`. Whoever has changed a key of the clipped loss gets that loss."""
         if self.loss != "auto":
             return self
         asks_for_ppo = any(getattr(self, key) != Algorithm.model_fields[key].default for key in _OF_THE_CLIPPED_LOSS)

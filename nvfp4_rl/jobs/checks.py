@@ -225,7 +225,7 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
-    if algorithm.ratio == "sequence" and algorithm.mini_batches * algorithm.epochs == 1:
+    if algorithm.ratio == "sequence" and not algorithm.has_several_updates:
         logger.warning("algorithm.ratio=sequence has no effect with one update a step. Raise algorithm.mini_batches.")
     if algorithm.meets_rounding_noise(recipe.precision) and algorithm.settled(recipe.precision).loss == "ppo":
         logger.warning(

@@ -107,8 +107,7 @@ def _for_long_sequences(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
     if not recipe.trainer.offload_activations:
         yield {"trainer.recompute": True, "trainer.offload_activations": True}
     most = gcd(recipe.launch.processes, recipe.trainer_ranks // recipe.parallel.pipeline)
-    sizes = (size for size in range(recipe.parallel.context + 1, most + 1) if most % size == 0)
-    for size in filter(spec.can_be_shared_by, sizes):
+    for size in filter(spec.can_be_shared_by, _divisors(most, above=recipe.parallel.context)):
         tokens = min(recipe.trainer.micro_batch_tokens, -(-recipe.longest_sequence // size))
         yield {"parallel.context": size, "trainer.micro_batch_tokens": tokens}
 
@@ -116,8 +115,11 @@ def _for_long_sequences(recipe: Recipe, spec: ModelSpec) -> Iterator[Settings]:
 def _larger_sampler_groups(recipe: Recipe, spec: ModelSpec) -> list[int]:
     if recipe.scales_activations_by_tensor:
         return []
-    most = gcd(spec.ffn.experts, recipe.samplers)
-    return [size for size in range(recipe.rollout.expert_parallel + 1, most + 1) if most % size == 0]
+    return _divisors(gcd(spec.ffn.experts, recipe.samplers), above=recipe.rollout.expert_parallel)
+
+
+def _divisors(number: int, above: int) -> list[int]:
+    return [each for each in range(above + 1, number + 1) if number % each == 0]
 
 
 def _merged(remedies: list[Settings]) -> Settings:

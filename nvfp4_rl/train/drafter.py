@@ -9,7 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nvfp4_rl.checkpoint.speculators import StoredDrafter, write_drafter, write_tensors
+from nvfp4_rl.checkpoint.shards import save_tensors
+from nvfp4_rl.checkpoint.speculators import StoredDrafter, write_drafter
 from nvfp4_rl.config.recipe import Speculation
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.drafters.block_loss import BlockLoss, Lesson, Teacher
@@ -95,7 +96,7 @@ class DrafterTrainer:
         if self._world.rank == 0:
             write_drafter(folder, self.spec, StoredDrafter(weights, self._unused))
         if self._adam:
-            write_tensors(self._optimizer_file(folder), self._adam.state | {"updates": torch.tensor(self._updates)})
+            save_tensors(self._adam.state | {"updates": torch.tensor(self._updates)}, self._optimizer_file(folder))
 
     def load_optimizer(self, folder: Path) -> None:
         """It must have been saved under the same layout."""

@@ -141,7 +141,7 @@ class Learner:
     def _add_scores(self, experience: Experience, version: int, all_are_fresh: bool) -> None:
         """Add the columns that compare the sampler, the trainer before its updates, and the reference."""
         samples = experience.samples
-        several_updates = self.algorithm.mini_batches * self.algorithm.epochs > 1
+        several_updates = self.algorithm.has_several_updates
         sampler_knows_old = self.rollout.exact and all_are_fresh
         for number, sample in samples.own.items():
             sample.columns["fresh"] = (sample.columns.pop("version") == version) & (experience.fresh_tokens[number] > 0)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from nvfp4_rl.backends.triton.dequantize import widen
-from nvfp4_rl.backends.triton.quantize import e4m3_bits, round_e4m3
+from nvfp4_rl.backends.triton.quantize import e4m3_codes
 from nvfp4_rl.families import mixers
 from nvfp4_rl.quant import fp8
 
@@ -27,9 +27,7 @@ def scale_exponent(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    gain = (254 - exponent << 23).to(tl.float32, bitcast=True)
-    sign = (x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
-    return e4m3_bits(round_e4m3(tl.abs(x) * gain)) | sign
+    return e4m3_codes(x * (254 - exponent << 23).to(tl.float32, bitcast=True))
 
 
 @triton.jit

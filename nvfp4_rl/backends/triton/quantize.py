@@ -173,9 +173,7 @@ def _fp8_kernel(
     x = tl.load(x_ptr + row * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     amax = _row_amax(tl.abs(x), amax_ptr, row, rows_per_amax, AMAX_GIVEN)
     scaled = x * encode_scale(amax, 448.0)
-    sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
-    codes = e4m3_bits(round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
-    tl.store(codes_ptr + row * WIDTH + column, codes, column < WIDTH)
+    tl.store(codes_ptr + row * WIDTH + column, e4m3_codes(scaled), column < WIDTH)
 
 
 @triton.jit
@@ -216,10 +214,10 @@ def block_scales(
     gain = encode_scale(amax, PEAK)
     step = tl.div_rn(1.0, gain)
     if ERROR == "none":
-        scale = round_e4m3(block_max * (gain * (1 / 6)))
+        scale = _round_e4m3(block_max * (gain * (1 / 6)))
     else:
         target = tl.div_rn(block_max, 6.0) * gain
-        six, four = round_e4m3(target), round_e4m3(target * 1.5)
+        six, four = _round_e4m3(target), _round_e4m3(target * 1.5)
         scales: tl.tuple = (six, four)
         if SEARCH:
             scales = (six, four, _next_e4m3(six, -1), _next_e4m3(six, 1), _next_e4m3(four, -1), _next_e4m3(four, 1))
@@ -298,7 +296,7 @@ def _round_e2m1(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_e4m3(magnitude: tl.tensor) -> tl.tensor:
+def _round_e4m3(magnitude: tl.tensor) -> tl.tensor:
     return _round(magnitude, 448.0, 2.0**-6, 3)
 
 
@@ -306,6 +304,12 @@ def round_e4m3(magnitude: tl.tensor) -> tl.tensor:
 def e4m3_bits(rounded: tl.tensor) -> tl.tensor:
     """Align the format's smallest exponent with FP32's, which leaves its bits in FP32's top bits."""
     return ((rounded * 2.0**-120).to(tl.int32, bitcast=True) >> 20).to(tl.uint8)
+
+
+@triton.jit
+def e4m3_codes(scaled: tl.tensor) -> tl.tensor:
+    sign = (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return e4m3_bits(_round_e4m3(tl.abs(scaled))) | sign.to(tl.uint8)
 
 
 @triton.jit
