@@ -46,10 +46,13 @@ class _Hold:
         self._lock = _locked(folder)
         self._directory = os.open(folder, os.O_RDONLY)  # while it is open, no new folder can pass for this one
 
-    def check(self) -> None:
+    def check_folder(self) -> None:
         if not _is_at(self._directory, self._folder):
             problem = f"{self._folder} was deleted or replaced while this job ran, so it writes nothing more there."
             raise SettingError("output_dir", problem)
+
+    def check(self) -> None:
+        self.check_folder()
         if not _is_at(self._lock.fileno(), self._folder / ".lock"):
             self._lock, lost = _locked(self._folder), self._lock
             lost.close()
@@ -74,6 +77,9 @@ def exclusive(folder: Path, inputs: Mapping[str, Path]) -> Iterator[None]:
         raise SettingError("output_dir", f"cannot write to {folder}: {error.strerror}.") from None
     try:
         yield
+    except Exception:
+        _holds[-1].check_folder()  # a write that was under way, such as TensorBoard's in its thread, fails first
+        raise
     finally:
         _holds.pop().release()
 

@@ -3,6 +3,7 @@
 import resource
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -58,6 +59,38 @@ def test_a_job_whose_folder_is_replaced_writes_nothing_into_the_new_one(tmp_path
     result = first.finish(check=False)
     assert (result.returncode, "was deleted or replaced" in result.stdout) == (2, True)
     assert ([row["step"] for row in records(run)], steps_kept(run)) == ([1, 2], [2])
+
+
+def deleting_the_folder_under_the_tracker():
+    from torch.utils.tensorboard import SummaryWriter
+
+    real = SummaryWriter.add_scalar
+
+    def add_scalar(self, *arguments):
+        shutil.rmtree(Path(self.log_dir).parents[1], ignore_errors=True)
+        real(self, *arguments)
+        self.flush()
+
+    SummaryWriter.add_scalar = add_scalar
+
+
+def deleting_the_folder_under_a_checkpoint():
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    real = FileSystemWriter.prepare_global_plan
+
+    def prepare_global_plan(self, plans):
+        shutil.rmtree(Path(self.path).parents[2])
+        return real(self, plans)
+
+    FileSystemWriter.prepare_global_plan = prepare_global_plan
+
+
+@pytest.mark.parametrize("fault", [deleting_the_folder_under_the_tracker, deleting_the_folder_under_a_checkpoint])
+def test_a_folder_that_is_deleted_during_a_write_is_named_as_the_cause(tmp_path, fault):
+    result = forked.train(tmp_path / "run", "steps=1", before=fault, check=False)
+    assert result.returncode == 2, result.stdout
+    assert "was deleted or replaced" in result.stdout.splitlines()[-1]
 
 
 def breaking_the_tracker_in_step_2():
