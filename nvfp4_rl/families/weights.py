@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from nvfp4_rl.families.spec import LayerSpec, ModelSpec, MoE
 from nvfp4_rl.families.weight import EMBEDDING, Part, Published, Weight
 
 
-def weights_of(spec: ModelSpec) -> dict[str, Weight]:
+@lru_cache(4)  # `plan` tries dozens of settings on one model
+def weights_of(spec: ModelSpec) -> Mapping[str, Weight]:
     """By name. The order is fixed, since it decides each weight's random stream."""
     table = (spec.vocabulary, spec.hidden_size)
     weights = [Weight.plain(EMBEDDING, "model.embed_tokens", *table)]

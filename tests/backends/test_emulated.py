@@ -133,7 +133,7 @@ def test_sinks_in_one_walk_and_by_chunks():
     assert_same_bits(attention.attend_by_chunks(*arguments), result.values)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [pytest.param(64, marks=pytest.mark.long), 128])
 def test_an_fp8_cache_gives_the_bits_of_its_values(size):
     queries, lengths = [1, 3, 40], [1, CHUNK + 2, 3 * PAGE + 5]
     q, (k, v) = torch.randn(44, 4, size).bfloat16(), (with_uneven_heads(sum(lengths), 2, size) for _ in "kv")

@@ -144,7 +144,8 @@ def test_every_gradient_of_a_hybrid_equals_transformers(world, tmp_path, config)
     actual = {name: part for weight, grad in trained for name, part in naming.split(weight, grad.cpu()).items()}
     assert actual.keys() == expected.keys()
     for name, grad in actual.items():
-        assert_near(grad, expected[name], 1e-4 if is_exact else 0.15)
+        in_bf16 = 0.3 if name.endswith("dt_bias") else 0.15  # four sums whose terms nearly cancel
+        assert_near(grad, expected[name], 1e-4 if is_exact else in_bf16)
 
 
 def save_as_mxfp4(folder):

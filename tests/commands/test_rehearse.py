@@ -20,6 +20,7 @@ def rehearsed(*settings, recipe=TINY):
     return summary(forked.nvfp4_rl("rehearse", recipe, "--json", *settings).stdout)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [

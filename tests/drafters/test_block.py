@@ -180,6 +180,7 @@ def test_no_token_changes_with_prefix_hits_preemption_or_nan_in_the_cache(
     assert sampler.scheduler.cache.pages.unused == pages
 
 
+@pytest.mark.long
 def test_a_drafter_from_nothing_learns_to_save_passes(world):
     model = random_model(world, GRANITE)
     spec = describe_drafter(new_drafter_config(model.blueprint.spec, None, 0, drafts=3), model.blueprint.spec)

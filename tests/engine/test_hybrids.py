@@ -32,7 +32,7 @@ def poisoned(world, model, step_tokens=50, **options):
     """Return a sampler in which a part of the cache that was never written shows."""
     sampler = sampler_for(world, model, step_tokens=step_tokens, **{"cache_sequences": 6} | options)
     for tensor in sampler._executor.states.tensors:
-        tensor.fill_(torch.nan)
+        tensor.view(torch.uint8).fill_(0xFF)  # a NaN in every floating-point format
     return sampler
 
 

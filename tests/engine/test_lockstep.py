@@ -10,7 +10,12 @@ from tests.processes import python_command, run
 
 @pytest.mark.parametrize(
     ("ranks", "layout", "ep_size"),
-    [(2, {"expert": 2}, 2), (2, {"pipeline": 2}, 2), (4, {"expert": 4}, 2), (4, {"expert": 2}, 4)],
+    [
+        (2, {"expert": 2}, 2),
+        (2, {"pipeline": 2}, 2),
+        pytest.param(4, {"expert": 4}, 2, marks=pytest.mark.long),
+        pytest.param(4, {"expert": 2}, 4, marks=pytest.mark.long),
+    ],
     ids=["as-the-trainer", "across-stages", "coarser", "finer"],
 )
 def test_tokens_and_logprobs_are_those_of_one_rank_under_unequal_loads(device, ranks, layout, ep_size):

@@ -210,6 +210,7 @@ def assert_rl_starts_from_what_was_learnt(folder):
     assert all(re.fullmatch(r"\d\d\d", answer) for answer in answers)
 
 
+@pytest.mark.long
 def test_rl_takes_the_examples_checkpoint(tmp_path):
     forked.python(*WORKER, "run_the_example", "cpu", tmp_path / "stock", 25, ranks=2)
     assert_rl_starts_from_what_was_learnt(tmp_path)

@@ -94,6 +94,7 @@ def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, laye
         assert_same_bits(factor, expected[name])
 
 
+@pytest.mark.long
 def test_with_overlap_the_samplers_get_the_merged_weights(tmp_path):
     forked.finish_ranks(
         forked.start_ranks(2, tmp_path, *LORA, "rollout.max_staleness=1", "rollout.audit=true", "steps=8")

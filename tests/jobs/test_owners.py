@@ -69,6 +69,7 @@ def record_traffic(folder):
     world.decode = lambda content: arrived(originals["decode"](content))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [

@@ -95,6 +95,7 @@ def test_weights_go_on_under_another_layout_when_asked(copy):
     assert [(row["step"], row["logprob_gap_max"]) for row in records(copy)] == [(1, 0), (2, 0), (3, 0), (4, 0)]
 
 
+@pytest.mark.long
 def test_a_run_that_trains_only_experts_on_two_ranks_resumes(tmp_path):
     settings = ["parallel.expert=2", "model.freeze=['*norm', '*self_attn', '*mlp.gate', '*embed_tokens', lm_head]"]
     for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:

@@ -19,6 +19,7 @@ def steps_kept(run):
     return [int(folder.name[5:]) for folder in checkpoint_folders(run / "checkpoints")]
 
 
+@pytest.mark.long
 def test_a_resume_that_keeps_fewer_deletes_none_of_those_that_were_kept(tmp_path):
     forked.train(tmp_path, "steps=3", "checkpoint.every=1", "checkpoint.keep=100")
     said = forked.train(tmp_path, "steps=4", "checkpoint.every=1").stdout
@@ -43,6 +44,7 @@ def test_pruning_leaves_what_the_user_added_or_moved(tmp_path):
     assert (tmp_path / "moved/state.json").exists()
 
 
+@pytest.mark.long
 def test_a_job_whose_folder_is_replaced_writes_nothing_into_the_new_one(tmp_path):
     run = tmp_path / "run"
     (tmp_path / "mine.py").write_text(

@@ -68,6 +68,7 @@ def test_the_export_has_the_searched_bytes_and_the_runs_responses(halfway, tmp_p
     assert evaluated(f"output_dir={shutil.copytree(halfway, tmp_path / 'copy')}") == at_the_end
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["export", "copy"])
 def test_the_policy_travels_with_its_weights(halfway, tmp_path, way):
     model = tmp_path / "model"

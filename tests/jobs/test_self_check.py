@@ -25,6 +25,7 @@ def test_the_self_check_passes_on_two_ranks(tmp_path, device):
     assert not list(tmp_path.glob("*checkpoints"))
 
 
+@pytest.mark.long
 def test_it_passes_with_only_the_experts_trained_and_again_in_the_same_folder(tmp_path):
     frozen = "model.freeze=['*norm', '*self_attn', '*mlp.gate', '*embed_tokens', lm_head]"
     for _ in range(2):

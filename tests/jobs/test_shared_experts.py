@@ -54,6 +54,7 @@ def test_a_group_that_overlaps_with_the_trainer_samples_what_one_rank_does(tmp_p
     assert repeated.read_text() == last != expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("overlap", [[], ["rollout.max_staleness=1"]], ids=["in-turns", "overlap"])
 def test_a_failure_on_one_member_ends_the_job_with_its_cause(tmp_path, overlap):
     settings = [SHARED, f"data.reward={ROOT}/tests/rewards.py:broken", "eval.prompts=1", *overlap]

@@ -24,7 +24,9 @@ STALE = [
     ("ranks", "settings"),
     [
         (1, "lora.rank=4 rollout.keep_cache=true"),
-        (2, "parallel.expert=2 rollout.expert_parallel=2 rollout.release_memory=true"),
+        pytest.param(
+            2, "parallel.expert=2 rollout.expert_parallel=2 rollout.release_memory=true", marks=pytest.mark.long
+        ),
         pytest.param(1, "rollout.speculation.method=lookup eval.every=2", marks=pytest.mark.long),
         pytest.param(2, "parallel.pipeline=2 rollout.keep_cache=true algorithm.name=ppo", marks=pytest.mark.long),
     ],

@@ -35,8 +35,8 @@ def alone(tmp_path_factory, device):
     ("ranks", "layout"),
     [
         (2, {"expert": 2}),
-        (2, {}),
-        (2, {"pipeline": 2}),
+        pytest.param(2, {}, marks=pytest.mark.long),
+        pytest.param(2, {"pipeline": 2}, marks=pytest.mark.long),
         pytest.param(4, {"expert": 2, "pipeline": 2}, marks=pytest.mark.long),
         (2, {"context": 2}),
         pytest.param(4, {"context": 2, "expert": 4}, marks=pytest.mark.long),

@@ -44,6 +44,7 @@ def test_every_row_is_on_one_rank_and_sees_what_came_before_it(others, first, ra
     assert sorted(seen) == sorted([*expected, *[(0,)] * padding])
 
 
+@pytest.mark.long
 def test_three_ranks_give_autograds_gradient_with_latents_windows_recurrence_and_shared_prefixes():
     forked.python("-m", "tests.train.context_worker", ranks=3)
 
