@@ -1,26 +1,13 @@
 """The kernels of the public quantizers, in Triton's interpreter. These give the very bits."""
 
-import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from nvfp4_rl.backends.triton.quantize import fake_quantize, quantize_any_width
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme, quantize
 from tests.backends.fused_cases import assert_same_tensor, assert_same_values, awkward_rows, parts_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of overflows and NaN
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    """The interpreter's multiply-add rounds twice, and its minimum keeps a NaN."""
-
-    def fma(_, x, y, z):
-        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), z.dtype.scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_fma", fma)
-    monkeypatch.setattr(InterpreterBuilder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
 
 
 def assert_as_eager(x, scheme, per_token):
