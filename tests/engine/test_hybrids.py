@@ -99,17 +99,20 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world, name, layers):
     prompt = partial(random_tokens, vocabulary=150_000)
     sampler_of = partial(poisoned, world, model, 3000, max_batch=32, max_length=9216, cache_sequences=24)
 
-    requests = [Request(prompt(8192 - 60), [1, 2], 150), *(Request(prompt(n), [n], 9 * n) for n in range(3, 23))]
+    # The first four outgrow the tight cache, and push out the long ones.
+    short = [Request(prompt(n), [n], 9 * n) for n in range(22, 2, -1)]
+    requests = [*short[:4], Request(prompt(8192 - 60), [1, 2], 200), *short[4:]]
     sampler = sampler_of(cache_tokens=32768)
     expected = generated(sampler, requests)
-    hits = generated(sampler, [Request(expected[0].tokens + prompt(700), [4, 5], 9)])
+    hits = generated(sampler, [Request(expected[4].tokens + prompt(700), [4, 5], 9)])
     assert [each.prefilled for each in hits] == [701, 1]
-    for some in (expected[:2], expected[2:], hits):
+    for some in (expected[:6], expected[6:], hits):
         assert largest_gap(model, [some]) == 0
 
     tight = sampler_of(cache_tokens=8192 + 14 * PAGE)
-    assert_same(generated(tight, requests), expected)
-    assert tight.scheduler.preemptions
+    preempted = generated(tight, requests)
+    assert_same(preempted, expected)
+    assert preempted[5].prefilled > 1
     drafters = [lookup, partial(Knowing, answers=expected, chance=0.7)]
     for drafter in drafters + [partial(mtp, cache_tokens=32768)] * ("Qwen" in name):
         drafting = drafting_in_turn(sampler_of(cache_tokens=32768, drafter=drafter), [3, 3, 7, 0])
