@@ -21,6 +21,9 @@ def main() -> None:
         enforce_eager=True,
         kv_cache_memory_bytes=1 << 28,
         gpu_memory_utilization=0.01,
+        language_model_only=True,
+        gdn_prefill_backend="triton",
+        max_num_seqs=64,
     )
     greedy = vllm.SamplingParams(temperature=0, max_tokens=max(row["tokens"] for row in ours))
     outputs = llm.generate([row["prompt"] for row in ours], greedy, use_tqdm=False)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -107,7 +108,6 @@ def start(format: str, work: Work, folder: Path, rollouts: list[int], drafting: 
         skip_tokenizer_init=True,
         max_model_len=work.max_length,
         max_num_seqs=max(rollouts) if drafting else work.max_batch,
-        enable_prefix_caching=True,
         language_model_only=True,
         max_num_batched_tokens=16384,
         kv_cache_dtype="auto" if weights == format else "fp8",
@@ -115,6 +115,7 @@ def start(format: str, work: Work, folder: Path, rollouts: list[int], drafting: 
         gpu_memory_utilization=0.1,  # with the cache's size given, this only says how much must be free
         compilation_config={"cudagraph_capture_sizes": sorted(set(sizes))},
         speculative_config=drafting,
+        gdn_prefill_backend=None if find_spec("flashinfer") else "triton",
     )
     llm.apply_model(_spread_routing)
     return llm

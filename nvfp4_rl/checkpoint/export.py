@@ -140,6 +140,6 @@ def _write_config(folder: Path, spec: ModelSpec, head_layers: int, further_keys:
     config.pop("auto_map", None)  # it names code, which is not copied
     config.pop(CHOSEN_FILE, None)  # it names a file of the base
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), "bfloat16")
-    config |= {"model_type": spec.family} | dtypes
+    config |= {"model_type": spec.family} | dict(spec.spelling.implied_keys) | dtypes
     (config[TEXT_CONFIG] if is_multimodal else config).update(dtypes | dict.fromkeys(layer_counts(spec), head_layers))
     write_json(folder / "config.json", config | further_keys)

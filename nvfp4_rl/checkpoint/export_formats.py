@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.mtp import head_weights
-from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.families.spec import LANGUAGE_MODEL, ModelSpec
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.precision.plan import PrecisionPlan
 from nvfp4_rl.quant.minifloat import divide, encode_scale
@@ -89,7 +89,7 @@ def quantization_config(
             continue
         if weight.is_routed:
             experts = spelling.of(weight.label.rpartition(".")[0])
-            ignore += [experts, f"{experts}.*" if layout == "modelopt" else rf"re:{re.escape(experts)}\..*"]
+            ignore += [experts, f"{experts}.*" if layout == "modelopt" else _all_under(experts)]
         else:
             ignore += (
                 spelling.of(f"{name}.weight").removesuffix(".weight") for name in [*weight.modules, weight.label]
@@ -113,6 +113,12 @@ def quantization_config(
         "config_groups": {"experts": group},
         "ignore": ignore,
     }
+
+
+def _all_under(module: str) -> str:
+    """Return a pattern for compressed-tensors. vLLM renames a multimodal model's modules, but not such patterns."""
+    name = re.escape(module).replace(re.escape(LANGUAGE_MODEL), r".*model\.")
+    return rf"re:{name}\..*"
 
 
 def transformers_reads(layout: str, spec: ModelSpec) -> bool:

@@ -7,11 +7,12 @@ from nvfp4_rl.families.common import Config, model_spec, require
 from nvfp4_rl.families.mixers import LatentAttention, MixerSpec
 from nvfp4_rl.families.spec import DenseMLP, LayerSpec, ModelSpec, MoE, SharedExpert, SigmoidRouter, Spelling
 
-SPELLING = Spelling(shared_module="shared_experts", head="last_layers")
+_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+SPELLING = Spelling(shared_module="shared_experts", head="last_layers", implied_keys=tuple(_ROUTER.items()))
 
 
 def describe(config: Config) -> ModelSpec:
-    require(config, attention_bias=False, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+    require(config, attention_bias=False, moe_layer_freq=1, **_ROUTER)
     require(config, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim)
     if config.v_head_dim is None:
         raise UserError("v_head_dim must be a number.")

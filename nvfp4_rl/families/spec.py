@@ -94,6 +94,7 @@ class Spelling:
     shared_module: str = "shared_expert"
     head: Literal["last_layers", "mtp"] | None = None  # where one for multi-token prediction lies: see `mtp.py`
     is_multimodal: bool = False  # then the policy is the `LANGUAGE_MODEL`, beside a `VISION` encoder
+    implied_keys: tuple[tuple[str, str], ...] = ()  # of the config: transformers assumes them, and vLLM must be told
     unstacked: "Spelling | None" = None  # of NVFP4 files, which have no form for `stacked_experts`
 
     @property

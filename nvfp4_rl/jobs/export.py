@@ -63,6 +63,10 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
 
 
 def _advice(layout: str, precision: Precision, spec: ModelSpec, target: Path) -> str:
+    if spec.family in ("qwen3_5_text", "qwen3_5_moe_text"):
+        return (
+            "`nvfp4-rl serve` runs these files. vLLM takes Qwen3.5 only in the multimodal layout that Qwen publishes."
+        )
     if spec.moe:
         return serving_advice(layout, precision, spec.family, target)
     return dense_serving_advice(precision, target, export_formats.transformers_reads(layout, spec))

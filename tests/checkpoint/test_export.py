@@ -35,7 +35,9 @@ from tests.models import (
     QWEN2,
     QWEN2_DENSE,
     QWEN3,
+    QWEN3_5_MOE,
     blueprint_for,
+    multimodal,
     random_tokens,
     reference_model,
 )
@@ -102,6 +104,9 @@ def test_import_and_bf16_export_give_back_the_original_tensors(tmp_path, config)
     assert ours.keys() == original.keys()
     for name, tensor in ours.items():
         assert_same_bits(tensor, original[name])
+    if config is DEEPSEEK:  # without these, vLLM routes by a softmax and refuses the router's bias
+        written = json.loads((tmp_path / "bf16/config.json").read_text())
+        assert (written["scoring_func"], written["topk_method"]) == ("sigmoid", "noaux_tc")
 
 
 def test_transformers_loads_the_bf16_export_and_its_tokenizer(qwen3):
@@ -349,6 +354,19 @@ def test_no_ignored_name_is_part_of_a_quantized_one():
     ignore = export_formats.quantization_config("modelopt", plan, model)["ignore"]
     assert {"model.layers.1.mlp.experts", "model.layers.10.self_attn.qkv_proj", "lm_head"} <= set(ignore)
     assert not any(entry in "model.layers.10.mlp.experts.0.gate_proj" for entry in ignore)
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model", "language_model.model"], ids=["in the file", "in vllm"])
+def test_a_multimodal_models_bf16_experts_are_ignored_under_either_name(prefix):
+    from compressed_tensors.utils import match_name
+
+    model = describe(multimodal(QWEN3_5_MOE))
+    plan = resolve(Precision(overrides=[{"layers": 0, "format": "bf16"}]), model)
+    ignore = export_formats.quantization_config("compressed-tensors", plan, model)["ignore"]
+    modules = [
+        f"{layer}.mlp.experts.3.up_proj" for layer in (f"{prefix}.layers.0", f"{prefix}.layers.1", "mtp.layers.0")
+    ]
+    assert [any(match_name(module, entry) for entry in ignore) for module in modules] == [True, False, False]
 
 
 @pytest.mark.parametrize(
