@@ -111,7 +111,7 @@ def rollout_seconds(generate: Generate, responses: int, shortened: int = 1) -> f
 
 
 def response_lengths(responses: int) -> list[int]:
-    """Log-normal with a mean of about 4,000, alike within a prompt, and cut at 8,192."""
+    """Log-normal with a mean of about 4,000, alike within each of four prompts, and cut at 8,192."""
 
     def quantiles(count: int) -> list[float]:
         return [NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)]

@@ -7,6 +7,7 @@ from benchmarks import interfaces
 from benchmarks.acceptance import Tally
 from benchmarks.rounding import lost_gradients
 from benchmarks.stale_run import stale_run
+from benchmarks.staleness import steps_of
 from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Case, Runs
 from benchmarks.study_tables import comparison
@@ -47,6 +48,13 @@ def test_the_studys_rollouts_are_all_equally_old(world):
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
     assert [each["step"] for each in result["evaluations"]] == [0, 3, 5]
+
+
+@pytest.mark.no_gpu
+def test_staleness_is_timed_on_the_lengths_of_the_rollouts_and_trains_on_all_their_tokens(world):
+    [step] = steps_of(load_recipe(TINY, ["steps=1", "rollout.samples=2", "rollout.max_tokens=16"]), world)
+    assert step["tokens"] == 4 + 5 + 5 + 8 + 7 + 11 + 11 + 16  # 1,541 to 8,187 tokens, divided by 512
+    assert step["uniform_share"] == 0
 
 
 @pytest.mark.long

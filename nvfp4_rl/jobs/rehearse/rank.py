@@ -44,7 +44,7 @@ class Rehearsal:
     host_peak: int  # bytes
 
 
-class _WithRandomPrompts(Assembly):
+class WithRandomPrompts(Assembly):
     mtp_folder = teacher_folder = None  # so those are random too
 
     @cached_property
@@ -60,7 +60,7 @@ def rehearse(
 ) -> Rehearsal:
     ranks = Rendezvous(dist.HashStore(), 0, recipe.trainer_ranks)
     with explaining_full_memory(), start_world(ranks, recipe.parallel, device_type, BACKEND) as world:
-        job = _WithRandomPrompts(recipe, spec, world)
+        job = WithRandomPrompts(recipe, spec, world)
         plans = job.plans
         card = Card(card_size, held_for_nccl) if device_type == "cuda" else None
         with card.watching() if card else nullcontext():
@@ -69,18 +69,18 @@ def rehearse(
                 played = _as_a_sampler_rank(job, sampler_phase)
                 _free_memory()
                 absent = fakes.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
-                metrics = _train(job, absent, steps, card)
+                metrics = train(job, absent, steps, card)
             else:
                 sampler = job.sampler()
                 runner = fakes.runner(recipe, sampler)
                 samplers = fakes.OneOfManySamplers(runner, fakes.balancer(recipe), plans.frozen)
-                metrics = _train(job, samplers, steps, card)
+                metrics = train(job, samplers, steps, card)
                 _prefill_the_longest(sampler, sampler_phase)
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return Rehearsal(metrics, sampler_phase.metrics(), card, host_peak)
 
 
-def _train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> list[dict[str, Any]]:
+def train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> list[dict[str, Any]]:
     samplers.pause()
     policy = job.policy(None, samplers, fakes.OneOfManyRunner)
     _spread_routing(policy.model)

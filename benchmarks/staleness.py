@@ -1,0 +1,76 @@
+"""A one-GPU recipe's trained tokens a second, with random weights and responses of realistic lengths."""
+
+import argparse
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle
+from statistics import fmean
+from typing import Any
+from unittest import mock
+
+from benchmarks.points import response_lengths
+from benchmarks.tables import Row, print_table
+from nvfp4_rl.commands.machine import device_type
+from nvfp4_rl.commands.starting import entered
+from nvfp4_rl.config.load import load_recipe
+from nvfp4_rl.config.recipe import Parallel, Recipe
+from nvfp4_rl.distributed.stopping import StopSignal
+from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.jobs.planning import model_spec, with_settled_layout
+from nvfp4_rl.jobs.rehearse import fakes, rank
+from nvfp4_rl.rollout.episodes import Group
+from nvfp4_rl.rollout.samplers import ColocatedSamplers
+
+_LONGEST = 8192  # of `response_lengths`
+
+
+class _Rewarding(ColocatedSamplers):
+    """Every group has two rewards, so all of its tokens are trained on."""
+
+    def _receive(self) -> list[Group]:
+        groups = super()._receive()
+        for trajectory in (each for group in groups for each in group.trajectories):
+            trajectory.reward = trajectory.sample % 2
+        return groups
+
+
+def steps_of(recipe: Recipe, world: World) -> list[dict[str, Any]]:
+    """Return each step's metrics. Every four prompts have the same lengths, in proportion to `rollout.max_tokens`."""
+    spec, rollout = model_spec(recipe), recipe.rollout
+    job = rank.WithRandomPrompts(with_settled_layout(recipe, spec), spec, world)
+    sampler = job.sampler()
+    submit = sampler.submit
+    lengths = cycle(-(-length * rollout.max_tokens // _LONGEST) for length in response_lengths(4 * rollout.samples))
+    runner, carries_over = fakes.runner(recipe, sampler), rollout.max_staleness > 0
+    samplers = _Rewarding(world, runner, fakes.balancer(recipe), job.plans.frozen, StopSignal(), carries_over)
+    with (
+        closing(samplers),
+        mock.patch.object(sampler, "submit", lambda request: submit(replace(request, max_tokens=next(lengths)))),
+    ):
+        return rank.train(job, samplers, recipe.steps, card=None)
+
+
+def summary(steps: list[dict[str, Any]]) -> Row:
+    return {
+        "s per step": fmean(step["seconds"] for step in steps),
+        "of which rollout": fmean(step["seconds_rollout"] for step in steps),
+        "trained tokens/s": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
+        "mean staleness": fmean(step["staleness_mean"] for step in steps),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.staleness", description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=4, help="to time, after a first that compiles and fills the batch")
+    arguments = parser.parse_intermixed_args()
+    recipe = entered(load_recipe(arguments.recipe, [*arguments.settings, f"steps={1 + arguments.steps}"]))
+    with start_world(Rendezvous.alone(), Parallel(), device_type(recipe)) as world:
+        _, *steps = steps_of(recipe, world)
+    rows = [{"step": step, **summary([each])} for step, each in enumerate(steps, 2)]
+    print_table("staleness", [*rows, {"step": "all", **summary(steps)}])
+
+
+if __name__ == "__main__":
+    main()
