@@ -127,6 +127,12 @@ class Chat:
         following = self._after_reply(messages, [answer], tools, variables).lstrip()
         return asking, written + next(filter(following.startswith, self._end_tokens), self.tokenizer.eos_token)
 
+    def as_sampled(self, reply: str) -> list[int]:
+        """Return the tokens of a whole reply of our own, whose control tokens are real ones."""
+        if self._is_harmony:
+            return self.tokenizer.encode(f"{harmony.FINAL}{reply}{harmony.RETURN}", add_special_tokens=False)
+        return [*self.tokenizer.encode(reply, add_special_tokens=False), self.tokenizer.eos_token_id]
+
     def encode_after(self, before: str, text: str) -> list[int]:
         """Tokenize a part of a chat. Some tokenizers would add a space to it, if it stood alone."""
         if not before:

@@ -73,7 +73,7 @@ def generated_text(source: str, chat: Chat, seed: str) -> Text:
         tokens = chat.continued(tokens, messages, said, tools)[0] if tokens else chat.opening(said, tools)
         messages += [*said, Message("assistant", reply)]
         start = len(tokens)
-        tokens += [*chat.tokenizer.encode(reply, add_special_tokens=False), chat.tokenizer.eos_token_id]
+        tokens += chat.as_sampled(reply)
         scored += range(start, len(tokens))
     return Text(np.array(tokens), np.array(scored))
 

@@ -12,6 +12,7 @@ from nvfp4_rl.data.tool_calls import HARMONY
 from nvfp4_rl.envs.problem import Message, Reply, ToolCall, Tools
 
 CALL, RETURN = "<|call|>", "<|return|>"  # a reply ends with one of these. `<|end|>` only ends one of its messages
+FINAL = "<|channel|>final<|message|>"  # the header of an answer
 TOKENS = frozenset({"<|channel|>", "<|message|>", CALL, RETURN})
 
 _BETWEEN_MESSAGES = re.compile(r"<\|end\|>(?:<\|start\|>(?:assistant)?)?")

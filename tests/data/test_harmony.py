@@ -1,11 +1,14 @@
 """gpt-oss's replies, as OpenAI's guide to the format writes them."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_rl import Message, math_reward
 from nvfp4_rl.data.conversation import Conversation
+from nvfp4_rl.data.corpus import generated_text
 from tests.data.formats import TOOLS, chat_of
 from tests.data.test_conversation import call, calling, text_of
 
@@ -95,6 +98,13 @@ def test_a_demonstration_teaches_its_reasoning():
     messages = [Message("user", "Q"), Message("assistant", "A", {"reasoning_content": "T"})]
     _, reply = chat_of("harmony").demonstrated(messages, (), None)
     assert reply == "<|channel|>analysis<|message|>T<|end|><|start|>assistant<|channel|>final<|message|>A<|return|>"
+
+
+def test_a_generated_reply_is_taught_as_a_final_message():
+    chat = chat_of("harmony")
+    text = generated_text("generated:addition", chat, "seed")
+    taught = chat.tokenizer.decode(text.tokens[text.loss_positions])
+    assert re.fullmatch(r"<\|channel\|>final<\|message\|>\d+<\|return\|>", taught)
 
 
 MARKUP = [
