@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B on DAPO-math-17k with 8k-token responses, on two nodes of eight 80 GB Hopper GPUs.
-# Add your cluster's settings from a site profile, and try it with `nvfp4-rl rehearse` first: see docs/cluster.md.
+# Add your cluster's settings from a site profile, and try it with `nvfp4-rl rehearse` first: see docs/slurm.md.
 extends: precision/nvfp4_rl.yaml
 output_dir: runs/qwen3-nvfp4
 steps: 3000

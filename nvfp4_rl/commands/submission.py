@@ -33,7 +33,7 @@ def check_submission(recipe: Recipe, spec: ModelSpec | None) -> None:
         raise recipe.error("launch.executor", f"{needs}{has} {machine.smaller_jobs(recipe)}")
     if slurm.account is None:
         raise recipe.error(
-            "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/cluster.md."
+            "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/slurm.md."
         )
     for key, texts in {"container": [slurm.container or ""], "mounts": slurm.mounts}.items():
         for text in texts:
