@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.jobs import train
-from benchmarks.models import QWEN3, blueprint, free_memory, random_tokens, spread_routing
+from benchmarks.models import FLAGSHIP, QWEN3, blueprint, free_memory, full_sampler, random_tokens, spread_routing
 from benchmarks.tables import Row
 from benchmarks.timing import bandwidth, kernel_seconds, wall_seconds
 from nvfp4_rl import fake_quantize, quantize
@@ -53,8 +53,7 @@ _SAMPLINGS = {
 }
 _TEMPERATURES = (0.15, 1.0)  # random weights keep a few tokens at the first, as trained ones do, and most at the second
 _SHORT_CONTEXT = 16
-_WHOLE_VOCABULARY = QWEN3 | {"num_hidden_layers": 2}
-_TWO_LAYERS = _WHOLE_VOCABULARY | {"vocab_size": 6336}  # the head keeps its share of the work
+_TWO_LAYERS = QWEN3 | {"num_hidden_layers": 2, "vocab_size": 6336}  # the head keeps its share of the work
 _TO_SAVE = ["model.config.num_hidden_layers=1", "model.config.num_experts=16"]  # 2 GB with Adam's state
 _RECIPE = Path(__file__).with_name("rl_step.yaml")
 _BATCHES = (16, 256)
@@ -82,8 +81,8 @@ def public_quantizers(world: World) -> Iterator[Row]:
 
 
 def top_p(world: World) -> Iterator[Row]:
-    """Whole sampler steps of two layers. What top-p adds does not depend on their number."""
-    return top_p_steps(_sampler(world, _model(world, _WHOLE_VOCABULARY)))
+    """Whole sampler steps, in the flagship's precision."""
+    return top_p_steps(full_sampler(world, FLAGSHIP, Limits(128, 8256, 65_536)))
 
 
 def top_p_steps(sampler: Sampler, batches: Sequence[int] = (16, 128)) -> Iterator[Row]:

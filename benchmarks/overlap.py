@@ -49,7 +49,7 @@ def _rows(folder: Path) -> Iterator[Row]:
         yield {
             "": name,
             "s per step": fmean(step["seconds"] for step in steps),
-            "trained tokens/s": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
+            "sampled tokens/s": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
             "mean staleness": fmean(step["staleness_mean"] for step in steps),
         }
 

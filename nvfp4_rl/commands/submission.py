@@ -32,9 +32,7 @@ def check_submission(recipe: Recipe, spec: ModelSpec | None) -> None:
         has = f"This machine has no sbatch, and {machine.gpus_here()}."
         raise recipe.error("launch.executor", f"{needs}{has} {machine.smaller_jobs(recipe)}")
     if slurm.account is None:
-        raise recipe.error(
-            "launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/slurm.md."
-        )
+        raise recipe.error("launch.slurm.account", "Slurm needs an account. Fill in a site profile: see docs/slurm.md.")
     for key, texts in {"container": [slurm.container or ""], "mounts": slurm.mounts}.items():
         for text in texts:
             if text.startswith("$") or (key == "mounts" and text.startswith("~")):
