@@ -96,7 +96,7 @@ def run_out_of_memory_in_rollout_3():
     step = Sampler.step
 
     def step_or_fail(sampler):
-        if sampler.version == 2:
+        if sampler.version >= 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return step(sampler)
 

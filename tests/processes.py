@@ -51,6 +51,13 @@ def listening_addresses(pid):
     return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def wait_until(condition):
     deadline = time.monotonic() + HANG_SECONDS
     while not condition():

@@ -129,13 +129,18 @@ class Ranks:
             answer = connection.recv()
         except (EOFError, OSError):
             self.close(_SECONDS_AFTER_A_FAILURE)
-            status = self._processes[rank].returncode
-            ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            raise Outage(f"rank {rank} {ending}.") from None
+            raise self._ending_of(rank) from None
         if isinstance(answer, Failed) and answer.is_fatal:
+            # A rank that is killed makes the others fail, and their word may be read first.
+            killed = [other for other, process in enumerate(self._processes) if process.poll() == -signal.SIGKILL]
             self.close(_SECONDS_AFTER_A_FAILURE)
-            raise answer.error
+            raise self._ending_of(killed[0]) if killed else answer.error
         return answer
+
+    def _ending_of(self, rank: int) -> Outage:
+        status = self._processes[rank].returncode
+        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return Outage(f"rank {rank} {ending}.")
 
     def _show_output(self) -> None:
         while wait([self._output], timeout=0) and (content := os.read(self._output, 1 << 16)):

@@ -11,7 +11,8 @@ import hmac
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
 from typing import Any
 from uuid import uuid4
 
@@ -26,6 +27,7 @@ from nvfp4_rl.errors import Outage
 
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
 _TRANSFER_POLL_SECONDS = 0.0001
+_LEAVING_POLL_SECONDS = 0.01
 _KEY_BYTES = 32
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 45.0
@@ -43,16 +45,34 @@ class Bridge:
         self._backend.broadcast([key], dist.BroadcastOptions()).wait()
         self._key = bytes(key.tolist())
 
-    def beat_for_ever(self) -> None:
-        """For a thread, so that a slow step or reward is not taken for death."""
-        with suppress(dist.DistError):  # the store goes away when the job ends
-            while True:
-                self.ranks.store.add(f"beat {self.ranks.rank}", 1)
-                time.sleep(_BEAT_SECONDS)
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        """Tell the trainer that this sampler lives, and then that it has left. A slow step does not pass for death."""
+        is_leaving = Event()
+
+        def beat() -> None:
+            with suppress(dist.DistError):  # the store goes away if the trainer dies
+                while not is_leaving.wait(_BEAT_SECONDS):
+                    self.ranks.store.add(f"beat {self.ranks.rank}", 1)
+                self.ranks.store.add("left", 1)
+
+        thread = Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_leaving.set()
+            thread.join()  # Python aborts if it exits while a thread is inside the store
+
+    def wait_until_all_have_left(self, stop: StopSignal) -> None:
+        """The store may live in this process, and a sampler that loses it takes the job to have failed."""
+        deadline = time.monotonic() + _patience(stop)
+        while self.ranks.store.add("left", 0) < self.ranks.size - 1 and time.monotonic() < deadline:
+            time.sleep(_LEAVING_POLL_SECONDS)
 
     def check_beats(self, stop: StopSignal) -> None:
         """torchrun does not tell one node that another has failed."""
-        patience = _SILENT_SECONDS_WHEN_STOPPING if stop.received else _SILENT_SECONDS
+        patience = _patience(stop)
         for rank in range(1, self.ranks.size):
             beat = self.ranks.store.add(f"beat {rank}", 0)
             if rank not in self._heard or self._heard[rank][0] != beat:
@@ -96,6 +116,10 @@ class Bridge:
 
     def _signature(self, recipient: int, content: bytes) -> str:
         return hmac.digest(self._key + recipient.to_bytes(4), content, "sha256").hex()
+
+
+def _patience(stop: StopSignal) -> float:
+    return _SILENT_SECONDS_WHEN_STOPPING if stop.received else _SILENT_SECONDS
 
 
 def _backend(ranks: Rendezvous, device: torch.device) -> Any:

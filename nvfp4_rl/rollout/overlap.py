@@ -7,7 +7,6 @@ world without the samplers, so Megatron never waits for those.
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from threading import Thread
 
 import torch.distributed as dist
 from torch import Tensor
@@ -80,6 +79,8 @@ class RemoteSamplers(Samplers):
 
     def close(self) -> None:
         self._tell_all(("stop", None))
+        if self._bridge and not isinstance(self._failure, Outage):
+            self._bridge.wait_until_all_have_left(self._stop)
 
     def _next_groups(self, bridge: Bridge) -> list[Group]:
         while not self._stop.received:
@@ -108,9 +109,9 @@ class RemoteSamplers(Samplers):
 
 def serve(runner: EpisodeRunner, bridge: Bridge) -> None:
     """A sampler rank's whole life. After a failed episode it still takes weights, until the trainer has saved."""
-    Thread(target=bridge.beat_for_ever, daemon=True).start()
     try:
-        _serve(runner, bridge)
+        with bridge.beating():
+            _serve(runner, bridge)
     except dist.DistNetworkError:
         raise Outage("the trainer has ended: see the first node's log.") from None
     finally:

@@ -1,6 +1,5 @@
 """`nvfp4_rl.Policy`, with real ranks."""
 
-import os
 import re
 import signal
 import threading
@@ -174,7 +173,8 @@ def test_a_new_policy_goes_on_bit_for_bit_after_a_rank_is_killed(tmp_path):
     with nvfp4_rl.Policy(TINY, f"output_dir={tmp_path}/run", *settings, environment=game) as policy:
         steps_until(policy, 1)
         steps_until(policy, 2).rename(unbroken := tmp_path / "unbroken")
-        os.kill(max(rank.pid for rank in ranks() if rank not in others), signal.SIGKILL)
+        [second] = [rank for rank in ranks() if rank not in others and rank.environ()["RANK"] == "1"]
+        second.kill()
         with pytest.raises(nvfp4_rl.Outage, match="rank 1 was killed by SIGKILL"):
             policy.sample(["1"])
         assert ranks() == others

@@ -10,7 +10,7 @@ import pytest
 
 import nvfp4_rl
 from tests import forked
-from tests.processes import ENVIRONMENT, TINY, python_command, records, run, wait_until, without_times
+from tests.processes import ENVIRONMENT, TINY, has_ended, python_command, records, run, wait_until, without_times
 
 SCRIPT = """
 import signal, sys, nvfp4_rl
@@ -78,7 +78,7 @@ def test_the_job_saves_and_ends_with_its_caller(script, tmp_path, ending):
             [rank] = psutil.Process(caller.pid).children()
         finally:
             caller.send_signal(ending)
-    wait_until(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(rank.pid))
     assert (tmp_path / f"run/checkpoints/step_{records(tmp_path / 'run')[-1]['step']:08}").is_dir()
 
 

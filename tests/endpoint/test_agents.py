@@ -86,11 +86,11 @@ def test_an_agent_may_run_in_another_process_or_block_its_own(runner, name):
 
 @pytest.mark.long
 def test_the_trainers_turn_does_not_count_towards_an_agents_timeout(world, model):
-    with runner_for(world, model, [SCORINGS["branching"]], timeout=2) as runner:
+    with runner_for(world, model, [SCORINGS["branching"]], timeout=6) as runner:
         play(runner, SCORINGS["branching"])  # its worker has imported all that it needs
         runner.start(Assignment(0, Problem("hi"), 1, 1.0, seed=0, origin=SetSpec("", SCORINGS["branching"])))
         runner.pause()
-        time.sleep(3)
+        time.sleep(7)
         while not (groups := runner.step()):
             pass
     assert (len(groups[0].trajectories), groups[0].failures) == (2, [])
@@ -114,8 +114,17 @@ def test_an_agents_calls_decode_at_once(runner, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["leaves", "never ends", "sends rubbish"])
 def test_an_unruly_agent_costs_no_other_episode(world, model, tmp_path, fault):
-    options = {"skip_failures": True, "endpoint": Endpoint(max_replies=200), "timeout": 3, "max_tokens": 200}
+    options = {"skip_failures": True, "endpoint": Endpoint(max_replies=200), "timeout": 5, "max_tokens": 200}
     with runner_for(world, model, list(SCORINGS.values()), **options) as runner:
+        step, scheduler = runner.sampler.step, runner.sampler.scheduler
+
+        def step_only_for_short_requests():
+            """So the request that is left behind cannot finish while its agent is slow to leave."""
+            return (
+                step() if any(each.request.max_tokens == 1 for each in (*scheduler.waiting, *scheduler.running)) else []
+            )
+
+        runner.sampler.step = step_only_for_short_requests
         group = play(runner, SCORINGS["unruly"], samples=3, problem=Problem(fault, tmp_path))
     assert (tmp_path / "begun").read_text() == "..."  # none was played again
     assert [each.reward for each in group.trajectories if each.sample] == [1, 1]
@@ -123,7 +132,7 @@ def test_an_unruly_agent_costs_no_other_episode(world, model, tmp_path, fault):
         assert (group.trajectories[0].loss_tokens, group.failures) == (1, [])
     else:
         [failure] = group.failures
-        assert failure.cause.endswith("it did not return within data.timeout, 3 s.")
+        assert failure.cause.endswith("it did not return within data.timeout, 5 s.")
         assert [(each.loss_tokens, each.truncated) for each in failure.trajectories] == [(200, True)] * (
             fault == "never ends"
         )

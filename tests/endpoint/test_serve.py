@@ -2,14 +2,13 @@
 
 import re
 import shutil
-import socket
 
 import openai
 import pytest
 
 from tests import forked
 from tests.data.files import SUMS, write
-from tests.processes import records, wait_until
+from tests.processes import records, reserved_port, wait_until
 
 
 def test_it_answers_as_the_runs_own_evaluation_did_without_its_data_and_reward(tmp_path):
@@ -40,8 +39,8 @@ def test_it_answers_as_the_runs_own_evaluation_did_without_its_data_and_reward(t
 @pytest.mark.long
 def test_its_key_is_valid_while_the_weights_load(tmp_path):
     forked.train(tmp_path / "run", "steps=1", "data.chat_template=true", "data.max_prompt_tokens=99")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    holder = reserved_port()
+    port = holder.getsockname()[1]
     program = f"""
 import os, urllib.request
 from nvfp4_rl.commands.main import nvfp4_rl
@@ -55,7 +54,8 @@ def ask(*_):
 serve._load, os.environ["NVFP4_RL_API_KEY"] = ask, "key"
 nvfp4_rl(["serve", "{tmp_path}/run", "--port", "{port}"])
 """
-    assert "status 200" in forked.python("-c", program).stdout
+    with holder:
+        assert "status 200" in forked.python("-c", program).stdout
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):

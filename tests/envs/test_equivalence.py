@@ -12,7 +12,7 @@ import pytest
 
 from nvfp4_rl import math_reward
 from nvfp4_rl.envs.math import equivalence
-from tests.processes import HANG_SECONDS, wait_until
+from tests.processes import HANG_SECONDS, has_ended, wait_until
 
 TOWER = "9^{9^{9^9}}"
 
@@ -29,13 +29,6 @@ def run_script(tmp_path, source, **options):
     script.write_text(source)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen([sys.executable, script], env=environment, stdout=subprocess.PIPE, text=True, **options)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_tower_of_powers_is_wrong_and_other_threads_still_get_their_rewards(caplog):
@@ -79,7 +72,7 @@ sys.stdin.read()
         if ending != "exit":
             time.sleep(0.2)
             script.send_signal(signal.SIGKILL)
-    wait_until(lambda: has_ended(grader))
+    wait_until(lambda: has_ended(grader.pid))
 
 
 def test_a_forked_child_starts_its_own_grader(tmp_path):

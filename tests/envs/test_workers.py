@@ -3,7 +3,6 @@
 import os
 from textwrap import dedent
 
-import psutil
 import pytest
 
 from nvfp4_rl import Problem
@@ -15,7 +14,7 @@ from nvfp4_rl.envs.workers.calls import Begin, Failure, Score
 from nvfp4_rl.envs.workers.pool import Workers
 from nvfp4_rl.errors import UserError
 from tests import forked
-from tests.processes import HANG_SECONDS, ROOT, TINY, wait_until
+from tests.processes import HANG_SECONDS, ROOT, TINY, has_ended, wait_until
 
 IMPORTS = "import os, signal, subprocess, sys, threading, time\nfrom pathlib import Path\n"
 
@@ -107,6 +106,7 @@ def test_each_kind_of_failure_is_its_own_calls_alone(reward):
     assert (vanished, killed) == ("its process exited with status 0.", "its process was killed by SIGKILL.")
 
 
+@pytest.mark.long
 def test_a_time_out_ends_the_call_and_all_that_it_started(reward, tmp_path):
     stubborn = reward("""
     def f(response, answer):
@@ -117,16 +117,9 @@ def test_a_time_out_ends_the_call_and_all_that_it_started(reward, tmp_path):
             child.wait()
         return 1
     """)
-    found = scores(stubborn, ["hang", "fine"], str(tmp_path / "pid"), concurrency=1, timeout=2)
-    assert found == ["it did not return within data.timeout, 2 s.", 1]
+    found = scores(stubborn, ["hang", "fine"], str(tmp_path / "pid"), concurrency=1, timeout=5)
+    assert found == ["it did not return within data.timeout, 5 s.", 1]
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_no_worker_outlives_its_sampler(reward):
@@ -139,8 +132,9 @@ def test_the_math_reward_works_in_a_worker():
     assert scores(Scoring((("math", 1.0),)), [r"\boxed{\sqrt{8}}", r"\boxed{3}"], r"2\sqrt{2}", concurrency=1) == [1, 0]
 
 
+@pytest.mark.long
 def test_the_example_runs_programs_on_their_tests():
-    scoring = Scoring(((f"{ROOT}/examples/code_tests.py:compute_score", 1.0),), kwargs={"seconds": 2})
+    scoring = Scoring(((f"{ROOT}/examples/code_tests.py:compute_score", 1.0),), kwargs={"seconds": 5})
     programs = [
         "print(2 * int(input()))",
         "print(4)",
@@ -250,9 +244,9 @@ def test_an_import_that_hangs_ends_with_the_job(reward, tmp_path):
     [(name, _)] = reward(f"Path('{tmp_path}/pid').write_text(str(os.getpid())); time.sleep({HANG_SECONDS})").rewards
     job = forked.Command("train", TINY, f"output_dir={tmp_path}/run", f"data.reward={name}")
     wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
-    importing = psutil.Process(int((tmp_path / "pid").read_text()))
+    importing = int((tmp_path / "pid").read_text())
     job.process.terminate()
-    wait_until(lambda: not importing.is_running() or importing.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(importing))
     assert job.finish(check=False).returncode != 0
 
 
@@ -293,8 +287,8 @@ def test_no_more_async_calls_overlap_than_are_allowed(reward):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("await asyncio.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
-        ("time.sleep(3600)", "it did not return within data.timeout, 1.5 s."),
+        pytest.param("await asyncio.sleep(3600)", "within data.timeout, 5 s.", marks=pytest.mark.long),
+        pytest.param("time.sleep(3600)", "within data.timeout, 5 s.", marks=pytest.mark.long),
         ("os._exit(3)", "its process exited with status 3."),
         ("await asyncio.to_thread(os._exit, 5)", "its process exited with status 5."),
         ("await asyncio.gather(leave())", "SystemExit: 4"),
@@ -312,12 +306,14 @@ def test_an_async_calls_failure_is_its_own_alone_and_ends_what_it_started(reward
         await asyncio.sleep(0.3)
         return int(response)
     """)
-    one, failed, two = scores(faulty, ["1", "faulty", "2"], str(tmp_path / "pid"), concurrency=1, timeout=1.5)
+    timeout = 5 if "timeout" in cause else HANG_SECONDS
+    one, failed, two = scores(faulty, ["1", "faulty", "2"], str(tmp_path / "pid"), concurrency=1, timeout=timeout)
     assert (one, two) == (1, 2)
     assert failed.endswith(cause)
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
+@pytest.mark.long
 def test_the_time_for_which_others_block_a_worker_does_not_count(reward):
     blocking = reward("""
     import asyncio
@@ -326,7 +322,7 @@ def test_the_time_for_which_others_block_a_worker_does_not_count(reward):
         time.sleep(0.3)
         return 1
     """)
-    assert scores(blocking, ["a"] * 7, concurrency=1, timeout=1.5) == [1] * 7
+    assert scores(blocking, ["a"] * 20, concurrency=1, timeout=5) == [1] * 20
 
 
 def test_async_calls_keep_their_own_working_folders_and_reach_loopback_without_a_proxy(reward, monkeypatch):

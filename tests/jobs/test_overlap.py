@@ -1,7 +1,9 @@
 """Sampling and training at once, on real processes."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -91,8 +93,28 @@ def test_a_sampler_on_another_node_ends_when_the_trainer_fails(tmp_path):
     trainer, sampler = forked.finish_ranks(ranks, check=False)
     assert trainer.returncode == 2
     assert "every prompt in generated:addition has more tokens" in trainer.stdout
-    # It reads the order to stop, unless the trainer's store is gone first.
-    assert sampler.returncode == 0 or "the trainer has ended" in sampler.stdout, sampler.stdout
+    assert sampler.returncode == 0, sampler.stdout
+
+
+def stall_the_sampler_once_the_trainer_has_saved():
+    received = Bridge.received
+
+    def received_late(bridge):
+        if bridge.ranks.rank and Path("checkpoints/step_00000001").exists():
+            time.sleep(1)
+        return received(bridge)
+
+    def close_once_it_stalls(samplers, close=RemoteSamplers.close):
+        time.sleep(0.2)
+        close(samplers)
+
+    Bridge.received, RemoteSamplers.close = received_late, close_once_it_stalls
+
+
+def test_a_slow_sampler_hears_that_the_job_is_done(tmp_path):
+    stalling = {"cwd": tmp_path, "before": stall_the_sampler_once_the_trainer_has_saved}
+    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, "steps=1", "eval.prompts=1", **stalling)
+    assert [each.returncode for each in forked.finish_ranks(ranks, check=False)] == [0, 0]
 
 
 @pytest.mark.long

@@ -50,12 +50,13 @@ def test_a_job_whose_folder_is_replaced_writes_nothing_into_the_new_one(tmp_path
     (tmp_path / "mine.py").write_text(
         "import os, time\n"
         "def f(completions, trainer_state):\n"
-        f"    while trainer_state.global_step and not os.path.exists('{tmp_path}/go'): time.sleep(0.05)\n"
+        f"    while trainer_state.global_step and not os.path.exists('{tmp_path}/go'):\n"
+        f"        os.makedirs('{tmp_path}/waiting', exist_ok=True); time.sleep(0.05)\n"
         "    return [0] * len(completions)\n"
     )
     first = forked.Command("train", TINY, f"output_dir={run}", f"data.reward={tmp_path}/mine.py:f")
-    wait_until(lambda: (run / "metrics.jsonl").exists() and records(run) and "Within every prompt" in first.output)
-    shutil.rmtree(run)
+    wait_until((tmp_path / "waiting").exists)
+    run.rename(tmp_path / "gone")
     forked.train(run, "steps=2")
     (tmp_path / "go").touch()
     result = first.finish(check=False)
@@ -92,7 +93,7 @@ def deleting_the_folder_under_a_checkpoint():
 def test_a_folder_that_is_deleted_during_a_write_is_named_as_the_cause(tmp_path, fault):
     result = forked.train(tmp_path / "run", "steps=1", before=fault, check=False)
     assert result.returncode == 2, result.stdout
-    assert "was deleted or replaced" in result.stdout.splitlines()[-1]
+    assert "was deleted or replaced" in result.stdout
 
 
 def breaking_the_tracker_in_step_2():

@@ -10,7 +10,7 @@ import pytest
 
 from nvfp4_rl.config.load import load_recipe
 from tests.launch.launcher import LAUNCH, Launcher
-from tests.processes import ROOT, TINY, listening_addresses, records, run, wait_until
+from tests.processes import ROOT, TINY, has_ended, listening_addresses, records, run, wait_until
 
 pytest.importorskip("nemo_run")
 HOSTILE = 'it\'s "$(touch pwned)" `touch pwned` ${HOME} /nemo_run \\ é 🙂\x7f\x85\u2028\n%s; #'
@@ -49,10 +49,6 @@ def test_a_job_that_vanishes_with_status_0_has_failed(tmp_path, place):
     assert (result.returncode, "before the run was done" in result.stdout) == (1, True)
 
 
-def is_alive(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-
 def last_step_is_saved(folder):
     return (folder / f"checkpoints/step_{records(folder)[-1]['step']:08}").is_dir()
 
@@ -70,7 +66,7 @@ def test_a_lost_terminal_ends_nothing_and_ctrl_c_saves_and_leaves_no_process(tmp
         status = launcher.end_with(signal.SIGINT)
     assert (status, "Traceback" in launcher.output) == (130, False), launcher.output
     assert len(job) >= 3
-    assert not list(filter(is_alive, job))
+    assert all(has_ended(each.pid) for each in job)
     assert last_step_is_saved(tmp_path / "run")
     assert load_recipe(tmp_path / "run/recipe.yaml").parallel.expert == 2
 
@@ -113,7 +109,7 @@ def test_after_the_launcher_is_killed_the_next_one_names_the_job(tmp_path, place
     finally:
         job.terminate()
     assert re.search(rf"another job is using .*: process {job.pid} on {socket.gethostname()}", second.stdout)
-    wait_until(lambda: not is_alive(job))
+    wait_until(lambda: has_ended(job.pid))
     assert last_step_is_saved(tmp_path / "run")
 
     # A launcher, unlike the job that it starts, knows that the run's own recipe is now an input.

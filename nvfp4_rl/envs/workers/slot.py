@@ -146,10 +146,11 @@ class Slot:
                 _warn_of_blocking()
             if stuck > self._timeout and self.jobs.get(running) not in self.under_way:  # a task in the background
                 return running
+            is_blocked = stuck >= min(_BLOCKING_SECONDS, self._timeout / 2)
             for job in [each for each in self.under_way if running in (NO_JOB, each.number)]:
                 job.stopwatch.add(tick)
                 if job.stopwatch.seconds > self._timeout:
-                    if stuck or len(self.jobs) == 1 or self._most_calls == 1:
+                    if is_blocked or len(self.jobs) == 1 or self._most_calls == 1:
                         return job.number
                     self.is_draining = True  # the others go on, and what this one started dies when they are done
                     self.abandon(job)
