@@ -66,8 +66,8 @@ class Bridge:
 
     def wait_until_all_have_left(self, stop: StopSignal) -> None:
         """The store may live in this process, and a sampler that loses it takes the job to have failed."""
-        deadline = time.monotonic() + _patience(stop)
-        while self.ranks.store.add("left", 0) < self.ranks.size - 1 and time.monotonic() < deadline:
+        start = time.monotonic()
+        while self.ranks.store.add("left", 0) < self.ranks.size - 1 and time.monotonic() - start < _patience(stop):
             time.sleep(_LEAVING_POLL_SECONDS)
 
     def check_beats(self, stop: StopSignal) -> None:

@@ -51,13 +51,16 @@ class RemoteSamplers(Samplers):
         self._ranks = range(1, bridge.ranks.size if bridge else 1)
         self._balancer = balancer
         self._failure: Exception | None = None  # kept for `wait`
+        self._is_updating = False  # if an error leaves this set, the samplers wait for weights and read no message
 
     def update(self, model: LanguageModel, version: int, is_provisional: bool = False) -> None:
+        self._is_updating = True
         self._tell_all(("weights", (version, self._skipped)))
         for parts in gather_on_first_rank(model, self._plan, self._skipped, self._ep_size):
             self._broadcast(parts)
         if self.drafter_weights:
             self._broadcast(list(self.drafter_weights()))
+        self._is_updating = False
         self._skipped = frozenset() if is_provisional else self._frozen
 
     def start(self, assignments: Sequence[Assignment]) -> None:
@@ -79,7 +82,7 @@ class RemoteSamplers(Samplers):
 
     def close(self) -> None:
         self._tell_all(("stop", None))
-        if self._bridge and not isinstance(self._failure, Outage):
+        if self._bridge and not (self._is_updating or isinstance(self._failure, Outage)):
             self._bridge.wait_until_all_have_left(self._stop)
 
     def _next_groups(self, bridge: Bridge) -> list[Group]:

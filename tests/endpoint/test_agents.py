@@ -113,7 +113,8 @@ def test_an_agents_calls_decode_at_once(runner, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["leaves", "never ends", "sends rubbish"])
-def test_an_unruly_agent_costs_no_other_episode(world, model, tmp_path, fault):
+def test_an_unruly_agent_costs_no_other_episode(world, model, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr("nvfp4_rl.envs.workers.slot._BLOCKING_SECONDS", 3)  # so that a busy machine blocks no worker
     options = {"skip_failures": True, "endpoint": Endpoint(max_replies=200), "timeout": 5, "max_tokens": 200}
     with runner_for(world, model, list(SCORINGS.values()), **options) as runner:
         step, scheduler = runner.sampler.step, runner.sampler.scheduler

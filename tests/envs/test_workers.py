@@ -322,7 +322,7 @@ def test_the_time_for_which_others_block_a_worker_does_not_count(reward):
         time.sleep(0.3)
         return 1
     """)
-    assert scores(blocking, ["a"] * 20, concurrency=1, timeout=5) == [1] * 20
+    assert scores(blocking, ["a"] * 30, concurrency=1, timeout=5) == [1] * 30
 
 
 def test_async_calls_keep_their_own_working_folders_and_reach_loopback_without_a_proxy(reward, monkeypatch):

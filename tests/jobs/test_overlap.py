@@ -13,7 +13,8 @@ from nvfp4_rl.distributed import transport
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.transport import Bridge
 from nvfp4_rl.distributed.world import Rendezvous
-from nvfp4_rl.errors import Outage
+from nvfp4_rl.errors import Outage, UserError
+from nvfp4_rl.rollout import overlap
 from nvfp4_rl.rollout.overlap import RemoteSamplers
 from tests import faults, forked
 from tests.processes import ROOT, records, train
@@ -111,10 +112,26 @@ def stall_the_sampler_once_the_trainer_has_saved():
     Bridge.received, RemoteSamplers.close = received_late, close_once_it_stalls
 
 
+@pytest.mark.long
 def test_a_slow_sampler_hears_that_the_job_is_done(tmp_path):
     stalling = {"cwd": tmp_path, "before": stall_the_sampler_once_the_trainer_has_saved}
     ranks = forked.start_ranks(2, tmp_path, *OVERLAP, "steps=1", "eval.prompts=1", **stalling)
     assert [each.returncode for each in forked.finish_ranks(ranks, check=False)] == [0, 0]
+
+
+def fail_within_an_update():
+    def fail(*_):
+        raise UserError("no weights")
+
+    overlap.gather_on_first_rank = fail
+    Bridge.wait_until_all_have_left = lambda *_: print("waited")
+
+
+@pytest.mark.long
+def test_a_trainer_that_fails_within_an_update_does_not_wait_for_its_samplers(tmp_path):
+    ranks = forked.start_ranks(2, tmp_path, *OVERLAP, before=fail_within_an_update)
+    trainer, _ = forked.finish_ranks(ranks, check=False)
+    assert (trainer.returncode, "no weights" in trainer.stdout, "waited" in trainer.stdout) == (2, True, False)
 
 
 @pytest.mark.long

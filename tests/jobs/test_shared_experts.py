@@ -43,7 +43,7 @@ def test_a_group_that_takes_turns_with_the_trainer_samples_what_one_rank_does(tm
 @pytest.mark.long
 def test_a_group_that_overlaps_with_the_trainer_samples_what_one_rank_does(tmp_path, device, expected):
     overlap = [SHARED, "parallel.expert=2", "rollout.max_staleness=2", "rollout.sampler_ranks=2", "steps=4"]
-    assert run_job(tmp_path, device, 4, *overlap) == expected
+    assert run_job(tmp_path, device, 4, *overlap, "optimizer.lr=1e-2") == expected
     assert {row["logprob_gap_max"] for row in records(tmp_path) if row["logprob_gap_tokens"]} == {0}
 
     # Later tokens are stale and have no gap, so one rank reads the last checkpoint and repeats the last evaluation.
