@@ -24,6 +24,8 @@ from tests.jobs.test_resume import assert_same_run
 from tests.models import GLM, GRANITE, LLAMA, MIXTRAL, QWEN2, QWEN3, random_tokens, reference_model
 from tests.processes import TINY, final_weights, records, train
 
+pytestmark = pytest.mark.long
+
 LORA = ["lora.rank=8", "lora.alpha=16", "optimizer.lr=1e-2"]
 PPO_WITH_KL = [*LORA, "algorithm.name=ppo", "algorithm.kl=0.1", "pretrain.steps=2", "eval.every=2"]
 FIRST_EXPERTS = "decoder.layers.0.mlp.experts.linear_fc1.weight"
@@ -47,7 +49,6 @@ def qwen3(tmp_path_factory):
     return folder
 
 
-@pytest.mark.long
 def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     forked.train(tmp_path / "run", *PPO_WITH_KL, "steps=2")
     forked.train(tmp_path / "run", *PPO_WITH_KL)
@@ -69,7 +70,6 @@ def test_ppo_with_a_kl_term_resumes_bit_for_bit_and_exports(tmp_path):
     assert "run/pretrained, which is gone" in result.stdout
 
 
-@pytest.mark.long
 def test_an_adapter_goes_on_under_other_layouts(tmp_path):
     settings = [*LORA, "checkpoint.reset_optimizer=true", "algorithm.kl=0.1"]
     forked.finish_ranks(forked.start_ranks(2, tmp_path, *settings, "parallel.expert=2", "steps=2"))
@@ -83,7 +83,6 @@ def test_an_adapter_goes_on_under_other_layouts(tmp_path):
 
 
 @pytest.mark.parametrize("layer", [0, pytest.param(1, marks=pytest.mark.long)])
-@pytest.mark.long
 def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, layer):
     settings = [*LORA, "parallel.pipeline=2", f"model.freeze=[{{layers: {layer}}}]", "eval.every=1"]
     for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:
@@ -94,7 +93,6 @@ def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, laye
         assert_same_bits(factor, expected[name])
 
 
-@pytest.mark.long
 def test_with_overlap_the_samplers_get_the_merged_weights(tmp_path):
     forked.finish_ranks(
         forked.start_ranks(2, tmp_path, *LORA, "rollout.max_staleness=1", "rollout.audit=true", "steps=8")

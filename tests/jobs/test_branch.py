@@ -11,6 +11,8 @@ from tests.helpers import assert_same_bits
 from tests.jobs.test_pipeline import die_before, with_sft
 from tests.processes import final_weights, python_command, records, run, without_times
 
+pytestmark = pytest.mark.long
+
 SETTINGS = ["pretrain.steps=1", "algorithm.kl=0.1", "checkpoint.every=1", "checkpoint.keep=3", "launch.env.KEY=hidden"]
 
 
@@ -20,7 +22,6 @@ def trunk(tmp_path_factory):
     return folder
 
 
-@pytest.mark.long
 def test_an_unchanged_branch_is_the_run_itself_and_outlives_it(trunk, tmp_path):
     source, new = shutil.copytree(trunk, tmp_path / "source"), tmp_path / "new"
     assert nvfp4_rl(["branch", str(source / "checkpoints/step_00000001"), str(new), "--no-start"]) == 0
@@ -96,7 +97,6 @@ def test_a_branch_of_an_unfinished_stage_finishes_it(tmp_path):
     assert records(tmp_path / "new", "sft") == records(tmp_path / "run", "sft")[2:]
 
 
-@pytest.mark.long
 def test_a_branch_of_sfts_adapter_goes_on_to_rl_on_two_ranks(tmp_path):
     forked.train(tmp_path / "sft", *with_sft(tmp_path), "pretrain.steps=1", "lora.rank=4", "steps=0", "data.path=null")
     settings = ["steps=1", "data.path=generated:addition", "launch.processes=2"]

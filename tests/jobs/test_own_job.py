@@ -12,6 +12,8 @@ from tests.data.files import CODE, POEMS, SUMS, rows_of, write
 from tests.judge_server import judging
 from tests.processes import ROOT, TINY, records, without_times
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
@@ -84,7 +86,6 @@ def saved_steps(folder):
     return [int(path.name[5:]) for path in sorted(folder.glob("checkpoints/step_????????"))]
 
 
-@pytest.mark.long
 def test_the_best_checkpoint_stays_and_a_set_can_be_added_on_resume(tmp_path):
     (tmp_path / "peaked.py").write_text(PEAKED)
     settings = [f"data.path={write(tmp_path / 'sums.jsonl', SUMS)}", f"data.reward={tmp_path}/peaked.py:f"]
