@@ -5,10 +5,16 @@ from pathlib import Path
 
 from nvfp4_rl.config.precision import Precision
 
+# The families whose NVFP4 exports no engine loads, and what to tell their users.
+WITHOUT_AN_ENGINE = {
+    "gpt_oss": "For gpt-oss, vLLM and transformers need --format bf16.",
+    **dict.fromkeys(
+        ("qwen3_5_text", "qwen3_5_moe_text"), "vLLM takes Qwen3.5 only in the multimodal layout that Qwen publishes."
+    ),
+}
+
 
 def serving_advice(layout: str, precision: Precision, family: str, target: Path) -> str:
-    if family == "gpt_oss":
-        return "`nvfp4-rl serve` runs these files. For gpt-oss, vLLM and transformers need --format bf16."
     vllm = _vllm(target)
     sglang = f"python -m sglang.launch_server --model-path {shlex.quote(str(target))}"
     if precision.activations == "bf16":

@@ -12,7 +12,7 @@ from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.policy import check_base, merging_reader, plain_reader
 from nvfp4_rl.checkpoint.run_folder import recorded_recipe
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_at
-from nvfp4_rl.checkpoint.serving import dense_serving_advice, serving_advice
+from nvfp4_rl.checkpoint.serving import WITHOUT_AN_ENGINE, dense_serving_advice, serving_advice
 from nvfp4_rl.config.paths import hub_inputs
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Recipe
@@ -63,10 +63,8 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
 
 
 def _advice(layout: str, precision: Precision, spec: ModelSpec, target: Path) -> str:
-    if spec.family in ("qwen3_5_text", "qwen3_5_moe_text"):
-        return (
-            "`nvfp4-rl serve` runs these files. vLLM takes Qwen3.5 only in the multimodal layout that Qwen publishes."
-        )
+    if remark := WITHOUT_AN_ENGINE.get(spec.family):
+        return f"`nvfp4-rl serve` runs these files. {remark}"
     if spec.moe:
         return serving_advice(layout, precision, spec.family, target)
     return dense_serving_advice(precision, target, export_formats.transformers_reads(layout, spec))

@@ -112,6 +112,7 @@ def test_no_gap_at_the_real_widths_past_8k_tokens(world, name, layers):
     tight = sampler_of(cache_tokens=8192 + 14 * PAGE)
     preempted = generated(tight, requests)
     assert_same(preempted, expected)
+    assert tight.scheduler.preemptions
     assert preempted[5].prefilled > 1
     drafters = [lookup, partial(Knowing, answers=expected, chance=0.7)]
     for drafter in drafters + [partial(mtp, cache_tokens=32768)] * ("Qwen" in name):

@@ -287,8 +287,10 @@ def test_no_more_async_calls_overlap_than_are_allowed(reward):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        pytest.param("await asyncio.sleep(3600)", "within data.timeout, 5 s.", marks=pytest.mark.long),
-        pytest.param("time.sleep(3600)", "within data.timeout, 5 s.", marks=pytest.mark.long),
+        pytest.param(
+            "await asyncio.sleep(3600)", "it did not return within data.timeout, 5 s.", marks=pytest.mark.long
+        ),
+        pytest.param("time.sleep(3600)", "it did not return within data.timeout, 5 s.", marks=pytest.mark.long),
         ("os._exit(3)", "its process exited with status 3."),
         ("await asyncio.to_thread(os._exit, 5)", "its process exited with status 5."),
         ("await asyncio.gather(leave())", "SystemExit: 4"),

@@ -82,7 +82,7 @@ def test_an_adapter_goes_on_under_other_layouts(tmp_path):
     assert [row["logprob_gap_max"] for row in records(tmp_path)] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("layer", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("layer", [0, 1])
 def test_a_pipeline_stage_with_nothing_to_train_saves_and_resumes(tmp_path, layer):
     settings = [*LORA, "parallel.pipeline=2", f"model.freeze=[{{layers: {layer}}}]", "eval.every=1"]
     for folder, steps in [("resumed", 1), ("resumed", 2), ("unbroken", 2)]:
