@@ -1,6 +1,7 @@
 """Small models for the tests."""
 
 import copy
+import inspect
 import re
 
 import torch
@@ -194,6 +195,13 @@ def reference_model(config):
     for name, buffer in model.named_buffers():
         if "e_score_correction_bias" in name:
             buffer.normal_(std=0.3)
+    # transformers 5.17 ignores gpt-oss's limit, and gives CPU tensors to flash-linear-attention if there is a GPU.
+    if "swiglu_limit" in config:
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config["swiglu_limit"]
+    if is_centred_on_0:
+        source = inspect.getmodule(model)
+        source.torch_chunk_gated_delta_rule = inspect.unwrap(source.torch_chunk_gated_delta_rule)
     return model.eval()
 
 
