@@ -15,7 +15,7 @@ from nvfp4_rl.backends.operands import Softmax
 from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares
 from nvfp4_rl.families.mixers import PAGE
 from tests.backends.interpreted import CPU, assert_close
-from tests.backends.test_attention import sequences_of, textbook_of_each, textbook_scores
+from tests.backends.test_attention import in_fp8, sequences_of, textbook_of_each, textbook_scores
 
 SIZE, RANK, SCALE = 32, 64, 0.2
 
@@ -36,14 +36,6 @@ def laid_out(tensors, queries, lengths, is_paged):
     slots = torch.cat([own[:length] for own, length in zip(slots_of_each, lengths, strict=True)])
     caches = [x.new_full((pages.numel() * PAGE, *x.shape[1:]), torch.nan).index_copy(0, slots, x) for x in tensors]
     return caches, sequences_of(queries, lengths, CPU, pages)
-
-
-def in_fp8(cache):
-    """The slots that hold no token get the largest codes, under a scale of NaN."""
-    stored = fp8_cache.empty(cache.shape, cache.device).fill_(0xFF)
-    slots = cache[:, 0, 0].isfinite().nonzero()[:, 0]
-    fp8_cache.write(stored, slots, cache[slots])
-    return stored
 
 
 def with_uneven_heads(tokens, heads, size):

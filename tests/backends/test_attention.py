@@ -3,6 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.gpu import attention_backward
 from nvfp4_rl.backends.operands import Rotary, Sequences, Softmax, rotary_table
 from nvfp4_rl.backends.reference import Reference
@@ -142,21 +143,39 @@ def test_decode_and_prefill_equal_the_packed_forward_with_windows_and_sinks(back
     check_every_way_through_a_cache(backend, 16, 2, 64, Softmax(0.125, window, sinks))
 
 
+@pytest.mark.gpu
+@HEADS
+def test_decode_and_prefill_equal_the_packed_forward_through_an_fp8_cache(gpu, heads, groups, size):
+    check_every_way_through_a_cache(gpu, heads, groups, size, Softmax(size**-0.5), as_fp8=True)
+
+
+def in_fp8(cache):
+    """The slots that hold no token get the largest codes, under a scale of NaN."""
+    stored = fp8_cache.empty(cache.shape, cache.device).fill_(0xFF)
+    slots = cache[:, 0, 0].isfinite().nonzero()[:, 0]
+    fp8_cache.write(stored, slots, cache[slots])
+    return stored
+
+
 @torch.no_grad()
-def check_every_way_through_a_cache(backend, heads, groups, size, softmax):
+def check_every_way_through_a_cache(backend, heads, groups, size, softmax, as_fp8=False):
     device = backend.device
     length = 3 * PAGE if isinstance(backend, Reference) else 66 * PAGE
     q, k, v = (randn(5 + length, count, size, device=device, scale=2) for count in (heads, groups, groups))
+    if as_fp8:  # with scales that differ from token to token
+        k, v = (fp8_cache.rounded(x * 2 ** torch.randint_like(x[..., :1], -4, 2)) for x in (k, v))
     expected = backend.attention(q, k, v, sequences_of([5, length], [5, length], device), softmax)[5:]
 
     pages = torch.randperm(length // PAGE, device=device)
     cache = [x[5:].unflatten(0, (-1, PAGE))[pages.argsort()].flatten(0, 1) for x in (k, v)]
+    if as_fp8:
+        cache = [in_fp8(x) for x in cache]
     short = [1, 2, PAGE, PAGE + 1, 2 * PAGE - 1, length - 9, length]
     cases = [([1] * 7, short), ([1, 2, 3, 40, 100, 17, length], short)]
     if length > 2 * CHUNK:
         edges = [CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 1, length]
         cases += [([1] * 6 * copies, edges * copies) for copies in (1, 3, 8, 50)]  # ever fewer programs for each
-        cases += [([count] * 6, edges) for count in (2, 8, 9, 16, 17, 300)]
+        cases += [([count] * 6, edges) for count in (2, 4, 8, 9, 16, 17, 300)]
     for queries, ends in cases:
         rows = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, queries, strict=True)])
         sequences = sequences_of(queries, ends, device, pages.int().repeat(len(ends), 1))

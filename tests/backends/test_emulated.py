@@ -11,9 +11,9 @@ from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.quant import formats, fp8
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests.backends.emulator import emulate
-from tests.backends.interpreted_attention import SCALE, in_fp8, laid_out, textbook_log_sum, with_uneven_heads
+from tests.backends.interpreted_attention import SCALE, laid_out, textbook_log_sum, with_uneven_heads
 from tests.backends.interpreted_gemms import with_uneven_blocks
-from tests.backends.test_attention import textbook_of_each
+from tests.backends.test_attention import in_fp8, textbook_of_each
 from tests.backends.test_gemms import offsets_of
 from tests.helpers import assert_same_bits
 
@@ -133,10 +133,14 @@ def test_sinks_in_one_walk_and_by_chunks():
     assert_same_bits(attention.attend_by_chunks(*arguments), result.values)
 
 
-@pytest.mark.parametrize("size", [pytest.param(64, marks=pytest.mark.long), 128])
-def test_an_fp8_cache_gives_the_bits_of_its_values(size):
-    queries, lengths = [1, 3, 40], [1, CHUNK + 2, 3 * PAGE + 5]
-    q, (k, v) = torch.randn(44, 4, size).bfloat16(), (with_uneven_heads(sum(lengths), 2, size) for _ in "kv")
+@pytest.mark.parametrize(
+    ("size", "most"),
+    [(128, 4), (128, 40), *(pytest.param(*each, marks=pytest.mark.long) for each in [(128, 13), (64, 7), (64, 40)])],
+)
+def test_an_fp8_cache_gives_the_bits_of_its_values(size, most):
+    """A sequence's `most` queries are rows for half a warp, for one, for two, or for more than a block has."""
+    queries, lengths = [1, 3, most], [1, CHUNK + 2, 3 * PAGE + 5]
+    q, (k, v) = torch.randn(4 + most, 4, size).bfloat16(), (with_uneven_heads(sum(lengths), 2, size) for _ in "kv")
     cache, sequences = laid_out([k, v], queries, lengths, is_paged=True)
     expected = attention.attend(q, *cache, sequences, Softmax(SCALE)).values
     arguments = q, *map(in_fp8, cache), sequences, Softmax(SCALE)

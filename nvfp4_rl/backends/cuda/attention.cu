@@ -8,9 +8,11 @@
 // weigh the values of the tile before, as in FlashAttention-3.
 //
 // From an FP8 cache the bytes arrive in a ring of their own, and further warps widen them to the tiles that a BF16 cache
-// would have given. So the arithmetic is the same, and so are the bits.
+// would have given. So the arithmetic is the same, and so are the bits. Decoding from one is `attention_fp8_chunks.cu`.
 #include "attention_fp8.cuh"
 #include "attention_rows.cuh"
+
+static_assert(!(FP8 && SPLIT));
 
 constexpr int REQUESTING_WARP = WARPGROUPS * 4;
 constexpr int WIDENING_WARPS = THREADS / 32 - REQUESTING_WARP - 1;  // if FP8
@@ -27,35 +29,24 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Each of the first lanes requests one piece of one page.
 void request_tiles(Shared& shared, const Sequences& sequences, const TensorMap& keys, const TensorMap& values) {
   const int half = own_lane() / PIECES, piece = own_lane() % PIECES;
-  u32 number = 0;
-  for_own_tasks(sequences, [&](const Task& task) {
-    for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
-      const int page = min(2 * tile + half, (task.keys - 1) / PAGE);
-      const int slot = PAGED ? sequences.pages[task.sequence * sequences.pages_stride + page] * PAGE
-                             : sequences.key_starts[task.sequence] + page * PAGE;
-      if (!PAGED || (tile + 1) * KEYS > task.position(0)) await_inputs();  // earlier steps wrote the others
-      UNROLL for (int part = 0; part < 2; ++part, ++number) {
-        const TensorMap& cache = part ? values : keys;
-        if constexpr (FP8) {
-          FP8Tile& buffer = shared.stored.await_empty(number);
-          Barrier& arrived = shared.stored.filling(number);
-          if (half < 2) {
-            arrived.arrive_expecting(sizeof(FP8Page));
-            copy_box(&buffer.pages[half], cache, 0, 0, slot / PAGE * KV_HEADS + task.kv_head, arrived, SPLIT);
-          }
-        } else {
-          Tile& buffer = shared.ring.await_empty(number);
-          Barrier& arrived = shared.ring.filling(number);
-          if (half < 2) {
-            arrived.arrive_expecting(sizeof(Tile) / (2 * PIECES));
-            copy_box(buffer.panels[piece][half * PAGE], cache, 0, slot, task.kv_head * PIECES + piece, arrived, SPLIT);
-          }
-        }
-        __syncwarp();
+  for_own_pages(sequences, half, [&](const Task& task, int slot, u32 number, bool are_values) {
+    const TensorMap& cache = are_values ? values : keys;
+    if constexpr (FP8) {
+      FP8Tile& buffer = shared.stored.await_empty(number);
+      Barrier& arrived = shared.stored.filling(number);
+      if (half < 2) {
+        arrived.arrive_expecting(sizeof(FP8Page));
+        copy_box(&buffer.pages[half], cache, 0, 0, slot / PAGE * KV_HEADS + task.kv_head, arrived, false);
+      }
+    } else {
+      Tile& buffer = shared.ring.await_empty(number);
+      Barrier& arrived = shared.ring.filling(number);
+      if (half < 2) {
+        arrived.arrive_expecting(sizeof(Tile) / (2 * PIECES));
+        copy_box(buffer.panels[piece][half * PAGE], cache, 0, slot, task.kv_head * PIECES + piece, arrived, SPLIT);
       }
     }
   });
-  await_inputs();  // even without a task, or the next kernel could overtake the one before
 }
 
 void widen_tiles(Shared& shared, const Sequences& sequences, int warp) {
@@ -125,7 +116,7 @@ void attend(
         rows.fold_chunk(before, shared.folded);
         decay[0] = decay[1] = 0;
       }
-      UNROLL for (int i = 0; i < SIZE / 2; ++i) rows.weighted[i] *= decay[i / 2 % OWN_ROWS];
+      rows.decay_weighted(decay);
       rows.round_weights();
     }
 
@@ -155,9 +146,9 @@ extern "C" __global__ __launch_bounds__(THREADS, THREADS == 256 ? 2 : 1) void at
     const int* pages,
     int count,
     int pages_stride,
-    const bf16* sinks,
     float scale,
     int tokens,
+    const bf16* sinks,
     bf16* out,
     float* log_sums,
     float* chunk_values,
@@ -173,7 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, THREADS == 256 ? 2 : 1) void at
     take_registers<WARPGROUPS == 1 || FP8 ? 232 : 240>();
     attend(shared, sequences, warp, q, sinks, scale, {out, log_sums, chunk_values, chunk_sums, tokens});
   } else {
-    give_registers<!FP8 ? 24 : WARPGROUPS == 1 ? 96 : 40>();
+    give_registers<FP8 ? 40 : 24>();
     if (warp == REQUESTING_WARP) {
       request_tiles(shared, sequences, keys, values);
     } else if constexpr (FP8) {

@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from nvfp4_rl.backends import fp8_cache
 from nvfp4_rl.backends.cuda import launching
@@ -19,8 +19,10 @@ WARPGROUP_ROWS = 64
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> Attended:
     result = Attended(q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32))
-    kernel = _kernel(q, k, sequences, softmax, is_split=False)
-    kernel.launch((_row_tiles(q, k, sequences, 2), 1), *_inputs(q, k, v, sequences, softmax), *result, None, None)
+    rows = 2 * WARPGROUP_ROWS
+    blocks = _row_tiles(q, k, sequences, rows), 1
+    inputs = _in_pieces(k), _in_pieces(v), *_inputs(q, sequences, softmax)
+    _kernel(q, k, sequences, softmax, rows, is_split=False).launch(blocks, *inputs, softmax.sinks, *result, None, None)
     return result
 
 
@@ -30,9 +32,15 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, soft
     chunks = cdiv(sequences.most_keys, CHUNK)
     weighted = q.new_empty(chunks, tokens, heads, size, dtype=torch.float32)
     sums = weighted.new_empty(chunks, tokens, heads, 2)
-    blocks = min(chunks * _row_tiles(q, k, sequences, 1), launching.processors())
-    kernel = _kernel(q, k, sequences, softmax, is_split=True)
-    kernel.launch((blocks, 1), *_inputs(q, k, v, sequences, softmax), None, None, weighted, sums)
+    is_fp8, inputs = fp8_cache.is_fp8(k), _inputs(q, sequences, softmax)
+    rows = min(max(next_power_of_2(most_rows(q, k, sequences)), 16), WARPGROUP_ROWS) if is_fp8 else WARPGROUP_ROWS
+    blocks = min(chunks * _row_tiles(q, k, sequences, rows), launching.processors()), 1
+    if is_fp8:
+        caches = (_in_pieces(cache)._replace(is_swizzled=True) for cache in (k, v))
+        _fp8_chunks_kernel(q, k, sequences, softmax, rows).launch(blocks, *caches, *inputs, weighted, sums)
+    else:
+        kernel = _kernel(q, k, sequences, softmax, rows, is_split=True)
+        kernel.launch(blocks, _in_pieces(k), _in_pieces(v), *inputs, softmax.sinks, None, None, weighted, sums)
 
     out = q.new_empty(q.shape)
     at_once = 20 if chunks <= 20 else 32  # one round for the usual 8k tokens and a prompt, or what the registers hold
@@ -43,38 +51,47 @@ def attend_by_chunks(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, soft
     return out
 
 
-def _kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, is_split: bool) -> Kernel:
-    _, heads, size = q.shape
-    warpgroups = 1 if is_split else 2
+def _kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, rows: int, is_split: bool) -> Kernel:
+    size = q.shape[2]
     is_fp8 = fp8_cache.is_fp8(k)
-    # From a BF16 cache, decoding leaves room for the kernels around it.
-    shared_bytes = 130 << 10 if is_split and not is_fp8 else MOST_SHARED_BYTES
-    threads = 384 if is_fp8 else 128 * (warpgroups + 1)
-    constants = {
-        "KV_HEADS": k.shape[1],
-        "GROUP": heads // k.shape[1],
-        "SIZE": size,
-        "PAGE": PAGE,
-        "CHUNK": CHUNK,
-        "PAGED": sequences.pages is not None,
-        "SINKS": softmax.sinks is not None,
-        "SPLIT": is_split,
-        "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
-        "WARPGROUPS": warpgroups,
+    shared_bytes = 130 << 10 if is_split else MOST_SHARED_BYTES  # decoding leaves room for the kernels around it
+    threads = 128 * (rows // WARPGROUP_ROWS + 1)
+    constants = _shapes(q, k, sequences, softmax, rows, is_split) | {
         "THREADS": threads,
-        "FP8": is_fp8,
         "BUFFERS": (4 if is_split or is_fp8 else 5) * 128 // size,
-        "FP8_BUFFERS": (5 if is_split else 2) * 128 // size if is_fp8 else 1,
+        "FP8_BUFFERS": 2 * 128 // size if is_fp8 else 1,
         "SHARED_BYTES": shared_bytes,
     }
     return Kernel("attention", tuple(constants.items()), threads, shared_bytes)
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Softmax) -> list[launching.Argument]:
+def _fp8_chunks_kernel(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, rows: int) -> Kernel:
+    teams = WARPGROUP_ROWS // rows
+    buffers = (12 if q.shape[2] == 128 else 20) // teams
+    constants = _shapes(q, k, sequences, softmax, rows, is_split=True)
+    constants |= {"BUFFERS": buffers, "SHARED_BYTES": MOST_SHARED_BYTES}
+    return Kernel("attention_fp8_chunks", tuple(constants.items()), 32 * (4 + teams), MOST_SHARED_BYTES)
+
+
+def _shapes(q: Tensor, k: Tensor, sequences: Sequences, softmax: Softmax, rows: int, is_split: bool) -> dict[str, int]:
+    return {
+        "KV_HEADS": k.shape[1],
+        "GROUP": q.shape[1] // k.shape[1],
+        "SIZE": q.shape[2],
+        "PAGE": PAGE,
+        "CHUNK": CHUNK,
+        "ROWS": rows,
+        "PAGED": sequences.pages is not None,
+        "SINKS": softmax.sinks is not None,
+        "SPLIT": is_split,
+        "FEW_ROWS": is_split and most_rows(q, k, sequences) <= 8,
+        "FP8": fp8_cache.is_fp8(k),
+    }
+
+
+def _inputs(q: Tensor, sequences: Sequences, softmax: Softmax) -> list[launching.Argument]:
     pages = sequences.pages
     return [
-        _in_pieces(k),
-        _in_pieces(v),
         q.contiguous(),
         sequences.query_starts,
         sequences.key_lengths,
@@ -82,7 +99,6 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, softmax: Soft
         pages,
         len(sequences.queries),
         0 if pages is None else pages.stride(0),
-        softmax.sinks,
         softmax.scale * math.log2(math.e),
         len(q),
     ]
@@ -95,7 +111,6 @@ def _in_pieces(cache: Tensor) -> TensorMap:
     return TensorMap.of_panels(cache.view(len(cache), -1), panels=1, rows=PAGE)
 
 
-def _row_tiles(q: Tensor, k: Tensor, sequences: Sequences, warpgroups: int) -> int:
+def _row_tiles(q: Tensor, k: Tensor, sequences: Sequences, rows: int) -> int:
     kv_heads = k.shape[1]
-    rows = (count * q.shape[1] // kv_heads for count in sequences.queries)
-    return kv_heads * sum(-(-each // (warpgroups * WARPGROUP_ROWS)) for each in rows)
+    return kv_heads * sum(-(-count * q.shape[1] // kv_heads // rows) for count in sequences.queries)

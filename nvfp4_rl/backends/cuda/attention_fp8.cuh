@@ -27,9 +27,9 @@ void widen(const FP8Tile& stored, Tile& tile, int warp) {
     }
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       const u32 key = first + i * STEP, low = codes[i], high = codes[i] >> 32;
-      const u32 factor = (scales[i] + (120 << 7)) * 0x10001;
-      const uint4 values = {widen_e4m3(low, 0, factor), widen_e4m3(low, 1, factor),
-                            widen_e4m3(high, 0, factor), widen_e4m3(high, 1, factor)};
+      const u32 factors = e4m3_factors(scales[i] * 0x10001);
+      const uint4 values = {widen_e4m3<0, 1>(low, factors), widen_e4m3<2, 3>(low, factors),
+                            widen_e4m3<0, 1>(high, factors), widen_e4m3<2, 3>(high, factors)};
       if (key < KEYS) tile.panels[piece / 8][key][piece % 8 ^ key % 8] = values;
     }
   }

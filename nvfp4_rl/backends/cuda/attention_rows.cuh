@@ -4,6 +4,7 @@
 #include "attention_sums.cuh"
 #include "attention_tasks.cuh"
 
+constexpr int WARPGROUPS = cdiv(ROWS, 64);
 constexpr int HEADS = KV_HEADS * GROUP;
 constexpr int PANELS = SIZE / 64;
 constexpr int OWN_ROWS = FEW_ROWS ? 1 : 2;  // with up to 8 rows in a task, no thread has a second one
@@ -44,9 +45,14 @@ struct TwoRows {
   static constexpr bool is_used(int i) { return i / 2 % 2 < OWN_ROWS; }
   static int column(int i) { return i / 4 * 8 + own_lane() % 4 * 2 + i % 2; }
 
+  // Where in a head entry `i` of the queries or of `weighted` lies. A lane that reads FP8 codes has four in a row.
+  static int component(int i) {
+    return FP8 && SPLIT ? i / 8 * 16 + own_lane() % 4 * 4 + i / 4 % 2 * 2 + i % 2 : column(i);
+  }
+
   void load_queries(const bf16* q) {
     UNROLL for (int i = 0; i < SIZE / 2; i += 2) {
-      queries[i / 2] = *reinterpret_cast<const u32*>(q + place(i / 2 % 2) * SIZE + column(i));
+      queries[i / 2] = *reinterpret_cast<const u32*>(q + place(i / 2 % 2) * SIZE + component(i));
     }
   }
 
@@ -94,6 +100,10 @@ struct TwoRows {
     }
   }
 
+  void decay_weighted(const float (&decay)[2]) {
+    UNROLL for (int i = 0; i < SIZE / 2; ++i) weighted[i] *= decay[i / 2 % OWN_ROWS];
+  }
+
   void round_weights() {
     UNROLL for (int i = 0; i < KEYS / 2; i += 2) weights[i / 2] = round_to_bf16(scores[i], scores[i + 1]);
   }
@@ -125,7 +135,7 @@ struct TwoRows {
       const float inverse = 1 / all.total;
       UNROLL for (int i = 2 * which; i < SIZE / 2; i += 4) {
         const u32 pair = round_to_bf16(weighted[i] * inverse, weighted[i + 1] * inverse);
-        *reinterpret_cast<u32*>(out.values + place(which) * SIZE + column(i)) = pair;
+        *reinterpret_cast<u32*>(out.values + place(which) * SIZE + component(i)) = pair;
       }
       out.log_sums[u64(head(which)) * out.tokens + token(which)] = (all.highest + log2f(all.total)) * 0.69314718f;
     }
@@ -138,7 +148,7 @@ struct TwoRows {
       const u64 at = place(which) + task.first_tile / (CHUNK / KEYS) * out.tokens * HEADS;
       out.chunk_sums[at] = all;
       UNROLL for (int i = 2 * which; i < SIZE / 2; i += 4) {
-        *reinterpret_cast<float2*>(out.chunk_values + at * SIZE + column(i)) = {weighted[i], weighted[i + 1]};
+        *reinterpret_cast<float2*>(out.chunk_values + at * SIZE + component(i)) = {weighted[i], weighted[i + 1]};
       }
     }
   }

@@ -14,18 +14,27 @@ inline int own_lane() { return threadIdx.x % 32; }
 // Through a shuffle, so that the compiler knows that all lanes have the same.
 inline int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// Returns a `pair` of E4M3 codes as BF16. Moving their fields leaves 2^-120 times their values, so both halves of
-// `factor` are 2^120 times the scale.
-inline u32 widen_e4m3(u32 codes, int pair, u32 factor) {
-  return multiply_bf16(extend_signs(codes, pair) << 4 & 0x87F087F0, factor);
+// Returns two of four E4M3 codes as BF16. Moving their fields leaves 2^-120 times their values, so the halves of
+// `factors` are 2^120 times their scales.
+template <int LOW, int HIGH>
+u32 widen_e4m3(u32 codes, u32 factors) {
+  return multiply_bf16(extend_signs<LOW, HIGH>(codes) << 4 & 0x87F087F0, factors);
 }
 
-// Item `i` has `count(i)` places. This deals the places of all items to the blocks in turn, and calls
-// `work(item, place)` for this block's. Each warp works that out for itself, 32 items at a time.
+// Returns those factors for a pair of BF16 scales.
+inline u32 e4m3_factors(u32 scales) { return scales + (120 << 7) * 0x10001; }
+
+// One of several that share a kernel's work. Usually it is a block.
+struct Worker {
+  u32 index = blockIdx.x, count = gridDim.x;
+};
+
+// Item `i` has `count(i)` places. This deals the places of all items to the workers in turn, and calls
+// `work(item, place)` for this one's. Each warp works that out for itself, 32 items at a time.
 template <class Count, class Work>
-void for_own_places(int items, Count count, Work work) {
+void for_own_places(int items, Count count, Work work, Worker worker = {}) {
   const int lane = own_lane();
-  u32 place = blockIdx.x;
+  u32 place = worker.index;
   for (int base = 0; base < items; base += 32) {
     u32 end = base + lane < items ? count(base + lane) : 0;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
@@ -33,7 +42,7 @@ void for_own_places(int items, Count count, Work work) {
       if (lane >= distance) end += earlier;
     }
     const u32 places = __reduce_max_sync(ALL_LANES, end);
-    for (; place < places; place += gridDim.x) {
+    for (; place < places; place += worker.count) {
       const int item = base + __popc(__ballot_sync(ALL_LANES, end <= place));
       work(item, place - __reduce_max_sync(ALL_LANES, end <= place ? end : 0));
     }

@@ -61,8 +61,8 @@ struct FP8Weights {
         UNROLL for (int step = 0; step < 4; ++step) {
           const uint4& codes = panels[panel / 2][row][(panel % 2 * 4 + step) ^ row % 8];
           const auto* pairs = reinterpret_cast<const unsigned short*>(&codes) + own_lane() % 4;
-          operands[step][strip][half] = widen_e4m3(pairs[0], 0, factor);
-          operands[step][strip][half + 2] = widen_e4m3(pairs[4], 0, factor);
+          operands[step][strip][half] = widen_e4m3<0, 1>(pairs[0], factor);
+          operands[step][strip][half + 2] = widen_e4m3<0, 1>(pairs[4], factor);
         }
       }
     }

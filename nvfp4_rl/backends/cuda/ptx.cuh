@@ -53,9 +53,10 @@ inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
   return mask;
 }
 
-// Extends bytes 0 and 1, or with `pair` 1 bytes 2 and 3, to 16 bits each.
-inline u32 extend_signs(u32 bytes, int pair) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(pair ? 0xB3A2 : 0x9180));
+// Extends two of four bytes to 16 bits each.
+template <int LOW, int HIGH>
+u32 extend_signs(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(0x8080 + LOW * 0x11 + HIGH * 0x1100));
   return bytes;
 }
 
@@ -106,8 +107,13 @@ inline void load_matrices(u32 (&out)[4], const void* row) {
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
 }
 
+inline void load_transposed_matrices(u32 (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+}
+
 // sums[16, 8] += a[16, 16] @ b[16, 8]
-inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

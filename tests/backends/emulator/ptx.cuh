@@ -1,6 +1,7 @@
 // What the functions of nvfp4_rl/backends/cuda/ptx.cuh do, by NVIDIA's description of the instructions.
 //
 // A warpgroup's products happen only when they are awaited, so a buffer that is released too early gives wrong sums.
+// A step of 16 products rounds once, so their order makes no difference, as on the chip.
 #pragma once
 
 #include <array>
@@ -57,8 +58,9 @@ inline u32 multiply_bf16(u32 a, u32 b, int half = -1) {
 
 inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) { return mask & where_set | ~mask & elsewhere; }
 
-inline u32 extend_signs(u32 bytes, int pair) {
-  const signed char low = bytes >> 16 * pair, high = bytes >> 16 * pair + 8;
+template <int LOW, int HIGH>
+u32 extend_signs(u32 bytes) {
+  const signed char low = bytes >> 8 * LOW, high = bytes >> 8 * HIGH;
   return u32(low) & 0xFFFF | u32(high) << 16;
 }
 
@@ -101,12 +103,22 @@ inline void load_matrices(u32 (&out)[4], const void* row) {
   for (int i = 0; i < 4; ++i) out[i] = static_cast<const u32*>(rows[8 * i + threadIdx.x % 32 / 4])[threadIdx.x % 4];
 }
 
-inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+inline void load_transposed_matrices(u32 (&out)[4], const void* row) {
+  const void* const* rows = emulator::exchange(row);
+  for (int i = 0; i < 4; ++i) {
+    const auto* pair = reinterpret_cast<const bf16* const*>(rows + 8 * i + threadIdx.x % 4 * 2);
+    out[i] = pair[0][threadIdx.x % 32 / 4] | u32(pair[1][threadIdx.x % 32 / 4]) << 16;
+  }
+}
+
+inline void mma(float* sums, const u32* a, u32 b0, u32 b1) {
   const auto rows = emulator::own_rows(a);
   const auto* b = emulator::exchange(std::array{b0, b1});
   for (int i = 0; i < 4; ++i) {
     const auto* quad = b + (threadIdx.x % 4 * 2 + i % 2) * 4;
-    for (int k = 0; k < 16; ++k) sums[i] += rows[i / 2][k] * emulator::half_of(quad[k % 8 / 2][k / 8], k % 2);
+    double sum = sums[i];
+    for (int k = 0; k < 16; ++k) sum += rows[i / 2][k] * emulator::half_of(quad[k % 8 / 2][k / 8], k % 2);
+    sums[i] = sum;
   }
 }
 
@@ -131,7 +143,7 @@ void wgmma(float (&sums)[COUNT], const u32* a, const void* tile, int start, bool
   emulator::begun[threadIdx.x].push_back([=, &sums, rows = emulator::own_rows(a)] {
     for (int i = 0; i < COUNT; ++i) {
       const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      float sum = adds ? sums[i] : 0;
+      double sum = adds ? sums[i] : 0;
       for (int k = 0; k < 16; ++k) {
         const int byte = ROWS_ARE_INNER ? column / 64 * panel_bytes + k * 128 + column % 64 * 2 : column * 128 + k * 2;
         const bf16 value = emulator::read<bf16>(emulator::swizzled(static_cast<const char*>(tile) + start + byte));
