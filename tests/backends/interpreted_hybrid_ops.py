@@ -4,14 +4,17 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
+from nvfp4_rl.backends.gpu.hopper import Hopper
 from nvfp4_rl.backends.gpu.portable import Portable
 from nvfp4_rl.backends.operands import DeltaRule, Scaled
 from nvfp4_rl.backends.triton import delta_rule
 from nvfp4_rl.families.mixers import GatedDeltaNet
 from nvfp4_rl.families.spec import Clamp
+from tests.backends.emulator import emulate
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.test_attention import sequences_of
 from tests.backends.test_hybrid_ops import PASSES, clamped, random_rule, textbook, through_a_cache
+from tests.helpers import assert_same_bits
 
 BACKEND = Portable(CPU)
 
@@ -25,6 +28,18 @@ def test_the_delta_rule_whole_and_through_a_cache(monkeypatch):
     assert_close(through_a_cache(BACKEND, x, rule, PASSES), expected)
     spaced = torch.cat([x[:9], x[:9]], 1)[:, : net.inputs]
     assert_close(BACKEND.delta_rule(spaced, rule, sequences_of([9], [9], CPU), None), expected[:9])
+
+
+@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.long)])
+@torch.no_grad()
+def test_hoppers_walk_in_the_emulator(monkeypatch, size):
+    emulate(monkeypatch)
+    net, backend = GatedDeltaNet(heads=2, key_heads=1, key_size=size, value_size=size, taps=4), Hopper(CPU)
+    x, rule = torch.randn(95, net.inputs).bfloat16(), random_rule(net, CPU)
+    whole = backend.delta_rule(x, rule, sequences_of([5, 90], [5, 90], CPU), None)[5:]
+    expected = textbook(x[5:].double(), DeltaRule(net, *(each.double() for each in rule[1:])))
+    torch.testing.assert_close(whole.double(), expected, rtol=2**-8, atol=1e-5)
+    assert_same_bits(through_a_cache(backend, x[5:], rule, PASSES), whole)
 
 
 @pytest.mark.parametrize("by_silu", [False, True])

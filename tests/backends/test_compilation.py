@@ -8,7 +8,7 @@ import pytest
 from tests.processes import ENVIRONMENT, ROOT, python_command, run
 
 NATIVE = "block_scaled._matmul_kernel"
-ONLY_IN = {NATIVE: "blackwell", "combine._pieces_kernel": "hopper"}
+ONLY_IN = {NATIVE: "blackwell", "combine._pieces_kernel": "hopper", "delta_rule._walk_kernel": "portable"}
 GEMM_MODULES = {"attention", "block_scaled", "grouped", "latent_attention", "linear"}
 
 

@@ -13,7 +13,16 @@ from nvfp4_rl.backends.gpu.attention_backward import flash_gradients
 from nvfp4_rl.backends.gpu.delta_rule_backward import chunked_gradients
 from nvfp4_rl.backends.gpu.packed import HummingWeights
 from nvfp4_rl.backends.interface import Backend, PackedWeights
-from nvfp4_rl.backends.operands import Attended, ExpertRows, RowWeights, Scaled, Sequences, Softmax
+from nvfp4_rl.backends.operands import (
+    Attended,
+    DeltaRule,
+    ExpertRows,
+    RecurrentState,
+    RowWeights,
+    Scaled,
+    Sequences,
+    Softmax,
+)
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.triton import (
     grouped,
@@ -30,7 +39,7 @@ from nvfp4_rl.backends.triton import (
 )
 from nvfp4_rl.backends.triton.attention import CHUNK, attend, attend_in_shares, most_chunks, most_rows
 from nvfp4_rl.backends.triton.combine import combine, combine_gradients
-from nvfp4_rl.backends.triton.delta_rule import delta_rule
+from nvfp4_rl.backends.triton.delta_rule import delta_rule, walk
 from nvfp4_rl.backends.triton.dequantize import dequantize, gemm_operand
 from nvfp4_rl.backends.triton.elementwise import add_bias, gate
 from nvfp4_rl.backends.triton.latent_attention import LatentTiles, attend_to_latents
@@ -51,12 +60,12 @@ class GPUBackend(Backend):
     """A chip adds its grouped BF16 GEMMs, and says how the other kernels divide their work."""
 
     logits_at_a_time = 1 << 27  # 512 MiB
+    delta_rule_walk = staticmethod(walk)
 
     # For these, one kernel is both the exact and the fastest.
     dequantize = staticmethod(dequantize)
     rms_norm = staticmethod(norm.rms_norm)
     gate = staticmethod(gate)
-    delta_rule = staticmethod(delta_rule)
     delta_rule_gradients = staticmethod(chunked_gradients)
     split_heads = staticmethod(rotary.split_heads)
     split_heads_into = staticmethod(rotary.split_heads_into)
@@ -125,6 +134,9 @@ class GPUBackend(Backend):
             return attend_in_shares(q, k, v, sequences, softmax, shares)
         result = Attended(*attend(q, k, v, sequences, softmax))
         return as_attention(self, result, q, k, v, sequences, softmax) if sequences.pages is None else result.values
+
+    def delta_rule(self, x: Tensor, rule: DeltaRule, sequences: Sequences, state: RecurrentState | None) -> Tensor:
+        return delta_rule(x, rule, sequences, state, self.delta_rule_walk)
 
     def latent_attention(self, q: Tensor, latents: Tensor, rank: int, sequences: Sequences, scale: float) -> Attended:
         tiles = self.latent_tiles(len(q), q.shape[1], rank)

@@ -1,6 +1,7 @@
 """The gated delta rule's backward, by flash-linear-attention. That works on chunks, and rounds in its own way."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -17,8 +18,7 @@ def chunked_delta_rule(x: Tensor, rule: DeltaRule, sequences: Sequences) -> Tens
 
     spec = rule.spec
     *parts, strength, step = x[None].split([*spec.channels, spec.heads, spec.heads], 2)
-    on_the_host = torch.tensor([0, *accumulate(sequences.queries)])
-    where = {"cu_seqlens": sequences.query_starts.long(), "cu_seqlens_cpu": on_the_host}
+    where = _bounds(sequences.query_starts, tuple(sequences.queries))
     q, k, v = (
         causal_conv1d(part, taps, activation="silu", **where)[0].unflatten(2, (-1, spec.key_size))
         for part, taps in zip(parts, rule.convolution.split(spec.channels), strict=True)
@@ -33,3 +33,9 @@ def chunked_gradients(grad: Tensor, x: Tensor, rule: DeltaRule, sequences: Seque
     x, taps, dt_bias = (each.detach().requires_grad_() for each in (x, rule.convolution, rule.dt_bias))
     out = chunked_delta_rule(x, rule._replace(convolution=taps, dt_bias=dt_bias), sequences)
     return torch.autograd.grad(out, (x, taps, dt_bias), grad)
+
+
+@lru_cache(1)
+def _bounds(starts: Tensor, queries: tuple[int, ...]) -> dict[str, Tensor]:
+    """The same tensors for all of a micro-batch's layers. For each new one, the library waits for the GPU."""
+    return {"cu_seqlens": starts.long(), "cu_seqlens_cpu": torch.tensor([0, *accumulate(queries)])}

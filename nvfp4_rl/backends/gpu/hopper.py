@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 from triton import cdiv, next_power_of_2
 
-from nvfp4_rl.backends.cuda import attention, few_rows
+from nvfp4_rl.backends.cuda import attention, delta_rule, few_rows
 from nvfp4_rl.backends.differentiable import as_attention
 from nvfp4_rl.backends.gpu import few_rows_tiles
 from nvfp4_rl.backends.gpu.attention_backward import cudnn_gradients, flash_gradients
@@ -51,6 +51,7 @@ _CUDNN_MEAN_LENGTH = 2048  # a shorter sequence leaves the card idle
 
 class Hopper(GPUBackend):
     needs_start_check = not are_measured(torch.__version__, triton.__version__)
+    delta_rule_walk = staticmethod(delta_rule.walk)
 
     def matmul(self, x: Tensor, weight: Tensor, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
         if few_rows.takes(x, weight, dtype) and (tile := few_rows_tiles.of_bf16_matrix(len(x), len(weight))):

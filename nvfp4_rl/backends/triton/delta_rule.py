@@ -2,10 +2,11 @@
 
 One kernel convolves and normalizes many tokens at once. A second walks through each sequence with a few rows of one
 head's matrix in its registers. The trainer passes a state that nobody reads, so that all run one compiled pair.
-Only context ranks, which have fewer heads, compile their own.
+Only context ranks, which have fewer heads, compile their own. Hopper has a faster walk, in `cuda/delta_rule.cu`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import DeltaRule, Recurrence, RecurrentState, Sequences
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
+from nvfp4_rl.families.mixers import GatedDeltaNet
 
 
 class WalkTile(NamedTuple):
@@ -29,7 +31,24 @@ _TOKENS_A_PROGRAM = 64
 _INDEXES = ["starts_ptr", "lengths_ptr", "slots_ptr", "absorbed_ptr", "settled_ptr"]
 
 
-def delta_rule(x: Tensor, rule: DeltaRule, sequences: Sequences, state: RecurrentState | None) -> Tensor:
+class Walk(NamedTuple):
+    """The second kernel's inputs. Each sequence has rows in `mixed` and `gates` for the tokens that run again, too."""
+
+    spec: GatedDeltaNet
+    mixed: Tensor  # [rows, channels]: the queries, keys and values
+    gates: Tensor  # [rows, heads, 2]: the strength and the decay
+    state: RecurrentState
+    sequences: Sequences
+    recurrence: Recurrence
+
+
+def delta_rule(
+    x: Tensor,
+    rule: DeltaRule,
+    sequences: Sequences,
+    state: RecurrentState | None,
+    walk: Callable[[Walk, Tensor], None],
+) -> Tensor:
     spec = rule.spec
     count = len(sequences.queries)
     recurrence = sequences.recurrence
@@ -39,24 +58,8 @@ def delta_rule(x: Tensor, rule: DeltaRule, sequences: Sequences, state: Recurren
         recurrence = Recurrence(*sequences.key_lengths.new_zeros(3, count))
     recent = state.recent.shape[1]
     assert recent <= _TOKENS_A_PROGRAM, "a sequence's first program must be the only one that reads its recent inputs"
-    # Each sequence has room for the tokens that run again.
     mixed = x.new_empty(len(x) + count * recent, sum(spec.channels), dtype=torch.float32)
-    gates = mixed.new_empty(len(mixed), 2 * spec.heads)
-    common = {
-        "mixed_ptr": mixed,
-        "gates_ptr": gates,
-        "starts_ptr": sequences.query_starts,
-        "lengths_ptr": sequences.key_lengths,
-        "slots_ptr": recurrence.slots,
-        "absorbed_ptr": recurrence.absorbed,
-        "settled_ptr": recurrence.settled,
-        "recent": recent,
-        "KEY_HEADS": spec.key_heads,
-        "HEADS": spec.heads,
-        "SIZE": spec.key_size,
-        "enable_fp_fusion": False,
-        "launch_pdl": can_overlap(),
-    }
+    work = Walk(spec, mixed, mixed.new_empty(len(mixed), spec.heads, 2), state, sequences, recurrence)
     runs = triton.cdiv(sequences.most_queries + recent, _TOKENS_A_PROGRAM)
     _mix_kernel[(triton.cdiv(spec.inputs, spec.key_size), count, runs)](
         x_ptr=x,
@@ -70,19 +73,41 @@ def delta_rule(x: Tensor, rule: DeltaRule, sequences: Sequences, state: Recurren
         AT_ONCE=_TOKENS_AT_ONCE,
         RUN=_TOKENS_A_PROGRAM,
         num_warps=4,
-        **common,
+        **_shared_arguments(work),
     )
     out = x.new_empty(len(x), spec.heads, spec.value_size)
-    _walk_kernel[(spec.heads * spec.value_size // TILE.rows, count)](
-        matrices_ptr=state.matrices,
+    walk(work, out)
+    return out
+
+
+def walk(work: Walk, out: Tensor) -> None:
+    _walk_kernel[(work.spec.heads * work.spec.value_size // TILE.rows, len(work.sequences.queries))](
+        matrices_ptr=work.state.matrices,
         out_ptr=out,
         ROWS=TILE.rows,
         PIECE=_PIECE,
         BUFFERS=TILE.buffers,
         num_warps=TILE.warps,
-        **common,
+        **_shared_arguments(work),
     )
-    return out
+
+
+def _shared_arguments(work: Walk) -> dict[str, Any]:
+    return {
+        "mixed_ptr": work.mixed,
+        "gates_ptr": work.gates,
+        "starts_ptr": work.sequences.query_starts,
+        "lengths_ptr": work.sequences.key_lengths,
+        "slots_ptr": work.recurrence.slots,
+        "absorbed_ptr": work.recurrence.absorbed,
+        "settled_ptr": work.recurrence.settled,
+        "recent": work.state.recent.shape[1],
+        "KEY_HEADS": work.spec.key_heads,
+        "HEADS": work.spec.heads,
+        "SIZE": work.spec.key_size,
+        "enable_fp_fusion": False,
+        "launch_pdl": can_overlap(),
+    }
 
 
 @triton.jit(do_not_specialize=["recent"], do_not_specialize_on_alignment=_INDEXES)
