@@ -80,7 +80,7 @@ WORKS = {
         TAIL,
         prefills=[8000],
         cache_tokens=100_000,
-        peer_cache_gib=8,
+        peer_cache_gib=4,
     ),
 }
 

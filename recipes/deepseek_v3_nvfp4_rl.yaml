@@ -7,7 +7,7 @@ model: {path: deepseek-ai/DeepSeek-V3}
 data: {chat_template_kwargs: null}
 
 optimizer: {offload: true}   # so that a sampler fits within one node
-rollout: {expert_parallel: 8, cache_tokens: null, speculation: {method: none}}
+rollout: {expert_parallel: 8, speculation: {method: none}}
 parallel: {expert: 16, pipeline: 16}
 megatron: {num_layers_in_first_pipeline_stage: 3, num_layers_in_last_pipeline_stage: 2}
 

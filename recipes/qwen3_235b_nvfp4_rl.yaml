@@ -6,7 +6,7 @@ output_dir: runs/qwen3-235b-nvfp4
 model: {path: Qwen/Qwen3-235B-A22B}
 
 optimizer: {offload: true}   # so that a sampler fits within one node
-rollout: {expert_parallel: 8, cache_tokens: null, speculation: {method: none}}
+rollout: {expert_parallel: 8, speculation: {method: none}}
 parallel: {expert: 16, pipeline: 8}
 megatron: {num_layers_in_first_pipeline_stage: 11, num_layers_in_last_pipeline_stage: 11}
 

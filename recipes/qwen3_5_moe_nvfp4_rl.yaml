@@ -6,5 +6,4 @@ model: {path: Qwen/Qwen3.5-35B-A3B}
 
 rollout:
   speculation: {method: mtp, max_drafts: 3}
-  cache_tokens: null
 launch: {nodes: 4}

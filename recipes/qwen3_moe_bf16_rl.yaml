@@ -2,4 +2,4 @@
 extends: [qwen3_moe_nvfp4_rl.yaml, precision/bf16.yaml]
 output_dir: runs/qwen3-bf16
 
-rollout: {expert_parallel: 4, cache_tokens: null}   # a whole BF16 sampler has no room beside the trainer
+rollout: {expert_parallel: 4}   # a whole BF16 sampler has no room beside the trainer

@@ -20,7 +20,6 @@ rollout:
   max_tokens: 8192
   speculation: {method: drafter}
   release_memory: true
-  cache_tokens: 106496   # 12 of a rank's 16 responses at full length. With more room, null holds them all
 trainer:
   micro_batch_tokens: 17408   # two full responses, with prompts of up to 512 tokens
   recompute: true

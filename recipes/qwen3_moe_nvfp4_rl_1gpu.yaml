@@ -6,7 +6,7 @@ output_dir: runs/qwen3-nvfp4-1gpu
 lora: {rank: 32}
 optimizer: {lr: 1e-5}   # ten times the rate for whole weights
 
-rollout: {prompts: 4, cache_tokens: null}
+rollout: {prompts: 4}
 eval: {every: 50, samples: 4}
 checkpoint: {every: 10}
 

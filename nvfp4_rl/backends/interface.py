@@ -39,6 +39,7 @@ class PackedWeights(torch.nn.Module, ABC):
     """
 
     outer_scale: Tensor  # [E]: the factor that the GEMM leaves out
+    is_released = False
 
     def __init__(self, shape: tuple[int, int, int], scheme: Scheme, device: torch.device) -> None:
         super().__init__()
@@ -53,7 +54,16 @@ class PackedWeights(torch.nn.Module, ABC):
         """Take the weights as `[E * N, K]`, with one `amax` for each expert."""
         self.outer_scale.copy_(q.amax * (1 / self.scheme.peak))
         for name, tensor in self._as_operands(q).items():
+            if self.is_released:
+                self.operands[name].untyped_storage().resize_(self.operands[name].nbytes)
             self.operands[name].copy_(tensor)
+        self.is_released = False
+
+    def release(self) -> None:
+        """Free the operands' memory until the next `load`, which gives them new addresses."""
+        for tensor in self.operands.values():
+            tensor.untyped_storage().resize_(0)
+        self.is_released = True
 
     def for_rows(self, layout: ExpertRows) -> RowWeights:
         return RowWeights(self.outer_scale, layout.expert)

@@ -194,7 +194,7 @@ class Rollout(Section):
     """How many [recurrent states or windows](hybrids.md) a sampler keeps. By default twice its sequences."""
     speculation: Speculation = Speculation()
     release_memory: bool = False
-    """Free the sampler's weights and cache while the trainer runs, and the gradients while the sampler does."""
+    """Free the sampler's memory during training, and the gradients and quantized experts during sampling."""
 
     @property
     def prompts_in_flight(self) -> int:

@@ -74,6 +74,10 @@ class Sampler:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def is_releasable(self) -> bool:
+        return self._memory is not None
+
     def generate(self, requests: Iterable[Request]) -> list[list[Completion]]:
         groups = [self.submit(request) for request in requests]
         while self.busy:

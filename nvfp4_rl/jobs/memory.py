@@ -105,7 +105,7 @@ def estimate_memory(recipe: Recipe, spec: ModelSpec, on_gpu: bool = True, traini
     elif recipe.sampler_ranks:
         tensors = max(busiest, sampling)
     elif recipe.rollout.release_memory and on_gpu:
-        stays = sum(size for part, size in trainer.items() if part not in ("gradients", "activations"))
+        stays = max(_bytes_while_sampling(recipe, spec, rl, stage) for stage in range(recipe.parallel.pipeline))
         tensors = max(busiest, stays + sampling)
     else:  # the two take their activations from one pool, in turn
         tensors = busiest + sampling - min(sampler["activations"], trainer["activations"])
@@ -253,6 +253,23 @@ def _local_size(weight: Weight, shape: tuple[int, ...], sharing_experts: int) ->
     """Return one rank's share of the weight, or of a factor of its adapter."""
     is_split = weight.is_routed and shape[0] > 1
     return math.prod(shape) / (sharing_experts if is_split else 1)
+
+
+def _bytes_while_sampling(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int) -> float:
+    """Return what a trainer keeps on its GPU with `rollout.release_memory`."""
+    parts = _trainer(recipe, spec, training, stage, on_gpu=True)
+    released = 0 if recipe.sampler_borrows_weights else _released_experts(recipe, spec, training, stage)
+    return sum(parts.values()) - parts["gradients"] - parts["activations"] - released
+
+
+def _released_experts(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int) -> float:
+    """Return the bytes of both quantized copies, of the experts that have no adapter."""
+    ranks = expert_ranks(recipe, spec)
+    return sum(
+        2 * _local_size(choice.weight, choice.weight.shape, ranks) * _PACKED_BYTES[choice.format]
+        for choice in _on_stage(recipe, spec, training.plan, stage)
+        if choice.format != "bf16" and choice.weight.is_stacked and choice.weight.name not in training.adapters
+    )
 
 
 def _base_bytes(recipe: Recipe, spec: ModelSpec, training: _Training, stage: int) -> float:

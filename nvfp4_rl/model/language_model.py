@@ -20,7 +20,7 @@ from nvfp4_rl.model.attention import SelfAttention
 from nvfp4_rl.model.batch import Batch
 from nvfp4_rl.model.blueprint import Blueprint
 from nvfp4_rl.model.layer import DecoderLayer
-from nvfp4_rl.model.projection import Packed, Requantized, TrainableProjection
+from nvfp4_rl.model.projection import Packed, QuantizedProjection, Requantized, TrainableProjection
 from nvfp4_rl.model.vectors import RMSNorm
 
 
@@ -108,6 +108,12 @@ class LanguageModel(GPTModel):
         for module in self.modules():
             if isinstance(module, TrainableProjection) and module.may_be_stale:
                 module.refresh()
+
+    def release_quantized(self) -> None:
+        """Free the quantized experts until the next forward. Not an adapter's, whose base would have to be fetched."""
+        for module in self.modules():
+            if isinstance(module, QuantizedProjection) and not module.adapter:
+                module.release()
 
     def use_input_profiles(self, profiles: Mapping[str, Tensor]) -> None:
         """Quantize the weights anew, with the scale search that these profiles make possible."""

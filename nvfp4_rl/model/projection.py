@@ -244,9 +244,19 @@ class QuantizedProjection(Requantized[Feed], ExpertProjection):
         self.quantized = self.quantize_as(self.quantization.weights)
         self.packed.load(self.quantized)
 
+    def release(self) -> None:
+        """Free what `refresh` made. The next forward makes it again."""
+        self.quantized = None
+        self.packed.release()
+
+    def quantize_as_trained(self) -> Quantized:
+        return self.quantized or self.quantize_as(self.quantization.weights)
+
     def multiply(self, x: Tensor, feed: Feed, onto: Tensor | None) -> tuple[Scaled, list[Tensor]]:
         if self.is_bypassed:
             return super().multiply(x, feed, onto)
+        if self.packed.is_released:
+            self.refresh()
         how = self.quantization
         sent: Tensor | Quantized
         if how.activations is None:

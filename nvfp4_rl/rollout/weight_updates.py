@@ -26,6 +26,8 @@ def update_sampler(
 ) -> None:
     """Every trainer rank must call this. `frozen` weights are sent only to a sampler that has none."""
     skipped = frozenset() if sampler.version is None else frozen
+    if sampler.is_releasable and not sampler.borrows_weights:
+        trained.release_quantized()
     with sampler.updating(version) as model:
         if sampler.borrows_weights:
             _lend_weights(trained, model)
@@ -128,8 +130,8 @@ def _lend_weights(trained: LanguageModel, borrower: LanguageModel) -> None:
 def _local_parts(module: Any, scheme: Scheme | None) -> list[Tensor]:
     if scheme is None:
         return [current_weight(module)]
-    if isinstance(module, QuantizedProjection) and module.quantized and module.packed.scheme == scheme:
-        return formats.to_parts(module.quantized)
+    if isinstance(module, QuantizedProjection) and module.packed.scheme == scheme:
+        return formats.to_parts(module.quantize_as_trained())
     return formats.to_parts(module.quantize_as(scheme))
 
 

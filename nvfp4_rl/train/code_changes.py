@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import QuantizedProjection, trained_parameters
-from nvfp4_rl.quant.nvfp4 import NVFP4Tensor
+from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from nvfp4_rl.train.policy import Policy
 
 _MOST_BYTES = 1 << 18  # of each projection. A larger one is sampled by rows
@@ -29,8 +29,8 @@ def _sampled_codes(model: LanguageModel) -> Tensor:
     parts = [torch.empty(0, dtype=torch.uint8, device=model.blueprint.device)]
     for _, module in model.named_weights():
         is_trained = isinstance(module, QuantizedProjection) and trained_parameters(module)[0].requires_grad
-        if is_trained and isinstance(module.quantized, NVFP4Tensor):
-            codes = module.quantized.codes
+        if is_trained and isinstance(module.quantization.weights, NVFP4Scheme):
+            codes = module.quantize_as_trained().codes
             stride = codes.numel() // _MOST_BYTES | 1  # odd, so that it meets every row of some expert
             parts.append(codes[::stride].flatten())
     return torch.cat(parts)

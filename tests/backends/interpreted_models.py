@@ -51,5 +51,6 @@ def test_the_forward_is_the_references_and_the_sampler_has_no_gap(world, monkeyp
 
 
 def test_the_librarys_backward_of_the_delta_rule(monkeypatch):
+    emulate(monkeypatch)
     monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0.0])  # it then takes the first of its tiles
     check_against_the_textbook(Hopper(CPU), SMALL, [1, 70, 3])

@@ -58,7 +58,7 @@ def test_one_gpu_is_pointed_to_the_recipe_for_it_and_accepts_that(node, monkeypa
 
 
 def test_tensors_that_fit_only_without_the_allowances_get_a_warning(node, caplog):
-    check("rollout.cache_tokens=170000")
+    check("rollout.cache_tokens=204000")
     assert "Memory may run out" in caplog.text
 
 

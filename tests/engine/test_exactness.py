@@ -176,6 +176,8 @@ def test_no_gap_after_each_release_and_weight_update(world):
     responses, graphs = [], []
     for version, model in enumerate([first, second, first]):
         update_sampler(sampler, model, version, frozen)
+        down = model.decoder.layers[0].mlp.experts.linear_fc2
+        assert not down.quantized and {each.untyped_storage().nbytes() for each in down.packed.operands.values()} == {0}
         groups = sampler.generate(prompts)
         assert largest_gap(model, groups) == 0
         responses.append([completion.tokens for group in groups for completion in group])

@@ -69,6 +69,7 @@ def test_it_resumes_exactly(unbroken, halfway):
 
 def test_plan_counts_it(capsys):
     def memory(*settings):
+        settings += ("rollout.cache_tokens=106496",)
         assert nvfp4_rl(["plan", "recipes/qwen3_moe_nvfp4_rl.yaml", "--json", *settings]) == 0
         return json.loads(capsys.readouterr().out)["memory_gib"]
 

@@ -128,4 +128,7 @@ def test_changed_codes_are_counted(world):
     linear.weight.data[0].neg_()  # the sign of every code of one expert in four, in two of three projections
     linear.refresh()
     assert changes.metrics()["changed_codes_share"] == pytest.approx(1 / 4 * 2 / 3, rel=0.1)
+    model.release_quantized()
+    linear.weight.data[0].neg_()
+    assert changes.metrics()["changed_codes_share"] == pytest.approx(1 / 4 * 2 / 3, rel=0.1)
     assert changes.metrics() == {"changed_codes_share": 0}
