@@ -9,6 +9,7 @@
 
 constexpr int TEAM_WARPS = ROWS / 16, TEAMS = 4 / TEAM_WARPS;
 constexpr int STEPS = SIZE / 16;  // along a head
+constexpr int PART = 64;  // of a tile's keys, for one round of a loop
 
 // Of one head, in swizzled lines. `backends/fp8_cache.py` has the layout.
 struct alignas(1024) Page {
@@ -16,9 +17,9 @@ struct alignas(1024) Page {
   bf16 scales[PAGE];
 
   // The swizzle repeats after 16 keys, so a `first` key that is a multiple of that costs no register.
-  const uint4* codes(int first, u32 later, u32 step) const {
+  const uint4* codes(u32 first, u32 later, u32 step) const {
     const u32 piece = later * STEPS + step;
-    return lines[first % PAGE * STEPS / 8] + (piece ^ piece / 8 % 8);
+    return lines[first * STEPS / 8] + (piece ^ piece / 8 % 8);
   }
 };
 
@@ -38,44 +39,70 @@ void request_tiles(TeamRing& ring, const Sequences& sequences, const TensorMap& 
   });
 }
 
-void score(TwoRows& rows, const Pages& pages) {
+// Registers have no index that a loop could step, so the loops over a tile's parts move their contents along instead.
+// Unrolled, those loops would not fit into the instruction cache.
+template <int BY, class T, int COUNT>
+void shift_down(T (&values)[COUNT]) {
+  UNROLL for (int i = 0; i + BY < COUNT; ++i) values[i] = values[i + BY];
+}
+
+// Scores 32 keys, from a `first` one.
+void score(float* sums, const u32* queries, const Page& page, u32 first) {
   const int lane = own_lane();
-  UNROLL for (float& each : rows.scores) each = 0;
-  UNROLL for (int key = 0; key < KEYS; key += 32) {
-    const Page& page = pages[key / PAGE];
-    u32 factors[4], codes[4];
-    UNROLL for (int i = 0; i < 4; ++i) factors[i] = e4m3_factors(page.scales[key % PAGE + 8 * i + lane / 4] * 0x10001);
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      load_matrices(codes, page.codes(key, lane, step));
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const u32 first = widen_e4m3<0, 1>(codes[i], factors[i]), second = widen_e4m3<2, 3>(codes[i], factors[i]);
-        mma(rows.scores + key / 2 + 4 * i, rows.queries + 4 * step, first, second);
-      }
+  u32 factors[4], codes[4];
+  UNROLL for (int i = 0; i < 16; ++i) sums[i] = 0;
+  UNROLL for (int i = 0; i < 4; ++i) factors[i] = e4m3_factors(page.scales[first + 8 * i + lane / 4] * 0x10001);
+  UNROLL for (int step = 0; step < STEPS; ++step) {
+    load_matrices(codes, page.codes(first, lane, step));
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 low = widen_e4m3<0, 1>(codes[i], factors[i]), high = widen_e4m3<2, 3>(codes[i], factors[i]);
+      mma(sums + 4 * i, queries + 4 * step, low, high);
     }
   }
 }
 
+// Adds the values of 16 keys from a `first` one, of which so many `exist`.
 // Transposing moves pairs of bytes, so a lane gets two columns of two keys. Even and odd columns are summed apart.
-void weigh(TwoRows& rows, const Pages& pages, int keys) {
+void weigh(float* weighted, const u32* weights, const Page& page, u32 first, int exist) {
   const int lane = own_lane();
-  UNROLL for (int key = 0; key < KEYS; key += 16) {
-    const Page& page = pages[key / PAGE];
-    u32 factors[2], codes[4];
+  u32 factors[2], codes[4];
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int key = 8 * i + lane % 4 * 2;
+    // Slots past a sequence's end may hold anything, and a weight of 0 would not remove a NaN.
+    const u32 mask = key + 1 < exist ? 0xFFFFFFFF : key < exist ? 0xFFFF : 0;
+    factors[i] = e4m3_factors(*reinterpret_cast<const u32*>(&page.scales[first + key])) & mask;
+  }
+  UNROLL for (int step = 0; step < STEPS; step += 2) {
+    load_transposed_matrices(codes, page.codes(first, lane % 16, step + lane / 16));
     UNROLL for (int i = 0; i < 2; ++i) {
-      const int first = key + 8 * i, later = lane % 4 * 2;
-      // Slots past a sequence's end may hold anything, and a weight of 0 would not remove a NaN.
-      const u32 exist = keys - later > first + 1 ? 0xFFFFFFFF : keys - later > first ? 0xFFFF : 0;
-      factors[i] = e4m3_factors(*reinterpret_cast<const u32*>(&page.scales[first % PAGE + later])) & exist;
+      const u32 early = codes[2 * i], late = codes[2 * i + 1];
+      float* sums = weighted + 8 * (step + i);
+      mma(sums, weights, widen_e4m3<0, 2>(early, factors[0]), widen_e4m3<0, 2>(late, factors[1]));
+      mma(sums + 4, weights, widen_e4m3<1, 3>(early, factors[0]), widen_e4m3<1, 3>(late, factors[1]));
     }
-    UNROLL for (int step = 0; step < STEPS; step += 2) {
-      load_transposed_matrices(codes, page.codes(key, lane % 16, step + lane / 16));
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const u32 early = codes[2 * i], late = codes[2 * i + 1], *weights = rows.weights + key / 4;
-        float* sums = rows.weighted + 8 * (step + i);
-        mma(sums, weights, widen_e4m3<0, 2>(early, factors[0]), widen_e4m3<0, 2>(late, factors[1]));
-        mma(sums + 4, weights, widen_e4m3<1, 3>(early, factors[0]), widen_e4m3<1, 3>(late, factors[1]));
-      }
+  }
+}
+
+void score_tile(TwoRows& rows, const Pages& pages) {
+  NO_UNROLL for (u32 first = 0; first < KEYS; first += PART) {
+    shift_down<PART / 2>(rows.scores);
+    UNROLL for (int later = 0; later < PART; later += 32) {
+      const u32 key = first + later;
+      score(rows.scores + (KEYS - PART + later) / 2, rows.queries, pages[key / PAGE], key % PAGE);
     }
+  }
+  UNROLL for (int i = 0; i < KEYS / 2; ++i) {
+    if (!rows.is_used(i)) rows.scores[i] = 0;  // which spares moving it
+  }
+}
+
+void weigh_tile(TwoRows& rows, const Pages& pages, int exist) {
+  NO_UNROLL for (u32 first = 0; first < KEYS; first += PART) {
+    UNROLL for (int later = 0; later < PART; later += 16) {
+      const u32 key = first + later;
+      weigh(rows.weighted, rows.weights + later / 4, pages[key / PAGE], key % PAGE, exist - key);
+    }
+    shift_down<PART / 4>(rows.weights);
   }
 }
 
@@ -97,13 +124,13 @@ void attend(TeamRing& ring, const Sequences& sequences, int warp, const bf16* q,
     TwoRows rows = {task, task.first_row + warp * 16 + own_lane() / 4};
     rows.load_queries(q);
     for (int tile = task.first_tile; tile < task.end_tile; ++tile, number += 2) {
-      score(rows, ring.await_filled(number));
+      score_tile(rows, ring.await_filled(number));
       ring.release(number);
       float decay[2];
       rows.softmax(tile, scale, decay);
       rows.decay_weighted(decay);
       rows.round_weights();
-      weigh(rows, ring.await_filled(number + 1), task.keys - tile * KEYS);
+      weigh_tile(rows, ring.await_filled(number + 1), task.keys - tile * KEYS);
       ring.release(number + 1);
     }
     interleave(rows.weighted);

@@ -4,6 +4,7 @@
 #include "ptx.cuh"
 
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
