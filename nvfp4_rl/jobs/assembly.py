@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from nvfp4_rl.backends.gpu.limits import has_unmeasured_layers
+from nvfp4_rl.backends.gpu.limits import is_checked_on_any_chip
 from nvfp4_rl.backends.probes import Probes
 from nvfp4_rl.backends.start_check import check_kernels
 from nvfp4_rl.checkpoint.adapters import load_adapters
@@ -107,7 +107,7 @@ class Assembly:
         spec, device = spec or self.spec, self.world.device
         blueprint = Blueprint(spec, plan, device, kernels=self.recipe.launch.kernels, **options)
         if blueprint.backend.needs_start_check or (
-            device.type == "cuda" and has_unmeasured_layers(spec, plan.precision)
+            device.type == "cuda" and is_checked_on_any_chip(spec, plan.precision)
         ):
             with blaming("launch.kernels"):
                 check_kernels(blueprint.backend, Probes(spec, plan, device).of_everything())

@@ -18,7 +18,7 @@ from nvfp4_rl.config.recipe import Optimizer
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.model.projection import trained_parameters
-from nvfp4_rl.patches import adam_state
+from nvfp4_rl.patches import adam_state, offloading_twice
 from nvfp4_rl.train.guards import GradientGuard
 from nvfp4_rl.train.megatron_internals import (
     gradient_buffers,
@@ -252,4 +252,5 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, 
         ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": value_lr, "wd_mult": 0.0},
     }
-    return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)
+    with offloading_twice.applied():
+        return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)

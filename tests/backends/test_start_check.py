@@ -5,7 +5,7 @@ import torch
 
 from nvfp4_rl.backends import probes
 from nvfp4_rl.backends.gpu.chips import are_measured, kernels_for
-from nvfp4_rl.backends.gpu.limits import has_unmeasured_layers
+from nvfp4_rl.backends.gpu.limits import is_checked_on_any_chip
 from nvfp4_rl.backends.interface import Backend
 from nvfp4_rl.backends.reference import Reference
 from nvfp4_rl.backends.start_check import KernelFault, check_kernels
@@ -127,8 +127,8 @@ def test_kernels_that_a_chip_cannot_run_are_refused(major, choice, key):
 
 def test_any_chip_is_checked_for_linear_attention_windows_sinks_and_fp8():
     configs = [QWEN3, DEEPSEEK, QWEN3_5_MOE, GPT_OSS, QWEN3 | {"use_sliding_window": True}]
-    assert [has_unmeasured_layers(describe(config), MIXED) for config in configs] == [False, False, True, True, True]
-    assert has_unmeasured_layers(describe(QWEN3), Precision(cache="fp8"))
+    assert [is_checked_on_any_chip(describe(config), MIXED) for config in configs] == [False, False, True, True, True]
+    assert is_checked_on_any_chip(describe(QWEN3), Precision(cache="fp8"))
 
 
 def test_hopper_is_checked_with_any_libraries_but_the_measured_ones():

@@ -1,11 +1,20 @@
 """Each patch is still needed: without it, a training step on a CPU fails in the way that its file describes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
 import nvfp4_rl.te
+from nvfp4_rl.config.recipe import Optimizer
+from nvfp4_rl.patches import offloading_twice
+from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.trainer import Trainer
 from tests import forked
+from tests.models import random_model
 from tests.processes import ENVIRONMENT, python_command, run, train_command
+from tests.train.test_adam_state import pretend_to_have_a_gpu
 
 # Prints the error's type, and the last of Megatron's modules that it passed through. Neither changes with its wording.
 WITHOUT = """
@@ -63,6 +72,25 @@ def test_the_gap_is_still_there(left_out, outcome):
     if torch.cuda.is_available():
         pytest.skip("the gaps show only without a GPU")
     assert forked.python("-c", WITHOUT, *left_out).stdout.splitlines()[-1] == outcome
+
+
+@pytest.mark.parametrize(("is_patched", "copies"), [(True, 1), (False, 2)])
+def test_megatron_still_copies_offloaded_weights_twice(world, monkeypatch, is_patched, copies):
+    if world.device.type == "cpu":
+        pretend_to_have_a_gpu(monkeypatch)
+    if not is_patched:
+        monkeypatch.setattr(offloading_twice, "applied", nullcontext)
+    copy, sizes = HybridDeviceOptimizer._get_sub_optimizer_param_groups, []
+
+    def counting(*arguments):
+        on_the_host, *others = copy(*arguments)
+        sizes.extend(each.numel() for group in on_the_host for each in group["params"])
+        return on_the_host, *others
+
+    monkeypatch.setattr(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups", counting)
+    model = random_model(world)
+    Trainer(model, MicroBatchRunner(world, 64), Optimizer(offload=True))
+    assert sum(sizes) == copies * sum(each.numel() for each in model.parameters())
 
 
 @pytest.mark.gpu

@@ -28,8 +28,8 @@ def check_shapes(spec: ModelSpec, plan: PrecisionPlan) -> None:
     check_expert_shapes(plan)
 
 
-def has_unmeasured_layers(spec: ModelSpec, precision: Precision) -> bool:
-    """Whether a job checks its kernels on any GPU. Gated DeltaNet's backward picks its own by timing."""
+def is_checked_on_any_chip(spec: ModelSpec, precision: Precision) -> bool:
+    """Whether its kernels have run at only a few shapes. Gated DeltaNet's backward even picks its own by timing."""
     return "fp8" in (precision.attention, precision.cache) or any(
         isinstance(mixer, GatedDeltaNet)
         or (isinstance(mixer, GroupedAttention) and bool(mixer.window or mixer.sinks or mixer.head_size > 128))
