@@ -152,12 +152,15 @@ class Backend(ABC):
         `PackedWeights` read: values of `dtype`, or packed bytes.
         """
 
-    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme, weights: RowWeights) -> Scaled:
-        """For a caller that keeps no packed bytes, so that a back end may skip them."""
+    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme | None, weights: RowWeights) -> Scaled:
+        """For a caller that keeps no packed bytes, so that a back end may skip them. With None, rows stay BF16."""
+        if scheme is None:
+            rows = x if source is None else x.index_select(0, source)
+            return Scaled(rows, weights.outer_scale.index_select(0, weights.expert))
         return self.gemm_operand(self.quantize(x, scheme), source, weights, x.dtype)
 
     def activated_operand(
-        self, gate_up: Scaled, scheme: Scheme, weights: RowWeights, clamp: Clamp | None = None
+        self, gate_up: Scaled, scheme: Scheme | None, weights: RowWeights, clamp: Clamp | None = None
     ) -> Scaled:
         """Likewise for the second projection."""
         return self.quantized_operand(self.swiglu(gate_up, clamp), None, scheme, weights)

@@ -147,10 +147,6 @@ class RowWeights(NamedTuple):
     outer_scale: Tensor  # [E]
     expert: Tensor  # [R]: each row's
 
-    def unquantized(self, rows: Tensor) -> Scaled:
-        """Return the operand for rows that have no outer scale of their own."""
-        return Scaled(rows, self.outer_scale.index_select(0, self.expert))
-
     def row_scale(self, q: Quantized, source: Tensor | None) -> Tensor:
         """Return the outer scale of each of the rows `source` of `q`, times that of its weights."""
         outer = per_row(q.amax, len(q.codes)) * (1 / peak(q))

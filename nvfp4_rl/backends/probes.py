@@ -316,25 +316,25 @@ class Probes:
 
         yield Probe(f"quantizing weights to {format}", packed_weights, is_forward=False, tolerance=0)
         yield Probe(f"dequantizing {format}", decoded, is_forward=False, tolerance=0)
-        if how.activations:
-            yield from self._activations(x, format, how.activations)
+        yield from self._activations(x, format, how.activations)
         yield Probe(f"the {format} GEMM" if how.activations else f"the GEMM of {format} weights alone", multiply)
 
-    def _activations(self, x: Tensor, format: str, scheme: Scheme) -> Iterator[Probe]:
+    def _activations(self, x: Tensor, format: str, scheme: Scheme | None) -> Iterator[Probe]:
         def activated(backend: Backend, n: int) -> list[Tensor]:
             """Each back end's SwiGLU rounds in its own way, so it is compared with itself."""
             clamp = self._spec.ffn.clamp
             gate_up = Scaled(torch.cat([x[:n], x[:n].flip(1)], 1))
             met = RowWeights(x.new_ones(1, dtype=torch.float32), 0 * self._positions[:n])
             fused = backend.activated_operand(gate_up, scheme, met, clamp)
-            apart = backend.gemm_operand(backend.quantize(backend.swiglu(gate_up, clamp), scheme), None, met, x.dtype)
+            apart = Backend.quantized_operand(backend, backend.swiglu(gate_up, clamp), None, scheme, met)
             assert fused.row_scale is not None and apart.row_scale is not None
             return [(fused.values == apart.values).all(1), fused.row_scale == apart.row_scale]
 
-        yield Probe(
-            f"quantizing tokens to {format}", lambda b, n: formats.to_parts(b.quantize(x[:n], scheme)), tolerance=0
-        )
-        yield Probe(f"swiglu fused with quantizing to {format}", activated)
+        if scheme:
+            yield Probe(
+                f"quantizing tokens to {format}", lambda b, n: formats.to_parts(b.quantize(x[:n], scheme)), tolerance=0
+            )
+        yield Probe(f"swiglu fused with quantizing to {format}" if scheme else "the sampler's swiglu", activated)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device).bfloat16()

@@ -22,9 +22,7 @@ def quantized_product(
     weights = packed.for_rows(layout)
     if not isinstance(rows, Tensor):
         operand = backend.gemm_operand(rows, source, weights, dtype)
-    elif how.activations is None:
-        operand = weights.unquantized(rows if source is None else rows.index_select(0, source))
-    elif how.per_token:  # nobody keeps the packed bytes, so a back end may skip them
+    elif how.activations is None or how.per_token:  # nobody keeps the packed bytes, so a back end may skip them
         operand = backend.quantized_operand(rows, source, how.activations, weights)
     else:
         operand = backend.gemm_operand(backend.quantize(rows, how.activations, runs=1), source, weights, rows.dtype)

@@ -81,7 +81,7 @@ class PackedProjection(Projection, Packed):
 
     def after_swiglu(self, gate_up: Scaled, feed: InPlace, clamp: Clamp | None = None) -> Scaled:
         how = self.quantization
-        if how.activations is None or not how.per_token:
+        if how.activations and not how.per_token:
             return super().after_swiglu(gate_up, feed, clamp)
         operand = self.backend.activated_operand(gate_up, how.activations, self.packed.for_rows(feed.layout), clamp)
         return self.packed.multiply(operand, feed.layout)

@@ -208,6 +208,8 @@ def expert_kernels(backend):
     weights = RowWeights(torch.ones(EXPERTS), layout.expert.zero_())
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, SCHEMES[0], weights)
     backend.activated_operand(Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)), SCHEMES[0], weights)
+    backend.quantized_operand(bf16(2, HIDDEN), layout.source, None, weights)
+    backend.activated_operand(Scaled(bf16(16, 2 * EXPERT_SIZE), torch.ones(16)), None, weights)
     search = NVFP4Scheme("mse", 256, search=True)
     backend.quantized_operand(bf16(2, HIDDEN), layout.source, search, weights)
     backend.quantize(bf16(2, HIDDEN), search, 1, random_profile(1, HIDDEN))

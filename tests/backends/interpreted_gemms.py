@@ -13,6 +13,7 @@ from nvfp4_rl.quant.input_profile import random_profile
 from nvfp4_rl.quant.nvfp4 import NVFP4Scheme
 from tests.backends.interpreted import CPU, assert_close
 from tests.backends.test_gemms import offsets_of
+from tests.backends.test_quantize import check_unquantized_operands
 from tests.helpers import assert_near, assert_same_bits
 
 SCHEME = NVFP4Scheme("mse", 256)
@@ -59,6 +60,11 @@ def test_the_samplers_packed_operand_is_the_trainers(reference, width, scheme):
         expected = backend.gemm_operand(reference.quantize(rows, scheme), order, met, torch.bfloat16)
         assert_same_bits(fused.values, expected.values)
         assert_same_bits(fused.row_scale, expected.row_scale)
+
+
+@pytest.mark.parametrize("width", [192, 3456])
+def test_the_operands_of_weights_alone_are_not_packed(width):
+    check_unquantized_operands(Blackwell(CPU), 7, width)
 
 
 @pytest.mark.parametrize("scheme", [SCHEME, SEARCH, NVFP4Scheme("mae", 448, search=True)], ids=str)

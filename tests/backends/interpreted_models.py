@@ -19,7 +19,7 @@ from tests.backends.test_hybrid_ops import SMALL, check_against_the_textbook
 from tests.engine.test_exactness import largest_gap
 from tests.engine.test_hybrids import poisoned
 from tests.helpers import assert_near
-from tests.models import GPT_OSS, QWEN3, QWEN3_5_MOE, random_model, random_tokens
+from tests.models import FP8_MIXERS, GPT_OSS, QWEN3, QWEN3_5_MOE, random_model, random_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of overflows and NaN
 
@@ -40,9 +40,12 @@ def on_hopper(monkeypatch):
     monkeypatch.setattr("nvfp4_rl.model.blueprint.select_backend", lambda device, exact, _: Hopper(device, exact))
 
 
-@pytest.mark.parametrize(("config", "format"), [(FULL, "fp8"), (RECURRENT, "bf16"), (WINDOWED, "fp8")])
-def test_the_forward_is_the_references_and_the_sampler_has_no_gap(world, monkeypatch, config, format):
-    precision, prompt = Precision(attention=format, cache=format), random_tokens(7)
+@pytest.mark.parametrize(
+    ("config", "precision"),
+    [(FULL, FP8_MIXERS), (FULL, Precision(activations="bf16")), (RECURRENT, Precision()), (WINDOWED, FP8_MIXERS)],
+)
+def test_the_forward_is_the_references_and_the_sampler_has_no_gap(world, monkeypatch, config, precision):
+    prompt = random_tokens(7)
     expected = random_model(world, config, precision)(pack([prompt], CPU))
     on_hopper(monkeypatch)
     model = random_model(world, config, precision)

@@ -105,6 +105,26 @@ def test_the_samplers_fused_operands_are_the_trainers(gpu, scheme, width):
         assert_same_operand(gpu.activated_operand(gate_up, scheme, weights), gpu.swiglu(gate_up), None)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(512, 768), (9, 12288)])
+def test_the_operands_of_weights_alone(gpu, rows, width):
+    check_unquantized_operands(gpu, rows, width)
+
+
+def check_unquantized_operands(backend, rows, width):
+    device = backend.device
+    source, expert = torch.randint(rows, (2, rows), dtype=torch.int32, device=device)
+    weights = RowWeights(torch.rand(rows, device=device), expert)
+    x = torch.randn(rows, width, device=device).bfloat16()
+    gate_up = Scaled(4 * torch.randn(rows, 2 * width, device=device).bfloat16(), torch.rand(rows, device=device))
+    for fused, expected in [
+        (backend.quantized_operand(x, source, None, weights), x[source]),
+        (backend.activated_operand(gate_up, None, weights), backend.swiglu(gate_up)),
+    ]:
+        assert_same_bits(fused.values, expected)
+        assert_same_bits(fused.row_scale, weights.outer_scale[expert])
+
+
 def test_fp8_by_hand(backend, device):
     x = torch.tensor([[896.0, 34.0, -38.0, 0.001] + [0.0] * 12], device=device).bfloat16()
     q = backend.quantize(x, FP8Scheme())  # halved: 17 and 19 are ties, and 0.0005 is under half the least step

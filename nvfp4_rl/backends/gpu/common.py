@@ -111,15 +111,15 @@ class GPUBackend(Backend):
     def gemm_operand(self, q: Quantized, source: Tensor | None, weights: RowWeights, dtype: torch.dtype) -> Scaled:
         return gemm_operand(q, source, weights, dtype)
 
-    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme, weights: RowWeights) -> Scaled:
-        if isinstance(scheme, NVFP4Scheme) and quantize.has_kernel(scheme) and len(weights.expert) <= _FUSED_ROWS:
+    def quantized_operand(self, x: Tensor, source: Tensor | None, scheme: Scheme | None, weights: RowWeights) -> Scaled:
+        if operand.takes(scheme) and len(weights.expert) <= _FUSED_ROWS:
             return operand.quantized_operand(x, source, scheme, weights, self.packs_operands)
         return super().quantized_operand(x, source, scheme, weights)
 
     def activated_operand(
-        self, gate_up: Scaled, scheme: Scheme, weights: RowWeights, clamp: Clamp | None = None
+        self, gate_up: Scaled, scheme: Scheme | None, weights: RowWeights, clamp: Clamp | None = None
     ) -> Scaled:
-        if isinstance(scheme, NVFP4Scheme) and quantize.has_kernel(scheme):
+        if operand.takes(scheme):
             return operand.activated_operand(gate_up, scheme, weights, self.packs_operands, clamp)
         return super().activated_operand(gate_up, scheme, weights, clamp)
 

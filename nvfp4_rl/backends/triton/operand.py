@@ -1,7 +1,10 @@
 """From BF16 rows straight to an NVFP4 GEMM's operand, for the sampler, which keeps nothing for a backward.
 
 It gives the bits of `swiglu`, `quantize` and `gemm_operand` in turn, from the same functions.
+Without a scheme it leaves out the quantizing.
 """
+
+from typing import TypeGuard
 
 import torch
 import triton
@@ -10,23 +13,28 @@ from torch import Tensor
 
 from nvfp4_rl.backends.operands import RowWeights, Scaled
 from nvfp4_rl.backends.triton.dependent_launch import await_inputs, can_overlap
-from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, max_or_nan, store_packed, unscaled
+from nvfp4_rl.backends.triton.quantize import block_maxima, block_scales, has_kernel, max_or_nan, store_packed, unscaled
 from nvfp4_rl.backends.triton.swiglu import activate, clamp_constants
 from nvfp4_rl.families.spec import Clamp
+from nvfp4_rl.quant.formats import Scheme
 from nvfp4_rl.quant.nvfp4 import BLOCK, NVFP4Scheme
 
 _FEW_ROWS = 64
 _WIDEST_PIECE = 3072
 
 
+def takes(scheme: Scheme | None) -> TypeGuard[NVFP4Scheme | None]:
+    return scheme is None or (isinstance(scheme, NVFP4Scheme) and has_kernel(scheme))
+
+
 def quantized_operand(
-    x: Tensor, source: Tensor | None, scheme: NVFP4Scheme, weights: RowWeights, packed: bool
+    x: Tensor, source: Tensor | None, scheme: NVFP4Scheme | None, weights: RowWeights, packed: bool
 ) -> Scaled:
     return _launch(Scaled(x.contiguous()), source, scheme, weights, packed, gated=False)
 
 
 def activated_operand(
-    gate_up: Scaled, scheme: NVFP4Scheme, weights: RowWeights, packed: bool, clamp: Clamp | None = None
+    gate_up: Scaled, scheme: NVFP4Scheme | None, weights: RowWeights, packed: bool, clamp: Clamp | None = None
 ) -> Scaled:
     return _launch(gate_up, None, scheme, weights, packed, gated=True, clamp=clamp)
 
@@ -34,7 +42,7 @@ def activated_operand(
 def _launch(
     x: Scaled,
     source: Tensor | None,
-    scheme: NVFP4Scheme,
+    scheme: NVFP4Scheme | None,
     weights: RowWeights,
     packed: bool,
     gated: bool,
@@ -42,6 +50,7 @@ def _launch(
 ) -> Scaled:
     rows = len(weights.expert)
     width = x.values.shape[1] // 2 if gated else x.values.shape[1]
+    packed &= scheme is not None
     size, dtype = (width // 2 + width // BLOCK, torch.uint8) if packed else (width, x.values.dtype)
     out = Scaled(x.values.new_empty(rows, size, dtype=dtype), x.values.new_empty(rows, dtype=torch.float32))
     pieces = _pieces(width) if rows <= _FEW_ROWS else 1
@@ -60,9 +69,9 @@ def _launch(
         WIDTH=width,
         PIECES=pieces,
         BLOCKS=blocks,
-        PEAK=scheme.peak,
-        ERROR=scheme.four_over_six or "none",
-        SEARCH=scheme.search,
+        PEAK=scheme and scheme.peak,
+        ERROR=scheme and (scheme.four_over_six or "none"),
+        SEARCH=scheme and scheme.search,
         num_warps=min(max(blocks // 32, 1), 8),
         enable_fp_fusion=False,
         launch_pdl=can_overlap(),
@@ -108,21 +117,26 @@ def _operand_kernel(
     column = block * 16 + tl.arange(0, 8)
     starts = x_ptr + source * (2 * WIDTH if GATED else WIDTH) + column
     left, right = _halves(starts + first, inside, x_scale, GATED, WIDTH, LIMIT, SHARPNESS)
-    block_max = block_maxima(left, right)
-    largest = block_max
-    for other in tl.static_range(1, PIECES):  # the token's scale needs the whole row
-        others = starts + (tl.program_id(1) + other) % PIECES * PIECE
-        largest = max_or_nan(largest, block_maxima(*_halves(others, inside, x_scale, GATED, WIDTH, LIMIT, SHARPNESS)))
-    amax = tl.reduce(largest, 0, max_or_nan)
-    scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
+    if PEAK is not None:
+        block_max = block_maxima(left, right)
+        largest = block_max
+        for other in tl.static_range(1, PIECES):  # the token's scale needs the whole row
+            others = starts + (tl.program_id(1) + other) % PIECES * PIECE
+            halves = _halves(others, inside, x_scale, GATED, WIDTH, LIMIT, SHARPNESS)
+            largest = max_or_nan(largest, block_maxima(*halves))
+        amax = tl.reduce(largest, 0, max_or_nan)
+        scale, multiplier = block_scales(left, right, block_max, amax, (1.0, 1.0), PEAK, ERROR, SEARCH)
+        left, right, weight = left * multiplier, right * multiplier, (amax * (1 / PEAK)) * weight
+        if not PACKED:
+            left, right = unscaled(left, scale), unscaled(right, scale)
     if PACKED:
         out = out_ptr + row * (WIDTH // 2 + WIDTH // 16)
         words = out.to(tl.pointer_type(tl.int32)) + first // 8
-        store_packed(words, out + (WIDTH // 2 + first // 16), left * multiplier, right * multiplier, scale, PIECE)
+        store_packed(words, out + (WIDTH // 2 + first // 16), left, right, scale, PIECE)
     else:
-        tl.store(out_ptr + row * WIDTH + first + column, unscaled(left * multiplier, scale), inside)
-        tl.store(out_ptr + row * WIDTH + first + column + 8, unscaled(right * multiplier, scale), inside)
-    tl.store(row_scale_ptr + row, (amax * (1 / PEAK)) * weight)
+        tl.store(out_ptr + row * WIDTH + first + column, left, inside)
+        tl.store(out_ptr + row * WIDTH + first + column + 8, right, inside)
+    tl.store(row_scale_ptr + row, weight)
 
 
 @triton.jit
