@@ -54,10 +54,10 @@ def self_check(recipe: Recipe, trainer: Trainer, samplers: Samplers, checkpoints
     yield
     if world.rank == 0:
         check_run(Path(recipe.output_dir))
-    check_weights(trainer.model, world, at_start, frozen_weights(recipe.model.freeze, trainer.model.blueprint.spec))
+    samplers.pause()
+    check_weights(trainer, at_start, frozen_weights(recipe.model.freeze, trainer.model.blueprint.spec))
     if recipe.rollout.release_memory and isinstance(samplers, ColocatedSamplers):
         check_release(trainer, samplers)
-    samplers.pause()
     check_checkpoint(trainer, checkpoints)
     if world.device.type == "cuda":
         report_nccl_memory(world, estimate_memory(recipe, trainer.model.blueprint.spec).runtime)
@@ -143,8 +143,9 @@ def check_run(folder: Path) -> None:
     _report(updates == len(steps), f"{updates} of {len(steps)} steps made an update")
 
 
-def check_weights(model: LanguageModel, world: World, at_start: dict[str, str], frozen: frozenset[str]) -> None:
+def check_weights(trainer: Trainer, at_start: dict[str, str], frozen: frozenset[str]) -> None:
     """Sampler and trainer share the packed bytes, so the gap would stay 0 if those were never renewed."""
+    model, world = trainer.model, trainer.world
     now = fingerprint_of_each(model, world)
     weights = [choice.weight for name, choice in model.blueprint.plan.choices.items() if name not in frozen]
     matrices = [weight for weight in weights if len(weight.shape) > 1] or weights  # a norm may round back to 1
@@ -152,6 +153,7 @@ def check_weights(model: LanguageModel, world: World, at_start: dict[str, str], 
     experts = sum(weight.is_stacked for weight in matrices)
     if unchanged:
         _report(False, f"{len(unchanged)} of {len(matrices)} trained weights stayed the same, such as {unchanged[0]}")
+    trainer.step(_random_samples(trainer), _likelihood)  # since `release_memory` has dropped the run's last bytes
     stale = world.gather([weight.label for weight, module in model.named_weights() if _is_stale(module)])
     if stale:
         _report(False, f"the packed bytes of {stale[0]} are not those of its weights")
