@@ -6,21 +6,15 @@ so this leaves its copies out.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import megatron.core.optimizer
-from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
-
-
-class _OnlySettings(HybridDeviceOptimizer):
-    def _init_sub_optimizers(self) -> None:
-        pass
+from typing import Any
 
 
 @contextmanager
-def applied() -> Iterator[None]:
-    """For building a distributed optimizer, which has its own import of the class for the second."""
-    megatron.core.optimizer.HybridDeviceOptimizer = _OnlySettings
+def applied(optimizers: Any) -> Iterator[None]:
+    """Patch `megatron.core.optimizer`. The distributed optimizer builds the second from an import of its own."""
+    whole = optimizers.HybridDeviceOptimizer
+    optimizers.HybridDeviceOptimizer = type("OnlySettings", (whole,), {"_init_sub_optimizers": lambda _: None})
     try:
         yield
     finally:
-        megatron.core.optimizer.HybridDeviceOptimizer = HybridDeviceOptimizer
+        optimizers.HybridDeviceOptimizer = whole
