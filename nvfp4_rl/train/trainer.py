@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing, optimizer
+from megatron.core import dist_checkpointing
+from megatron.core import optimizer as optimizers
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
@@ -252,5 +253,5 @@ def _build_optimizer(ddp: Any, settings: Optimizer, megatron: MegatronSettings, 
         ParamKey(attr="no_weight_decay"): {"wd_mult": 0.0},
         ParamKey(name="*value_head"): {"max_lr": value_lr, "wd_mult": 0.0},
     }
-    with offloading_twice.applied(optimizer):
+    with offloading_twice.applied(optimizers):
         return get_megatron_optimizer(config, [ddp], overrides, use_gloo_process_groups=False)
