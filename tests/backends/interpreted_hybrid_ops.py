@@ -30,7 +30,7 @@ def test_the_delta_rule_whole_and_through_a_cache(monkeypatch):
     assert_close(BACKEND.delta_rule(spaced, rule, sequences_of([9], [9], CPU), None), expected[:9])
 
 
-@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.long)])
+@pytest.mark.parametrize("size", [32, 128])
 @torch.no_grad()
 def test_hoppers_walk_in_the_emulator(monkeypatch, size):
     emulate(monkeypatch)

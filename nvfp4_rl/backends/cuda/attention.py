@@ -112,5 +112,5 @@ def _in_pieces(cache: Tensor) -> TensorMap:
 
 
 def _row_tiles(q: Tensor, k: Tensor, sequences: Sequences, rows: int) -> int:
-    kv_heads = k.shape[1]
-    return kv_heads * sum(-(-count * q.shape[1] // kv_heads // rows) for count in sequences.queries)
+    kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
+    return kv_heads * sum(-(-count * group // rows) for count in sequences.queries)
