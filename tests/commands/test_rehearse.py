@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.jobs.rehearse.fakes import first_shards, sequence_shape
+from nvfp4_rl.train.packing import split
 from tests import faults, forked
 from tests.processes import TINY, python_command, run
 
 MANY = ["launch.nodes=2", "launch.processes=2", "rollout.prompts=8", "rollout.release_memory=true"]
+LONG_PROMPTS = "data.max_prompt_tokens=130048 rollout.max_tokens=1024"
 
 
 def summary(output):
@@ -72,15 +74,36 @@ def test_the_flagships_rank_plays_four_samples_of_four_prompts():
     assert (len({piece.number for piece in hand}), [len(piece.to_play) for piece in hand]) == (4, [4] * 4)
 
 
-@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 2000))
-def test_responses_are_the_longest_and_micro_batches_as_full_as_they_can_be(prompt_limit, response_limit, budget):
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 2000), st.integers(1, 4), st.integers(1, 4))
+def test_a_prompt_is_shortened_only_where_that_fills_micro_batches(prompt_limit, response_limit, budget, groups, ranks):
     limits = [f"data.max_prompt_tokens={prompt_limit}", f"rollout.max_tokens={response_limit}"]
-    prompt, response = sequence_shape(load_recipe(TINY, [*limits, f"trainer.micro_batch_tokens={budget}"]))
+    step = [f"trainer.micro_batch_tokens={budget}", f"rollout.prompts={groups}", f"launch.processes={ranks}"]
+    prompt, response = sequence_shape(load_recipe(TINY, [*limits, *step]))
     assert response == response_limit
     assert 0 < prompt <= prompt_limit
+
+    def largest_micro_batch(prompt):
+        inputs = prompt + response - 1
+        return inputs * max(map(len, split([inputs] * 4 * groups, budget, ranks)))
+
     if prompt < prompt_limit:
         count, unused = divmod(budget, prompt + response - 1)
         assert unused < count
+        assert largest_micro_batch(prompt) > largest_micro_batch(prompt_limit)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "shape"),
+    [
+        ("qwen3_moe_nvfp4_rl.yaml", "", (513, 8192)),
+        ("qwen3_235b_nvfp4_rl.yaml", "", (513, 8192)),
+        ("qwen3_moe_nvfp4_rl_128k_1gpu.yaml", "", (2048, 129024)),
+        ("qwen3_moe_nvfp4_rl_128k_1gpu.yaml", LONG_PROMPTS, (130048, 1024)),
+        ("qwen3_moe_nvfp4_rl_128k_1gpu.yaml", f"{LONG_PROMPTS} trainer.micro_batch_tokens=131072", (130048, 1024)),
+    ],
+)
+def test_the_lengths_that_are_rehearsed(recipe, changes, shape):
+    assert sequence_shape(load_recipe(recipe, changes.split())) == shape
 
 
 @pytest.mark.gpu

@@ -31,17 +31,27 @@ from nvfp4_rl.train.samples import Sample, Samples
 
 PROBLEMS = [Problem(str(number), "") for number in range(1 << 12)]
 TASK = Task([TrainingSet(SetSpec(), PROBLEMS)])
+_LEAST_GAIN = 1.01  # in a micro-batch's tokens, for which a prompt is made shorter
 
 
 def sequence_shape(recipe: Recipe) -> tuple[int, int]:
-    """Return the tokens of each prompt and response: the longest response, and a prompt that fills micro-batches."""
+    """Return the tokens of each prompt and response: the longest, unless a shorter prompt fills micro-batches more."""
     longest = recipe.longest_sequence
     budget = recipe.trainer.micro_batch_tokens * recipe.parallel.context
     prompt = min(recipe.data.max_prompt_tokens, longest - 1)
     response = longest - prompt
-    # A sequence's last token is never an input.
-    filling = budget // -(-budget // (longest - 1)) + 1 - response
-    return (filling if 0 < filling < prompt else prompt), response
+    inputs = longest - 1  # a sequence's last token is never one
+    fewer = budget // -(-budget // inputs)
+    is_fuller = _largest_micro_batch(recipe, fewer, budget) > _LEAST_GAIN * _largest_micro_batch(recipe, inputs, budget)
+    return (fewer + 1 - response if is_fuller and fewer >= response else prompt), response
+
+
+def _largest_micro_batch(recipe: Recipe, inputs: int, budget: int) -> int:
+    """Return its tokens. A rank spreads its share of an update evenly over the fewest micro-batches."""
+    replicas = recipe.trainer_ranks // recipe.parallel.pipeline // recipe.parallel.context
+    sequences = -(-recipe.rollout.prompts * recipe.rollout.samples // (recipe.algorithm.mini_batches * replicas))
+    micro_batches = -(-sequences // max(budget // inputs, 1))
+    return -(-sequences // micro_batches) * inputs
 
 
 def balancer(recipe: Recipe) -> LoadBalancer:

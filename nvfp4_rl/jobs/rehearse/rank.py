@@ -92,8 +92,8 @@ def train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> l
     buffer = build_buffer(job.recipe, fakes.TASK, policy)
     results = []
     for step in range(1, steps + 1):
-        logger.info(f"Step {step} of {steps}")
         results.append(take_step(step, policy, buffer, learner, Phases(job.world, card)).metrics)
+        logger.info(f"Step {step} of {steps} took {results[-1]['seconds']:.1f} s")
     return results
 
 
