@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any
 
 from nvfp4_rl.commands.machine import device_type
+from nvfp4_rl.commands.starting import entered
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
@@ -64,7 +65,7 @@ def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
 
 
 def main() -> None:
-    recipe = load_recipe(sys.argv[1], sys.argv[2:])
+    recipe = entered(load_recipe(sys.argv[1], sys.argv[2:]))
     with start_world(Rendezvous.alone(), Parallel(), device_type(recipe)) as world:
         print(json.dumps(stale_run(recipe, world)))
 

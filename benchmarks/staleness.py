@@ -1,6 +1,7 @@
 """A one-GPU recipe's trained tokens a second, with random weights and responses of realistic lengths."""
 
 import argparse
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
@@ -10,12 +11,13 @@ from unittest import mock
 
 from benchmarks.points import response_lengths
 from benchmarks.tables import Row, print_table
-from nvfp4_rl.commands.machine import device_type
+from nvfp4_rl.commands.machine import check_machine, device_type
 from nvfp4_rl.commands.starting import entered
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.jobs.checks import check_recipe
 from nvfp4_rl.jobs.planning import model_spec, with_settled_layout
 from nvfp4_rl.jobs.rehearse import fakes, rank
 from nvfp4_rl.rollout.episodes import Group
@@ -34,8 +36,8 @@ class _Rewarding(ColocatedSamplers):
         return groups
 
 
-def steps_of(recipe: Recipe, world: World) -> list[dict[str, Any]]:
-    """Return each step's metrics. Every four prompts have the same lengths, in proportion to `rollout.max_tokens`."""
+def steps_of(recipe: Recipe, world: World) -> Iterator[dict[str, Any]]:
+    """Yield each step's metrics. Every four prompts have the same lengths, in proportion to `rollout.max_tokens`."""
     spec, rollout = model_spec(recipe), recipe.rollout
     job = rank.WithRandomPrompts(with_settled_layout(recipe, spec), spec, world)
     sampler = job.sampler()
@@ -47,15 +49,26 @@ def steps_of(recipe: Recipe, world: World) -> list[dict[str, Any]]:
         closing(samplers),
         mock.patch.object(sampler, "submit", lambda request: submit(replace(request, max_tokens=next(lengths)))),
     ):
-        return rank.train(job, samplers, recipe.steps, card=None)
+        yield from rank.train(job, samplers, recipe.steps, card=None)
 
 
-def summary(steps: list[dict[str, Any]]) -> Row:
+def rows(steps: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    """One for each step as it ends, and then one for all but the first."""
+    done = []
+    for step in steps:
+        done.append(step)
+        yield {"step": len(done), **_summary([step])}
+    yield {"step": f"2 to {len(done)}", **_summary(done[1:])}
+
+
+def _summary(steps: list[dict[str, Any]]) -> Row:
+    gaps = [step["logprob_gap_max"] for step in steps if step["logprob_gap_max"] is not None]
     return {
         "s per step": fmean(step["seconds"] for step in steps),
         "of which rollout": fmean(step["seconds_rollout"] for step in steps),
         "trained tokens/s": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
         "mean staleness": fmean(step["staleness_mean"] for step in steps),
+        "gap": max(gaps, default=""),
     }
 
 
@@ -66,10 +79,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="to time, after a first that compiles and fills the batch")
     arguments = parser.parse_intermixed_args()
     recipe = entered(load_recipe(arguments.recipe, [*arguments.settings, f"steps={1 + arguments.steps}"]))
+    check_machine(recipe, check_recipe(recipe))
     with start_world(Rendezvous.alone(), Parallel(), device_type(recipe)) as world:
-        _, *steps = steps_of(recipe, world)
-    rows = [{"step": step, **summary([each])} for step, each in enumerate(steps, 2)]
-    print_table("staleness", [*rows, {"step": "all", **summary(steps)}])
+        print_table("staleness", rows(steps_of(recipe, world)))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from benchmarks import interfaces
+from benchmarks import interfaces, staleness
 from benchmarks.acceptance import Tally
 from benchmarks.rounding import lost_gradients
 from benchmarks.stale_run import stale_run
-from benchmarks.staleness import steps_of
 from benchmarks.stock_megatron import with_stock_optimizer
 from benchmarks.study_runs import Case, Runs
 from benchmarks.study_tables import comparison
@@ -52,9 +51,17 @@ def test_the_studys_rollouts_are_all_equally_old(world):
 
 @pytest.mark.no_gpu
 def test_staleness_is_timed_on_the_lengths_of_the_rollouts_and_trains_on_all_their_tokens(world):
-    [step] = steps_of(load_recipe(TINY, ["steps=1", "rollout.samples=2", "rollout.max_tokens=16"]), world)
+    [step] = staleness.steps_of(load_recipe(TINY, ["steps=1", "rollout.samples=2", "rollout.max_tokens=16"]), world)
     assert step["tokens"] == 4 + 5 + 5 + 8 + 7 + 11 + 11 + 16  # 1,541 to 8,187 tokens, divided by 512
     assert step["uniform_share"] == 0
+
+
+def test_staleness_sums_up_the_steps_after_the_first():
+    keys = "seconds", "seconds_rollout", "tokens", "staleness_mean", "logprob_gap_max"
+    steps = [(90, 80, 100, 0, 0), (4, 3, 100, 1, None), (6, 3, 300, 2, 0.5)]
+    *each, timed = staleness.rows(dict(zip(keys, step, strict=True)) for step in steps)
+    assert [row["gap"] for row in each] == [0, "", 0.5]
+    assert list(timed.values()) == ["2 to 3", 5, 3, 40, 1.5, 0.5]
 
 
 @pytest.mark.long

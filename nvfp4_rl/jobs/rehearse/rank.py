@@ -3,6 +3,7 @@
 import gc
 import logging
 import resource
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,18 +70,19 @@ def rehearse(
                 played = _as_a_sampler_rank(job, sampler_phase)
                 _free_memory()
                 absent = fakes.AbsentSamplers(played, plans.sampler, recipe.rollout.expert_parallel)
-                metrics = train(job, absent, steps, card)
+                metrics = list(train(job, absent, steps, card))
             else:
                 sampler = job.sampler()
                 runner = fakes.runner(recipe, sampler)
                 samplers = fakes.OneOfManySamplers(runner, fakes.balancer(recipe), plans.frozen)
-                metrics = train(job, samplers, steps, card)
+                metrics = list(train(job, samplers, steps, card))
                 _prefill_the_longest(sampler, sampler_phase)
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return Rehearsal(metrics, sampler_phase.metrics(), card, host_peak)
 
 
-def train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> list[dict[str, Any]]:
+def train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> Iterator[dict[str, Any]]:
+    """Yield each step's metrics."""
     samplers.pause()
     policy = job.policy(None, samplers, fakes.OneOfManyRunner)
     _spread_routing(policy.model)
@@ -90,11 +92,10 @@ def train(job: Assembly, samplers: Samplers, steps: int, card: Card | None) -> l
     learner = job.learner(policy, start=None)
     policy.sync_weights()
     buffer = build_buffer(job.recipe, fakes.TASK, policy)
-    results = []
     for step in range(1, steps + 1):
-        results.append(take_step(step, policy, buffer, learner, Phases(job.world, card)).metrics)
-        logger.info(f"Step {step} of {steps} took {results[-1]['seconds']:.1f} s")
-    return results
+        metrics = take_step(step, policy, buffer, learner, Phases(job.world, card)).metrics
+        logger.info(f"Step {step} of {steps} took {metrics['seconds']:.1f} s")
+        yield metrics
 
 
 def _as_a_sampler_rank(job: Assembly, phase: Phases) -> list[Recording]:
