@@ -21,12 +21,11 @@ from nvfp4_rl.errors import UserError
 from nvfp4_rl.families.loading import check_typed_keys
 from nvfp4_rl.families.mixers import GroupedAttention
 from nvfp4_rl.families.spec import ModelSpec
+from nvfp4_rl.jobs.doubtful_settings import warn_of_doubtful_settings
 from nvfp4_rl.jobs.drafter import check_drafter_trains, drafter_spec
 from nvfp4_rl.jobs.planning import cache_tokens, expert_ranks, model_spec, precision_plans
 from nvfp4_rl.jobs.resuming import resumable
 from nvfp4_rl.jobs.teacher import check_teacher
-
-logger = logging.getLogger(__name__)
 
 
 def check_without_a_model(recipe: Recipe, training: bool) -> None:
@@ -96,6 +95,7 @@ def check_recipe(recipe: Recipe, takes_exports: bool = False) -> ModelSpec:
 
 def checked_spec(recipe: Recipe) -> ModelSpec:
     check_settings(recipe)
+    warn_of_doubtful_settings(recipe)
     inspect_rewards(recipe)
     if _has_hooks(recipe):
         from nvfp4_rl.jobs.hooks import load_hooks  # slow: it imports torch
@@ -129,6 +129,8 @@ def _check_sources(recipe: Recipe) -> None:
     for stage in STAGES:
         if stage.key in recipe.stages and recipe.value(stage.data_key) is None:
             raise recipe.error(stage.data_key, f"{stage.title} needs data: files, or {' or '.join(GENERATED)}.")
+    if recipe.sft.data and not (recipe.sft.steps or recipe.sets("sft.steps")):
+        raise recipe.error("sft.data", "SFT also needs sft.steps. Set that, or set it to 0 to leave the stage out.")
     for key, revision_key in revision_keys(recipe).items():
         if recipe.value(revision_key) and key not in hub_inputs(recipe):
             raise recipe.error(revision_key, f"applies only to a hub name in {key}. Set it to null.")
@@ -166,7 +168,8 @@ def _check_layout(recipe: Recipe) -> None:
             "Raise launch.processes, or set this to 0, so that each rank samples and trains in turn.",
         )
     if recipe.rollout.keep_cache and not recipe.rollout.max_staleness:
-        raise recipe.error("rollout.keep_cache", "no sequence outlasts an update, since rollout.max_staleness is 0.")
+        problem = "no sequence outlasts an update, since rollout.max_staleness is 0. Set it to false."
+        raise recipe.error("rollout.keep_cache", problem)
     if recipe.rollout.keep_cache and recipe.rollout.release_memory and not recipe.sampler_ranks:
         raise recipe.error("rollout.keep_cache", "rollout.release_memory frees the cache. Set one of the two to false.")
     expert = 1 if layout.expert == "auto" else layout.expert
@@ -225,13 +228,6 @@ def _check_algorithm(recipe: Recipe) -> None:
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:
         raise recipe.error("algorithm.mini_batches", f"each needs a prompt, and rollout.prompts is {rollout.prompts}.")
-    if algorithm.ratio == "sequence" and not algorithm.has_several_updates:
-        logger.warning("algorithm.ratio=sequence has no effect with one update a step. Raise algorithm.mini_batches.")
-    if algorithm.meets_rounding_noise(recipe.precision) and algorithm.settled(recipe.precision).loss == "ppo":
-        logger.warning(
-            "With quantized activations and several updates a step, PPO's clipping also reacts to rounding. "
-            "Watch clipped_share, or set algorithm.loss=cispo."
-        )
     if algorithm.overlong_tokens > rollout.max_tokens:
         raise recipe.error("algorithm.overlong_tokens", f"is more than rollout.max_tokens, {rollout.max_tokens}.")
 
@@ -255,8 +251,6 @@ def _check_hooks_and_teacher(recipe: Recipe) -> None:
 
 def _check_adapter(recipe: Recipe) -> None:
     if not recipe.lora.rank:
-        if recipe.lora.alpha:
-            logger.warning("lora.alpha has no effect without lora.rank: whole weights are trained.")
         return
     for key in ("precision.backward", "sft.precision.backward"):
         if recipe.value(key) != "dequantized":

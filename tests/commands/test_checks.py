@@ -4,16 +4,20 @@ import sys
 import pytest
 
 from nvfp4_rl.commands.main import nemo_run
+from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.paths import SHIPPED
-from nvfp4_rl.jobs.checks import check_recipe
+from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
+
+UNUSED_DRAFTER = "rollout.speculation.drafter has no effect without rollout.speculation.method=drafter."
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_recipe_passes_its_checks(path):
+def test_every_shipped_recipe_passes_its_checks(caplog, path):
     corpus = [f"pretrain.data={SHIPPED}"] if "pretrain_to_rl" in path.name else []
     has_experts = check_recipe(load_recipe(path, corpus)).ffn.experts > 1
     assert has_experts != path.name.startswith("smollm2")
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -34,6 +38,7 @@ def test_every_shipped_recipe_passes_its_checks(path):
         ("precision.activation_scale=tensor", "Set it to token. Or set rollout.exact=false."),
         ("rollout.precision=bf16", "rollout.precision: a sampler with its own policy cannot be exact"),
         ("rollout.max_staleness=1 rollout.sampler_ranks=1", "Raise launch.processes"),
+        ("sft.data=generated:addition", "sft.data: SFT also needs sft.steps"),
         ("rollout.keep_cache=true", "rollout.keep_cache: no sequence outlasts an update"),
         ("rollout.keep_cache=true rollout.max_staleness=1 rollout.release_memory=true", "frees the cache"),
         ("parallel.context=2", "parallel.context: must divide the training ranks of each pipeline stage, 1"),
@@ -60,6 +65,28 @@ def test_a_recipe_that_cannot_work_is_refused_before_launch(capsys, tmp_path, se
     assert nemo_run(["launch", "recipes/quickstart.yaml", f"output_dir={tmp_path}/run", *settings.split()]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"),
+    [
+        ("lora.alpha=3", ["lora.alpha has no effect without lora.rank: whole weights are trained."]),
+        ("rollout.max_in_flight=99", ["rollout.max_in_flight has no effect without rollout.max_staleness."]),
+        ("rollout.max_in_flight=99 rollout.max_staleness=0", []),
+        ("rollout.max_in_flight=99 rollout.max_staleness=1", []),
+        ("algorithm.teacher.weight=2", ["algorithm.teacher.weight has no effect without algorithm.teacher.path."]),
+        ("algorithm.teacher.precision=fp8", [f"algorithm.teacher.precision has no effect without {TEACHER}."]),
+        ("rollout.speculation.drafter=a/b", [UNUSED_DRAFTER]),
+        ("rollout.speculation.drafter=a/b rollout.speculation.method=lookup", [UNUSED_DRAFTER]),
+        ("rollout.speculation.drafter=a/b rollout.speculation.method=none", []),
+        ("sft.data=generated:addition sft.steps=0", []),
+    ],
+)
+def test_a_key_without_effect_is_named_once_unless_it_was_turned_off(caplog, tmp_path, settings, warnings):
+    recipe = load_recipe("quickstart.yaml", [f"output_dir={tmp_path}", *settings.split()])
+    check_without_a_model(recipe, training=True)
+    check_recipe(recipe)
+    assert caplog.messages == warnings
 
 
 def test_the_flagship_on_a_small_machine_says_what_it_needs_without_importing_torch():
