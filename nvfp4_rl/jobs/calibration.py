@@ -1,7 +1,7 @@
 """Measuring a policy on its own responses to training prompts, as the scale search and `sensitivity` do."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from random import Random
 
@@ -11,6 +11,7 @@ from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.checkpoint.stages import STAGES
 from nvfp4_rl.config.recipe import Recipe
+from nvfp4_rl.data.corpus import Corpus
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.distributed.world import World
 from nvfp4_rl.errors import UserError
@@ -23,7 +24,9 @@ from nvfp4_rl.quant.input_profile import profile_shape
 from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.train.input_profiles import measure_input_profiles
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
+from nvfp4_rl.train.policy import Policy
 from nvfp4_rl.train.samples import Samples
+from nvfp4_rl.train.supervised import weighted
 
 CALIBRATION_PROMPTS = 64
 
@@ -42,12 +45,23 @@ def settle_input_profiles(
     if missing:
         samplers.update(policy, version=0, is_provisional=True)
         samples = own_responses(recipe, task, samplers, CALIBRATION_PROMPTS)
-        profiles |= measure_input_profiles(
-            policy, MicroBatchRunner(world, recipe.trainer.micro_batch_tokens), samples, missing
-        )
-        tokens = sum(header.length for header in samples.headers)
-        logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
+        profiles |= _measured(policy, MicroBatchRunner(world, recipe.trainer.micro_batch_tokens), samples, missing)
     policy.use_input_profiles(profiles)
+
+
+def profiles_on_corpus(policy: Policy, corpus: Corpus, weights: Sequence[Weight]) -> dict[str, Tensor]:
+    """For a run that ends with a supervised stage: it has no responses of its own, and its export needs profiles."""
+    samples = weighted([text for number in range(CALIBRATION_PROMPTS) for text in corpus.texts(number)])
+    return _measured(policy.model, policy.trainer.runner, Samples.of(samples), weights)
+
+
+def _measured(
+    model: LanguageModel, runner: MicroBatchRunner, samples: Samples, weights: Sequence[Weight]
+) -> dict[str, Tensor]:
+    profiles = measure_input_profiles(model, runner, samples, weights)
+    tokens = sum(header.length for header in samples.headers)
+    logger.info(f"Measured the experts' inputs for the scale search, on {tokens:,} tokens")
+    return profiles
 
 
 def known_profiles(

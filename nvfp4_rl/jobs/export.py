@@ -8,6 +8,7 @@ from pathlib import Path
 from nvfp4_rl.checkpoint import export_formats, peft, speculators
 from nvfp4_rl.checkpoint.adapters import read_factors
 from nvfp4_rl.checkpoint.export import exporting, write_model
+from nvfp4_rl.checkpoint.input_profiles import stored_input_profiles
 from nvfp4_rl.checkpoint.megatron import is_megatron_checkpoint
 from nvfp4_rl.checkpoint.policy import check_base, merging_reader, plain_reader
 from nvfp4_rl.checkpoint.run_folder import recorded_recipe
@@ -52,6 +53,11 @@ def export(run: Path, target: Path, layout: str, base: Path | None = None) -> st
         return done + _export_adapter(saved, recipe, spec, adapters, base, target) + note
     if layout != "bf16":
         export_formats.check_expressible(plans.sampler, spec, layout)
+        if stage and plans.sampler.searched and not stored_input_profiles(saved.weights):
+            raise UserError(
+                f"the scale search needs profiles of the experts' inputs, and {saved.folder} was saved before the run "
+                "measured them. Export a later checkpoint of the run, or use --format bf16."
+            )
         note = "\n" + _advice(layout, plans.sampler.precision, spec, target)
     if adapters and base is None:
         raise UserError("this run's base is random, and no folder holds it, so there is nothing to merge into.")

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nvfp4_rl.checkpoint.files import atomic_folder, remove
+from nvfp4_rl.checkpoint.input_profiles import write_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders, latest_of
 from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT, Stage
 from nvfp4_rl.data.corpus import Corpus
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.jobs.assembly import Assembly, retention
+from nvfp4_rl.jobs.calibration import profiles_on_corpus
 from nvfp4_rl.jobs.inputs import checked_base, corpus_of, model_folder
 from nvfp4_rl.jobs.mtp import keep_carried
 from nvfp4_rl.jobs.records import record_settings, track_metrics
@@ -89,8 +91,13 @@ def _complete(stage: Stage, job: Assembly, before: Weights, stop: StopSignal) ->
         policy.carried = None if has_adapter else keep_carried(recipe, spec)
     _train(stage, job, policy, corpus, checkpoints, stop)
 
+    ends_the_run = stage.key == [*recipe.stages][-1] and not (recipe.steps or recipe.is_for_own_loop)
+    searched = job.plans.sampler.searched
+    profiles = profiles_on_corpus(policy, corpus, searched) if ends_the_run and searched else {}
     with atomic_folder(run / stage.result, header | {"step": settings.steps}, world) as folder:
         policy.save_model(folder)
+        if world.rank == 0:
+            write_input_profiles(profiles, folder)
     if world.rank == 0:
         for checkpoint in checkpoint_folders(checkpoints.parent):
             remove(checkpoint)

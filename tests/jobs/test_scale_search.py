@@ -89,6 +89,36 @@ def test_pretraining_leaves_the_profiles_of_its_start_behind(halfway, tmp_path):
     assert MEASURED in forked.train(tmp_path, *SEARCH, *settings).stdout
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, "pretrain.steps=1"),
+        (1, "sft.steps=1 pretrain.steps=1 lora.rank=4"),
+        (2, "sft.steps=1 parallel.expert=2 data.path=null"),
+        (2, "sft.steps=1 parallel.pipeline=2 sft.precision=nvfp4_rl"),
+    ],
+)
+def test_a_run_without_rl_exports_the_searched_policy_that_it_evaluates(tmp_path, ranks, settings):
+    run, export = tmp_path / "run", tmp_path / "export"
+    settings = ["steps=0", "sft.data=generated:addition", "sft.batch_size=4", "sft.steps=0", *settings.split()]
+    settings = list({setting.partition("=")[0]: setting for setting in settings}.values())
+    output = forked.finish_ranks(forked.start_ranks(ranks, run, *SEARCH, *SAVED, *settings))[0].stdout
+    assert output.count(MEASURED) == 1
+    forked.nvfp4_rl("export", run, export, "--format", "modelopt")
+    own = evaluated(f"output_dir={run}", *(each for each in settings if each.startswith(("sft", "pretrain", "lora"))))
+    assert evaluated(f"model.path={export}", f"output_dir={tmp_path}/check") == own
+
+
+@pytest.mark.long
+def test_the_weights_from_before_rl_are_not_exported_without_profiles(tmp_path):
+    forked.train(tmp_path / "run", *SEARCH, "pretrain.steps=1", "steps=1")
+    result = forked.nvfp4_rl(
+        "export", tmp_path / "run/pretrained", tmp_path / "out", "--format", "modelopt", check=False
+    )
+    assert "was saved before the run measured them. Export a later checkpoint" in result.stdout
+
+
 def test_another_models_profiles_are_refused(halfway, tmp_path):
     model = shutil.copytree(halfway / WEIGHTS, tmp_path / "model", ignore=shutil.ignore_patterns("*checksums*"))
     save_file({GATE_UP: profiles_of(halfway)[GATE_UP][:1]}, model / PROFILES)
