@@ -75,7 +75,7 @@ class Optimizer(Section):
     skip_spikes: bool = False
     """Leave out the update of a spike."""
     offload: bool = False
-    """Keep the FP32 weights and Adam's moments in host memory, and update them there."""
+    """Keep the FP32 weights and Adam's moments in host memory, and update them there. It needs a GPU."""
 
 
 class Pretrain(Section):
@@ -189,7 +189,7 @@ class Rollout(Section):
     max_batch: Positive = 256
     """Sequences that one sampler decodes at a time."""
     cache_tokens: Positive | None = None
-    """The size of each sampler's KV cache. The default holds all of its sequences at full length."""
+    """The size of each sampler's KV cache. The default holds its share of a step at full length, or more."""
     cache_sequences: Positive | None = None
     """How many [recurrent states or windows](hybrids.md) a sampler keeps. By default twice its sequences."""
     speculation: Speculation = Speculation()

@@ -149,10 +149,13 @@ def sequences_at_once(recipe: Recipe) -> int:
 
 
 def cache_tokens(recipe: Recipe) -> int:
-    """Return the size of each sampler's cache. By default it holds all of that sampler's sequences at full length."""
+    """Return the size of each sampler's cache. By default it holds that sampler's sequences at full length."""
     rollout = recipe.rollout
     if rollout.cache_tokens:
         return rollout.cache_tokens
+    if rollout.max_staleness and not (recipe.sampler_ranks or rollout.max_in_flight):
+        # The trainer leaves no more room than without staleness, and episodes under way are half as long on average.
+        return cache_tokens(recipe.replaced({"rollout.max_staleness": 0}))
     sequences = sequences_at_once(recipe)
     # A prompt's samples share its pages, and are spread over samplers only as far as that still fits.
     has_turns = any(source.environment for source in recipe.data.training_sets().values())

@@ -163,8 +163,8 @@ class RunLog:
             self._unchecked_steps += 1
             if self._unchecked_steps.bit_count() == 1:  # ever more seldom
                 logger.warning(
-                    f"Exactness went unchecked in step {step}, and in {self._unchecked_steps} steps so far: "
-                    "all tokens of the first mini-batch were sampled with older weights."
+                    f"Step {step} has no gap, since older weights had sampled all tokens that it compares. "
+                    f"Such steps since this job began: {self._unchecked_steps}."
                 )
         self._uniform_steps = self._uniform_steps + 1 if self._has_rewards and metrics["uniform_share"] == 1 else 0
         if self._uniform_steps and (step == 1 or self._uniform_steps == _UNIFORM_STEPS):

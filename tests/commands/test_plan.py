@@ -110,6 +110,15 @@ def test_the_long_recipes_fit_and_only_by_sharing_or_offloading_activations(plan
     assert not plan("parallel.context=1", "trainer.offload_activations=false", recipe=f"{name}.yaml")["fits"]
 
 
+@pytest.mark.parametrize("model", ["qwen3_moe", "qwen3_5_moe", "gpt_oss"])
+def test_the_recipes_for_one_gpu_still_fit_with_staleness(plan, model):
+    recipe = f"{model}_nvfp4_rl_1gpu.yaml"
+    usual = plan("rollout.max_staleness=2", recipe=recipe)
+    larger = plan("rollout.max_staleness=2", "rollout.max_in_flight=8", recipe=recipe)
+    assert usual["fits"]
+    assert (usual["full_sequences"]["count"], larger["full_sequences"]["count"]) == (26, 64)
+
+
 def test_qwen3_235b_can_fit_128k_tokens_on_its_gpus_if_they_are_h200s(plan):
     yarn = "model.config.rope_scaling={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}"
     long = [yarn, "rollout.max_tokens=129024", "launch.gpu_memory=139"]
