@@ -17,12 +17,14 @@ _FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's 
 _NO_ROOM = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "the disk is full")
 _NO_ROOM[errno.EFBIG] = "a file has reached the limit of `ulimit -f` or of the file system"
 
+logger = logging.getLogger(__name__)
+
 
 def log_to_terminal() -> None:
     """Set up logging. All ranks know the same figures, so only the first one prints them."""
-    logger = logging.getLogger("nvfp4_rl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    package = logging.getLogger("nvfp4_rl")
+    package.handlers = [logging.StreamHandler()]
+    package.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def explained(error: Exception, recipe: "Recipe | None") -> Exception:
@@ -62,15 +64,16 @@ def on_this_rank(
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
     from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
-    from nvfp4_rl.jobs.planning import with_settled_date, with_settled_layout
+    from nvfp4_rl.jobs.planning import as_one_sampler, with_settled_date, with_settled_layout
 
     size = int(os.environ.get("WORLD_SIZE", 1))
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if size == 1 and recipe.launch.world_size > 1:
-        problem = (
-            f"asks for {recipe.launch.world_size} ranks, and this is a single process. Use nemo-run launch or torchrun."
-        )
-        raise recipe.error("launch.processes", problem)
+        mismatch = f"asks for {recipe.launch.world_size} ranks, and this is a single process."
+        if training:
+            raise recipe.error("launch.processes", f"{mismatch} Use nemo-run launch or torchrun.")
+        logger.info(f"The recipe {mismatch} It takes the whole model. To use several ranks, run it under torchrun.")
+        recipe = as_one_sampler(recipe)
     recipe = recipe.replaced({"launch.nodes": size // processes, "launch.processes": processes})
     check_without_a_model(recipe, training)
     if (device := device_type(recipe)) == "cpu":

@@ -40,6 +40,8 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
         saved = newest_policy(recipe, spec)
         weights = weights_to_measure(recipe, spec, saved)
+        if recipe.algorithm.teacher.path:
+            logger.warning("This loads no teacher, so teacher_kl is left out. A run has it in eval.jsonl.")
         job = Assembly(recipe, spec, world)
         chat = job.chat
         run = saved if saved and saved.is_of_rl else _run_on_this_data(recipe, weights)

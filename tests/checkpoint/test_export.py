@@ -223,6 +223,25 @@ def test_a_run_with_only_a_pretraining_stage_exports(tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.expert=2 parallel.context=2 rollout.expert_parallel=2",
+        "parallel.pipeline=2",
+        "rollout.max_staleness=1",
+    ],
+)
+def test_the_printed_check_of_a_run_on_several_ranks_takes_one_process(tmp_path, layout):
+    run, saving = tmp_path / "run", ["eval.temperature=1", "eval.save_responses=true"]
+    forked.finish_ranks(forked.start_ranks(2, run, "steps=1", *saving, *layout.split()))
+    at_the_end = max((run / "responses").iterdir()).read_text()
+    output = forked.nvfp4_rl("export", run, tmp_path / "export", "--format", "modelopt").stdout
+    assert responses_of(*printed_check(output)) == responses_of("eval", run / "recipe.yaml") == at_the_end
+    refused = forked.nvfp4_rl("train", run / "recipe.yaml", check=False)
+    assert "asks for 2 ranks, and this is a single process" in refused.stdout
+
+
 @pytest.mark.parametrize("layout", ["modelopt", "compressed-tensors"])
 def test_a_sampler_reads_back_the_very_bytes_that_were_trained(world, qwen3, layout):
     precision = load_recipe(TINY).precision
