@@ -1,6 +1,8 @@
 # `make quickstart` and `make test` need only Python 3 with venv. They fetch uv, and through it Python 3.12.
 BIN := .venv/bin
 UV := .venv/uv/bin/uv
+COMPILE := $(UV) pip compile --quiet --python-version 3.12 --no-header --no-annotate
+VERIFIERS := examples/with_verifiers/requirements
 
 .PHONY: quickstart test test-long test-gpu test-install test-libraries test-slurm lint constraints
 
@@ -31,8 +33,8 @@ test-install: | $(UV)
 # The examples for other people's environments. verifiers cannot share a Python environment with NeMo-Run.
 test-libraries: .venv/installed
 	$(UV) venv --quiet --allow-existing --python 3.12 .venv/libraries/verifiers
-	$(UV) pip install --quiet --compile-bytecode --python .venv/libraries/verifiers verifiers==0.4.0 uv
-	$(UV) pip install --quiet --python $(BIN)/python --target .venv/libraries/gym reasoning-gym $$(grep ^numpy== constraints.txt)
+	$(UV) pip install --quiet --compile-bytecode --python .venv/libraries/verifiers -r $(VERIFIERS).txt
+	$(UV) pip install --quiet --python $(BIN)/python --target .venv/libraries/gym reasoning-gym==0.1.25 $$(grep ^numpy== constraints.txt)
 	NVFP4_RL_LIBRARIES=$(CURDIR)/.venv/libraries OMP_NUM_THREADS=1 $(BIN)/pytest -m libraries tests/endpoint
 
 # As root on Debian 12: real time limits and requeues take a quarter of an hour.
@@ -44,9 +46,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Keeps the pinned versions where they still fit pyproject.toml.
+# Keeps the pinned versions where they still fit the requirements.
 constraints: $(UV)
-	$(UV) pip compile --quiet --python-version 3.12 --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(COMPILE) --extra dev pyproject.toml -o constraints.txt
+	$(COMPILE) $(VERIFIERS).in -o $(VERIFIERS).txt
 
 .venv/installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python 3.12 .venv
