@@ -24,12 +24,13 @@ def ranks():
     return [child for child in psutil.Process().children() if "nvfp4_rl.api.rank" in child.cmdline()]
 
 
-@pytest.fixture(scope="module")
-def policy(tmp_path_factory):
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def policy(request, tmp_path_factory):
     def length(response, answer):
         return 1 / (answer != "fail") * len(response)
 
-    with nvfp4_rl.Policy(TINY, f"output_dir={tmp_path_factory.mktemp('policy')}", reward=length) as opened:
+    settings = f"output_dir={tmp_path_factory.mktemp('policy')}", f"launch.device={request.param}"
+    with nvfp4_rl.Policy(TINY, *settings, reward=length) as opened:
         yield opened
 
 
@@ -116,7 +117,15 @@ def test_a_wrong_call_names_its_cause_and_harms_nothing(policy, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("layout", [[], ["launch.processes=2"], ["launch.processes=2", "parallel.pipeline=2"]])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [],
+        ["launch.processes=2"],
+        ["launch.processes=2", "parallel.pipeline=2"],
+        pytest.param(["launch.device=cuda"], marks=pytest.mark.gpu),
+    ],
+)
 def test_a_loss_over_sequences_has_transformers_gradient(tmp_path, layout):
     """With a large epsilon and rate, Adam's first update is minus the gradient."""
     reference = reference_model(DENSE | {"vocab_size": 257})
@@ -200,6 +209,22 @@ def test_a_built_in_run_is_opened_and_not_written_to(tmp_path):
         policy.save(tmp_path / "mine")
     forked.nvfp4_rl("branch", tmp_path / "mine", tmp_path / "branch", "steps=2")
     forked.train(trained, "steps=2")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_new_policy_is_the_one_that_was_saved(tmp_path):
+    settings = f"output_dir={tmp_path}", "launch.device=cuda"
+    with nvfp4_rl.Policy(TINY, *settings) as policy:
+        batch = [each.example(weight=1) for each in policy.sample(["2+2="], samples=4)[0]]
+        before = torch.cat(policy.logprobs(batch))
+        policy.forward_backward(batch, likelihood)
+        policy.optim_step()
+        saved = torch.cat(policy.logprobs(batch))
+        policy.save()
+    assert not torch.equal(saved, before)
+    with nvfp4_rl.Policy(TINY, *settings) as policy:
+        assert policy.step == 1
+        assert_same_bits(torch.cat(policy.logprobs(batch)), saved)
 
 
 @pytest.mark.long

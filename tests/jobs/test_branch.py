@@ -9,7 +9,7 @@ from tests import forked
 from tests.data.files import SUMS, write
 from tests.helpers import assert_same_bits
 from tests.jobs.test_pipeline import die_before, with_sft
-from tests.processes import final_weights, python_command, records, run, without_times
+from tests.processes import final_weights, python_command, records, run, train, without_times
 
 pytestmark = pytest.mark.long
 
@@ -103,3 +103,12 @@ def test_a_branch_of_sfts_adapter_goes_on_to_rl_on_two_ranks(tmp_path):
     output = run(python_command("-m", "nvfp4_rl", "branch", tmp_path / "sft", tmp_path / "rl", *settings)).stdout
     assert "2 x cpu" in output and "sft [" not in output
     assert records(tmp_path / "rl")[0]["logprob_gap_max"] == 0
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_run_of_sft_alone_branches_into_rl_with_its_profiles(tmp_path):
+    sft = ["sft.data=generated:addition", "sft.batch_size=4", "sft.steps=1", "precision.scale_search=all"]
+    assert "Measured the experts' inputs" in train(tmp_path / "sft", *sft, "steps=0", "launch.device=cuda").stdout
+    branch = python_command("-m", "nvfp4_rl", "branch", tmp_path / "sft", tmp_path / "rl", "steps=2")
+    assert "Measured the experts' inputs" not in run(branch).stdout
+    assert [(step["step"], step["logprob_gap_max"]) for step in records(tmp_path / "rl")] == [(1, 0), (2, 0)]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import forked
-from tests.processes import ROOT, records
+from tests.processes import ROOT, records, train
 
 STALE = [
     f"data.environment={ROOT}/tests/rewards.py:one_turn_or_many",
@@ -20,6 +20,13 @@ STALE = [
 ]
 
 
+def assert_aged_and_exact(rows):
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5]
+    assert 1 <= max(row["staleness_max"] for row in rows) <= 2
+    assert all(row["logprob_gap_tokens"] for row in rows)
+    assert {row["logprob_gap_max"] for row in rows} == {0}
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
@@ -33,11 +40,17 @@ STALE = [
 )
 def test_tokens_age_no_more_than_allowed_and_fresh_ones_have_no_gap(tmp_path, ranks, settings):
     forked.finish_ranks(forked.start_ranks(ranks, tmp_path, *STALE, *settings.split()))
-    rows = records(tmp_path)
-    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5]
-    assert 1 <= max(row["staleness_max"] for row in rows) <= 2
-    assert all(row["logprob_gap_tokens"] for row in rows)
-    assert {row["logprob_gap_max"] for row in rows} == {0}
+    assert_aged_and_exact(records(tmp_path))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    ["lora.rank=4 rollout.keep_cache=true", "rollout.release_memory=true rollout.speculation.method=drafter"],
+)
+def test_so_it_is_on_a_gpu(tmp_path, settings):
+    train(tmp_path, *STALE, *settings.split(), "launch.device=cuda")
+    assert_aged_and_exact(records(tmp_path))
 
 
 @pytest.mark.long
