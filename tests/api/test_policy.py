@@ -35,7 +35,8 @@ def policy(request, tmp_path_factory):
 
 
 def test_an_update_raises_what_it_rewards_and_the_sampler_follows(policy):
-    [responses] = policy.sample(["2+2="], samples=4, max_tokens=16)
+    [sampled] = policy.sample(["2+2="], samples=8, max_tokens=16)
+    responses = sorted(sampled, key=lambda each: len(each.tokens))[-4:]  # a random model may stop early
     assert [len(each.tokens) for each in responses] == [len(each.logprobs) for each in responses] == [16] * 4
     assert len({each.text for each in responses}) == 4
     batch = [each.example(weight=1) for each in responses]

@@ -46,7 +46,7 @@ def test_tokens_age_no_more_than_allowed_and_fresh_ones_have_no_gap(tmp_path, ra
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "settings",
-    ["lora.rank=4 rollout.keep_cache=true", "rollout.release_memory=true rollout.speculation.method=drafter"],
+    ["lora.rank=8 rollout.keep_cache=true", "rollout.release_memory=true rollout.speculation.method=drafter"],
 )
 def test_so_it_is_on_a_gpu(tmp_path, settings):
     train(tmp_path, *STALE, *settings.split(), "launch.device=cuda")
