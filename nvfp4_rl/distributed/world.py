@@ -1,5 +1,6 @@
 """Starting torch.distributed and Megatron's process groups, on GPUs or on CPUs."""
 
+import gc
 import logging
 import os
 import warnings
@@ -158,7 +159,13 @@ def start_world(ranks: Rendezvous, layout: Parallel, device_type: str, backend: 
     pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     own = pg_collection.tp  # tensor parallelism is always 1
     context = _neighbours(layout.context, [own, pg_collection.ep], ranks.timeout)
-    yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout, context, context_bytes)
+    # The libraries have half a million objects. A GPU would stand idle each time the collector walks them.
+    gc.collect()
+    gc.freeze()
+    try:
+        yield World(device, pg_collection, _sampler_groups(own, experts=own), ranks.timeout, context, context_bytes)
+    finally:
+        gc.unfreeze()
     # Not after an error: tearing down would wait for ranks that are stuck in a collective.
     if ranks.size > 1:
         dist.barrier()  # the first rank or its node hosts the store, through which others may still be making a group

@@ -88,7 +88,8 @@ class EpisodeRunner:
             self.sampler.scheduler.cache.forget()
         self._groups += 1
         peers: list[_Episode] = []
-        peers += [self._new_episode(assignment, sample, peers) for sample in assignment.to_play]
+        for sample in assignment.to_play:
+            peers.append(self._new_episode(assignment, sample, peers))
         for episode in peers:
             self._begin(episode)
 
@@ -125,7 +126,8 @@ class EpisodeRunner:
         rules = self._evaluation if assignment.evaluating else self._training
         if assignment.max_tokens:
             rules = replace(rules, max_tokens=assignment.max_tokens)
-        return _Episode(Seats(assignment, sample, self._chat, rules), peers, next(self._names))
+        openings = peers[0].seats.openings if peers else {}
+        return _Episode(Seats(assignment, sample, self._chat, rules, openings), peers, next(self._names))
 
     def _begin(self, episode: _Episode, is_suspect: bool = False) -> None:
         problem, scoring = episode.assignment.problem, episode.assignment.origin.scoring

@@ -1,5 +1,6 @@
 """One episode on its sampler: the conversations of its seats, and what they sampled."""
 
+import pickle
 from dataclasses import dataclass, field
 from random import Random
 from zlib import crc32
@@ -22,6 +23,7 @@ class Seats:
     sample: int
     chat: Chat
     rules: Rules
+    openings: dict[bytes, Conversation] = field(default_factory=dict)  # its group's, so that each is tokenized once
     recordings: dict[str, Recording] = field(default_factory=dict)
     _conversations: dict[str, Conversation] = field(default_factory=dict)
     _asking: tuple[str, Conversation] = field(init=False)  # the seat that waits for a reply
@@ -86,7 +88,10 @@ class Seats:
         messages = with_system_prompt(turn.prompt, None if self.recordings else origin.system_prompt)
         variables = self.assignment.problem.template_kwargs
         needs_calls = origin.scoring.environment is not None
-        asking = Conversation.open(self.chat, messages, turn.tools, variables, limit, needs_calls=needs_calls)
+        key = pickle.dumps((messages, turn.tools))  # equal messages may still differ in `extra`
+        asking = self.openings[key] = self.openings.get(key) or Conversation.open(
+            self.chat, messages, turn.tools, variables, limit, needs_calls=needs_calls
+        )
         if not 0 < (length := len(asking.tokens)) < limit:
             found = f"{length} tokens{' or more' if length else ''}"
             allowed = f"1 to {limit - 1}, by rollout.max_episode_tokens"

@@ -77,3 +77,33 @@ def test_the_libraries_own_collectives_of_objects_name_no_function():
 @pytest.mark.parametrize("layout", ["16 8 1 1", "16 8 1 4", "8 8 1 8", "16 4 2 16", "128 16 8 8", "4 1 4 1"])
 def test_plan_counts_exactly_the_groups_that_a_rank_makes(layout):
     forked.python("-c", GROUPS, *layout.split())
+
+
+COLLECTING = """
+import gc
+import weakref
+import torch
+from nvfp4_rl.config.recipe import Parallel
+from nvfp4_rl.distributed.world import Rendezvous, start_world
+
+def is_walked(module):
+    return any(each is module for each in gc.get_objects())
+
+def garbage():
+    layer = torch.nn.Identity()
+    layer.cycle = [layer]
+    return weakref.ref(layer)
+
+gc.unfreeze()
+gc.disable()
+earlier = garbage()
+with start_world(Rendezvous.alone(), Parallel(), "cpu"):
+    later = garbage()
+    gc.collect()
+    assert (earlier(), later(), is_walked(torch)) == (None, None, False)
+assert is_walked(torch)
+"""
+
+
+def test_the_collector_passes_over_the_libraries_and_still_frees_garbage():
+    forked.python("-c", COLLECTING)

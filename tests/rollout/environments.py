@@ -24,6 +24,12 @@ def scripted(problem, rng, turn, rewards):
     return rewards
 
 
+def asking_one_of(problem, rng, turns):
+    choice = rng.randrange(len(turns))
+    yield turns[choice]
+    return {"policy": choice}
+
+
 def thinking(problem, rng):
     heard = [(yield Turn("Assistant: <think>")), (yield Turn("And now?"))]
     return {"policy": 0, "heard": json.dumps(heard)}

@@ -126,6 +126,24 @@ def test_each_token_of_ten_turns_is_prefilled_once(start):
     assert group.prefilled == 13 + 1 + 1 + 3 * 9 * (13 + 1)
 
 
+def test_a_group_tokenizes_each_first_turn_once_and_tells_apart_those_that_differ_at_all(start, monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.name }}{{ m.content }}{% endfor %}"
+    turns = {
+        "a": Turn("a"),
+        "b": Turn("b"),
+        "xa": Turn(Message("user", "a", {"name": "x"})),
+        "ya": Turn(Message("user", "a", {"name": "y"})),
+    }
+    opened, opening = [], Chat.opening
+    monkeypatch.setattr(Chat, "opening", lambda *given: opened.append(given) or opening(*given))
+    chat = Chat(tokenizer, frozenset({256}))
+    seats = seats_of(finish(start(playing("asking_one_of", turns=tuple(turns.values())), samples=16, chat=chat)))
+    asked = {(each.reward, tokenizer.decode(each.tokens[: each.loss_positions[0]])) for each in seats}
+    assert asked == set(enumerate(turns))
+    assert len(opened) == len(turns)
+
+
 def test_a_seat_without_room_gives_empty_replies(world, start):
     cramped = sampler_for(world, random_model(world, BYTES), max_length=16)
     (trajectory,) = seats_of(finish(start(playing("talk", text="12345", turns=4), sampler=cramped)))
