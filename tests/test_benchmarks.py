@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import interfaces, staleness
 from benchmarks.acceptance import Tally
+from benchmarks.host_time import host_time
 from benchmarks.rounding import lost_gradients
 from benchmarks.stale_run import stale_run
 from benchmarks.stock_megatron import with_stock_optimizer
@@ -54,6 +55,14 @@ def test_staleness_is_timed_on_the_lengths_of_the_rollouts_and_trains_on_all_the
     [step] = staleness.steps_of(load_recipe(TINY, ["steps=1", "rollout.samples=2", "rollout.max_tokens=16"]), world)
     assert step["tokens"] == 4 + 5 + 5 + 8 + 7 + 11 + 11 + 16  # 1,541 to 8,187 tokens, divided by 512
     assert step["uniform_share"] == 0
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("length", "tokens"), [(1, 16), (10**9, 16 * 6)])
+def test_the_hosts_time_is_taken_on_whole_rollouts_without_the_model(world, monkeypatch, length, tokens):
+    monkeypatch.setattr(LanguageModel, "forward", None)
+    [row] = host_time(load_recipe(TINY, []), world, length, rollouts=2)
+    assert (row["replies"], row["tokens"]) == (16, tokens)
 
 
 def test_staleness_sums_up_the_steps_after_the_first():
