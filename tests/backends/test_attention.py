@@ -73,6 +73,22 @@ def test_both_kinds_of_backward_with_scores_far_below_zero(gpu, lengths):
     check_against_the_textbook(gpu, lengths, 8, 1, 128, shift=-120)
 
 
+@pytest.mark.gpu
+def test_the_gradients_of_the_last_queries_at_128k_tokens(gpu):
+    length, last, heads, groups, size = (1 << 17) - 1, 8, 32, 4, 128
+    q, k, v = (randn(length, count, size, device="cuda", scale=2) for count in (heads, groups, groups))
+    grad = torch.randn(last, heads, size).bfloat16()
+    attended = gpu.attention(q, k, v, sequences_of([length], [length], q.device), Softmax(size**-0.5))
+    attended[-last:].backward(grad.to(q.device))
+    assert not q.grad[:-last].any()
+    for group, own in enumerate(torch.arange(heads).chunk(groups)):  # one at a time, to spare the host's memory
+        places = [(q, slice(-last, None), own), (k, slice(None), [group]), (v, slice(None), [group])]
+        copies = [x[rows, columns].detach().cpu().float().requires_grad_() for x, rows, columns in places]
+        textbook_attention(*copies, size**-0.5).backward(grad[:, own].float())
+        for (x, rows, columns), copy in zip(places, copies, strict=True):
+            assert_near(x.grad[rows, columns], copy.grad, 0.03)
+
+
 @HEADS
 @FEWER_QUERIES
 def test_fewer_queries_than_keys_and_their_gradients(backend, queries, lengths, heads, groups, size):

@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from nvfp4_rl.model.batch import Borrowed, pack
 from nvfp4_rl.train.context_parallel import ContextShare
 from tests import forked
-from tests.helpers import assert_near
-from tests.models import random_model, random_tokens
+from tests.helpers import assert_near, randn
+from tests.models import at_qwen3s_widths, random_model, random_tokens
 
 
 def shares_of(batch, ranks):
@@ -69,3 +69,23 @@ def test_offloaded_inputs_leave_the_device_and_change_no_gradient(world, offload
     torch.autograd.backward(losses)
     for parameter, expected in zip(model.decoder.parameters(), plain.decoder.parameters(), strict=True):
         assert_near(parameter.grad, expected.grad, 0.01 if world.device.type == "cuda" else 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [0, -1], ids=["nvfp4", "bf16"])
+def test_the_experts_gradients_at_128k_tokens_are_those_of_shorter_pieces(world, layer):
+    """The experts' input has 2^31 values then."""
+    length = 1 << 17
+    mlp = at_qwen3s_widths(world, length).decoder.layers[layer].mlp
+    x, grad = (randn(length, 2048, device=world.device) for _ in range(2))
+
+    def gradients(pieces):
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in (x, *mlp.parameters())]
+        for rows, part in zip(x.chunk(pieces), grad.detach().chunk(pieces), strict=True):
+            output = mlp(rows, pack([[0]], world.device))
+            for total, each in zip(totals, torch.autograd.grad(output, [x, *mlp.parameters()], part), strict=True):
+                total += each
+        return totals
+
+    for whole, in_pieces in zip(gradients(1), gradients(8), strict=True):
+        assert (whole - in_pieces).norm() < 0.01 * in_pieces.norm()
