@@ -78,10 +78,9 @@ class Executor:
         shape = self._shape(step, sync, decodes, has_graph)._replace(sets=sync.sets if sync else step.sets)
         recorded = self._graphs.get(shape) if has_graph else None
         inputs = recorded[0] if recorded else Inputs(shape, self._sizes, self._device)
-        inputs.fill(step.work)
+        inputs.fill(step)
         if after:
-            used, accepted = len(step.work), after.outputs.accepted
-            inputs.follow(after.outputs.last_tokens[:used], None if accepted is None else accepted[:used])
+            inputs.follow(len(step.work), after.outputs.last_tokens, after.outputs.accepted)
         clock = Clock(self._device)
         if recorded:
             _, graph, outputs = recorded

@@ -1,6 +1,5 @@
 """The inputs of one sampler step, laid out in a single buffer so that one copy takes them to the GPU."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from nvfp4_rl.drafters.interface import Anchors, slots_at
 from nvfp4_rl.engine.limits import CacheSizes
 from nvfp4_rl.engine.pages import SCRATCH_PAGE
 from nvfp4_rl.engine.requests import SamplingParams, Sets
-from nvfp4_rl.engine.scheduler import Work
+from nvfp4_rl.engine.scheduler import Step
 from nvfp4_rl.engine.snapshots import SCRATCH_SLOT
 from nvfp4_rl.families.mixers import PAGE
 
@@ -38,6 +37,7 @@ class InputFields[Array: (np.ndarray, Tensor)]:
     lengths: Array  # [B]
     groups: Array  # [B]
     following: Array  # [B]: the token after a chunk that ends within what is known, and else -1
+    earlier_rows: Array  # [B], in a step that is scheduled ahead
     pages: Array  # [B, P]
     # Each of these is empty unless the cache has such a part.
     window_slots: Array  # [T]
@@ -80,6 +80,7 @@ class Inputs:
             "lengths": shape.sequences,
             "groups": shape.sequences,
             "following": shape.sequences,
+            "earlier_rows": shape.sequences,
             "pages": shape.sequences * shape.pages,
             "window_slots": shape.tokens if cache.window_pages else 0,
             "window_pages": shape.sequences * shape.pages if cache.window_pages else 0,
@@ -102,15 +103,16 @@ class Inputs:
         )
         return Anchors(tokens, positions, given.pages, given.groups, temperatures, seeds)
 
-    def fill(self, work: Sequence[Work]) -> None:
-        """Lay out the work. Drafts are left as 0, and so are the tokens of a step that is scheduled ahead."""
-        host = self._on_host
+    def fill(self, step: Step) -> None:
+        """Lay out its work. Drafts are left as 0, and so are the tokens of a step that is scheduled ahead."""
+        host, work = self._on_host, step.work
         width, used = self.width, len(work)
         counts = np.full_like(host.lengths, width)
         host.lengths[:] = width
         host.tokens[:] = 0
         host.groups[:] = 0
         host.following[:] = -1
+        host.earlier_rows[: len(step.earlier_rows)] = step.earlier_rows
         if work:
             completions, _, starts, ends = zip(*work, strict=True)
             host.lengths[:used] = np.array(ends) + (width - 1)
@@ -148,15 +150,16 @@ class Inputs:
         source = self._host_buffer.pin_memory() if self._device_buffer.is_cuda else self._host_buffer
         self._device_buffer.copy_(source, non_blocking=True)
 
-    def follow(self, drawn: Tensor, accepted: Tensor | None) -> None:
+    def follow(self, used: int, drawn: Tensor, accepted: Tensor | None) -> None:
         """Give a step that is scheduled ahead the tokens that the one before drew last, and move it past its drafts."""
         given = self.on_device
-        used = len(drawn)
+        rows = given.earlier_rows[:used]
         tokens, positions, slots = (
             each.view(-1, self.width)[:used] for each in (given.tokens, given.positions, given.slots)
         )
-        tokens[:, 0] = drawn
+        tokens[:, 0] = drawn.index_select(0, rows)
         if accepted is not None:
+            accepted = accepted.index_select(0, rows)
             given.lengths[:used].add_(accepted)
             slots.copy_(slots_at(given.pages[:used], positions.add_(accepted[:, None])))
             if len(given.window_slots):

@@ -42,6 +42,7 @@ class Step:
     tokens: int = 0  # that go in, beside any drafts
     only_decodes: bool = True  # then it has a CUDA graph
     drafts: int = 0  # for each sequence. The device guesses them, so the host knows only how many
+    earlier_rows: list[int] = field(default_factory=list)  # if it is scheduled ahead: each work's in the step before
 
     def add(self, work: Work) -> None:
         self.work.append(work)
@@ -99,16 +100,19 @@ class Scheduler:
     def schedule_ahead(self, pending: Step) -> Step | None:
         """Return the step after one whose tokens are not known yet, if the host can foresee it.
 
-        It can if the same sequences go on with the last token that each draws. It lies where it would if no draft were
-        accepted. The device moves it on by those that are, and then `accept_drafts` does so here.
+        It can if all running sequences go on with the last token that each draws. It lies where it would if no draft
+        were accepted. The device moves it on by those that are, and then `accept_drafts` does so here.
         """
         may_admit = self.waiting and len(self.running) < self._max_batch and not self._short_of_room
-        if may_admit or len(pending.work) != len(self.running) or not all(map(_goes_on, pending.work)):
+        # A step that was itself scheduled ahead has rows for the sequences that have stopped since.
+        rows = [row for row, each in enumerate(pending.work) if each.completion in self.running]
+        going = [pending.work[row] for row in rows]
+        if may_admit or len(going) != len(self.running) or not all(map(_goes_on, going)):
             return None
-        if not self.reserve_beyond(pending, pending.drafts + 1):
+        if not self.reserve_beyond(Step(going), pending.drafts + 1):
             return None
-        work = [self._advance(each.completion, each.end + 1) for each in pending.work]
-        return Step(work, tokens=len(work))
+        work = [self._advance(each.completion, each.end + 1) for each in going]
+        return Step(work, tokens=len(work), earlier_rows=rows)
 
     def reserve_beyond(self, step: Step, slots: int) -> bool:
         """Give each of its sequences so many slots after its tokens, if that preempts nobody."""
@@ -200,5 +204,4 @@ class Scheduler:
 def _goes_on(work: Work) -> bool:
     """Whether the token that the device draws is the sequence's next input, unless it stops the sequence."""
     completion = work.completion
-    is_caught_up = work.end == len(completion.tokens) and not completion.stopped
-    return is_caught_up and len(completion.logprobs) + 1 < completion.request.max_tokens
+    return work.end == len(completion.tokens) and len(completion.logprobs) + 1 < completion.request.max_tokens

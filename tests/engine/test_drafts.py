@@ -93,6 +93,23 @@ def test_right_guesses_save_passes_while_the_host_stays_ahead(world, plain):
     assert completions[0].passes == 1 + 20 // 4 == 1 + ahead
 
 
+def test_the_host_stays_ahead_while_sequences_stop_one_after_another(world, plain):
+    model, _ = plain
+    requests = [
+        Request(TEXT[:5], [seed], 40, stop_rule=lambda tokens, _, seed=seed: len(tokens) == 7 + 3 * seed)
+        for seed in range(6)
+    ]
+    expected = generated(sampler_for(world, model), requests)
+    sampler = sampler_for(world, model, drafter=partial(Knowing, answers=expected, chance=0.6))
+    completions = [drafting_in_turn(sampler, [2]).submit(request)[0] for request in requests]
+    ahead = []
+    while sampler.busy:
+        sampler.step()
+        ahead.append(sampler._ahead is not None)
+    assert_same(completions, expected)
+    assert all(ahead[1:-1]) and len(ahead) > 6
+
+
 def test_a_later_turn_finds_no_rejected_draft_in_the_cache(world, plain):
     model, expected = plain
     later = [Request([*expected[0].tokens, 9], [6], 3)]

@@ -62,6 +62,8 @@ class Simulation:
         self.ahead = self.scheduler.schedule_ahead(step) if self.runs_ahead else None
         if self.ahead:
             self.with_drafts(self.ahead, step.drafts)
+            followed = [step.work[row].completion for row in self.ahead.earlier_rows]
+            assert followed == [work.completion for work in self.ahead.work]
         assert step.work and len(self.scheduler.running) <= self.max_batch
         assert step.tokens == sum(work.queries for work in step.work) <= max(self.budget, len(step.work))
         copy(self.cache, step.copies.pages)
@@ -260,6 +262,15 @@ def test_it_runs_ahead_while_a_request_waits_for_pages():
     for _ in range(5):
         simulation.step()
     assert (len(first.response), len(second.response)) == (5, 1)
+
+
+def test_it_still_runs_ahead_once_a_sequence_has_stopped():
+    simulation = Simulation(pages=9, max_batch=5, budget=8192, runs_ahead=True)
+    group = simulation.scheduler.add(Request([5], list(range(5)), 50, stop_tokens={STOP}))
+    while not group[3].stopped:
+        simulation.step()
+    simulation.step()
+    assert simulation.ahead.earlier_rows == [0, 1, 2, 4]
 
 
 def test_a_step_ahead_that_lacks_a_page_takes_none():
