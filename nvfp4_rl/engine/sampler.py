@@ -178,7 +178,7 @@ class Sampler:
         if not (self.drafter and self.draft_count and step.only_decodes):
             return None
         slots = max(self.draft_count.most, self.drafter.reach) + (after.step.drafts if after else 0)
-        return self.draft_count.choose() if self.scheduler.reserve_beyond(step, slots) else None
+        return self.draft_count.choose() if self.scheduler.reserve_beyond(step.work, slots) else None
 
     def _add_tokens(self, launched: PendingStep, version: int) -> list[Completion]:
         """Give the completions what a step drew for them, and return those that it finished."""

@@ -109,14 +109,14 @@ class Scheduler:
         going = [pending.work[row] for row in rows]
         if may_admit or len(going) != len(self.running) or not all(map(_goes_on, going)):
             return None
-        if not self.reserve_beyond(Step(going), pending.drafts + 1):
+        if not self.reserve_beyond(going, pending.drafts + 1):
             return None
         work = [self._advance(each.completion, each.end + 1) for each in going]
         return Step(work, tokens=len(work), earlier_rows=rows)
 
-    def reserve_beyond(self, step: Step, slots: int) -> bool:
+    def reserve_beyond(self, work: list[Work], slots: int) -> bool:
         """Give each of its sequences so many slots after its tokens, if that preempts nobody."""
-        ends = {each.completion: each.end + slots for each in step.work}
+        ends = {each.completion: each.end + slots for each in work}
         return max(ends.values(), default=0) <= self._max_positions and self.cache.reserve(ends)
 
     def accept_drafts(self, accepted: dict[Completion, int], ahead: Step | None) -> None:

@@ -119,7 +119,7 @@ class Simulation:
                     self.slots[work.place.slot][place % self.state.recent_tokens(self.drafts)] = None
 
     def with_drafts(self, step, pending):
-        if step.only_decodes and self.drafts and self.scheduler.reserve_beyond(step, self.drafts + pending):
+        if step.only_decodes and self.drafts and self.scheduler.reserve_beyond(step.work, self.drafts + pending):
             step.drafts = self.drafts
         # A launch copies the tables, before the next step takes pages out of them.
         step.work = [work._replace(place=deepcopy(work.place)) for work in step.work]
