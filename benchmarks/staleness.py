@@ -17,6 +17,7 @@ from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.engine.requests import Completion, Request
 from nvfp4_rl.jobs.checks import check_recipe
 from nvfp4_rl.jobs.planning import model_spec, with_settled_layout
 from nvfp4_rl.jobs.rehearse import fakes, rank
@@ -43,13 +44,21 @@ def steps_of(recipe: Recipe, world: World) -> Iterator[dict[str, Any]]:
     sampler = job.sampler()
     submit = sampler.submit
     lengths = cycle(-(-length * rollout.max_tokens // _LONGEST) for length in response_lengths(4 * rollout.samples))
+    completions: list[Completion] = []
+
+    def submit_with_its_length(request: Request) -> list[Completion]:
+        started = submit(replace(request, max_tokens=next(lengths)))
+        completions.extend(started)
+        return started
+
     runner, carries_over = fakes.runner(recipe, sampler), rollout.max_staleness > 0
     samplers = _Rewarding(world, runner, fakes.balancer(recipe), job.plans.frozen, StopSignal(), carries_over)
-    with (
-        closing(samplers),
-        mock.patch.object(sampler, "submit", lambda request: submit(replace(request, max_tokens=next(lengths)))),
-    ):
-        yield from rank.train(job, samplers, recipe.steps, card=None)
+    with closing(samplers), mock.patch.object(sampler, "submit", submit_with_its_length):
+        before = 0
+        for metrics in rank.train(job, samplers, recipe.steps, card=None):
+            so_far = sum(len(completion.logprobs) for completion in completions)
+            yield metrics | {"sampled_tokens": so_far - before}
+            before = so_far
 
 
 def rows(steps: Iterable[dict[str, Any]]) -> Iterator[Row]:
@@ -66,6 +75,9 @@ def _summary(steps: list[dict[str, Any]]) -> Row:
     return {
         "s per step": fmean(step["seconds"] for step in steps),
         "of which rollout": fmean(step["seconds_rollout"] for step in steps),
+        "trained tokens": fmean(step["tokens"] for step in steps),
+        "sampled tokens": fmean(step["sampled_tokens"] for step in steps),  # fewer, if earlier steps did the work
+        "tokens a pass": fmean(step["tokens_per_pass"] for step in steps),
         "trained tokens/s": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
         "mean staleness": fmean(step["staleness_mean"] for step in steps),
         "gap": max(gaps, default=""),

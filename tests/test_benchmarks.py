@@ -52,9 +52,10 @@ def test_the_studys_rollouts_are_all_equally_old(world):
 
 @pytest.mark.no_gpu
 def test_staleness_is_timed_on_the_lengths_of_the_rollouts_and_trains_on_all_their_tokens(world):
-    [step] = staleness.steps_of(load_recipe(TINY, ["steps=1", "rollout.samples=2", "rollout.max_tokens=16"]), world)
-    assert step["tokens"] == 4 + 5 + 5 + 8 + 7 + 11 + 11 + 16  # 1,541 to 8,187 tokens, divided by 512
-    assert step["uniform_share"] == 0
+    steps = staleness.steps_of(load_recipe(TINY, ["steps=2", "rollout.samples=2", "rollout.max_tokens=16"]), world)
+    tokens = 4 + 5 + 5 + 8 + 7 + 11 + 11 + 16  # 1,541 to 8,187 tokens, divided by 512
+    counts = [(step["tokens"], step["sampled_tokens"], step["uniform_share"]) for step in steps]
+    assert counts == [(tokens, tokens, 0)] * 2
 
 
 @pytest.mark.no_gpu
@@ -66,11 +67,12 @@ def test_the_hosts_time_is_taken_on_whole_rollouts_without_the_model(world, monk
 
 
 def test_staleness_sums_up_the_steps_after_the_first():
-    keys = "seconds", "seconds_rollout", "tokens", "staleness_mean", "logprob_gap_max"
-    steps = [(90, 80, 100, 0, 0), (4, 3, 100, 1, None), (6, 3, 300, 2, 0.5)]
+    tokens = "tokens", "sampled_tokens", "tokens_per_pass"
+    keys = "seconds", "seconds_rollout", *tokens, "staleness_mean", "logprob_gap_max"
+    steps = [(90, 80, 100, 250, 1, 0, 0), (4, 3, 100, 200, 2, 1, None), (6, 3, 300, 100, 3, 2, 0.5)]
     *each, timed = staleness.rows(dict(zip(keys, step, strict=True)) for step in steps)
     assert [row["gap"] for row in each] == [0, "", 0.5]
-    assert list(timed.values()) == ["2 to 3", 5, 3, 40, 1.5, 0.5]
+    assert list(timed.values()) == ["2 to 3", 5, 3, 200, 150, 2.5, 40, 1.5, 0.5]
 
 
 @pytest.mark.long
