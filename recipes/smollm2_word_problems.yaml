@@ -1,5 +1,5 @@
 # A pretrained model learns to work through word problems, in minutes on one GPU. GSM8K is a second, harder test.
-extends: precision/nvfp4_rl.yaml
+extends: precision/nvfp4_weight_only.yaml   # with 4-bit activations, so small a model learns far less
 output_dir: runs/smollm2-word-problems
 steps: 60
 
