@@ -27,30 +27,43 @@ from nvfp4_rl.train.phases import Phases
 
 
 class _Eager(ColocatedSamplers):
-    """It plays each problem as it starts, so the problems in flight set the age of what a step trains on."""
+    """It plays each problem as it starts, so the problems in flight set the age of what a step trains on.
 
-    _played: tuple[Group, ...] = ()
+    A problem that starts after `last_useful_step` waits, since the run will end before its turn comes.
+    """
+
+    def __init__(self, job: Assembly, last_useful_step: int) -> None:
+        runner, balancer = job.episode_runner(job.sampler()), build_load_balancer(job.recipe, job.chat, 1)
+        super().__init__(job.world, runner, balancer, job.plans.frozen, StopSignal())
+        self._last_useful_step = last_useful_step
+        self._played: list[Group] = []
+        self._waiting: list[Assignment] = []
 
     def start(self, assignments: Sequence[Assignment]) -> None:
-        if assignments:
-            super().start(assignments)
-            self._played += tuple(super()._receive())
+        if any(each.step > self._last_useful_step and not each.evaluating for each in assignments):
+            self._waiting += assignments
+        elif assignments:
+            self._play(assignments)
 
     def _receive(self) -> list[Group]:
-        played, self._played = self._played, ()
-        return list(played)
+        if not self._played:  # a dropped group has brought their turn forward
+            self._play(self._waiting)
+            self._waiting = []
+        played, self._played = self._played, []
+        return played
+
+    def _play(self, assignments: Sequence[Assignment]) -> None:
+        super().start(assignments)
+        self._played += super()._receive()
 
 
 def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
     recipe = with_commits(recipe)
     job = Assembly(recipe, model_spec(recipe), world)
     task = task_of(recipe, job.chat, None)
-    balancer = build_load_balancer(recipe, job.chat, 1)
     steps = []
     evaluations = []
-    with closing(
-        _Eager(world, job.episode_runner(job.sampler()), balancer, job.plans.frozen, StopSignal())
-    ) as samplers:
+    with closing(_Eager(job, max(recipe.steps - 1 - recipe.rollout.max_staleness, 0))) as samplers:
         policy = job.policy(model_folder(recipe), samplers)
         learner = job.learner(policy, model_folder(recipe))
         settle_input_profiles(recipe, policy.model, world, samplers, task, None)

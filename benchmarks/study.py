@@ -26,7 +26,7 @@ def main() -> None:
 
     runs = Runs(options.recipe, options.settings, options.folder, options.processes)
     arms, seeds = list(dict.fromkeys(["BF16", *options.arms])), range(1, options.seeds + 1)
-    rates = {age: _best_in_bf16(runs, options.rates, age) for age in options.ages}
+    rates = _best_in_bf16(runs, options.rates, options.ages)
     # Seed after seed, so that a study that is cut short has whole seeds.
     results = runs.results(
         [Case(arm, rate, age, seed) for seed in seeds for age, rate in rates.items() for arm in arms]
@@ -37,15 +37,18 @@ def main() -> None:
         (runs.folder / f"age-{age}.svg").write_text(curves(by_arm))
 
 
-def _best_in_bf16(runs: Runs, rates: list[float], age: int) -> float:
-    """On a seed of its own, and before any other precision has run."""
+def _best_in_bf16(runs: Runs, rates: list[float], ages: list[int]) -> dict[int, float]:
+    """Return each age's rate. It is chosen on a seed of its own, and before any other precision has run."""
     if len(rates) == 1:
-        return rates[0]
-    results = runs.results([Case("BF16", rate, age, seed=0) for rate in rates])
-    accuracies = {case.rate: mean_accuracy(result) for case, result in results.items()}
-    rows: list[Row] = [{"learning rate": rate, "mean accuracy": value} for rate, value in accuracies.items()]
-    print_table(f"BF16, on rollouts {age} steps old", rows)
-    return max(rates, key=accuracies.__getitem__)
+        return dict.fromkeys(ages, rates[0])
+    results = runs.results([Case("BF16", rate, age, seed=0) for age in ages for rate in rates])
+    best = {}
+    for age in ages:
+        accuracies = {case.rate: mean_accuracy(result) for case, result in results.items() if case.age == age}
+        rows: list[Row] = [{"learning rate": rate, "mean accuracy": value} for rate, value in accuracies.items()]
+        print_table(f"BF16, on rollouts {age} steps old", rows)
+        best[age] = max(rates, key=accuracies.__getitem__)
+    return best
 
 
 if __name__ == "__main__":

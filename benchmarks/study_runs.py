@@ -50,9 +50,11 @@ class Runs:
     processes: int
 
     def results(self, cases: list[Case]) -> dict[Case, Result]:
+        """A run that fails is reported once all others have ended, so that their results are kept."""
         self._claim_folder()
         with ThreadPoolExecutor(self.processes) as pool:
-            return dict(zip(cases, pool.map(self._result, cases), strict=True))
+            runs = {case: pool.submit(self._result, case) for case in cases}
+        return {case: run.result() for case, run in runs.items()}
 
     def _claim_folder(self) -> None:
         """Results are found by their case alone, so a folder holds those of one recipe."""

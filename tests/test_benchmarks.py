@@ -1,9 +1,11 @@
 """The benchmarks need a GPU. This is the part of their set-up that does not."""
 
+import sys
+
 import pytest
 import torch
 
-from benchmarks import interfaces, staleness
+from benchmarks import interfaces, staleness, study_runs
 from benchmarks.acceptance import Tally
 from benchmarks.host_time import host_time
 from benchmarks.rounding import lost_gradients
@@ -14,6 +16,8 @@ from benchmarks.study_tables import comparison
 from benchmarks.training import prefix_saving
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.model.language_model import LanguageModel
+from nvfp4_rl.rollout.episodes import Group
+from nvfp4_rl.rollout.runner import EpisodeRunner
 from tests.models import QWEN3, random_model, sampler_for
 from tests.processes import TINY
 
@@ -42,12 +46,22 @@ def test_the_shared_prompt_is_timed_with_and_without_sharing(world, monkeypatch)
     assert sum(rows[4:]) == 4 * 8 * 323
 
 
-def test_the_studys_rollouts_are_all_equally_old(world):
+def test_the_studys_rollouts_are_all_equally_old_and_none_is_played_in_vain(world, monkeypatch):
+    played, start = [], EpisodeRunner.start
+    monkeypatch.setattr(EpisodeRunner, "start", lambda runner, each: played.append(each) or start(runner, each))
     settings = [*Case("exact W4A4", 1e-3, age=2, seed=1).settings(prompts=4), "steps=5", "eval.every=3"]
     result = stale_run(load_recipe(TINY, settings), world)
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
     assert [each["step"] for each in result["evaluations"]] == [0, 3, 5]
+    assert [each.number for each in played if not each.evaluating] == list(range(5 * 4))
+
+
+def test_a_study_that_drops_groups_plays_the_problems_that_it_had_put_off(world, monkeypatch):
+    monkeypatch.setattr(Group, "uniform", property(lambda group: group.assignment.number in (9, 10)))
+    settings = [*Case("BF16", 1e-3, age=1, seed=1).settings(prompts=4), "algorithm.drop_uniform_groups=true"]
+    steps = stale_run(load_recipe(TINY, [*settings, "steps=3"]), world)["steps"]
+    assert [step["dropped_groups"] for step in steps] == [0, 0, 2]
 
 
 @pytest.mark.no_gpu
@@ -130,6 +144,14 @@ def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path)
         Runs(str(TINY), ["steps=2"], tmp_path, processes=1).results([])
     with pytest.raises(SystemExit, match="holds a study with other settings"):
         Runs(str(TINY), ["steps=3"], tmp_path, processes=1).results([])
+
+
+def test_a_run_that_fails_does_not_cost_the_study_its_other_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(study_runs, "python", lambda *words: sys.exit("it failed") if "seed=1" in words else "{}")
+    cases = [Case("BF16", 1e-3, age=0, seed=seed) for seed in range(1, 9)]
+    with pytest.raises(SystemExit, match="it failed"):
+        Runs(str(TINY), [], tmp_path, processes=1).results(cases)
+    assert {file.stem for file in tmp_path.glob("BF16*")} == {case.name for case in cases[1:]}
 
 
 def test_a_draft_counts_only_if_all_before_it_were_right():
