@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,8 +52,12 @@ class Runs:
     def results(self, cases: list[Case]) -> dict[Case, Result]:
         """A run that fails is reported once all others have ended, so that their results are kept."""
         self._claim_folder()
-        with ThreadPoolExecutor(self.processes) as pool:
-            runs = {case: pool.submit(self._result, case) for case in cases}
+        pool = ThreadPoolExecutor(self.processes)
+        runs = {case: pool.submit(self._result, case) for case in cases}
+        try:
+            wait(runs.values())
+        finally:
+            pool.shutdown(cancel_futures=True)  # or Ctrl-C would let the waiting runs start
         return {case: run.result() for case, run in runs.items()}
 
     def _claim_folder(self) -> None:

@@ -1,6 +1,8 @@
 """The benchmarks need a GPU. This is the part of their set-up that does not."""
 
 import sys
+import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -152,6 +154,15 @@ def test_a_run_that_fails_does_not_cost_the_study_its_other_runs(tmp_path, monke
     with pytest.raises(SystemExit, match="it failed"):
         Runs(str(TINY), [], tmp_path, processes=1).results(cases)
     assert {file.stem for file in tmp_path.glob("BF16*")} == {case.name for case in cases[1:]}
+
+
+def test_an_interrupted_study_starts_no_more_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(study_runs, "python", lambda *_: time.sleep(0.5) or "{}")
+    monkeypatch.setattr(study_runs, "wait", Mock(side_effect=KeyboardInterrupt))
+    cases = [Case("BF16", 1e-3, age=0, seed=seed) for seed in range(1, 9)]
+    with pytest.raises(KeyboardInterrupt):
+        Runs(str(TINY), [], tmp_path, processes=2).results(cases)
+    assert not (tmp_path / f"{cases[-1].name}.json").exists()
 
 
 def test_a_draft_counts_only_if_all_before_it_were_right():
