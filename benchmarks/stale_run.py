@@ -3,22 +3,29 @@
 With real overlap the age depends on the speed of sampler and trainer, which differs between the precisions compared.
 """
 
+import argparse
 import json
-import sys
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from nvfp4_rl.backends.operands import Scaled
 from nvfp4_rl.commands.machine import device_type
 from nvfp4_rl.commands.starting import entered
 from nvfp4_rl.config.load import load_recipe
 from nvfp4_rl.config.recipe import Parallel, Recipe
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.distributed.world import Rendezvous, World, start_world
+from nvfp4_rl.engine.sampler import Sampler
 from nvfp4_rl.jobs.assembly import Assembly, build_buffer, build_evaluation, build_load_balancer
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.inputs import model_folder, task_of, with_commits
 from nvfp4_rl.jobs.planning import model_spec
+from nvfp4_rl.model.projection import Linear
 from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.samplers import ColocatedSamplers
 from nvfp4_rl.rollout.summaries import eval_metrics
@@ -32,8 +39,8 @@ class _Eager(ColocatedSamplers):
     A problem that starts after `last_useful_step` waits, since the run will end before its turn comes.
     """
 
-    def __init__(self, job: Assembly, last_useful_step: int) -> None:
-        runner, balancer = job.episode_runner(job.sampler()), build_load_balancer(job.recipe, job.chat, 1)
+    def __init__(self, job: Assembly, sampler: Sampler, last_useful_step: int) -> None:
+        runner, balancer = job.episode_runner(sampler), build_load_balancer(job.recipe, job.chat, 1)
         super().__init__(job.world, runner, balancer, job.plans.frozen, StopSignal())
         self._last_useful_step = last_useful_step
         self._played: list[Group] = []
@@ -57,13 +64,34 @@ class _Eager(ColocatedSamplers):
         self._played += super()._receive()
 
 
-def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
+def reverse_sums(model: torch.nn.Module) -> None:
+    """Make its BF16 projections add up their terms last to first, so that they round as another engine's might.
+
+    `rollout.exact=false` allows such differences, but at a small model's shapes cuBLAS keeps to our order.
+    """
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.multiply = partial(_multiply_in_reverse, module)  # type: ignore[method-assign]
+
+
+def _multiply_in_reverse(
+    linear: Linear, x: Tensor, dtype: torch.dtype, onto: Tensor | None
+) -> tuple[Scaled, list[Tensor]]:
+    # Not by the back end, whose kernel for few rows would read the weights in a graph before they are flipped.
+    product = x.flip(1).to(dtype) @ linear.current().flip(1).to(dtype).T
+    return Scaled(product if onto is None else onto + product), [x]
+
+
+def stale_run(recipe: Recipe, world: World, reverses_sums: bool = False) -> dict[str, list[dict[str, Any]]]:
     recipe = with_commits(recipe)
     job = Assembly(recipe, model_spec(recipe), world)
     task = task_of(recipe, job.chat, None)
+    sampler = job.sampler()
+    if reverses_sums:
+        reverse_sums(sampler.model)
     steps = []
     evaluations = []
-    with closing(_Eager(job, max(recipe.steps - 1 - recipe.rollout.max_staleness, 0))) as samplers:
+    with closing(_Eager(job, sampler, max(recipe.steps - 1 - recipe.rollout.max_staleness, 0))) as samplers:
         policy = job.policy(model_folder(recipe), samplers)
         learner = job.learner(policy, model_folder(recipe))
         settle_input_profiles(recipe, policy.model, world, samplers, task, None)
@@ -78,9 +106,14 @@ def stale_run(recipe: Recipe, world: World) -> dict[str, list[dict[str, Any]]]:
 
 
 def main() -> None:
-    recipe = entered(load_recipe(sys.argv[1], sys.argv[2:]))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stale_run", description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--reverse-sums", action="store_true", help="in the sampler, so that it is surely inexact")
+    options = parser.parse_intermixed_args()
+    recipe = entered(load_recipe(options.recipe, options.settings))
     with start_world(Rendezvous.alone(), Parallel(), device_type(recipe)) as world:
-        print(json.dumps(stale_run(recipe, world)))
+        print(json.dumps(stale_run(recipe, world, options.reverse_sums)))
 
 
 if __name__ == "__main__":

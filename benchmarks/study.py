@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--recipe", default=str(Path(__file__).with_suffix(".yaml")))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="to compare with BF16")
     parser.add_argument("--ages", type=int, nargs="+", default=[0, 8, 32], help="of the rollouts, in steps")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-6, 3e-6, 1e-5, 3e-5], help="to try in BF16")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-6, 1e-5, 3e-5, 1e-4], help="to try in BF16")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--processes", type=int, default=6, help="runs that share the device")
     parser.add_argument("--folder", type=Path, default=Path("runs/staleness"))

@@ -15,7 +15,7 @@ ARMS = {
     "BF16": ["precision=bf16", "rollout.exact=false"],
     "BF16, CISPO's loss": ["precision=bf16", "rollout.exact=false", "algorithm.loss=cispo"],  # W4A4's default
     "4-bit sampler": ["precision=bf16", "rollout.precision=nvfp4_rl", "rollout.exact=false"],
-    "inexact W4A4": ["precision=nvfp4_rl", "rollout.exact=false"],
+    "inexact W4A4": ["precision=nvfp4_rl", "rollout.exact=false", "--reverse-sums"],
     "exact W4A4": ["precision=nvfp4_rl"],
     "exact W4A4, PPO's loss": ["precision=nvfp4_rl", "algorithm.loss=ppo"],
     "exact weight-only": ["precision=nvfp4_weight_only"],
@@ -35,7 +35,7 @@ class Case:
     def name(self) -> str:
         return f"{re.sub(r'\W', '-', self.arm)}-{self.rate:g}-{self.age}-{self.seed}"
 
-    def settings(self, prompts: int) -> list[str]:
+    def arguments(self, prompts: int) -> list[str]:
         staleness = [f"rollout.max_staleness={self.age}", f"rollout.max_in_flight={prompts * (self.age + 1)}"]
         return [*ARMS[self.arm], f"optimizer.lr={self.rate:g}", f"seed={self.seed}", *staleness]
 
@@ -63,7 +63,7 @@ class Runs:
     def _claim_folder(self) -> None:
         """Results are found by their case alone, so a folder holds those of one recipe."""
         file = self.folder / "recipe.json"
-        recipe = load_recipe(self.recipe, self.settings).model_dump_json()
+        recipe = load_recipe(self.recipe, self.settings).model_dump_json(exclude={"output_dir"})  # which is not used
         if file.exists() and file.read_text() != recipe:
             sys.exit(f"{self.folder} holds a study with other settings. Give another --folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -72,8 +72,8 @@ class Runs:
     def _result(self, case: Case) -> Result:
         file = self.folder / f"{case.name}.json"
         if not file.exists():
-            settings = self._with(*case.settings(load_recipe(self.recipe, self.settings).rollout.prompts))
-            file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *settings))
+            arguments = self._with(*case.arguments(load_recipe(self.recipe, self.settings).rollout.prompts))
+            file.write_text(python("-m", "benchmarks.stale_run", self.recipe, *arguments))
         return json.loads(file.read_text())
 
     def _with(self, *own: str) -> list[str]:

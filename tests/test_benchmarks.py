@@ -51,7 +51,7 @@ def test_the_shared_prompt_is_timed_with_and_without_sharing(world, monkeypatch)
 def test_the_studys_rollouts_are_all_equally_old_and_none_is_played_in_vain(world, monkeypatch):
     played, start = [], EpisodeRunner.start
     monkeypatch.setattr(EpisodeRunner, "start", lambda runner, each: played.append(each) or start(runner, each))
-    settings = [*Case("exact W4A4", 1e-3, age=2, seed=1).settings(prompts=4), "steps=5", "eval.every=3"]
+    settings = [*Case("exact W4A4", 1e-3, age=2, seed=1).arguments(prompts=4), "steps=5", "eval.every=3"]
     result = stale_run(load_recipe(TINY, settings), world)
     ages = [(step["staleness_mean"], step["staleness_max"]) for step in result["steps"]]
     assert ages == [(0, 0), (1, 1), (2, 2), (2, 2), (2, 2)]
@@ -61,9 +61,15 @@ def test_the_studys_rollouts_are_all_equally_old_and_none_is_played_in_vain(worl
 
 def test_a_study_that_drops_groups_plays_the_problems_that_it_had_put_off(world, monkeypatch):
     monkeypatch.setattr(Group, "uniform", property(lambda group: group.assignment.number in (9, 10)))
-    settings = [*Case("BF16", 1e-3, age=1, seed=1).settings(prompts=4), "algorithm.drop_uniform_groups=true"]
+    settings = [*Case("BF16", 1e-3, age=1, seed=1).arguments(prompts=4), "algorithm.drop_uniform_groups=true"]
     steps = stale_run(load_recipe(TINY, [*settings, "steps=3"]), world)["steps"]
     assert [step["dropped_groups"] for step in steps] == [0, 0, 2]
+
+
+def test_a_sampler_that_sums_in_reverse_differs_from_the_trainer_by_rounding_alone(world):
+    recipe = load_recipe(TINY, ["steps=1", "precision=bf16", "model.config.hidden_size=512", "rollout.samples=16"])
+    [in_order], [in_reverse] = (stale_run(recipe, world, reverses_sums)["steps"] for reverses_sums in (False, True))
+    assert in_order["logprob_gap_mean"] == 0 < in_reverse["logprob_gap_mean"] < 0.02
 
 
 @pytest.mark.no_gpu
@@ -141,8 +147,9 @@ def test_the_study_pairs_its_arms_by_seed():
     assert row["largest norm / median"] == 4
 
 
-def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path):
-    for _ in range(2):
+def test_the_study_refuses_a_folder_with_the_results_of_other_settings(tmp_path, monkeypatch):
+    for directory in tmp_path, tmp_path.parent:  # where it is run from is no setting
+        monkeypatch.chdir(directory)
         Runs(str(TINY), ["steps=2"], tmp_path, processes=1).results([])
     with pytest.raises(SystemExit, match="holds a study with other settings"):
         Runs(str(TINY), ["steps=3"], tmp_path, processes=1).results([])
