@@ -34,7 +34,7 @@ def main() -> None:
     for age, rate in rates.items():
         by_arm = {arm: [results[Case(arm, rate, age, seed)] for seed in seeds] for arm in arms}
         print_table(f"Rollouts {age} steps old, at a learning rate of {rate:g}", comparison(by_arm))
-        (runs.folder / f"age-{age}.svg").write_text(curves(by_arm))
+        (runs.folder / f"age-{age}.svg").write_text(curves(by_arm, age))
 
 
 def _best_in_bf16(runs: Runs, rates: list[float], ages: list[int]) -> dict[int, float]:

@@ -32,9 +32,9 @@ def comparison(results: dict[str, list[Result]]) -> Iterator[Row]:
         }
 
 
-def curves(results: dict[str, list[Result]]) -> str:
+def curves(results: dict[str, list[Result]], age: int) -> str:
     lines = [Line(_accuracy_by_step(runs), label=arm) for arm, runs in results.items()]
-    return chart(lines, "held-out accuracy, mean over seeds", width=7.5)
+    return chart(lines, f"accuracy, on rollouts {age} steps old", width=7.5)
 
 
 def mean_accuracy(run: Result) -> float:
