@@ -190,18 +190,21 @@ class Assembly:
             drafter=self._drafter_builder(),
         )
 
-    def episode_runner(self, sampler: Sampler, evaluation: Rules | None = None) -> EpisodeRunner:
+    def episode_runner(self, sampler: Sampler, training: Rules | None = None) -> EpisodeRunner:
         recipe = self.recipe
         data = recipe.data
         rollout, settings, endpoint = recipe.rollout, recipe.eval, recipe.endpoint
+        as_configured = Rules(
+            rollout.max_tokens, recipe.longest_sequence, rollout.top_k, rollout.top_p, records_sets=True
+        )
         max_tokens = settings.max_tokens or rollout.max_tokens
         port = endpoint.port and endpoint.port + int(os.environ.get("LOCAL_RANK", 0))
         return EpisodeRunner(
             sampler,
             self.chat,
             Workers(scorings_of(data, settings.environment_kwargs), data.concurrency, data.timeout, data.calls_at_once),
-            Rules(rollout.max_tokens, recipe.longest_sequence, rollout.top_k, rollout.top_p, records_sets=True),
-            evaluation or Rules(max_tokens, recipe.longest_eval_sequence, settings.top_k, settings.top_p),
+            training or as_configured,
+            Rules(max_tokens, recipe.longest_eval_sequence, settings.top_k, settings.top_p),
             recipe.steps,
             skip_failures=data.on_error == "skip" or recipe.is_for_own_loop,
             endpoint=endpoint.model_copy(update={"port": port}),
@@ -210,12 +213,12 @@ class Assembly:
     def colocated_samplers(
         self,
         sampler: Sampler | None = None,
-        evaluation: Rules | None = None,
+        training: Rules | None = None,
         stop: StopSignal | None = None,
         carries_over: bool = False,
     ) -> ColocatedSamplers:
         """Return a sampler on every rank. Without `stop`, no signal is minded."""
-        runner = self.episode_runner(sampler or self.sampler(), evaluation)
+        runner = self.episode_runner(sampler or self.sampler(), training)
         balancer = build_load_balancer(self.recipe, self.chat, self.world.size)
         samplers = ColocatedSamplers(
             self.world, runner, balancer, self.plans.frozen, stop or StopSignal(), carries_over

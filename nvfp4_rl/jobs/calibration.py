@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -21,6 +22,7 @@ from nvfp4_rl.jobs.inputs import model_folder
 from nvfp4_rl.jobs.planning import precision_plans
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.quant.input_profile import profile_shape
+from nvfp4_rl.rollout.episodes import Assignment, Group
 from nvfp4_rl.rollout.samplers import Samplers
 from nvfp4_rl.train.input_profiles import measure_input_profiles
 from nvfp4_rl.train.micro_batches import MicroBatchRunner
@@ -95,19 +97,25 @@ def _stored_profiles(folder: Path, weights: Collection[Weight]) -> dict[str, Ten
 
 def own_responses(recipe: Recipe, task: Task, samplers: Samplers, prompts: int) -> Samples:
     """Play about that many training problems once each. The samplers are paused afterwards."""
+
+    def as_in_training(assignments: Sequence[Assignment]) -> list[Group]:
+        """The profiles are part of the policy, so no key in `eval` may change them."""
+        return samplers.sample([replace(each, has_training_rules=True) for each in assignments])
+
     sets = _some_training_problems(task, prompts, recipe.seed)
-    by_set = build_evaluation(recipe, sets, recipe.rollout.temperature).play(samplers.sample, step=0)
+    by_set = build_evaluation(recipe, sets, recipe.rollout.temperature).play(as_in_training, step=0)
     samplers.pause()
     groups = [group for groups in by_set.values() for group in groups]
     return Samples.of_segments((group, each) for group in groups for each in group.trajectories).bare()
 
 
 def _some_training_problems(task: Task, count: int, seed: int) -> list[HeldOutSet]:
-    """Each set gives its share by weight."""
+    """Each set gives its share by weight. Only an environment has a say in the text, so no reward is called."""
     total = sum(each.weight for each in task.training)
     sets = []
     for each in task.training:
         usable = each.usable
         share = min(max(round(count * each.weight / total), 1), len(usable))
-        sets.append(HeldOutSet(each.origin, Random(seed).sample(usable, share), samples=1))
+        origin = replace(each.origin, scoring=replace(each.origin.scoring, rewards=()))
+        sets.append(HeldOutSet(origin, Random(seed).sample(usable, share), samples=1))
     return sets

@@ -87,7 +87,7 @@ def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, questi
     limits = replace(usual, max_length=max_length, cache_tokens=min(usual.cache_tokens, prompts * (max_length + PAGE)))
     groups = world.sampler_groups(rollout.expert_parallel)
     sampler = Sampler(policy.blueprint, groups, limits, releasable=rollout.release_memory)
-    samplers = job.colocated_samplers(sampler, evaluation=Rules(max_tokens, max_length))
+    samplers = job.colocated_samplers(sampler, training=Rules(max_tokens, max_length))
     with raising_failures(), closing(samplers):
         settle_input_profiles(recipe, policy, world, samplers, task, saved)
         samplers.update(policy, version=0)

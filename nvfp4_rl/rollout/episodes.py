@@ -30,6 +30,7 @@ class Assignment:
     shard: range | None = None  # the samples that one sampler plays, if not all
     max_tokens: int | None = None  # of one reply, in place of the run's
     keeps_replies: bool = False  # as an evaluation does
+    has_training_rules: bool = False  # even if it is `evaluating`
 
     @property
     def to_play(self) -> range:

@@ -123,7 +123,7 @@ class EpisodeRunner:
         self.sampler.close()
 
     def _new_episode(self, assignment: Assignment, sample: int, peers: list[_Episode]) -> _Episode:
-        rules = self._evaluation if assignment.evaluating else self._training
+        rules = self._evaluation if assignment.evaluating and not assignment.has_training_rules else self._training
         if assignment.max_tokens:
             rules = replace(rules, max_tokens=assignment.max_tokens)
         openings = peers[0].seats.openings if peers else {}

@@ -84,6 +84,27 @@ def test_the_policy_travels_with_its_weights(halfway, tmp_path, way):
     assert_same_bits(profiles_of(tmp_path / "next")[GATE_UP], profiles_of(halfway)[GATE_UP])
 
 
+def test_the_measurement_calls_no_reward(tmp_path):
+    """One may be slow, cost money, or leave episodes unscored."""
+    calls = tmp_path / "calls"
+    (tmp_path / "judge.py").write_text(
+        "def judge(response, answer):\n"
+        f"    with open({str(calls)!r}, 'a') as calls:\n"
+        "        calls.write('.')\n"
+        "    return len(response) % 2\n"
+    )
+    forked.train(tmp_path / "run", *SEARCH, f"data.reward={tmp_path}/judge.py:judge", "steps=1")
+    assert len(calls.read_text()) == 4 + 4 * 4 + 4  # an evaluation, the step and an evaluation
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_same"), [("eval.max_tokens=1 eval.top_k=1", True), ("rollout.top_k=2 eval.max_tokens=40", False)]
+)
+def test_the_measurement_samples_as_training_does(halfway, tmp_path, settings, is_same):
+    forked.train(tmp_path, *SEARCH, *settings.split(), "steps=1")
+    assert torch.equal(profiles_of(tmp_path)[GATE_UP], profiles_of(halfway)[GATE_UP]) == is_same
+
+
 def test_pretraining_leaves_the_profiles_of_its_start_behind(halfway, tmp_path):
     settings = [f"model.path={halfway / WEIGHTS}", "pretrain.steps=1", "steps=1"]
     assert MEASURED in forked.train(tmp_path, *SEARCH, *settings).stdout
