@@ -1,7 +1,7 @@
 """Data for next-token training. The `number`-th item is a function of the seed, so a resumed run needs no position."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -37,6 +37,8 @@ class Corpus:
     fingerprint: str
     held_out: Sequence[Text] = ()
     eval_every: int = 0
+    withheld: Sequence[int] = ()  # the places of the chats that are left out, since RL holds out what they ask
+    taught: Set[str] = frozenset()  # the questions of the others
 
 
 def load_corpus(settings: Pretrain, seed: int, chat: Chat, read: Callable[[Path], Iterator[str]] = documents) -> Corpus:

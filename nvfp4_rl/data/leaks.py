@@ -14,25 +14,35 @@ def leaked(training: Sequence[Problem], held_out: Sequence[Problem], instruction
     A prompt identifies a problem unless the training problems that share it are most of the set, or lack one answer.
     Then other columns do, and the whole row must match.
     """
-    endings = sorted(set(instructions), key=len, reverse=True)
     places_by_prompt = defaultdict(list)
     for place, problem in enumerate(training):
-        places_by_prompt[_bare_prompt(problem, endings)].append(place)
+        places_by_prompt[_bare_prompt(problem, instructions)].append(place)
     rows_by_prompt = defaultdict(set)
     for problem in held_out:
-        rows_by_prompt[_bare_prompt(problem, endings)].add(digest(problem.row))
+        rows_by_prompt[_bare_prompt(problem, instructions)].add(digest(problem.row))
     found = []
     for prompt, rows in rows_by_prompt.items():
         places = places_by_prompt.get(prompt, [])
-        answers = {meaning_of(training[place].answer) for place in places}
-        identifies = len(places) == 1 or (len(answers) == 1 and answers != {()} and 2 * len(places) <= len(training))
+        identifies = is_one_problem([training[place] for place in places], len(training))
         found += [place for place in places if identifies or digest(training[place].row) in rows]
     return frozenset(found)
 
 
-def _bare_prompt(problem: Problem, endings: Sequence[str]) -> object:
-    messages = []
-    for message in as_messages(problem.prompt):
-        ending = next((ending for ending in endings if message.content.endswith(ending)), "")
-        messages.append(Message(message.role, message.content.removesuffix(ending), message.extra))
-    return prompt_key(messages)
+def is_one_problem(alike: Sequence[Problem], set_size: int) -> bool:
+    """Whether the problems of a set that share a prompt are copies of one."""
+    if len(alike) == 1:
+        return True
+    answers = {meaning_of(problem.answer) for problem in alike}
+    return len(answers) == 1 and answers != {()} and 2 * len(alike) <= set_size
+
+
+def without_instruction(messages: Sequence[Message], instructions: Sequence[str]) -> list[Message]:
+    bare = []
+    for message in messages:
+        ending = max(filter(message.content.endswith, instructions), key=len, default="")
+        bare.append(Message(message.role, message.content.removesuffix(ending), message.extra))
+    return bare
+
+
+def _bare_prompt(problem: Problem, instructions: Sequence[str]) -> object:
+    return prompt_key(without_instruction(as_messages(problem.prompt), instructions))

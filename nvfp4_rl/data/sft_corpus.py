@@ -17,6 +17,7 @@ from nvfp4_rl.data.demonstrations import Demonstration, read_demonstrations
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.order import shuffled_place
 from nvfp4_rl.data.problems import report_unusable
+from nvfp4_rl.data.task import Task
 from nvfp4_rl.errors import SettingError, UserError, blaming
 
 _KEY = "sft.data"
@@ -26,8 +27,13 @@ _CONTEXT_CHARACTERS = 256  # of the text before a piece, which is far more than 
 logger = logging.getLogger(__name__)
 
 
-def load_sft_corpus(settings: Sft, seed: int, chat: Chat, max_positions: int) -> Corpus:
-    """Tokenize as many chats as the stage will meet, so that a bad one shows before the first step."""
+def load_sft_corpus(
+    settings: Sft, seed: int, chat: Chat, max_positions: int, task: Task, withheld: Sequence[int] | None = None
+) -> Corpus:
+    """Tokenize as many chats as the stage will meet, so that a bad one shows before the first step.
+
+    It leaves out those that ask what `task` holds out, unless a finished stage says which it has `withheld`.
+    """
     path, limit = str(settings.data), min(settings.sequence_length, max_positions)
     given = _chats(settings, "eval_") if settings.eval_data else []
     if path in GENERATORS:
@@ -38,9 +44,14 @@ def load_sft_corpus(settings: Sft, seed: int, chat: Chat, max_positions: int) ->
         )
 
     training, measured = _split(_chats(settings, ""), given, settings)
+    if withheld is None:
+        withheld = _asking_held_out_problems(training, task)
+    left_out = set(withheld)
+    training = [each for place, each in enumerate(training) if place not in left_out]
     Random(f"sft {seed}").shuffle(training)
     with blaming(_KEY):
-        usable = tokenized(training, chat, limit, settings.steps * settings.batch_size)
+        met = tokenized(training, chat, limit, settings.steps * settings.batch_size)
+    usable = [texts for _, texts in met]
 
     def texts(number: int) -> list[Text]:
         return usable[number if number < len(usable) else shuffled_place(number, len(usable), seed)]
@@ -51,20 +62,23 @@ def load_sft_corpus(settings: Sft, seed: int, chat: Chat, max_positions: int) ->
     passes = settings.steps * settings.batch_size / len(training)
     logger.info(f"SFT on {len(training):,} chats, {passes:.3g} times each, with {len(measured):,} held out")
     held_out = _held_out_texts(measured, settings, chat, limit)
-    return Corpus(_KEY, texts, fingerprint.hexdigest(), held_out, settings.eval_every)
+    taught = {question for each, _ in met for question in each.questions}
+    return Corpus(_KEY, texts, fingerprint.hexdigest(), held_out, settings.eval_every, withheld, taught)
 
 
-def tokenized(chats: Sequence[Demonstration], chat: Chat, limit: int, count: int) -> list[list[Text]]:
-    """Return the texts of the first `count` chats that have a reply within `limit` tokens."""
+def tokenized(
+    chats: Sequence[Demonstration], chat: Chat, limit: int, count: int
+) -> list[tuple[Demonstration, list[Text]]]:
+    """Return the first `count` chats that have a reply within `limit` tokens, with their texts."""
     tally = Counter[str]()
     faults = []
 
-    def usable() -> Iterator[list[Text]]:
+    def usable() -> Iterator[tuple[Demonstration, list[Text]]]:
         for each in chats:
             tally["chats"] += 1
             try:
                 if texts := texts_of(each, chat, limit, tally):
-                    yield texts
+                    yield each, texts
             except UserError as error:
                 faults.append(f"{each.place}: {error}")
 
@@ -135,9 +149,19 @@ def _split(
     return training, given
 
 
+def _asking_held_out_problems(chats: list[Demonstration], task: Task) -> list[int]:
+    held_out = {question for asked in task.questions for questions in asked for question in questions}
+    places = [place for place, each in enumerate(chats) if held_out and each.questions & held_out]
+    if len(places) == len(chats):
+        raise SettingError(_KEY, "every chat asks a problem that RL is evaluated on, so none is left to train on.")
+    if places:
+        logger.warning(f"Left {len(places):,} chats out of SFT, since they ask problems that RL is evaluated on.")
+    return places
+
+
 def _held_out_texts(chats: list[Demonstration], settings: Sft, chat: Chat, limit: int) -> list[Text]:
     if not chats:
         return []
     with blaming("sft.eval_data" if settings.eval_data else "sft.holdout"):
         usable = tokenized(Random(0).sample(chats, len(chats)), chat, limit, settings.eval_chats)
-    return [text for texts in usable for text in texts]
+    return [text for _, texts in usable for text in texts]

@@ -1,6 +1,7 @@
 """The recipe's `data` section, loaded: what to train on, in which order, and what to hold out."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
@@ -13,6 +14,7 @@ from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.leaks import leaked
 from nvfp4_rl.data.order import Interleaving, shuffled_place
 from nvfp4_rl.data.problems import digest
+from nvfp4_rl.data.questions import Questions, held_out_questions
 from nvfp4_rl.data.rows import LabelPolicy
 from nvfp4_rl.data.sets import (
     SetSpec,
@@ -52,10 +54,15 @@ class TrainingSet:
     whole_rows: bool = False  # whether its reward reads them
     # Those that an evaluation set has too are passed over and not removed, so that a new set changes no order.
     withheld: frozenset[int] = frozenset()
+    is_generated: bool = False  # such a task makes its own splits
 
     @property
     def usable(self) -> list[Problem]:
         return [problem for place, problem in enumerate(self.problems) if place not in self.withheld]
+
+    def places_of(self, held_out: Sequence["HeldOutSet"], instructions: Sequence[str]) -> frozenset[int]:
+        evaluated = [problem for each in held_out for problem in each.problems + each.unmeasured]
+        return frozenset() if self.is_generated else leaked(self.problems, evaluated, instructions)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class HeldOutSet:
     problems: list[Problem]
     samples: int
     whole_rows: bool = False
+    unmeasured: list[Problem] = field(default_factory=list)  # those beyond `eval.prompts`
 
 
 @dataclass(frozen=True)
@@ -87,10 +95,20 @@ class Task:
         chosen, place = self._place(number, seed)
         return None if place in chosen.withheld else (chosen.origin, chosen.problems[place])
 
-    def among_the_first(self, draws: int, seed: int, held_out: HeldOutSet) -> int:
-        """Count the problems of a set that these draws came upon, if they were not withheld at the time."""
+    def among_the_first(self, draws: int, seed: int, held_out: HeldOutSet) -> frozenset[int]:
+        """Return the places of a set's problems that these draws came upon, if they were not withheld at the time."""
         drawn = [chosen.problems[place] for chosen, place in (self._place(number, seed) for number in range(draws))]
-        return len(leaked(held_out.problems, drawn, self.instructions))
+        return leaked(held_out.problems, drawn, self.instructions)
+
+    @cached_property
+    def questions(self) -> list[list[Questions]]:
+        """What the problems of each held-out set ask, with the unmeasured ones last."""
+        sets = [each.problems + each.unmeasured for each in self.held_out]
+        training = []
+        for each in self.training:
+            repeated = each.places_of(self.held_out, self.instructions)
+            training += [problem for place, problem in enumerate(each.problems) if place not in repeated]
+        return held_out_questions(sets, training, self.instructions)
 
     @property
     def summary(self) -> str:
@@ -138,7 +156,7 @@ class TaskLoader:
             each = self._training_set(name, source, held_out)
             if holds_out:
                 each, own = self._split(each, source)
-                own_rows += [problem.row for problem in own.problems if source.path not in GENERATORS]
+                own_rows += [problem.row for problem in own.problems if not each.is_generated]
                 if trains or not data.eval_path:
                     held_out.append(_renamed(own, f"{name}_holdout".lstrip("_")) if data.eval_path else own)
             training.append(each)
@@ -160,7 +178,7 @@ class TaskLoader:
         """Return all of its problems: those that are `held_out` too are withheld later."""
         origin = SetSpec(name, scoring_of(source, {}), source.system_prompt)
         problems, whole_rows = self._problems(source, origin, evaluating=False)
-        return TrainingSet(origin, problems, whole_rows=whole_rows)
+        return TrainingSet(origin, problems, whole_rows=whole_rows, is_generated=source.path in GENERATORS)
 
     def _held_out_set(self, name: str, source: Source) -> HeldOutSet:
         origin = self._origin_in_evaluation(name, source)
@@ -169,7 +187,7 @@ class TaskLoader:
 
     def _split(self, whole: TrainingSet, source: Source) -> tuple[TrainingSet, HeldOutSet]:
         name = whole.origin.name
-        if source.path in GENERATORS:
+        if whole.is_generated:
             return whole, self._held_out_set(name, source)
         problems = list(whole.problems)
         Random(0).shuffle(problems)  # the same for every seed, so that runs can be compared
@@ -179,10 +197,7 @@ class TaskLoader:
         return replace(whole, problems=problems[count:]), held_out
 
     def _withheld(self, training: TrainingSet, source: Source, held_out: list[HeldOutSet]) -> frozenset[int]:
-        if source.path in GENERATORS:
-            return frozenset()
-        evaluated = [problem for each in held_out for problem in each.problems]
-        places = leaked(training.problems, evaluated, self._instructions)
+        places = training.places_of(held_out, self._instructions)
         if len(places) == len(training.problems):
             raise SettingError(source.key("path"), "no problem is left once the held-out ones are set aside.")
         if places:
@@ -198,7 +213,9 @@ class TaskLoader:
         count = self.evaluation.prompts
         if count is None or count >= len(held_out.problems):
             return held_out
-        return replace(held_out, problems=Random(0).sample(held_out.problems, count))
+        measured = Random(0).sample(held_out.problems, count)
+        chosen = set(map(id, measured))
+        return replace(held_out, problems=measured, unmeasured=[p for p in held_out.problems if id(p) not in chosen])
 
     def _samples(self, source: Source) -> int:
         samples = source.samples or self.evaluation.samples

@@ -1,20 +1,25 @@
 """Whether an evaluation means what earlier ones did, and whether its problems are really held out."""
 
 import logging
+from pathlib import Path
 
-from nvfp4_rl.checkpoint.saved import Saved
+from nvfp4_rl.checkpoint.saved import Saved, result_of
+from nvfp4_rl.checkpoint.stages import SFT
+from nvfp4_rl.checkpoint.taught import read_taught
 from nvfp4_rl.config.migrations import gave_reduced_labels
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.secrets import masked
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.problems import digest
-from nvfp4_rl.data.task import Task
+from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.resuming import changes, has_changed
 
 _OWN_ROWS = "rows that are held out of data.path"
 _SETTINGS = ["eval.prompts", "eval.temperature", "eval.top_p", "eval.top_k", "eval.correct"]
 _SETTINGS += ["rollout.stop_strings", "rollout.stop_in_thoughts", "rollout.max_episode_tokens"]
+
+type Places = set[tuple[str, int]]  # of held-out problems, with the names of their sets
 
 logger = logging.getLogger(__name__)
 
@@ -55,23 +60,43 @@ def announce_new_conditions(saved: Saved, recipe: Recipe, task: Task, chat: Chat
             "results, such as 7 for 007. To go on as before, call nvfp4_rl.final_answer(answer) in it."
         )
     if recipe.data.eval_path:
-        count_trained(saved, recipe, task)
+        trained_in_rl(saved, recipe, task)
     return bool(changed or relabelled) or any(key.startswith(("eval.", "data.eval_")) for key in changes(saved, recipe))
 
 
-def count_trained(saved: Saved, recipe: Recipe, task: Task) -> int:
-    """Count the problems that the run may have trained on, in evaluation sets that it did not have then."""
-    total = 0
+def trained_in_rl(saved: Saved, recipe: Recipe, task: Task) -> Places:
+    """Warn of the problems that the run may have trained on, in evaluation sets that it did not have then."""
+    found: Places = set()
     for each in task.held_out:
         is_new = task.fingerprints.held_out[each.origin.name] not in saved.state["inputs"].values()
         draws = saved.state["rollouts"]["next"]
-        if is_new and (count := task.among_the_first(draws, saved.state["recipe"]["seed"], each)):
-            logger.warning(
-                f"{count:,} of the {len(each.problems):,} problems in {each.origin.name or recipe.data.eval_path} are "
-                f"not held out: the run drew them for training in its first {saved.step} steps."
-            )
-            total += count
-    return total
+        if is_new and (places := task.among_the_first(draws, saved.state["recipe"]["seed"], each)):
+            cause = f"the run drew them for training in its first {saved.step} steps"
+            _warn_not_held_out(len(places), each, recipe, cause)
+            found |= {(each.origin.name, place) for place in places}
+    return found
+
+
+def trained_in_sft(recipe: Recipe, task: Task) -> Places:
+    """Warn of held-out problems that SFT has trained on, in this run or in the one that `model.path` belongs to."""
+    start = Saved.that_holds(Path(recipe.model.path)) if recipe.model.path else None
+    results = [result_of(SFT, Path(recipe.output_dir))]
+    if start:
+        results.append(start if start.is_result else result_of(SFT, start.run))
+    found: Places = set()
+    for result in filter(None, results):
+        if not (taught := read_taught(result)):
+            continue
+        for each, asked in zip(task.held_out, task.questions, strict=True):
+            if places := [place for place in range(len(each.problems)) if asked[place] & taught]:
+                _warn_not_held_out(len(places), each, recipe, f"SFT trained {result.folder} on them")
+                found |= {(each.origin.name, place) for place in places}
+    return found
+
+
+def _warn_not_held_out(count: int, held_out: HeldOutSet, recipe: Recipe, cause: str) -> None:
+    name = held_out.origin.name or recipe.data.eval_path or "the evaluation"
+    logger.warning(f"{count:,} of the {len(held_out.problems):,} problems in {name} are not held out: {cause}.")
 
 
 def check_held_out(saved: Saved, recipe: Recipe, task: Task) -> None:

@@ -49,11 +49,11 @@ def check_data(recipe: Recipe, spec: ModelSpec) -> None:
             logger.info(f"{source.path} loads: {len(read_source(source, label_policy, evaluating)):,} problems.")
         return
     chat = load_chat(recipe, spec)
+    task = task_of(recipe, chat, latest(Path(recipe.output_dir, "checkpoints")))
     if recipe.sft.steps:
-        corpus_of(SFT, recipe, spec, chat)
+        corpus_of(SFT, recipe, spec, chat, task)
     if data.path is None:
         return
-    task = task_of(recipe, chat, latest(Path(recipe.output_dir, "checkpoints")))
     logger.info(f"The data loads: {task.summary}.")
     examples = [(each.origin, each.problems[0]) for each in task.held_out]
     examples += [(each.origin, each.usable[0]) for each in task.training]

@@ -23,7 +23,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, build_evaluation, freeze
 from nvfp4_rl.jobs.calibration import settle_input_profiles
 from nvfp4_rl.jobs.checks import no_weights
-from nvfp4_rl.jobs.comparability import check_held_out, count_trained
+from nvfp4_rl.jobs.comparability import check_held_out, trained_in_rl, trained_in_sft
 from nvfp4_rl.jobs.inputs import base_folder, checked_base, load_task, model_folder
 from nvfp4_rl.jobs.planning import layout_of_all_ranks, recipe_of
 from nvfp4_rl.jobs.resuming import changes, check_content, check_same_model
@@ -50,7 +50,9 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
             check_content(saved, recipe, {"model.tokenizer": chat.fingerprint})
         if run:
             check_held_out(run, recipe, task)
-        trained = count_trained(run, recipe, task) if run and recipe.data.eval_path else 0
+        trained = trained_in_sft(recipe, task)
+        if run and recipe.data.eval_path:
+            trained |= trained_in_rl(run, recipe, task)
         samplers = job.colocated_samplers()
         with raising_failures(), closing(samplers):
             if spec.quantized_as:
@@ -65,7 +67,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
         check_names_a_figure(recipe.eval.correct, by_set)
         result = {"weights": str(weights)} | eval_metrics(by_set, recipe.eval.correct)
         if trained:
-            result["trained_problems"] = trained
+            result["trained_problems"] = len(trained)
         responses = saved_responses(by_set, chat, world) if recipe.eval.save_responses else []
         if recipe.eval.save_responses and world.rank == 0:
             file = Path(recipe.output_dir, RESPONSES, f"eval-{datetime.now():%Y%m%d-%H%M%S}.jsonl")

@@ -74,7 +74,7 @@ def fetch_and_check(recipe: Recipe, spec: ModelSpec, saved: Saved | None) -> Non
     chat = load_chat(recipe, spec)
     task = task_of(recipe, chat, saved)
     if recipe.sft.steps and not saved:
-        corpus_of(SFT, recipe, spec, chat)
+        corpus_of(SFT, recipe, spec, chat, task)
     if (folder := teacher_folder(recipe, spec, chat)) and not is_megatron_checkpoint(folder):
         with blaming(TEACHER):
             check_huggingface(_teacher_spec(recipe, spec), folder)
@@ -100,10 +100,11 @@ def task_of(recipe: Recipe, chat: Chat, saved: Saved | None) -> Task:
     return load_task(recipe, chat, DataState(**stored) if stored else None)
 
 
-def corpus_of(stage: Stage, recipe: Recipe, spec: ModelSpec, chat: Chat) -> Corpus:
-    if stage is SFT:
-        return load_sft_corpus(recipe.sft, recipe.seed, chat, spec.max_positions)
+def corpus_of(stage: Stage, recipe: Recipe, spec: ModelSpec, chat: Chat, task: Task) -> Corpus:
     begun = latest_of(stage, Path(recipe.output_dir))
+    if stage is SFT:
+        withheld = begun.state.get("withheld", []) if begun and begun.is_result else None
+        return load_sft_corpus(recipe.sft, recipe.seed, chat, spec.max_positions, task, withheld)
     read = document_reader(begun.state.get("beginning", {}) if begun else {})
     return load_corpus(recipe.pretrain, recipe.seed, chat, read)
 

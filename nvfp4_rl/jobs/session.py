@@ -17,6 +17,7 @@ from nvfp4_rl.errors import SettingError
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.jobs.assembly import Assembly, build_load_balancer
 from nvfp4_rl.jobs.calibration import settle_input_profiles
+from nvfp4_rl.jobs.comparability import trained_in_sft
 from nvfp4_rl.jobs.drafter import run_with_this_drafter
 from nvfp4_rl.jobs.inputs import check_unchanged, checked_base, fingerprints, task_of
 from nvfp4_rl.jobs.mtp import keep_carried
@@ -64,6 +65,8 @@ class Session:
 
     def prepare(self) -> None:
         job, policy = self.job, self.policy
+        if job.world.rank == 0:
+            trained_in_sft(job.recipe, self.task)
         if job.world.rank == 0 and not job.recipe.lora.rank:
             policy.carried = keep_carried(job.recipe, job.spec)
         policy.release_gradients()
@@ -110,7 +113,7 @@ def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal, loo
     recipe = job.recipe
     if recipe.only_has_stages:
         resumable(recipe)
-        run_stages(job, stop)
+        run_stages(job, Task([]), stop)
         return
     samplers: Samplers
     if recipe.sampler_ranks:
@@ -125,7 +128,7 @@ def _be_a_trainer(job: Assembly, bridge_ranks: Rendezvous, stop: StopSignal, loo
         if saved:
             check_unchanged(saved, recipe, job.spec, task, job.chat)
         samplers.pause()
-        start = run_stages(job, stop, bool(saved)) if not saved or recipe.keeps_reading_its_start else Start()
+        start = run_stages(job, task, stop, bool(saved)) if not saved or recipe.keeps_reading_its_start else Start()
         weights = saved.weights if saved and not job.plans.adapters else start.weights
         policy = job.policy(weights, samplers, adapter=start.adapter)
         _describe(policy, job.plans.frozen)

@@ -12,7 +12,9 @@ from nvfp4_rl.checkpoint.files import atomic_folder, remove
 from nvfp4_rl.checkpoint.input_profiles import write_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders, latest_of
 from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT, Stage
+from nvfp4_rl.checkpoint.taught import write_taught
 from nvfp4_rl.data.corpus import Corpus
+from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.stopping import StopSignal
 from nvfp4_rl.jobs.assembly import Assembly, retention
 from nvfp4_rl.jobs.calibration import profiles_on_corpus
@@ -46,7 +48,7 @@ class Start(NamedTuple):
     adapter: Path | None = None
 
 
-def run_stages(job: Assembly, stop: StopSignal, are_past: bool = False) -> Start:
+def run_stages(job: Assembly, task: Task, stop: StopSignal, are_past: bool = False) -> Start:
     """Run those that are not done. If they `are_past`, their results are taken without reading their data again."""
     recipe = job.recipe
 
@@ -55,7 +57,7 @@ def run_stages(job: Assembly, stop: StopSignal, are_past: bool = False) -> Start
             return before()
         result = Path(recipe.output_dir, stage.result)
         if not (are_past and result.exists()):
-            _complete(stage, job, before, stop)
+            _complete(stage, job, task, before, stop)
             gc.collect()  # its model and optimizer
         return result
 
@@ -64,10 +66,10 @@ def run_stages(job: Assembly, stop: StopSignal, are_past: bool = False) -> Start
     return Start(pretrained(), finetuned) if recipe.sft.steps and recipe.lora.rank else Start(finetuned)
 
 
-def _complete(stage: Stage, job: Assembly, before: Weights, stop: StopSignal) -> None:
+def _complete(stage: Stage, job: Assembly, task: Task, before: Weights, stop: StopSignal) -> None:
     recipe, spec, world = job.recipe, job.spec, job.world
     run, settings = Path(recipe.output_dir), recipe.stages[stage.key]
-    corpus = corpus_of(stage, recipe, spec, job.chat)
+    corpus = corpus_of(stage, recipe, spec, job.chat, task)
     if saved := latest_of(stage, run):
         _check_goes_on(saved, stage, job, corpus)
         if saved.is_result:
@@ -79,6 +81,7 @@ def _complete(stage: Stage, job: Assembly, before: Weights, stop: StopSignal) ->
         "recipe": recipe.masked(),
         "inputs": {stage.data_key: corpus.fingerprint},
         "beginning": saved.state.get("beginning", {}) if saved else {},
+        "withheld": corpus.withheld,
     }
     if has_adapter:
         header["base"] = checked_base(policy.model, world, saved)
@@ -98,6 +101,7 @@ def _complete(stage: Stage, job: Assembly, before: Weights, stop: StopSignal) ->
         policy.save_model(folder)
         if world.rank == 0:
             write_input_profiles(profiles, folder)
+            write_taught(corpus.taught, folder)
     if world.rank == 0:
         for checkpoint in checkpoint_folders(checkpoints.parent):
             remove(checkpoint)
@@ -111,7 +115,9 @@ def _check_goes_on(saved: Saved, stage: Stage, job: Assembly, corpus: Corpus) ->
     recipe = job.recipe
     changed = [key for key in changes(saved, recipe) if key.startswith(binding_keys(saved, recipe))]
     if changed or (has_changed(saved, stage.data_key, corpus.fingerprint) and not saved.is_branch):
-        problem = f"{saved.folder} was {stage.result} with other settings or data: see {[*changed, stage.data_key][0]}."
+        has_other_problems = saved.state.get("withheld", []) != list(corpus.withheld)
+        culprit = [*changed, stage.data_key + " and the problems that RL holds out" * has_other_problems][0]
+        problem = f"{saved.folder} was {stage.result} with other settings or data: see {culprit}."
         way_out = "Set another output_dir. To train it further, name it in model.path."
         raise recipe.error(stage.key, f"{problem} {way_out if saved.is_result else way_on(saved)}")
     saved.check_sizes(saved.files())

@@ -13,6 +13,7 @@ from nvfp4_rl.data.chat import Chat, byte_tokenizer
 from nvfp4_rl.data.conversation import Conversation
 from nvfp4_rl.data.demonstrations import demonstration_of, read_demonstrations
 from nvfp4_rl.data.sft_corpus import load_sft_corpus, texts_of
+from nvfp4_rl.data.task import Task
 from nvfp4_rl.errors import UserError
 from tests.data.files import PLAIN, write
 from tests.data.formats import FAMILIES, TOOLS, chat_of
@@ -122,7 +123,7 @@ def test_a_wrong_row_is_named(tmp_path, row, cause):
 def test_no_copy_of_a_held_out_chat_is_trained_on(tmp_path, suffix):
     rows = [{"prompt": f"Q{number % 20}", "completion": "A"} for number in range(40)]
     sft = Sft(data=write(tmp_path / f"chats{suffix}", rows), steps=30, batch_size=1, holdout=0.25)
-    corpus = load_sft_corpus(sft, 1, CHAT, 100)
+    corpus = load_sft_corpus(sft, 1, CHAT, 100, Task([]))
     trained = Counter(text.tokens.tobytes() for number in range(30) for text in corpus.texts(number))
     held_out = {text.tokens.tobytes() for text in corpus.held_out}
     assert (len(trained), set(trained.values()), len(held_out)) == (15, {2}, 5)

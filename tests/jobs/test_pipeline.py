@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests import forked
-from tests.data.files import write
+from tests.data.files import SUMS, write
 from tests.helpers import assert_same_bits
 from tests.models import LLAMA, reference_model
 from tests.processes import final_weights, records, stored_tensors, without_times
@@ -68,6 +68,27 @@ def test_sft_alone_exports_a_model_with_its_held_out_loss(tmp_path, more):
     expected = model(tokens, labels=tokens.where(torch.arange(6) >= 4, -100)).loss.item()
     assert records(run, "sft")[-1]["held_out_loss"] == pytest.approx(expected, rel=0.02)
     assert not (run / "metrics.jsonl").exists()
+
+
+def test_sft_on_rls_file_leaves_its_held_out_problems_out(tmp_path):
+    data = write(tmp_path / "sums.jsonl", SUMS)
+    settings = [f"sft={{data: {data}, steps: 2, batch_size: 10, holdout: 0}}", f"data.path={data}", "data.holdout=0.2"]
+    output = forked.train(run := tmp_path / "run", *settings, "steps=1").stdout
+    assert "Left 4 chats out of SFT" in output and "SFT on 16 chats" in output and "not held out" not in output
+    assert "trained_problems" not in forked.nvfp4_rl("eval", run / "recipe.yaml").stdout
+    seen_too = forked.nvfp4_rl("eval", run / "recipe.yaml", f"data.eval_path={data}", "eval.prompts=null").stdout
+    assert json.loads(seen_too.splitlines()[-1])["trained_problems"] == 16  # RL's 4 are among them
+
+
+@pytest.mark.long
+def test_problems_that_are_held_out_only_after_sft_are_named(tmp_path):
+    data = write(tmp_path / "sums.jsonl", SUMS)
+    sft = f"sft={{data: {data}, steps: 2, batch_size: 10, holdout: 0}}"
+    forked.train(run := tmp_path / "run", sft, "steps=0", "data.path=null")
+    rl = [f"data.path={data}", "data.holdout=0.2", "steps=1"]
+    warning = f"4 of the 4 problems in the evaluation are not held out: SFT trained {run}/finetuned on them."
+    assert warning in forked.train(tmp_path / "other", f"model.path={run}", *rl).stdout
+    assert warning in forked.train(run, sft, *rl).stdout
 
 
 @pytest.mark.long
