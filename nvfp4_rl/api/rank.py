@@ -72,7 +72,7 @@ def main() -> None:
 
 
 def _serve(recipe: Recipe, caller: Caller) -> None:
-    recipe, spec, device_type = on_this_rank(recipe, training=True)
+    recipe, spec, device_type = on_this_rank(recipe, "train")
     from nvfp4_rl.distributed.stopping import Stopped
     from nvfp4_rl.jobs.session import train
 

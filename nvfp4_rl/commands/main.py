@@ -22,6 +22,7 @@ from nvfp4_rl.patches import cpu_without_fused
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
+    from nvfp4_rl.config.uses import Use
 
 
 def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
@@ -37,9 +38,10 @@ def nvfp4_rl(argv: Sequence[str] | None = None) -> int:
     rehearse = _recipe_command(commands, "rehearse", _rehearse, summary)
     rehearse.add_argument("--steps", type=_count, default=2, help="RL steps to take (2)")
     rehearse.add_argument("--json", action="store_true", help="print JSON")
-    _recipe_command(commands, "eval", _eval, "measure held-out accuracy of the run's newest weights, or the model's")
+    summary = "measure held-out accuracy of the run's newest weights, or the model's"
+    _recipe_command(commands, "eval", _eval, summary, takes_runs=True)
     summary = "rank the experts' projections by the harm of quantizing them, and write overrides for the worst"
-    sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary)
+    sensitivity = _recipe_command(commands, "sensitivity", _sensitivity, summary, takes_runs=True)
     sensitivity.add_argument("--budget", type=_share, default=0.15, help="expert parameters to keep in BF16 (15%%)")
     sensitivity.add_argument("--prompts", type=_count, default=16, help="prompts to rank on, and to check on (16)")
     sensitivity.add_argument("--tokens", type=_count, default=64, help="the longest response (64)")
@@ -140,11 +142,23 @@ def _status_of(arguments: argparse.Namespace) -> int:
         return EXIT_OUTAGE if isinstance(error, Outage) or may_be_requeued else EXIT_MISTAKE
 
 
-def _load(arguments: argparse.Namespace, with_data: bool = True) -> "Recipe":
+def _load(arguments: argparse.Namespace, use: "Use" = "train") -> "Recipe":
     from nvfp4_rl.config.load import load_recipe
 
-    arguments.loaded = load_recipe(arguments.recipe, arguments.settings, with_data)
+    arguments.loaded = load_recipe(arguments.recipe, arguments.settings, use)
     return entered(arguments.loaded)
+
+
+def _load_run_or_recipe(arguments: argparse.Namespace, use: "Use") -> "Recipe":
+    from nvfp4_rl.checkpoint.run_folder import RECIPE, recorded_recipe
+
+    if (run := Path(arguments.recipe)).is_dir():
+        arguments.recipe = recorded_recipe(run)
+        if not arguments.recipe.exists():
+            raise UserError(f"{run} has no {RECIPE}. Give the output_dir of a run, or a recipe.")
+        own = ["launch.slurm.ssh=null", f"output_dir={json.dumps(str(run), ensure_ascii=False)}"]
+        arguments.settings = [*own, *arguments.settings]
+    return _load(arguments, use)
 
 
 def _train(arguments: argparse.Namespace) -> int:
@@ -171,7 +185,7 @@ def _rehearse(arguments: argparse.Namespace) -> int:
 
 
 def _eval(arguments: argparse.Namespace) -> int:
-    recipe, spec, device_type = on_this_rank(_load(arguments), takes_exports=True)
+    recipe, spec, device_type = on_this_rank(_load_run_or_recipe(arguments, "eval"), "eval")
     from nvfp4_rl.jobs.evaluate import evaluate
 
     metrics = evaluate(recipe, spec, device_type)
@@ -181,19 +195,11 @@ def _eval(arguments: argparse.Namespace) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from nvfp4_rl.checkpoint.run_folder import RECIPE
-
-    own = ["launch.slurm.ssh=null", f"endpoint.port={arguments.port}"]
-    if (run := Path(arguments.recipe)).is_dir():
-        if not (run / RECIPE).exists():
-            raise UserError(f"{run} has no {RECIPE}. Give the output_dir of a run, or a recipe.")
-        arguments.recipe = run / RECIPE
-        own.append(f"output_dir={json.dumps(str(run), ensure_ascii=False)}")
-    arguments.settings = [*own, *arguments.settings]
-    recipe = _load(arguments, with_data=False)
+    arguments.settings = ["launch.slurm.ssh=null", f"endpoint.port={arguments.port}", *arguments.settings]
+    recipe = _load_run_or_recipe(arguments, "serve")
     from nvfp4_rl.jobs.planning import as_one_sampler
 
-    recipe, spec, device_type = on_this_rank(as_one_sampler(recipe), takes_exports=True)
+    recipe, spec, device_type = on_this_rank(as_one_sampler(recipe), "serve")
     from nvfp4_rl.jobs.serve import serve
 
     serve(recipe, spec, device_type)
@@ -202,7 +208,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 def _sensitivity(arguments: argparse.Namespace) -> int:
     _check_writable(arguments.output, own_start=b"# From `nvfp4-rl sensitivity`")
-    recipe, spec, device_type = on_this_rank(_load(arguments))
+    recipe, spec, device_type = on_this_rank(_load_run_or_recipe(arguments, "sensitivity"), "sensitivity")
     from nvfp4_rl.commands.sensitivity import show_and_write
     from nvfp4_rl.jobs.sensitivity import Question, measure_sensitivity
 

@@ -11,6 +11,7 @@ from nvfp4_rl.patches import cpu_without_fused, without_fla
 
 if TYPE_CHECKING:
     from nvfp4_rl.config.recipe import Recipe
+    from nvfp4_rl.config.uses import Use
     from nvfp4_rl.families.spec import ModelSpec
 
 _FOR_THE_JOB_ALONE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")  # a container's would break the launcher's sbatch
@@ -57,15 +58,20 @@ def entered(recipe: "Recipe") -> "Recipe":
     return with_earlier_runs(recipe)
 
 
-def on_this_rank(
-    recipe: "Recipe", training: bool = False, takes_exports: bool = False
-) -> tuple["Recipe", "ModelSpec", str]:
+def on_this_rank(recipe: "Recipe", use: "Use") -> tuple["Recipe", "ModelSpec", str]:
     """Return the checked recipe, its model and the device type. The ranks that really run replace those in `launch`."""
     from nvfp4_rl.commands.machine import check_disk, check_machine, device_type
     from nvfp4_rl.config.paths import hub_inputs
-    from nvfp4_rl.jobs.checks import check_recipe, check_without_a_model
-    from nvfp4_rl.jobs.planning import as_one_sampler, with_settled_date, with_settled_layout
+    from nvfp4_rl.jobs.checks import check_has_problems, check_recipe, check_without_a_model
+    from nvfp4_rl.jobs.planning import (
+        as_one_sampler,
+        model_spec,
+        with_settled_date,
+        with_settled_layout,
+        within_positions,
+    )
 
+    training = use == "train"
     size = int(os.environ.get("WORLD_SIZE", 1))
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if size == 1 and recipe.launch.world_size > 1:
@@ -75,6 +81,8 @@ def on_this_rank(
         logger.info(f"The recipe {mismatch} It takes the whole model. To use several ranks, run it under torchrun.")
         recipe = as_one_sampler(recipe)
     recipe = recipe.replaced({"launch.nodes": size // processes, "launch.processes": processes})
+    if use in ("eval", "sensitivity"):
+        check_has_problems(recipe)
     check_without_a_model(recipe, training)
     if (device := device_type(recipe)) == "cpu":
         cpu_without_fused.apply()
@@ -82,7 +90,9 @@ def on_this_rank(
         from nvfp4_rl.jobs.inputs import with_commits
 
         recipe = with_commits(recipe)
-    spec = check_recipe(recipe, takes_exports)
+    if use == "serve":
+        recipe = within_positions(recipe, model_spec(recipe))
+    spec = check_recipe(recipe, takes_exports=use in ("eval", "serve"))
     recipe = with_settled_date(with_settled_layout(recipe, spec))
     check_machine(recipe, spec, training)
     if training:
@@ -93,7 +103,7 @@ def on_this_rank(
 
 def train_here(recipe: "Recipe") -> bool:
     """Run the built-in loop as one rank. Return whether it reached its end, rather than being stopped by a signal."""
-    recipe, spec, device_type = on_this_rank(recipe, training=True)
+    recipe, spec, device_type = on_this_rank(recipe, "train")
     from nvfp4_rl.jobs.rl import reinforce
     from nvfp4_rl.jobs.session import train
 

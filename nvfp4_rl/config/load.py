@@ -7,68 +7,50 @@ from typing import Any
 from pydantic import ValidationError
 
 from nvfp4_rl.config import yaml_text
-from nvfp4_rl.config.data import GENERATED
 from nvfp4_rl.config.messages import explain
 from nvfp4_rl.config.migrations import move_keys
 from nvfp4_rl.config.paths import SHIPPED, find_recipe, resolve_paths, value_at
 from nvfp4_rl.config.precision import Precision
 from nvfp4_rl.config.recipe import Pretrain, Recipe, Sft, key_error
+from nvfp4_rl.config.uses import Use, reduced_for, unread_sections
 from nvfp4_rl.config.yaml_text import Document, Location
 from nvfp4_rl.errors import Key, UserError, did_you_mean, dotted
 
 MAX_EXTENDS_DEPTH = 8
 MAX_FILES = 64
 
-_OF_PROMPTS = ("system_prompt", "chat_template", "chat_template_kwargs", "date", "max_prompt_tokens")
-_WITHOUT_FILES: dict[str, dict[str, Any]] = {
-    "pretrain": {"data": GENERATED[0]},
-    "sft": {"data": GENERATED[0], "revision": None, "eval_data": None, "eval_revision": None},
-    "eval": {"environment_kwargs": {}},
-    "algorithm": {"loss": "ppo", "advantage": None, "teacher": {}},
-}
 _DEFAULT_PRESET = "nvfp4_rl"
 
 
-def load_recipe(file: str | Path, settings: Sequence[str] = (), with_data: bool = True) -> Recipe:
-    """Without data, a built-in task stands in for its files and functions, which then need not be on this machine."""
+def load_recipe(file: str | Path, settings: Sequence[str] = (), use: Use = "train") -> Recipe:
     path = find_recipe(Path(file), Path())
     optimizers = {"pretrain": Pretrain().optimizer, "sft": Sft().optimizer}
     document = Document({key: {"optimizer": own.model_dump(exclude_defaults=True)} for key, own in optimizers.items()})
     _overlay(document, _read_with_bases(path, (), []))
     if "precision" not in document.values:
         document.values["precision"] = load_precision(_DEFAULT_PRESET, {}).model_dump()
-    return _with_settings(document, path, settings, with_data)
+    return _with_settings(document, path, settings, use)
 
 
 def changed_recipe(values: dict[str, Any], origin: Path, settings: Sequence[str]) -> Recipe:
     """Return the recipe that has these plain `values`, and `settings` on top."""
     keys = (tuple(key.split(".")) for key in yaml_text.flatten(values))
-    return _with_settings(Document(values, dict.fromkeys(keys, Location(origin, 1))), origin, settings, with_data=True)
+    return _with_settings(Document(values, dict.fromkeys(keys, Location(origin, 1))), origin, settings, "train")
 
 
-def _with_settings(document: Document, path: Path, settings: Sequence[str], with_data: bool) -> Recipe:
+def _with_settings(document: Document, path: Path, settings: Sequence[str], use: Use) -> Recipe:
     for setting in _parse_settings(settings):
         move_keys(setting)
         _expand_presets(setting, Path(), (), [])
         _overlay(document, setting)
     document.locations[()] = Location(path, 1)
-    if not with_data:
-        _replace_data(document.values)
-    resolve_paths(document)
+    resolve_paths(document, unread_sections(use))
     try:
         recipe = Recipe.model_validate(document.values)
     except ValidationError as error:
         raise key_error(*explain(error), document.locations) from None
     recipe._locations = document.locations
-    return recipe
-
-
-def _replace_data(values: dict[str, Any]) -> None:
-    if isinstance(data := values.setdefault("data", {}), dict):
-        values["data"] = {key: value for key, value in data.items() if key in _OF_PROMPTS} | {"path": GENERATED[0]}
-    for section, keys in _WITHOUT_FILES.items():
-        if isinstance(values.get(section), dict):
-            values[section] |= keys
+    return reduced_for(use, recipe)
 
 
 def stored_recipe(values: dict[str, Any], checkpoint: Path) -> Recipe:

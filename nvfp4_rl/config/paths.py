@@ -1,7 +1,7 @@
 """Finding the files that a recipe names. The job runs in another folder, so every path becomes absolute."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,12 @@ def find_recipe(name: Path, folder: Path) -> Path:
     for candidate in candidates:
         if candidate.is_file():
             return candidate
+    if candidates[0].is_dir():
+        raise UserError(f"{candidates[0]} is a folder. Name a recipe, which is a YAML file.")
     raise UserError(f"no such file: {candidates[0]}.{_nearest_file(name, candidates)}")
 
 
-def resolve_paths(document: Document) -> None:
+def resolve_paths(document: Document, unread_sections: Collection[str]) -> None:
     values = document.values
     if _through_ssh(values):
         return  # they are paths on the cluster, where the job checks them
@@ -43,7 +45,7 @@ def resolve_paths(document: Document) -> None:
         for name in data.keys() & {"path", "eval_path"}:
             with suppress(ValueError):  # validation reports it
                 data[name] = named_sets(data[name])
-    for key, holder in _file_settings(values):
+    for key, holder in _file_settings({name: each for name, each in values.items() if name not in unread_sections}):
         text = holder[key[-1]]
         if not _names_function(key, text):
             holder[key[-1]] = text if text in _BUILT_IN else _find_input(text, key, document)

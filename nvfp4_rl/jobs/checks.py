@@ -33,8 +33,6 @@ def check_without_a_model(recipe: Recipe, training: bool) -> None:
     check_settings(recipe)
     if training:
         check_has_work(recipe)
-    elif not (recipe.data.path or recipe.data.eval_path):
-        raise recipe.error("data.path", "this needs problems, and the recipe names none.")
     saved = latest_of_any_stage(Path(recipe.output_dir))
     if training and saved and recipe.parallel.expert != "auto":  # which the model decides
         check_ownership(Path(recipe.output_dir), local_inputs(recipe))
@@ -61,6 +59,11 @@ def check_has_work(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     if recipe.steps and not (recipe.data.has_rewards or algorithm.teacher.path or _has_hooks(recipe)):
         raise recipe.error("data.reward", f"with no reward and no {TEACHER} there is nothing to learn from.")
+
+
+def check_has_problems(recipe: Recipe) -> None:
+    if not (recipe.data.path or recipe.data.eval_path):
+        raise recipe.error("data.path", "this needs problems, and the recipe names none.")
 
 
 def _has_hooks(recipe: Recipe) -> bool:
@@ -221,9 +224,7 @@ def _check_exactness(recipe: Recipe) -> None:
 def _check_algorithm(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     rollout = recipe.rollout
-    compares = (
-        algorithm.name == "grpo" and recipe.data.has_rewards and not (algorithm.advantage or recipe.is_for_own_loop)
-    )
+    compares = recipe.steps and algorithm.name == "grpo" and recipe.data.has_rewards and not algorithm.advantage
     if rollout.samples < 2 and (compares or algorithm.drop_uniform_groups):
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:

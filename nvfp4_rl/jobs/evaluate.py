@@ -13,6 +13,7 @@ from nvfp4_rl.checkpoint.nvfp4_export import read_nvfp4_export
 from nvfp4_rl.checkpoint.run_folder import RESPONSES
 from nvfp4_rl.checkpoint.saved import Saved, latest, result_of
 from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT
+from nvfp4_rl.config.algorithm import TEACHER
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.data.chat import Chat
 from nvfp4_rl.data.task import DataState, Task
@@ -40,7 +41,7 @@ def evaluate(recipe: Recipe, spec: ModelSpec, device_type: str) -> dict[str, Any
     with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
         saved = newest_policy(recipe, spec)
         weights = weights_to_measure(recipe, spec, saved)
-        if recipe.algorithm.teacher.path:
+        if (saved and recipe_of(saved).value(TEACHER)) or (recipe.data.path and not recipe.data.has_rewards):
             logger.warning("This loads no teacher, so teacher_kl is left out. A run has it in eval.jsonl.")
         job = Assembly(recipe, spec, world)
         chat = job.chat

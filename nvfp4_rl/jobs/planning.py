@@ -1,6 +1,7 @@
 """What follows from a recipe before any tensor exists: its model, the precision of each weight, and the layout."""
 
 import datetime
+import logging
 from dataclasses import dataclass
 from math import gcd
 from pathlib import Path
@@ -19,6 +20,8 @@ from nvfp4_rl.families.loading import load_spec
 from nvfp4_rl.families.mixers import PAGE
 from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.precision.plan import PrecisionPlan, frozen_weights, resolve
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,14 @@ def as_one_sampler(recipe: Recipe) -> Recipe:
     rollout |= {"keep_cache": False, "cache_sequences": sampler_limits(recipe).cache_sequences}
     unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}
     return recipe.replaced(layout | unused | {f"rollout.{key}": value for key, value in rollout.items()})
+
+
+def within_positions(recipe: Recipe, spec: ModelSpec) -> Recipe:
+    """End a served chat where the model does. A run that never sampled has not had to fit its lengths to that."""
+    if recipe.longest_sequence <= spec.max_positions:
+        return recipe
+    logger.info(f"A chat may have {spec.max_positions:,} tokens, which is all the model's positions.")
+    return recipe.replaced({"rollout.max_episode_tokens": spec.max_positions})
 
 
 def with_settled_date(recipe: Recipe) -> Recipe:

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nvfp4_rl.checkpoint.saved import Saved, latest
+from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.distributed.stopping import raising_failures
 from nvfp4_rl.distributed.world import Rendezvous, start_world
@@ -16,7 +16,7 @@ from nvfp4_rl.families.spec import ModelSpec
 from nvfp4_rl.families.weight import Weight
 from nvfp4_rl.jobs.assembly import Assembly, freeze
 from nvfp4_rl.jobs.calibration import own_responses, settle_input_profiles
-from nvfp4_rl.jobs.evaluate import task_to_measure, weights_to_measure
+from nvfp4_rl.jobs.evaluate import newest_policy, task_to_measure, weights_to_measure
 from nvfp4_rl.jobs.planning import layout_of_all_ranks, sampler_limits
 from nvfp4_rl.model.language_model import LanguageModel
 from nvfp4_rl.precision.budget import by_layer, last_layers, most_harmed
@@ -61,14 +61,15 @@ def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, quest
     if recipe.precision.experts == "bf16":
         raise recipe.error("precision.experts", "there is nothing to measure: name the format that you plan to use.")
     if recipe.lora.rank:
-        problem = "this needs the gradients of whole weights. Set lora.rank=0, and as model.path the base or an export."
-        raise recipe.error("lora.rank", problem)
+        way_out = "Set lora.rank=0, a new output_dir, and as model.path the base or a BF16 export."
+        raise recipe.error("lora.rank", f"this needs the gradients of whole weights. {way_out}")
     plan = resolve(recipe.precision.model_copy(update={"overrides": [], "attention": "bf16", "cache": "bf16"}), spec)
     with start_world(Rendezvous.of_job(recipe.launch.timeout), layout_of_all_ranks(recipe), device_type) as world:
-        saved = latest(Path(recipe.output_dir, "checkpoints"))
+        saved = newest_policy(recipe, spec)
+        weights = weights_to_measure(recipe, spec, saved)
         job = Assembly(recipe, spec, world)
-        policy = freeze(job.model(job.blueprint(plan, exact=False), weights_to_measure(recipe, spec, saved)))
-        samples = _responses(job, policy, saved, question)
+        policy = freeze(job.model(job.blueprint(plan, exact=False), weights))
+        samples = _responses(job, policy, saved, weights, question)
         if len(samples) < 2:
             raise recipe.error("data", "this needs two training problems: one to rank on, and one to check on.")
         runner = MicroBatchRunner(world, recipe.trainer.micro_batch_tokens, recipe.rollout.temperature)
@@ -76,11 +77,11 @@ def measure_sensitivity(recipe: Recipe, spec: ModelSpec, device_type: str, quest
         return _findings(policy, runner, ranking, held_out, question)
 
 
-def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, question: Question) -> Samples:
+def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, weights: Path, question: Question) -> Samples:
     recipe, world = job.recipe, job.world
     rollout = recipe.rollout
     prompts = 2 * question.prompts
-    task = task_to_measure(recipe, job.chat, saved)
+    task = task_to_measure(recipe, job.chat, saved if saved and saved.is_of_rl else None)
     max_tokens = min(question.tokens, rollout.max_tokens)
     max_length = rollout.max_episode_tokens or recipe.data.max_prompt_tokens + max_tokens
     usual = sampler_limits(recipe)
@@ -89,7 +90,7 @@ def _responses(job: Assembly, policy: LanguageModel, saved: Saved | None, questi
     sampler = Sampler(policy.blueprint, groups, limits, releasable=rollout.release_memory)
     samplers = job.colocated_samplers(sampler, training=Rules(max_tokens, max_length))
     with raising_failures(), closing(samplers):
-        settle_input_profiles(recipe, policy, world, samplers, task, saved)
+        settle_input_profiles(recipe, policy, world, samplers, task, saved or Saved.that_holds(weights))
         samplers.update(policy, version=0)
         logger.info(f"Sampling responses to up to {prompts} training prompts")
         return own_responses(recipe, task, samplers, prompts)

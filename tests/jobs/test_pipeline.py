@@ -92,6 +92,13 @@ def test_problems_that_are_held_out_only_after_sft_are_named(tmp_path):
 
 
 @pytest.mark.long
+def test_sensitivity_measures_what_sft_made(tmp_path):
+    forked.train(run := tmp_path / "run", *with_sft(tmp_path), "steps=0", "data.path=null", "pretrain.steps=1")
+    options = ["data.path=generated:addition", "--prompts", 2, "-o", tmp_path / "overrides.yaml"]
+    assert f"Measuring {run}/finetuned" in forked.nvfp4_rl("sensitivity", run, *options).stdout
+
+
+@pytest.mark.long
 def test_two_ranks_have_one_ranks_sft_loss(tmp_path):
     settings = [*with_sft(tmp_path), "steps=1"]
     forked.train(tmp_path / "one", *settings)
