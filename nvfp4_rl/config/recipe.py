@@ -250,7 +250,7 @@ class Checkpoint(Section):
     keep: Positive = 2
     """How many of the newest checkpoints stay."""
     keep_best: str | None = None
-    """A figure of `eval.jsonl`, such as `accuracy` or `accuracy/NAME`. The checkpoint with the highest stays too."""
+    """A figure of `eval.jsonl`, such as `accuracy`. The checkpoint that is best by it stays too."""
     reset_optimizer: bool = False
     """Allow resuming under another layout, with a new optimizer state."""
 

@@ -36,15 +36,21 @@ def own_rows(task: Task) -> dict[str, str]:
     return {_OWN_ROWS: task.fingerprints.own_rows} if task.fingerprints.own_rows else {}
 
 
-def conditions(recipe: Recipe, task: Task, chat: Chat) -> str:
-    """Return a fingerprint of all but the weights that an evaluation's figures depend on."""
+def conditions(recipe: Recipe, task: Task, chat: Chat, teachers_weights: str | None) -> str:
+    """Return a fingerprint of all but the policy that an evaluation's figures depend on."""
     sets = []
     for each in task.held_out:
         scoring = each.origin.scoring
         kwargs = masked({"environment_kwargs": dict(scoring.kwargs)})  # a new password changes nothing
         sets.append([each.samples, each.origin.system_prompt, scoring.rewards, scoring.environment, kwargs])
     limit = recipe.eval.max_tokens or recipe.rollout.max_tokens
-    return digest([changeable_inputs(recipe, task, chat), sets, limit, list(map(recipe.value, _SETTINGS))])[:16]
+    settings = list(map(recipe.value, _SETTINGS))
+    teacher = recipe.algorithm.teacher
+    if teacher.path:
+        settings += [teachers_weights, teacher.precision.model_dump()]
+    if teacher.path or (recipe.eval.temperature is None and any(each.samples > 1 for each in task.held_out)):
+        settings.append(recipe.rollout.temperature)
+    return digest([changeable_inputs(recipe, task, chat), sets, limit, settings])[:16]
 
 
 def announce_new_conditions(saved: Saved, recipe: Recipe, task: Task, chat: Chat) -> bool:

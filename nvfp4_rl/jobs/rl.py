@@ -30,7 +30,8 @@ def reinforce(session: Session) -> None:
     recipe, writer = job.recipe, job.world.rank == 0
     _describe(session)
     learner = job.learner(policy, session.start.weights)
-    checkpoints = _checkpoints(session, learner)
+    other_models = _other_models(session, learner)
+    checkpoints = _checkpoints(session, other_models)
     position = _position(session)
     is_measured_as_before = saved and position and not announce_new_conditions(saved, recipe, task, job.chat)
     if writer:
@@ -46,7 +47,8 @@ def reinforce(session: Session) -> None:
         track_metrics(recipe, "rl", checkpoints.step, writer) as track,
         checkpoints.saving_on_stop(),
     ):
-        folder, exact, now = Path(recipe.output_dir), recipe.rollout.exact, conditions(recipe, task, job.chat)
+        folder, exact = Path(recipe.output_dir), recipe.rollout.exact
+        now = conditions(recipe, task, job.chat, other_models.get(TEACHER))
         log = RunLog(folder, checkpoints.step, recipe.steps, writer, track, exact, now, recipe.data.has_rewards)
         if is_measured_as_before:
             log.adopt_evaluations()
@@ -57,15 +59,15 @@ def reinforce(session: Session) -> None:
     if checkpoints.best.step:
         logger.info(f"The best checkpoint by {figure} is {checkpoints.folder(checkpoints.best.step)}")
     elif checkpoints.best.step == 0:
-        logger.info(f"No step has a higher {figure} than the model before RL.")
+        logger.info(f"No step has a better {figure} than the model before RL.")
 
 
-def _checkpoints(session: Session, learner: Learner) -> Checkpoints:
-    """Return the run's checkpoints, with the policy restored. Refuse a changed base, reference or teacher."""
+def _checkpoints(session: Session, other_models: dict[str, str]) -> Checkpoints:
+    """Return the run's checkpoints, with the policy restored. Refuse a changed base."""
     job, policy, task = session.job, session.policy, session.task
     recipe = job.recipe
     header = session.header()
-    header["inputs"] |= changeable_inputs(recipe, task, job.chat) | own_rows(task) | _other_models(session, learner)
+    header["inputs"] |= changeable_inputs(recipe, task, job.chat) | own_rows(task) | other_models
     if recipe.self_check:  # it is never resumed
         return Checkpoints(Path(recipe.output_dir, "self_check_checkpoints"), policy, retention(recipe, 0), header)
     when = retention(recipe, recipe.checkpoint.every, last=recipe.steps)

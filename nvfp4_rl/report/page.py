@@ -23,12 +23,13 @@ def render(folders: Sequence[Path], reload_seconds: int | None = None) -> str:
     by_folder = {folder.resolve(): Run.read(folder) for folder in folders}
     common = os.path.commonpath([folder.parent for folder in by_folder])
     runs = {str(folder.relative_to(common)): run for folder, run in by_folder.items()}
+    with_teacher = any(series(run.evaluations, "teacher_kl") for run in runs.values())
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         runs=runs,
         reload_seconds=reload_seconds,
         colors={name: color(number) for number, name in enumerate(runs)},
-        summaries={name: _summary(run) for name, run in runs.items()},
+        summaries={name: _summary(run, with_teacher) for name, run in runs.items()},
         charts=chart_sections(runs),
         sets={name: _sets(run) for name, run in runs.items()},
         differences=_differences(list(runs.values())),
@@ -38,14 +39,16 @@ def render(folders: Sequence[Path], reload_seconds: int | None = None) -> str:
     )
 
 
-def _summary(run: Run) -> dict[str, str]:
+def _summary(run: Run, with_teacher: bool) -> dict[str, str]:
     rewards = [reward for _, reward in series(run.steps[-_RECENT_STEPS:], "reward")]
     gaps = [gap for _, gap in series(run.steps, "logprob_gap_max")]
+    taught = {"Held-out KL from the teacher": _change(run.evaluations, "teacher_kl")} if with_teacher else {}
     return {
         "Steps": f"{run.steps[-1]['step'] if run.steps else 0} of {run.settings.get('steps')}",
         f"Reward, last {_RECENT_STEPS} steps": f"{fmean(rewards):.3f}" if rewards else "",
         "Held-out accuracy": _change(run.evaluations, "accuracy"),
         "Held-out reward": _change(run.evaluations, "reward"),
+        **taught,
         "Largest gap": f"{max(gaps):.3g}" if gaps else "",
         "Spikes": str(len(run.spikes)),
     }

@@ -16,6 +16,8 @@ from nvfp4_rl.errors import SettingError, did_you_mean
 from nvfp4_rl.report.run_log import conditions_of
 from nvfp4_rl.train.policy import Policy
 
+_LOWER_IS_BETTER = ("teacher_kl",)
+
 logger = logging.getLogger(__name__)
 
 
@@ -27,7 +29,7 @@ class Retention:
     last: int | None
     keep: int
     seconds_to_save: int | None = None  # between a batch system's warning and its time limit
-    keep_best: str | None = None  # the figure of an evaluation whose highest checkpoint stays too
+    keep_best: str | None = None  # the figure of an evaluation whose best checkpoint stays too
 
     def is_due(self, step: int) -> bool:
         return step == self.last or bool(self.every and step % self.every == 0)
@@ -56,9 +58,10 @@ class BestSteps:
         if (value := figures.get(self._figure)) is None:
             logger.warning(f"Step {step} has no {self._figure}, so checkpoint.keep_best passes over it.")
             return
+        merit = -value if self._figure in _LOWER_IS_BETTER else value
         conditions = conditions_of(figures)
-        if conditions not in self._bests or value > self._bests[conditions][0]:
-            self._bests[conditions] = value, step
+        if conditions not in self._bests or merit > self._bests[conditions][0]:
+            self._bests[conditions] = merit, step
         self.step = self._bests[conditions][1]
 
 

@@ -100,13 +100,22 @@ def reward(completions, trainer_state, answer):
     assert said.endswith("step_00000004\n")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("evaluating", "compares"), [("eval.samples=1", True), ("eval.samples=2", False)])
+def test_another_temperature_changes_the_conditions_if_evaluations_draw_at_it(tmp_path, evaluating, compares):
+    forked.train(tmp_path, evaluating, "steps=1")
+    forked.train(tmp_path, evaluating, "steps=2", "rollout.temperature=0.5")
+    *_, before, after = (each["conditions"] for each in records(tmp_path, "eval"))
+    assert (before == after) == compares
+
+
 def test_no_checkpoint_is_the_best_if_the_start_was_better(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def f(completions, trainer_state): return [-trainer_state.global_step] * len(completions)"
     )
     settings = [f"data.reward={tmp_path}/mine.py:f", "steps=2", "eval.every=1", "checkpoint.keep_best=reward"]
     assert forked.train(tmp_path / "run", *settings).stdout.endswith(
-        "No step has a higher reward than the model before RL.\n"
+        "No step has a better reward than the model before RL.\n"
     )
     forked.nvfp4_rl("report", tmp_path / "run", "-o", tmp_path / "report.html")
     assert "0.000 → -2.000" in (tmp_path / "report.html").read_text()

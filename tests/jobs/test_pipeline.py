@@ -114,10 +114,23 @@ def dense_teacher(tmp_path_factory):
 
 
 def test_a_teacher_alone_teaches(tmp_path, dense_teacher):
-    forked.train(tmp_path, *dense_teacher, "algorithm.teacher.precision=nvfp4_rl", "steps=6")
+    keeping = ["eval.every=6", "checkpoint.keep_best=teacher_kl"]
+    said = forked.train(tmp_path, *dense_teacher, *keeping, "algorithm.teacher.precision=nvfp4_rl", "steps=6").stdout
     before, after = (each["teacher_kl"] for each in records(tmp_path, "eval"))
     assert after < 0.9 * before
+    assert f"The best checkpoint by teacher_kl is {tmp_path}/checkpoints/step_00000006" in said
+    forked.nvfp4_rl("report", tmp_path, "-o", page := tmp_path / "report.html")
+    assert f"{before:.3f} → {after:.3f}" in page.read_text()
     assert {step["logprob_gap_max"] for step in records(tmp_path)} == {0}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("change", ["rollout.temperature=2", "algorithm.teacher.precision.activations=bf16"])
+def test_a_kl_is_not_compared_with_one_that_meant_something_else(tmp_path, dense_teacher, change):
+    settings = [*dense_teacher, "algorithm.teacher.precision=nvfp4_rl"]
+    forked.train(tmp_path, *settings, "steps=1")
+    said = forked.train(tmp_path, *settings, "steps=2", change).stdout
+    assert f"Held-out teacher_kl: {records(tmp_path, 'eval')[-1]['teacher_kl']:.4g} after 2 steps" in said
 
 
 @pytest.mark.long
