@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from nvfp4_rl.checkpoint.run_folder import TAUGHT
 from nvfp4_rl.checkpoint.saved import BRANCHED_FROM, TENSOR_CHECKSUMS, Saved, checksums, result_of
 from nvfp4_rl.checkpoint.stages import STAGES
 
@@ -22,6 +23,8 @@ def seed_branch(saved: Saved, run: Path) -> None:
     for each in [*(result_of(stage, saved.run) for stage in earlier if _had(saved, stage.key)), saved]:
         if each:
             _link(each, run / _place(each))
+    if (saved.run / TAUGHT).exists():
+        shutil.copyfile(saved.run / TAUGHT, run / TAUGHT)
     (run / ORIGIN).write_bytes(_origin(saved))
 
 

@@ -15,6 +15,7 @@ LOGS = "logs"  # the launcher's, as job-ID.log
 RESPONSES = "responses"  # a run's as step_N.jsonl, and those of the `eval` command as eval-TIME.jsonl
 GROUPS = "groups"  # whole training groups, as step_N.jsonl
 CARRIED = "carried"  # in a run and beside its checkpoints' weights: a head for multi-token prediction, a vision encoder
+TAUGHT = "sft_questions.txt"  # a hash of each. It is not beside the weights, which are published
 RECIPE = "recipe.yaml"
 RESOLVED_RECIPE = "recipe.resolved.yaml"  # takes its place once a user runs `RECIPE` itself
 

@@ -299,6 +299,7 @@ class Recipe(Section):
 
     _locations: dict[Key, Location] = PrivateAttr(default_factory=dict)
     _is_for_own_loop: bool = PrivateAttr(default=False)
+    _trains: bool = PrivateAttr(default=True)
 
     @property
     def stages(self) -> dict[str, Pretrain]:
@@ -309,6 +310,11 @@ class Recipe(Section):
     def is_for_own_loop(self) -> bool:
         """Whether the user's program takes the steps, through `nvfp4_rl.Policy`."""
         return self._is_for_own_loop
+
+    @property
+    def takes_rl_steps(self) -> bool:
+        """A command that only measures takes none, but still tells the rewards how many the run has."""
+        return self._trains and self.steps > 0
 
     @property
     def only_has_stages(self) -> bool:
@@ -395,6 +401,11 @@ class Recipe(Section):
     def for_own_loop(self) -> Self:
         recipe = self.replaced({"steps": 0})
         recipe._is_for_own_loop = True
+        return recipe
+
+    def without_training(self) -> Self:
+        recipe = self.model_copy()
+        recipe._trains = False
         return recipe
 
     def error(self, key: str | Key, problem: str, kind: type[UserError] = UserError) -> UserError:

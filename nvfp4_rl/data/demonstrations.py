@@ -8,7 +8,6 @@ from nvfp4_rl.config.data import Source
 from nvfp4_rl.data.columns import fold, is_blank
 from nvfp4_rl.data.labels import is_scalar
 from nvfp4_rl.data.problems import digest, report_unusable
-from nvfp4_rl.data.questions import Questions, questions_before
 from nvfp4_rl.data.rows import from_json, template_kwargs_of, tools_of, without_nulls
 from nvfp4_rl.data.sources import find_files
 from nvfp4_rl.data.tables import read_rows
@@ -32,10 +31,6 @@ class Demonstration:
     @property
     def identity(self) -> str:
         return digest([[message.as_dict() for message in self.messages], self.tools, self.variables])
-
-    @property
-    def questions(self) -> Questions:
-        return {question for place in self.taught for question in questions_before(place, self.messages)}
 
 
 def read_demonstrations(source: Source, evaluating: bool = False) -> list[Demonstration]:

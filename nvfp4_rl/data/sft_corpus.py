@@ -17,6 +17,7 @@ from nvfp4_rl.data.demonstrations import Demonstration, read_demonstrations
 from nvfp4_rl.data.generated import GENERATORS
 from nvfp4_rl.data.order import shuffled_place
 from nvfp4_rl.data.problems import report_unusable
+from nvfp4_rl.data.questions import questions_in
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.errors import SettingError, UserError, blaming
 
@@ -62,7 +63,7 @@ def load_sft_corpus(
     passes = settings.steps * settings.batch_size / len(training)
     logger.info(f"SFT on {len(training):,} chats, {passes:.3g} times each, with {len(measured):,} held out")
     held_out = _held_out_texts(measured, settings, chat, limit)
-    taught = {question for each, _ in met for question in each.questions}
+    taught = {question for each, _ in met for question in questions_in(each)}
     return Corpus(_KEY, texts, fingerprint.hexdigest(), held_out, settings.eval_every, withheld, taught)
 
 
@@ -151,7 +152,7 @@ def _split(
 
 def _asking_held_out_problems(chats: list[Demonstration], task: Task) -> list[int]:
     held_out = {question for asked in task.questions for questions in asked for question in questions}
-    places = [place for place, each in enumerate(chats) if held_out and each.questions & held_out]
+    places = [place for place, each in enumerate(chats) if held_out and questions_in(each) & held_out]
     if len(places) == len(chats):
         raise SettingError(_KEY, "every chat asks a problem that RL is evaluated on, so none is left to train on.")
     if places:

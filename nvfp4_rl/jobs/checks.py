@@ -224,7 +224,9 @@ def _check_exactness(recipe: Recipe) -> None:
 def _check_algorithm(recipe: Recipe) -> None:
     algorithm = recipe.algorithm
     rollout = recipe.rollout
-    compares = recipe.steps and algorithm.name == "grpo" and recipe.data.has_rewards and not algorithm.advantage
+    compares = (
+        recipe.takes_rl_steps and algorithm.name == "grpo" and recipe.data.has_rewards and not algorithm.advantage
+    )
     if rollout.samples < 2 and (compares or algorithm.drop_uniform_groups):
         raise recipe.error("rollout.samples", "comparing the samples of a prompt needs at least 2 of them.")
     if algorithm.mini_batches > rollout.prompts:

@@ -1,11 +1,8 @@
 """Whether an evaluation means what earlier ones did, and whether its problems are really held out."""
 
 import logging
-from pathlib import Path
 
-from nvfp4_rl.checkpoint.saved import Saved, result_of
-from nvfp4_rl.checkpoint.stages import SFT
-from nvfp4_rl.checkpoint.taught import read_taught
+from nvfp4_rl.checkpoint.saved import Saved
 from nvfp4_rl.config.migrations import gave_reduced_labels
 from nvfp4_rl.config.recipe import Recipe
 from nvfp4_rl.config.secrets import masked
@@ -14,6 +11,7 @@ from nvfp4_rl.data.problems import digest
 from nvfp4_rl.data.task import HeldOutSet, Task
 from nvfp4_rl.jobs.checks import inspect_rewards
 from nvfp4_rl.jobs.resuming import changes, has_changed
+from nvfp4_rl.jobs.taught import taught_by_run
 
 _OWN_ROWS = "rows that are held out of data.path"
 _SETTINGS = ["eval.prompts", "eval.temperature", "eval.top_p", "eval.top_k", "eval.correct"]
@@ -84,18 +82,12 @@ def trained_in_rl(saved: Saved, recipe: Recipe, task: Task) -> Places:
 
 
 def trained_in_sft(recipe: Recipe, task: Task) -> Places:
-    """Warn of held-out problems that SFT has trained on, in this run or in the one that `model.path` belongs to."""
-    start = Saved.that_holds(Path(recipe.model.path)) if recipe.model.path else None
-    results = [result_of(SFT, Path(recipe.output_dir))]
-    if start:
-        results.append(start if start.is_result else result_of(SFT, start.run))
+    """Warn of held-out problems that SFT has trained on, in this run or in one that it began from."""
     found: Places = set()
-    for result in filter(None, results):
-        if not (taught := read_taught(result)):
-            continue
+    for run, taught in taught_by_run(recipe):
         for each, asked in zip(task.held_out, task.questions, strict=True):
             if places := [place for place in range(len(each.problems)) if asked[place] & taught]:
-                _warn_not_held_out(len(places), each, recipe, f"SFT trained {result.folder} on them")
+                _warn_not_held_out(len(places), each, recipe, f"they were in SFT's data in {run}")
                 found |= {(each.origin.name, place) for place in places}
     return found
 

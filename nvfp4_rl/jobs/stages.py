@@ -12,7 +12,6 @@ from nvfp4_rl.checkpoint.files import atomic_folder, remove
 from nvfp4_rl.checkpoint.input_profiles import write_input_profiles
 from nvfp4_rl.checkpoint.saved import Saved, checkpoint_folders, latest_of
 from nvfp4_rl.checkpoint.stages import PRETRAINING, SFT, Stage
-from nvfp4_rl.checkpoint.taught import write_taught
 from nvfp4_rl.data.corpus import Corpus
 from nvfp4_rl.data.task import Task
 from nvfp4_rl.distributed.stopping import StopSignal
@@ -31,6 +30,7 @@ from nvfp4_rl.jobs.resuming import (
     same_layout,
     way_on,
 )
+from nvfp4_rl.jobs.taught import record_taught
 from nvfp4_rl.report.run_log import Journal, Progress
 from nvfp4_rl.train.checkpoints import Checkpoints
 from nvfp4_rl.train.policy import Policy
@@ -91,6 +91,8 @@ def _complete(stage: Stage, job: Assembly, task: Task, before: Weights, stop: St
         announce_changes(saved, recipe)
     if world.rank == 0:
         record_settings(recipe, spec)
+        if stage is SFT:
+            record_taught(run, corpus.taught)
         policy.carried = None if has_adapter else keep_carried(recipe, spec)
     _train(stage, job, policy, corpus, checkpoints, stop)
 
@@ -101,7 +103,6 @@ def _complete(stage: Stage, job: Assembly, task: Task, before: Weights, stop: St
         policy.save_model(folder)
         if world.rank == 0:
             write_input_profiles(profiles, folder)
-            write_taught(corpus.taught, folder)
     if world.rank == 0:
         for checkpoint in checkpoint_folders(checkpoints.parent):
             remove(checkpoint)

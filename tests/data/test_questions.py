@@ -8,7 +8,9 @@ from nvfp4_rl.errors import UserError
 from tests.data.files import task_of, write
 from tests.data.test_demonstrations import CHAT
 
-ROWS = [{"question": f"What is {n} and {n}?", "answer": str(2 * n)} for n in range(20)]
+ROWS = [
+    {"question": f"What is {n} and {n}?", "answer": str(2 * n), "hint": "A text that is longer."} for n in range(20)
+]
 
 
 def chat(*turns):
@@ -30,7 +32,12 @@ def trained_text(folder, chats, task):
 
 @pytest.mark.parametrize(
     "setting",
-    ["seed=2", "data.instruction=' Be brief.'", "data.prompt_template='Q: {{ question }} A:'", "data.system_prompt=S"],
+    [
+        "data.system_prompt=S",
+        "data.instruction=' Be brief.'",
+        "data.prompt_template='{{ hint }} {{ question }}'",
+        "data.prompt_template='Q: {{ question | lower }}'",
+    ],
 )
 def test_one_file_for_both_trains_on_just_what_rl_does(tmp_path, setting):
     task = task_with(tmp_path, ROWS, None, "data.holdout=0.25", "eval.prompts=2", setting)
@@ -55,6 +62,14 @@ def test_one_file_for_both_trains_on_just_what_rl_does(tmp_path, setting):
 def test_a_held_out_problem_is_found_however_a_chat_asks_it(tmp_path, turns, is_trained):
     task = task_with(tmp_path, ROWS[1:], ROWS[:1], "data.instruction=' Be brief.'")
     assert ("MARK" in trained_text(tmp_path, [chat(*turns), chat("u:Hello", "a:Hi")], task)) == is_trained
+
+
+def test_a_templates_cells_are_questions_but_the_answer_is_none(tmp_path):
+    rows = [{"query": f"Is {n} odd?", "choices": "Say yes, or else say no.", "label": "no"} for n in (2, 4)]
+    settings = ["data.prompt_template='{{ query }} {{ choices }}'", "data.answer_column=label"]
+    task = task_with(tmp_path, rows, [rows[0] | {"query": "Is 3 odd?", "label": "yes"}], *settings)
+    text = trained_text(tmp_path, [chat("u:Is 3 odd?", "a:SECRET"), chat("u:yes", "a:MARK")], task)
+    assert "MARK" in text and "SECRET" not in text
 
 
 def test_a_question_that_many_problems_share_gives_none_away(tmp_path):

@@ -109,6 +109,13 @@ def test_another_temperature_changes_the_conditions_if_evaluations_draw_at_it(tm
     assert (before == after) == compares
 
 
+def test_eval_gives_a_reward_the_runs_number_of_steps(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, trainer_state): return [trainer_state.max_steps]")
+    settings = [f"data.reward={tmp_path}/mine.py:f", "algorithm.name=ppo", "rollout.samples=1", "rollout.prompts=1"]
+    forked.train(tmp_path / "run", *settings, "steps=2")
+    assert json.loads(forked.nvfp4_rl("eval", tmp_path / "run").stdout.splitlines()[-1])["reward"] == 2
+
+
 def test_no_checkpoint_is_the_best_if_the_start_was_better(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def f(completions, trainer_state): return [-trainer_state.global_step] * len(completions)"

@@ -33,9 +33,13 @@ def die_before(name):
     sys.addaudithook(audit)
 
 
-def exported(run):
+def exported_folder(run):
     forked.nvfp4_rl("export", run, run / "export", "--format", "bf16")
-    return transformers.AutoModelForCausalLM.from_pretrained(run / "export", dtype=torch.float32)
+    return run / "export"
+
+
+def exported(run):
+    return transformers.AutoModelForCausalLM.from_pretrained(exported_folder(run), dtype=torch.float32)
 
 
 @pytest.mark.parametrize("more", [["sft.precision=nvfp4_rl"], pytest.param(ADAPTER, marks=pytest.mark.long)])
@@ -86,9 +90,20 @@ def test_problems_that_are_held_out_only_after_sft_are_named(tmp_path):
     sft = f"sft={{data: {data}, steps: 2, batch_size: 10, holdout: 0}}"
     forked.train(run := tmp_path / "run", sft, "steps=0", "data.path=null")
     rl = [f"data.path={data}", "data.holdout=0.2", "steps=1"]
-    warning = f"4 of the 4 problems in the evaluation are not held out: SFT trained {run}/finetuned on them."
+    warning = f"4 of the 4 problems in the evaluation are not held out: they were in SFT's data in {run}."
     assert warning in forked.train(tmp_path / "other", f"model.path={run}", *rl).stdout
+    assert warning in forked.train(tmp_path / "third", f"model.path={tmp_path}/other", *rl).stdout
     assert warning in forked.train(run, sft, *rl).stdout
+    assert not list(exported_folder(run).glob("*questions*"))
+
+
+@pytest.mark.long
+def test_a_branch_in_the_middle_of_sft_knows_what_was_taught_before(tmp_path):
+    data = write(tmp_path / "sums.jsonl", SUMS)
+    settings = [f"sft={{data: {data}, steps: 3, batch_size: 10, holdout: 0, checkpoint_every: 2}}", "data.path=null"]
+    forked.train(run := tmp_path / "run", *settings, "steps=0", before=partial(die_before, "finetuned"), check=False)
+    rl = [f"data.path={data}", "data.holdout=0.2", "steps=1", "sft.steps=4"]
+    assert "4 of the 4 problems in the evaluation are not" in forked.nvfp4_rl("branch", run, tmp_path / "b", *rl).stdout
 
 
 @pytest.mark.long
