@@ -23,7 +23,7 @@ def seed_branch(saved: Saved, run: Path) -> None:
     for each in [*(result_of(stage, saved.run) for stage in earlier if _had(saved, stage.key)), saved]:
         if each:
             _link(each, run / _place(each))
-    if (saved.run / TAUGHT).exists():
+    if os.access(saved.run / TAUGHT, os.R_OK):
         shutil.copyfile(saved.run / TAUGHT, run / TAUGHT)
     (run / ORIGIN).write_bytes(_origin(saved))
 

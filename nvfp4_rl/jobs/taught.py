@@ -1,5 +1,6 @@
 """The questions that SFT teaches. A run lists them, so that no later job takes one for new."""
 
+import os
 from collections.abc import Iterator, Set
 from pathlib import Path
 
@@ -16,10 +17,10 @@ def record_taught(run: Path, questions: Set[str]) -> None:
 
 
 def taught_by_run(recipe: Recipe) -> Iterator[tuple[Path, set[str]]]:
-    """Yield those of the recipe's run, and of each run that its weights descend from."""
+    """Yield those of the recipe's run, and of each run that its weights descend from, if this user can read it."""
     runs = [Path(recipe.output_dir)]
     path = recipe.model.path
-    while path and (start := Saved.that_holds(Path(path))) and start.run not in runs:
+    while path and os.access(path, os.R_OK) and (start := Saved.that_holds(Path(path))) and start.run not in runs:
         runs.append(start.run)
         path = start.state["recipe"]["model"]["path"]
     return ((run, questions) for run in runs if (questions := _taught_in(run)))
@@ -27,4 +28,5 @@ def taught_by_run(recipe: Recipe) -> Iterator[tuple[Path, set[str]]]:
 
 def _taught_in(run: Path) -> set[str]:
     """Without a checkpoint of SFT, a list is that of a try which left no weights."""
-    return set((run / TAUGHT).read_text().split()) if (run / TAUGHT).exists() and latest_of(SFT, run) else set()
+    file = run / TAUGHT
+    return set(file.read_text().split()) if os.access(file, os.R_OK) and latest_of(SFT, run) else set()
