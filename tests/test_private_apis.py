@@ -62,7 +62,7 @@ HOMES = {
     "get_pct_val": "envs/math/sympy_grader.py",  # tests/envs/test_math_grading.py
     "parse_expr": "envs/math/sympy_grader.py",  # tests/envs/test_equivalence.py
 }
-OUR_OWN = {"_locations", "_keys", "_asked", "_owner", "_states", "_is_for_own_loop"}
+OUR_OWN = {"_locations", "_keys", "_asked", "_owner", "_states", "_is_for_own_loop", "_trains"}
 OUR_OWN |= {"_make", "_replace", "_asdict", "_exit"}  # public in Python
 
 ALSO_OUR_OWN = {"_timeout", "_prepare"}  # on `self`, these are not the libraries'
