@@ -108,7 +108,7 @@ def as_one_sampler(recipe: Recipe) -> Recipe:
     layout = {"launch.nodes": 1, "launch.processes": 1, "parallel": Parallel(), "megatron": {}}
     rollout = {"max_staleness": 0, "sampler_ranks": None, "expert_parallel": 1, "cache_tokens": cache_tokens(recipe)}
     rollout |= {"keep_cache": False, "cache_sequences": sampler_limits(recipe).cache_sequences}
-    unused = {"logging.wandb_project": None, "trainer.spec": "nvfp4_rl"}
+    unused = {"trainer.spec": "nvfp4_rl"}
     return recipe.replaced(layout | unused | {f"rollout.{key}": value for key, value in rollout.items()})
 
 

@@ -116,8 +116,9 @@ def _check_goes_on(saved: Saved, stage: Stage, job: Assembly, corpus: Corpus) ->
     recipe = job.recipe
     changed = [key for key in changes(saved, recipe) if key.startswith(binding_keys(saved, recipe))]
     if changed or (has_changed(saved, stage.data_key, corpus.fingerprint) and not saved.is_branch):
-        has_other_problems = saved.state.get("withheld", []) != list(corpus.withheld)
-        culprit = [*changed, stage.data_key + " and the problems that RL holds out" * has_other_problems][0]
+        culprit = changed[0] if changed else stage.data_key
+        if not changed and saved.state.get("withheld", []) != list(corpus.withheld):
+            culprit += " and the problems that RL holds out"
         problem = f"{saved.folder} was {stage.result} with other settings or data: see {culprit}."
         way_out = "Set another output_dir. To train it further, name it in model.path."
         raise recipe.error(stage.key, f"{problem} {way_out if saved.is_result else way_on(saved)}")
